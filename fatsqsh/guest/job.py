@@ -1,0 +1,95 @@
+"""The entry point in a job's container: install unless the image is baked, once for all its tasks."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any, Callable
+
+from fatsqsh.guest.common import BAKED_SOURCE, HOME_IN_IMAGE, LENT, InstallError, is_hidden
+from fatsqsh.guest.download import check_sha256, obtain
+from fatsqsh.guest.install import Installer, copy_tree, steps_for
+from fatsqsh.guest.plan import make_plan
+from fatsqsh.guest.unpack import unpack
+from fatsqsh.guest.variables import passed_variables
+
+FLAGS = "--container-writable --container-remap-root to srun (--rw --root to enroot start)"
+
+
+def job_main(order: dict[str, Any]) -> None:
+    source_dir = Path(order["recipe"]["source-dir"])
+    copied = Path(LENT + "-source")
+
+    def install_here() -> None:
+        install_in_job(order)
+        if is_hidden(str(source_dir)):
+            once(copied, source_version(order["key"]), lambda: None)
+
+    try:
+        if sys.argv[1] != "1":
+            if not os.access("/", os.W_OK):
+                raise InstallError("runtime", f"cannot install: the container's root is read-only; pass {FLAGS}")
+            # The record lies beside what it describes: a root and its /tmp may each outlive the other.
+            os.makedirs(HOME_IN_IMAGE, exist_ok=True)
+            once(Path(HOME_IN_IMAGE, "installed"), order["key"], install_here)
+        if is_hidden(str(source_dir)):
+            once(copied, source_version(order["key"]), lambda: copy_tree(Path(BAKED_SOURCE), source_dir))
+    except (InstallError, OSError) as error:
+        hint = f"; if that needed root, pass {FLAGS}" if os.geteuid() and "step setup" in str(error) else ""
+        sys.exit(f"fatsqsh: {error}{hint}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def source_version(key: str) -> str:
+    return f"{key} {os.stat(BAKED_SOURCE).st_mtime_ns}"
+
+
+def once(record: Path, what: str, work: Callable[[], None]) -> None:
+    """One task does `work`. The others wait, and fail if it fails or dies; a later step may try again."""
+    step = " ".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    with open(record, "a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            waited = False
+        except BlockingIOError:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            waited = True
+        file.seek(0)
+        state = file.read()
+        if state == f"done {what}":
+            return
+        if state == f"began {what} {step}" and (waited or step.strip()):
+            raise InstallError("recipe", "the install failed in another task of this container; see its output")
+        file.truncate(0)
+        file.write(f"began {what} {step}")
+        file.flush()
+        work()
+        file.truncate(0)
+        file.write(f"done {what}")
+
+
+def install_in_job(order: dict[str, Any]) -> None:
+    recipe = order["recipe"]
+    # `fatsqsh run` and `srun` mount the host's files under other names, and say so here.
+    os.environ.update(json.loads(os.environ.get("FATSQSH_INSTALLER_ENV") or "{}"))
+    scratch = Path(HOME_IN_IMAGE, "scratch")  # not /tmp, which is memory
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(0o700)
+    try:
+        print("fatsqsh: this image is not baked; installing", flush=True)
+        archive = obtain(os.environ["FATSQSH_TARBALL"].strip(), scratch / "tarball")
+        if order["sha256"]:
+            check_sha256(archive, order["sha256"])
+        unpack(archive, scratch / "tree", order["max_size"], order["max_members"])
+        (scratch / "tarball").unlink(missing_ok=True)
+        plan = make_plan(scratch / "tree", recipe)
+        installer = Installer(recipe, plan, scratch / "tree", scratch, passed_variables(os.environ, recipe["pass-env"]))
+        installer.perform(steps_for(recipe, plan, "setup", "source", "requirements", "wheels", "finish"))
+        installer.keep_source()
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,13 @@
+"""How inputs become names. Any change here orphans every cache: tests/data/keys.json guards it."""
+
+import hashlib
+import json
+from typing import Any
+
+FORMAT = 1
+
+
+def digest(document: Any) -> str:
+    """The first 16 hex digits of the SHA-256 of canonical JSON."""
+    canonical = json.dumps(document, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()[:16]
