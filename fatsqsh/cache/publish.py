@@ -1,0 +1,116 @@
+"""Turns an unfinished file into a published image. A reader sees a whole image or none."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fatsqsh import tasks
+from fatsqsh.cache.claim import Claim
+from fatsqsh.cache.entry import Entry, peek, stamp_bytes
+from fatsqsh.cache.layout import Slot, remove, unique
+from fatsqsh.cache.marks import mark
+from fatsqsh.errors import Failure, Superseded
+from fatsqsh.squashfs.copy import write_all
+from fatsqsh.squashfs.superblock import page_aligned, read_superblock
+
+_NO_HARD_LINKS = (errno.EPERM, errno.EXDEV, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+class Staged(NamedTuple):
+    path: Path
+    descriptor: int
+    claim: Claim
+
+    def seal(self, slot: Slot, stamp: dict[str, Any]) -> None:
+        """Check the length of the squashfs that was written, and append the stamp."""
+        self.require_ours()
+        end = page_aligned(read_superblock(self.descriptor).bytes_used)
+        data = stamp_bytes({"name": slot.name, "id": unique(), **stamp})
+        write_all(self.descriptor, data, end)
+        os.ftruncate(self.descriptor, end + len(data))
+
+    def require_ours(self) -> None:
+        if not self.claim.is_held() or not self.path.exists():
+            raise Superseded
+
+
+@contextmanager
+def staging(claim: Claim) -> Iterator[Staged]:
+    path = claim.cache.temporary(claim.name)
+    descriptor = claim.cache.open(path)
+    try:
+        yield Staged(path, descriptor, claim)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE) and not claim.is_held():
+            raise Superseded from None
+        if error.filename is None:  # a write through the descriptor
+            error.filename = str(claim.cache.root)
+        raise
+    finally:
+        remove(path)
+        with suppress(OSError):
+            os.close(descriptor)
+
+
+def publish(staged: Staged, slot: Slot, replaces: Entry | None = None) -> Entry:
+    """Publish a sealed file. The first publisher wins; a whole image is replaced only if it is `replaces`."""
+    cache = staged.claim.cache
+    os.fchmod(staged.descriptor, cache.mode & 0o444)
+    os.fsync(staged.descriptor)
+    tasks.checkpoint()
+    mark(cache, slot.name)
+    # A successor removes our staged file before it builds. So if we are suspended after this check, the link fails.
+    staged.require_ours()
+    current = peek(slot)
+    if current and not (replaces and current.id == replaces.id):
+        raise Superseded
+    try:
+        _put_in_place(staged, slot, replace=bool(current) or _is_damaged(slot))
+    except (FileExistsError, FileNotFoundError):
+        raise Superseded from None
+    _sync_directory(slot.path.parent)
+    if not (entry := peek(slot)):
+        raise Failure("filesystem", f"{slot.path} went missing as it was published; check the site's purge policy")
+    return entry
+
+
+def _is_damaged(slot: Slot) -> bool:
+    return os.path.lexists(slot.path) and not peek(slot)
+
+
+def _put_in_place(staged: Staged, slot: Slot, replace: bool) -> None:
+    cache = staged.claim.cache
+    target = cache.temporary(staged.claim.name) if replace else slot.path
+    try:
+        cache.with_parent(target, lambda: os.link(staged.path, target))
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        os.rename(staged.path, slot.path)
+        return
+    if replace:
+        try:
+            os.rename(target, slot.path)
+        finally:
+            remove(target)
+    if slot.path.parent == cache.root:
+        # If the image is ever replaced, this second link keeps it readable on the nodes that have it mounted.
+        held = cache.root / "held" / f"{slot.name}.{unique()}"
+        with suppress(OSError):
+            cache.with_parent(held, lambda: os.rename(staged.path, held))
+
+
+def _sync_directory(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Everything that uses the network from the host. A lookup imports none of it."""

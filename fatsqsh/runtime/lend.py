@@ -1,0 +1,44 @@
+"""Lends a container the host's files that the installer's variables name: CA bundles, wheel directories, .netrc."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from urllib.parse import unquote
+
+from fatsqsh import process
+from fatsqsh.guest.common import LENT
+from fatsqsh.guest.variables import CERTIFICATES, INDEXES, INDEXES_OF_UV, passed_variables
+from fatsqsh.recipe import Recipe
+from fatsqsh.redact import hide, hide_passwords
+from fatsqsh.runtime.protocol import Mount
+
+
+def lend_variables(pass_env: Collection[str]) -> tuple[dict[str, str], list[Mount]]:
+    """The installer's variables with each host path replaced by where the container sees it, and those mounts."""
+    variables = passed_variables(os.environ, pass_env)
+    targets: dict[str, str] = {}
+
+    def lend(word: str) -> str:
+        scheme = "file://" if word.startswith("file://") else ""
+        path = unquote(word.removeprefix(scheme)) if scheme else word
+        if not os.path.exists(path):
+            return word
+        return scheme + targets.setdefault(os.path.realpath(path), f"{LENT}/host-{len(targets)}")
+
+    for name, value in variables.items():
+        hide_passwords(value)
+        if name in (*CERTIFICATES, "NETRC") or (name == "PIP_FIND_LINKS" and os.path.exists(value)):
+            variables[name] = lend(value)
+        elif name in (*INDEXES, *INDEXES_OF_UV) and name != "PIP_NO_INDEX":
+            separator = "," if name == "UV_FIND_LINKS" else " "
+            variables[name] = separator.join(lend(word) for word in value.split(separator) if word)
+        elif name in pass_env:
+            hide(value)
+    return variables, [Mount(source, target) for source, target in targets.items()]
+
+
+def host_uv(recipe: Recipe) -> list[Mount]:
+    """uv is one self-contained file, so lending it saves the container a download."""
+    program = process.which("uv") if recipe.install["installer"] == "uv" else None
+    return [Mount(os.path.realpath(program), f"{LENT}/uv")] if program else []

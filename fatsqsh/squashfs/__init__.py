@@ -1,0 +1,1 @@
+"""Reads and grafts squashfs 4.0 images. It knows nothing of caches or containers."""

@@ -1,0 +1,57 @@
+"""Makes one ordinary image from a base and layers of changes, without expanding any file's data.
+
+    superblock | the base's blocks | each layer's blocks | new tables for the merged tree
+
+The base's blocks keep their offsets, and every copied range is page-aligned, so that it can be a reflink.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from fatsqsh.squashfs.copy import write_all
+from fatsqsh.squashfs.image import Image
+from fatsqsh.squashfs.reader import read_tree
+from fatsqsh.squashfs.superblock import LAYOUT, ImageError, page_aligned
+from fatsqsh.squashfs.tree import Node, merge, tidy
+from fatsqsh.squashfs.writer import make_tables
+
+
+class Extent(NamedTuple):
+    """The first `length` bytes of `image` belong at `offset` in the result."""
+
+    image: Image
+    offset: int
+    length: int
+
+
+class Graft:
+    """The caller copies the extents, in any order and as early as it likes, and writes the superblock last."""
+
+    def __init__(self, base: Image) -> None:
+        self.base = base
+        self.extents: list[Extent] = []
+        self.end = 0
+        self.add(base)
+
+    def add(self, layer: Image) -> Extent:
+        """`layer` is an overlay's upper directory, packed with the base's compressor and block size."""
+        ours, theirs = self.base.superblock, layer.superblock
+        if (ours.compressor, ours.block_size) != (theirs.compressor, theirs.block_size):
+            raise ImageError("a layer's compressor or block size is not the base's")
+        length = min(page_aligned(theirs.inode_table), os.fstat(layer.descriptor).st_size)
+        self.extents.append(Extent(layer, self.end, length))
+        self.end += page_aligned(length)
+        return self.extents[-1]
+
+    def write_tables(self, output: int, root: Node) -> bytes:
+        """Merge the layers into `root`, the base's tree, and write its tables. Returns the superblock."""
+        fragments = list(self.base.fragments)
+        for layer, offset, _ in self.extents[1:]:
+            merge(root, read_tree(layer, offset, len(fragments)))
+            fragments += [(start + offset, length) for start, length in layer.fragments]
+        tidy(root)
+        superblock, tables = make_tables(root, fragments, self.end, self.base.superblock, self.base.codec)
+        write_all(output, tables.ljust(page_aligned(len(tables)), b"\0"), self.end)
+        return LAYOUT.pack(*superblock)

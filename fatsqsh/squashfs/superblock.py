@@ -1,0 +1,64 @@
+"""The first 96 bytes of an image. A hit reads nothing more of the format, so this module imports no codec."""
+
+from __future__ import annotations
+
+import os
+import struct
+from typing import NamedTuple
+
+MAGIC = 0x73717368
+LAYOUT = struct.Struct("<5I6H8Q")
+NO_TABLE = 2**64 - 1
+PAGE = 4096
+
+COMPRESSORS = {1: "gzip", 2: "lzma", 3: "lzo", 4: "xz", 5: "lz4", 6: "zstd"}
+
+PLAIN_INODES, PLAIN_DATA, PLAIN_FRAGMENTS, PLAIN_XATTRS = 0x1, 0x2, 0x8, 0x100
+NO_FRAGMENTS, NO_XATTRS, HAS_COMPRESSOR_OPTIONS = 0x10, 0x200, 0x400
+
+
+class ImageError(Exception):
+    """The image is damaged, or uses something that this package does not read."""
+
+
+class Superblock(NamedTuple):
+    magic: int
+    inode_count: int
+    mkfs_time: int
+    block_size: int
+    fragment_count: int
+    compressor: int
+    block_log: int
+    flags: int
+    id_count: int
+    major: int
+    minor: int
+    root_inode: int
+    bytes_used: int
+    id_table: int
+    xattr_table: int
+    inode_table: int
+    directory_table: int
+    fragment_table: int
+    export_table: int
+
+
+def read_superblock(descriptor: int) -> Superblock:
+    """Check it against the file's size too, which catches a truncated image where `unsquashfs -s` does not."""
+    data = os.pread(descriptor, LAYOUT.size, 0)
+    if len(data) < LAYOUT.size or data[:4] != b"hsqs":
+        raise ImageError("it is not a squashfs image")
+    block = Superblock(*LAYOUT.unpack(data))
+    size = os.fstat(descriptor).st_size
+    if (block.major, block.minor) != (4, 0):
+        raise ImageError(f"it is of squashfs version {block.major}.{block.minor}, not 4.0")
+    if size < block.bytes_used:
+        raise ImageError(f"it is cut short: {size} of {block.bytes_used} bytes")
+    in_order = LAYOUT.size <= block.inode_table < block.directory_table <= block.id_table < block.bytes_used
+    if not in_order or not 12 <= block.block_log <= 20 or block.block_size != 1 << block.block_log:
+        raise ImageError("its superblock is damaged")
+    return block
+
+
+def page_aligned(offset: int) -> int:
+    return -(-offset // PAGE) * PAGE
