@@ -1,0 +1,3 @@
+from fatsqsh.cli.main import main
+
+main()

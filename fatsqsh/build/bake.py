@@ -1,0 +1,146 @@
+"""Builds one image and publishes it, with its manifest and log."""
+
+from __future__ import annotations
+
+import os
+import time
+import traceback
+from contextlib import suppress
+from typing import Any
+
+from fatsqsh import __version__, report, tasks
+from fatsqsh.build.base import Base, open_base
+from fatsqsh.build.fast import build_by_graft
+from fatsqsh.build.plain import build_plainly
+from fatsqsh.build.tarball import fetch_tarball
+from fatsqsh.build.workshop import Product, Workshop
+from fatsqsh.cache import checksum, events, failures
+from fatsqsh.cache.claim import Claim
+from fatsqsh.cache.entry import Entry, NewerFormat, inspect
+from fatsqsh.cache.files import write_json
+from fatsqsh.cache.layout import remove
+from fatsqsh.cache.publish import Staged, publish, staging
+from fatsqsh.errors import Failure, NeedsPlainBuild, Superseded
+from fatsqsh.key import FORMAT
+from fatsqsh.refs import LocalFile
+from fatsqsh.request import Request
+from fatsqsh.runtime.protocol import choose_runtime
+from fatsqsh.runtime.workdir import work_directory
+from fatsqsh.squashfs.superblock import ImageError
+from fatsqsh.units import MIB, show_duration, show_size
+
+_CLEAN_UP_SECONDS = 15
+# What a job on the base image would spend, and so what each hit saves.
+_INSTALL_STEPS = ("download", "unpack tarball", "setup", "source", "requirements", "wheels", "finish")
+
+
+def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
+    cache, key, seconds = claim.cache, request.key, request.settings.build_timeout
+    log = cache.new_log(key)
+    late = Failure("timeout", f"the build took more than {show_duration(seconds)}; see --build-timeout")
+    with report.recording(cache.promptly(lambda: cache.open(log, os.O_EXCL | os.O_APPEND))) as journal:
+        report.note(f"building {key} from {request.base} and {request.tarball}")
+        build = _Build(request, claim, replaces, journal)
+        try:
+            entry = tasks.within(seconds, late, build.run, _CLEAN_UP_SECONDS)
+        except Superseded:
+            cache.promptly(lambda: remove(log))
+            raise
+        except Exception as error:
+            failure = Failure.of(error)
+            failure.log = str(log)
+            ending = traceback.format_exc() if failure.cause == "internal" else f"failed: {failure}"
+            with suppress(Failure):
+                cache.promptly(lambda: report.log(ending))
+                if failure.cause == "recipe":
+                    cache.promptly(lambda: failures.remember(cache, key, failure, build.validators))
+            raise failure from None
+    with suppress(OSError, Failure):
+        cache.promptly(lambda: os.rename(log, cache.log(key)))
+    return entry
+
+
+class _Build:
+    def __init__(self, request: Request, claim: Claim, replaces: Entry | None, journal: report.Journal) -> None:
+        self.request, self.claim, self.replaces, self.journal = request, claim, replaces, journal
+        self.cache, self.slot = claim.cache, claim.cache.image(request.key)
+        self.validators: dict[str, Any] = {}
+        self.began = time.monotonic()
+
+    def run(self) -> Entry:
+        self.refuse_newer_format()
+        events.expire(self.cache)
+        runtime = choose_runtime(self.request.settings.runtime)
+        with (
+            work_directory(self.request.settings.work_dir) as work,
+            tasks.Task(lambda: fetch_tarball(self.request, work, self.validators)) as tarball,
+            open_base(self.request, self.cache, runtime, work) as base,
+        ):
+            self.validators["base"] = base.digest
+            self.require_room(base)
+            shop = Workshop(self.request, runtime, work, tarball)
+            why_plain = "asked for with --method"
+            if self.request.settings.method != "plain":
+                try:
+                    with staging(self.claim) as staged:
+                        return self.publish(staged, build_by_graft(shop, base, staged), shop)
+                except (NeedsPlainBuild, ImageError) as error:
+                    why_plain = f"cannot graft onto the base: {error}" if isinstance(error, ImageError) else str(error)
+                    if self.request.settings.method == "graft":
+                        raise Failure("runtime", f"{why_plain}; --method auto would build the plain way") from None
+            report.note(f"building the plain way ({why_plain})")
+            with staging(self.claim) as staged:
+                return self.publish(staged, build_plainly(shop, base, staged, why_plain), shop)
+
+    def refuse_newer_format(self) -> None:
+        try:
+            with suppress(OSError, ImageError):
+                inspect(self.slot)
+        except NewerFormat:
+            raise Failure("format", f"{self.slot.path} is of a newer format; upgrade fatsqsh") from None
+
+    def require_room(self, base: Base) -> None:
+        status = os.statvfs(self.cache.root)
+        free, needed = status.f_bavail * status.f_frsize, base.image.superblock.bytes_used + MIB
+        if status.f_blocks and free < needed:
+            raise Failure(
+                "space",
+                f"the image would not fit: it needs over {show_size(needed)} and {self.cache.root} has "
+                f"{show_size(free)} of free space; make room with `fatsqsh prune --min-free`",
+            )
+
+    def publish(self, staged: Staged, product: Product, shop: Workshop) -> Entry:
+        for file in (self.request.base, self.request.tarball):
+            if isinstance(file, LocalFile) and LocalFile.at(file.path) != file:
+                raise Failure("changed", f"{file} changed during the build; try again once it is complete")
+        install_seconds = round(report.seconds_in(*_INSTALL_STEPS) + product.reused_seconds, 1)
+        with report.step("publish"):
+            staged.seal(self.slot, {"validators": self.validators, "install-seconds": install_seconds})
+            parts = checksum.complete(staged.descriptor, product.checksum)
+            entry = publish(staged, self.slot, self.replaces)
+        seconds = time.monotonic() - self.began
+        manifest = {
+            "format": FORMAT,
+            "key": self.request.key,
+            "id": entry.id,
+            "fatsqsh": __version__,
+            "built": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            "host": os.uname().nodename,
+            "job": os.environ.get("SLURM_JOB_ID"),
+            "runtime": shop.runtime.name,
+            **product.facts,
+            "seconds": round(seconds, 3),
+            "install-seconds": install_seconds,
+            "steps": self.journal.steps,
+            "inputs": self.request.inputs(),
+            "validators": self.validators,
+            "tarball-sha256": shop.tarball.result().sha256,
+            "size": sum(part.length for part in parts),
+            "checksum": [part._asdict() for part in parts],
+            "packages": shop.packages,
+        }
+        with suppress(OSError):  # the image works without it
+            write_json(self.cache, self.cache.manifest(self.request.key), manifest)
+        failures.forget(self.cache, self.request.key)
+        report.note(f"built {entry.path} in {show_duration(seconds)} (method: {product.facts['method']})")
+        return entry

@@ -1,0 +1,17 @@
+"""Print the fat image, building it if nobody has. Falls back to the base.
+
+Example:
+  eval "$(fatsqsh build --base nvcr.io/nvidia/pytorch:25.06-py3 \\
+      --tarball "$URL" --cache-dir /scratch/fat)"
+"""
+
+from argparse import Namespace
+
+from fatsqsh.cli import answer
+from fatsqsh.ensure import ensure
+
+OPTIONS = answer.OPTIONS
+
+
+def run(arguments: Namespace) -> int:
+    return answer.answer(arguments, ensure)

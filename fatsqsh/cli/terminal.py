@@ -1,0 +1,83 @@
+"""Standard error on a terminal: a spinner or a bar for each running step, and one line when it ends."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from fatsqsh import report
+from fatsqsh.redact import redact
+from fatsqsh.units import show_size
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+
+class Terminal(report.Listener):
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._display: Progress | None = None
+        self._running: dict[str, TaskID] = {}
+
+    @property
+    def display(self) -> Progress:
+        """Made on first use: a hit says nothing, and should not wait for rich to load."""
+        with self._lock:
+            if self._display is None:
+                from rich import progress
+                from rich.console import Console
+
+                self._display = progress.Progress(
+                    progress.SpinnerColumn(),
+                    progress.TextColumn("{task.description:<18}"),
+                    progress.BarColumn(24),
+                    progress.TextColumn("{task.fields[amount]}"),
+                    progress.TimeElapsedColumn(),
+                    console=Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True),
+                    transient=True,
+                    redirect_stdout=False,
+                    redirect_stderr=False,
+                )
+            return self._display
+
+    def note(self, text: str) -> None:
+        self.display.console.print(f"  {redact(text)}", style="dim")
+
+    def relay(self, line: str) -> None:
+        self.display.console.print(redact(line))
+
+    def began(self, step: str) -> None:
+        with self._lock:
+            self._running[step] = self.display.add_task(step, total=None, amount="")
+            self.display.start()
+
+    def ended(self, step: str, outcome: str) -> None:
+        from rich.text import Text
+
+        sign = ("✓", "green") if outcome.startswith("done") else ("✗", "red")
+        with self._lock:
+            if (task := self._running.pop(step, None)) is not None:
+                self.display.remove_task(task)
+            self.display.console.print(Text.assemble(sign, f" {step:<18} ", (outcome.removeprefix("done in "), "cyan")))
+            if not self._running:
+                self.close()
+
+    @contextmanager
+    def progress(self, step: str, total: int | None) -> Iterator[report.Advance]:
+        done = 0
+
+        def advance(size: int) -> None:
+            nonlocal done
+            done += size
+            amount = f"{show_size(done)} of {show_size(total)}" if total else show_size(done)
+            with self._lock:
+                if step in self._running:
+                    self.display.update(self._running[step], total=total, completed=done, amount=amount)
+
+        yield advance
+
+    def close(self) -> None:
+        if self._display and self._display.live.is_started:
+            self._display.live.stop()

@@ -1,0 +1,42 @@
+"""The whole protocol: hit, lock, look again, build, publish, fall back."""
+
+from __future__ import annotations
+
+import os
+
+from fatsqsh.cache.claim import Claim, one_at_a_time
+from fatsqsh.cache.entry import Entry
+from fatsqsh.cache.layout import Cache
+from fatsqsh.errors import Failure
+from fatsqsh.lookup import base_result, cache_of, fat_result
+from fatsqsh.request import Request
+from fatsqsh.result import Result
+from fatsqsh.survey import Survey
+
+
+def ensure(request: Request) -> Result:
+    """The fat image, built if nobody has built it. Whatever goes wrong, the base."""
+    cache = cache_of(request)
+    try:
+        return fat_result(request, cache, *_find_or_build(request, cache))
+    except Exception as error:
+        return base_result(request, cache, Failure.of(error))
+
+
+def _find_or_build(request: Request, cache: Cache) -> tuple[str, Entry]:
+    survey = Survey(request, cache)
+
+    def look() -> tuple[str, Entry] | None:
+        return ("hit", entry) if (entry := survey.look()) else None
+
+    def build(claim: Claim) -> tuple[str, Entry]:
+        from fatsqsh.build.bake import bake
+
+        return "built", bake(request, claim, replaces=survey.outdated)
+
+    if hit := look():
+        return hit
+    if request.arch != (here := os.uname().machine):
+        raise Failure("architecture", f"this {here} node cannot build for {request.arch}; use `fatsqsh submit`")
+    cache.promptly(cache.create)
+    return one_at_a_time(cache, request.key, request.settings, look, build)
