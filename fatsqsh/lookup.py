@@ -44,6 +44,8 @@ def lookup(request: Request) -> Result:
 
 
 def fat_result(request: Request, cache: Cache, status: str, entry: Entry) -> Result:
+    """`status` is hit or built."""
+
     def keep_books() -> None:
         lease_to_this_job(cache, request.key)
         saved = entry.stamp.get("install-seconds", 0) if status == "hit" else 0

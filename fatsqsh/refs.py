@@ -104,7 +104,8 @@ class Url(NamedTuple):
     def __str__(self) -> str:
         return mask_urls(self.identity()["url"])
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        return f"Url({str(self)!r})"
 
 
 def is_local_base(text: str) -> bool:

@@ -25,7 +25,9 @@ from fatsqsh.runtime.workdir import work_directory
 _SCRIPT = f"""
 echo $$ >{LENT}/pid
 cd /
-[ -r /etc/rc ] && while read -r line; do case $line in 'cd '*) eval "${{line%% || exit*}}" 2>/dev/null ;; esac; done </etc/rc
+[ -r /etc/rc ] && while read -r line; do
+    case $line in 'cd '*) eval "${{line%% || exit*}}" 2>/dev/null ;; esac
+done </etc/rc
 . {LENT}/variables
 {START}
 """

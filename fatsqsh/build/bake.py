@@ -16,7 +16,7 @@ from fatsqsh.build.tarball import fetch_tarball
 from fatsqsh.build.workshop import Product, Workshop
 from fatsqsh.cache import checksum, events, failures
 from fatsqsh.cache.claim import Claim
-from fatsqsh.cache.entry import Entry, NewerFormat, inspect
+from fatsqsh.cache.entry import Entry, has_newer_format
 from fatsqsh.cache.files import write_json
 from fatsqsh.cache.layout import remove
 from fatsqsh.cache.publish import Staged, publish, staging
@@ -68,7 +68,8 @@ class _Build:
         self.began = time.monotonic()
 
     def run(self) -> Entry:
-        self.refuse_newer_format()
+        if has_newer_format(self.slot):
+            raise Failure("format", f"{self.slot.path} is of a newer format; upgrade fatsqsh")
         events.expire(self.cache)
         runtime = choose_runtime(self.request.settings.runtime)
         with (
@@ -91,13 +92,6 @@ class _Build:
             report.note(f"building the plain way ({why_plain})")
             with staging(self.claim) as staged:
                 return self.publish(staged, build_plainly(shop, base, staged, why_plain), shop)
-
-    def refuse_newer_format(self) -> None:
-        try:
-            with suppress(OSError, ImageError):
-                inspect(self.slot)
-        except NewerFormat:
-            raise Failure("format", f"{self.slot.path} is of a newer format; upgrade fatsqsh") from None
 
     def require_room(self, base: Base) -> None:
         status = os.statvfs(self.cache.root)

@@ -61,7 +61,8 @@ class Importer:
                 private = Path(tempfile.mkdtemp(prefix="import-", dir=work))
                 try:
                     pull = Pull(image, self.request.arch, self.registry.login, self.registry.plain_http)
-                    return self.runtime.pull(pull, output, private)
+                    self.runtime.pull(pull, output, private)
+                    return
                 except Failure as failure:
                     if failure.cause != "import":
                         raise

@@ -46,7 +46,7 @@ def inspect(slot: Slot) -> Entry:
     """Raises OSError, ImageError or NewerFormat unless the slot holds a whole image of our format."""
     descriptor = os.open(slot.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
-        if slot.path.name.startswith("fat-") and is_newer(read_json(slot.path.with_suffix(".json"))):
+        if _manifest_is_newer(slot):
             raise NewerFormat
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
@@ -74,3 +74,17 @@ def peek(slot: Slot) -> Entry | None:
         if slot.path.is_symlink() or slot.path.is_dir():
             return None
         raise
+
+
+def has_newer_format(slot: Slot) -> bool:
+    try:
+        inspect(slot)
+    except NewerFormat:
+        return True
+    except (OSError, ImageError):
+        return _manifest_is_newer(slot)
+    return False
+
+
+def _manifest_is_newer(slot: Slot) -> bool:
+    return slot.path.name.startswith("fat-") and is_newer(read_json(slot.path.with_suffix(".json")))

@@ -34,7 +34,7 @@ def record(cache: Cache, event: str, key: str, **details: Any) -> None:
 
 
 def read(cache: Cache) -> Iterator[dict[str, Any]]:
-    for name in sorted(filter(_FILE.fullmatch, names_in(cache.root / "stats"))):
+    for name in sorted(filter(_FILE.fullmatch, names_in(cache.root / "stats") if cache.exists() else [])):
         with suppress(OSError), open(cache.root / "stats" / name, "rb") as file:
             events = (parse_json(line) for line in file)
             yield from (event for event in events if {"time", "event", "key"} <= event.keys())

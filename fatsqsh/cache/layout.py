@@ -37,8 +37,11 @@ class Cache:
         message = f"the cache directory {self.directory} did not answer in {self.timeout:g}s (see --cache-timeout)"
         return tasks.within(self.timeout, Failure("timeout", message), work)
 
+    def exists(self) -> bool:
+        return self.directory.is_dir()
+
     def create(self) -> None:
-        if not self.directory.is_dir():
+        if not self.exists():
             self.directory.mkdir(parents=True, exist_ok=True)
 
     @cached_property
@@ -117,6 +120,8 @@ class Cache:
 
     def now(self) -> float:
         """The time by the clock that dates the cache's files, which need not agree with this node's."""
+        if not self.exists():
+            return time.time()
         path = self.temporary("clock")
         try:
             with open(self.open(path), "wb") as file:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
+from typing import Any
 
 from fatsqsh import tasks
 from fatsqsh.cache.layout import Cache
+from fatsqsh.cli.console import say
 from fatsqsh.cli.options import Option, absolute, one_of
 from fatsqsh.errors import Failure, UsageError
 from fatsqsh.recipe import load_recipe
@@ -23,9 +25,10 @@ CACHE = (
     Option("cache-dir", "DIR", "the cache (default: $XDG_CACHE_HOME/fatsqsh)", absolute),
     _duration("cache-timeout", "longest wait for the cache's file system (10s)"),
 )
+WORK_DIR = Option("work-dir", "DIR", "node-local scratch for a build", absolute)
 NODE = (
     Option("runtime", "auto|enroot|bwrap", "auto takes Enroot if it is installed", one_of("auto", "enroot", "bwrap")),
-    Option("work-dir", "DIR", "node-local scratch for a build", absolute),
+    WORK_DIR,
 )
 REQUEST = (
     Option("base", "IMAGE", "a .sqsh file or a registry image"),
@@ -52,21 +55,21 @@ REQUEST = (
 
 
 def settings_from(arguments: Namespace) -> Settings:
-    given = {name: getattr(arguments, name, None) for name in Settings._fields}
+    given: dict[str, Any] = {name: getattr(arguments, name, None) for name in Settings._fields}
     given = {name: value for name, value in given.items() if value is not None}
     for name in ("cache_timeout", "network_timeout", "takeover_after", "build_timeout"):
         if given.get(name) == 0:
             raise UsageError(f"--{name.replace('_', '-')} must be more than 0")
     default = absolute(f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/fatsqsh")
-    return Settings(**{"cache_dir": default, **given})
+    return Settings(default)._replace(**given)
 
 
 def cache_from(arguments: Namespace) -> Cache:
     """The cache of an operation, which has nothing to fall back on."""
     settings = settings_from(arguments)
     cache = Cache(settings.cache_dir, settings.cache_timeout)
-    if not cache.promptly(cache.directory.is_dir):
-        raise Failure("filesystem", f"there is no cache at {cache.directory}; check --cache-dir")
+    if not cache.promptly(cache.exists):
+        say(f"fatsqsh: there is no cache at {cache.directory} yet; if you expected one, check --cache-dir")
     return cache
 
 

@@ -25,7 +25,7 @@ def version() -> tuple[int, ...]:
 
 
 def pack(directory: Path, output: Path, options: Sequence[str], as_root: Sequence[str] = ()) -> None:
-    command = [*as_root, process.require("mksquashfs"), directory, output, *options, *limits()]
+    command = [*as_root, process.require("mksquashfs"), str(directory), str(output), *options, *limits()]
     command += ["-noappend", "-all-root", "-exit-on-error", "-no-progress", "-quiet"]
     if (4, 7) <= version() <= (4, 7, 4):  # these can corrupt sparse files
         command.append("-no-sparse")

@@ -1,0 +1,1 @@
+"""Slurm and pyxis: builder jobs, job steps and job states."""
