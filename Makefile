@@ -1,0 +1,23 @@
+BIN := .venv/bin
+.PHONY: setup demo test stress lint bench
+
+setup:
+	scripts/setup.sh
+
+demo:
+	$(BIN)/python -m scripts.demo
+
+test:
+	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
+
+stress:
+	$(BIN)/python -m pytest -m stress $(ARGS)
+
+lint:
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	shellcheck .ci/run scripts/*.sh
+
+bench:
+	$(BIN)/python -m scripts.bench $(ARGS)

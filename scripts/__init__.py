@@ -1,0 +1,1 @@
+"""Tools for working on fatsqsh. They are not installed with it."""
