@@ -1,0 +1,123 @@
+"""The contenders for making one image."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from fatsqsh.guest.requirements import project_name
+from fatsqsh.runtime.workdir import remove_tree
+from scripts.bench.inputs import IMPORTED_FROM_THE_BASE
+from scripts.bench.stage import BIN, FATSQSH, HAS_ENROOT, Command, Stage
+
+Samples = Iterator[tuple[str, float]]
+
+ENROOT_DEFAULTS = "-comp lzo -noD"
+FASTEST = "-noI -noD -noF -noX -no-duplicates -no-exports -b 1M"
+
+_INSTALL = """
+mkdir -p /opt/src && tar -xzf /mnt/app.tar.gz -C /opt/src && cd /opt/src/App
+{installer} --break-system-packages -r src/requirements.txt
+{installer} --break-system-packages --force-reinstall --no-deps *.whl
+rm *.whl
+"""
+_PIP = "python3 -m pip install --no-cache-dir --index-url {index}"
+_UV = "/mnt/uv pip install --system --no-cache --compile-bytecode --index-url {index}"
+
+# Writes the peak memory of fatsqsh's own process, which `time` would mix up with its children's.
+_MEASURED = """
+import os, resource, sys
+from fatsqsh.cli.main import main
+leave = os._exit
+os._exit = lambda status: (open("peak", "w").write(str(resource.getrusage(0).ru_maxrss)), leave(status))
+main()
+"""
+
+
+def one_round(stage: Stage, packages: dict[str, set[str]]) -> Samples:
+    """Each contender once. At most two images exist at a time. `packages` gets what each image has installed."""
+
+    def finish(name: str, image: Path) -> None:
+        packages[name] = _packages(stage, image)
+        image.unlink()
+
+    stage.settle()
+    yield "floor", stage.time(["sh", "-c", 'cp "$0" "$1" && sync "$1"', stage.base, stage.cache / "copy.sqsh"])
+    (stage.cache / "copy.sqsh").unlink()
+
+    yield "tuned recipe", _recipe(stage, _UV, FASTEST)
+    finish("tuned recipe", stage.cache / "recipe.sqsh")
+
+    (stage.work / "uv.toml").write_text('[install]\ninstaller = "uv"\n')
+    for name, commit, options in [
+        ("first build, uv", "first", ["--recipe", "uv.toml"]),
+        ("new commit, uv", "second", ["--recipe", "uv.toml"]),
+        ("first build", "first", []),
+    ]:
+        image = yield from _build(stage, name, commit, options)
+        finish(name, image)
+        shutil.rmtree(stage.cache / "fat/held")
+        if name == "new commit, uv":
+            shutil.rmtree(stage.cache / "fat")
+
+    yield "recipe", _recipe(stage, _PIP, ENROOT_DEFAULTS)
+    grafted = yield from _build(stage, "new commit", "second", [])
+    yield from _starts(stage, {"grafted": grafted, "repacked": stage.cache / "recipe.sqsh"})
+    finish("recipe", stage.cache / "recipe.sqsh")
+    finish("new commit", grafted)
+    shutil.rmtree(stage.cache / "fat")
+
+
+def _build(stage: Stage, name: str, commit: str, options: list[str]) -> Generator[tuple[str, float], None, Path]:
+    words = ["--cache-dir", str(stage.cache / "fat"), "--tarball", f"{stage.url}/{commit}.tar.gz", *options]
+    stage.settle()
+    yield name, stage.time([BIN / "python", "-c", _MEASURED, "build", "--strict", "--method", "graft", *words])
+    yield "memory of fatsqsh", int((stage.work / "peak").read_text()) / 1024
+    return Path(json.loads(stage.run([FATSQSH, "lookup", "--format", "json", *words]))["image"])
+
+
+def _recipe(stage: Stage, installer: str, squash_options: str) -> float:
+    """Timed up to the end of the export. Its image is not synced, and its clean-up is not counted."""
+    share, root = stage.work / "share", stage.work / "data/recipe"
+    share.mkdir(exist_ok=True)
+    root.parent.mkdir(exist_ok=True)
+    shutil.copy(BIN / "uv", share)
+    (share / "install.sh").write_text(_INSTALL.format(installer=installer.format(index=f"{stage.url}/simple/")))
+    base, image = shlex.quote(str(stage.base)), shlex.quote(str(stage.cache / "recipe.sqsh"))
+    if HAS_ENROOT:
+        script = f"""enroot create --name recipe {base}
+            enroot start --rw --root --mount "$PWD/share:/mnt" recipe sh -e /mnt/install.sh
+            ENROOT_SQUASH_OPTIONS='{squash_options}' enroot export --output {image} recipe"""
+    else:
+        script = f"""unsquashfs -user-xattrs -d data/recipe {base}
+            bwrap --unshare-user --uid 0 --gid 0 --bind data/recipe / --dev /dev --bind /proc /proc --tmpfs /tmp \\
+                --bind share /mnt --setenv PATH /usr/bin --setenv HOME /root sh -e /mnt/install.sh
+            mksquashfs data/recipe {image} -all-root {squash_options}"""
+    stage.settle()
+    seconds = stage.time(["sh", "-ec", f"curl -fsS -o share/app.tar.gz {stage.url}/first.tar.gz\n{script}"])
+    remove_tree(root)
+    return seconds
+
+
+def _starts(stage: Stage, images: dict[str, Path]) -> Samples:
+    """Mount each image and import the base's largest package, in turn. The first turn only warms the page cache."""
+    python = ["python3", "-c", f"import {IMPORTED_FROM_THE_BASE[stage.size]}"]
+    mounted = 'mkdir -p mnt; squashfuse "$0" mnt; bwrap --bind mnt / --dev /dev --bind /proc /proc "$@"; umount mnt'
+    os.sync()
+    for turn in range(4):
+        for name, image in images.items():
+            command: Command = ["enroot", "start", image, *python]
+            if not HAS_ENROOT:
+                command = ["unshare", "-Urm", "sh", "-ec", mounted, image, *python]
+            seconds = stage.time(command)
+            if turn:
+                yield f"start, {name}", seconds
+
+
+def _packages(stage: Stage, image: Path) -> set[str]:
+    listing = stage.run(["unsquashfs", "-l", image])
+    found = re.findall(r"(?:site|dist)-packages/([^/\n-]+)-([^/\n]+)\.dist-info$", listing, re.MULTILINE)
+    return {f"{project_name(name)}=={version}" for name, version in found}

@@ -1,0 +1,56 @@
+"""What every measurement shares: the inputs, the environment, and a stopwatch."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from shutil import which
+
+Command = Sequence[str | Path]
+
+BIN = Path(sys.executable).parent
+FATSQSH = str(BIN / "fatsqsh")
+HAS_ENROOT = bool(which("enroot"))
+
+
+@dataclass
+class Stage:
+    size: str
+    base: Path
+    url: str  # of the server with the tarballs and the index
+    cache: Path  # every contender writes its image here
+    work: Path  # and unpacks or installs here
+
+    @property
+    def env(self) -> dict[str, str]:
+        enroot = {f"ENROOT_{kind}_PATH": str(self.work / kind.lower()) for kind in ("DATA", "RUNTIME", "CACHE")}
+        return enroot | {
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "HOME": str(self.work),
+            "PIP_INDEX_URL": f"{self.url}/simple/",
+            "FATSQSH_BASE": str(self.base),
+            "FATSQSH_CACHE_DIR": str(self.cache),
+            "FATSQSH_WORK_DIR": str(self.work),
+        }
+
+    def run(self, command: Command) -> str:
+        done = subprocess.run(command, env=self.env, cwd=self.work, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+        return done.stdout
+
+    def time(self, command: Command) -> float:
+        start = time.perf_counter()
+        self.run(command)
+        return time.perf_counter() - start
+
+    def settle(self) -> None:
+        """Give each contender the same start: nothing waiting to be written, and the base in the page cache."""
+        os.sync()
+        with open(self.base, "rb", buffering=0) as file:
+            buffer = bytearray(1 << 20)
+            while file.readinto(buffer):
+                pass
