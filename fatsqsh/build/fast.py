@@ -12,7 +12,8 @@ from fatsqsh.build.workshop import Product, Workshop
 from fatsqsh.cache import checksum
 from fatsqsh.cache.publish import Staged
 from fatsqsh.runtime.roots import overlay
-from fatsqsh.squashfs.copy import copy_range, write_all
+from fatsqsh.runtime.workdir import is_local
+from fatsqsh.squashfs.copy import copy_start, write_all
 from fatsqsh.squashfs.graft import Extent, Graft
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.superblock import LAYOUT
@@ -29,15 +30,15 @@ def build_by_graft(shop: Workshop, base: Base, staged: Staged) -> Product:
             extent = graft.add(stack.enter_context(Image(layer.entry.path)))
             copies.append(stack.enter_context(_Copy(extent, staged, "copy dependencies")))
 
-        changes = shop.work / "changes.sqsh"
         with overlay(images, shop.work, shop.namespaces) as root:
             shop.install_rest(root, has_dependencies=bool(layer))
             with report.step("pack"):
-                pack_changes(shop, base, root, changes)
+                pack_changes(shop, base, root, shop.work / "changes.sqsh")
+            extent = graft.add(stack.enter_context(Image(shop.work / "changes.sqsh")))
+            copies.append(stack.enter_context(_Copy(extent, staged, "copy changes", reusable=False)))
             shop.check(root)
 
         with report.step("graft"):
-            _copy(graft.add(stack.enter_context(Image(changes))), staged.descriptor, lambda size: None)
             superblock = graft.write_tables(staged.descriptor, tree)
         parts = [copy.result() for copy in copies]
         write_all(staged.descriptor, superblock, 0)
@@ -51,30 +52,27 @@ def build_by_graft(shop: Workshop, base: Base, staged: Staged) -> Product:
 class _Copy(tasks.Task[checksum.Part]):
     """Copies one extent into the staged file, and gives the checksum of where it now lies."""
 
-    def __init__(self, extent: Extent, staged: Staged, step: str) -> None:
+    def __init__(self, extent: Extent, staged: Staged, step: str, reusable: bool = True) -> None:
         # Descriptors of its own, since it may outlive the build if the file system hangs.
         source, output = os.dup(extent.image.descriptor), os.dup(staged.descriptor)
-        cache, path = staged.claim.cache, extent.image.path
+        cache, start, length = staged.claim.cache, LAYOUT.size, extent.length - LAYOUT.size
 
         def hash_source() -> checksum.Part:
-            return checksum.remembered(cache, path, source, LAYOUT.size, extent.length - LAYOUT.size)
+            if reusable:
+                return checksum.remembered(cache, extent.image.path, source, start, length)
+            return checksum.hash_range(source, start, length)
 
         def work() -> checksum.Part:
             try:
                 with tasks.Task(hash_source) as hashing:
                     with report.step(step), report.listener.progress(step, extent.length) as advance:
-                        _copy(extent, output, advance, source)
-                    return hashing.result()._replace(offset=extent.offset + LAYOUT.size)
+                        for count in copy_start(source, extent.length, output, extent.offset, is_local(cache.root)):
+                            tasks.checkpoint()
+                            advance(count)
+                        os.fdatasync(output)  # now, while the installer runs, it costs no time
+                    return hashing.result()._replace(offset=extent.offset + start)
             finally:
                 os.close(source)
                 os.close(output)
 
         super().__init__(work, grace=5)
-
-
-def _copy(extent: Extent, output: int, advance: report.Advance, source: int | None = None) -> None:
-    def on_chunk(size: int) -> None:
-        tasks.checkpoint()
-        advance(size)
-
-    copy_range(source or extent.image.descriptor, output, range(extent.length), extent.offset, on_chunk)

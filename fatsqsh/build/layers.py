@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh import report
+from fatsqsh import report, tasks
 from fatsqsh.build.base import Base
 from fatsqsh.build.workshop import Workshop
 from fatsqsh.cache.claim import Claim, one_at_a_time
@@ -19,6 +19,7 @@ from fatsqsh.key import FORMAT, digest
 from fatsqsh.redact import mask_urls
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.roots import Root, overlay
+from fatsqsh.runtime.workdir import remove_tree
 from fatsqsh.squashfs.options import options_like
 
 
@@ -56,7 +57,9 @@ def dependency_layer(shop: Workshop, base: Base, cache: Cache) -> Layer | None:
             with report.step("pack dependencies"):
                 pack_changes(shop, base, root, staged.path)
                 staged.seal(slot, {"install-seconds": report.seconds_in("setup", "requirements")})
-                return Layer(publish(staged, slot), reused=False)
+                entry = publish(staged, slot)
+        tasks.Task(lambda: remove_tree(root.changes))  # now, beside the next steps, and not after the last
+        return Layer(entry, reused=False)
 
     layer = look() or one_at_a_time(cache, f"deps-{key}", settings, look, make)
     if layer.reused:

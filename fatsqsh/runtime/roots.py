@@ -13,16 +13,18 @@ from fatsqsh import process
 from fatsqsh.errors import NeedsPlainBuild
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.namespace import Namespaces
+from fatsqsh.squashfs.image import Image
+from fatsqsh.squashfs.superblock import ImageError
 
 # Holds the mounts in a namespace that containers then join. Relative paths keep commas and colons out of the options.
-# `uid` and `gid` make every file ours to change. `volatile` keeps the unmount from syncing the whole file system.
+# `volatile` keeps the unmount from syncing the whole file system.
 _MOUNT = """
 cd "$1" && shift || exit
-options=uid=0,gid=0,kernel_cache,entry_timeout=86400,attr_timeout=86400,negative_timeout=86400
 lower= count=0
-for image; do
+while [ "$#" -gt 0 ]; do
     count=$((count + 1)) && mkdir "lower$count" || exit
-    squashfuse -f -o "$options" "$image" "lower$count" &
+    $1 -f "$2" "lower$count" &
+    shift 2
     until mountpoint -q "lower$count"; do kill -0 $! 2>/dev/null && sleep 0.005 || exit; done
     lower=lower$count${lower:+:}$lower
 done
@@ -67,7 +69,8 @@ def overlay(images: Sequence[Path], work: Path, namespaces: Namespaces) -> Itera
         os.setxattr(directory / "work", "user.fatsqsh", b"")
     except OSError as error:
         raise NeedsPlainBuild(f"{work.parent} cannot hold an overlay's xattrs: {error.strerror}") from None
-    with process.spawn([*namespaces.as_root, "/bin/sh", "-c", _MOUNT, "mount", directory, *images]) as holder:
+    lowers = [word for image in images for word in (_driver(image), str(image))]
+    with process.spawn([*namespaces.as_root, "/bin/sh", "-c", _MOUNT, "mount", directory, *lowers]) as holder:
         for line in holder.lines():
             if line.startswith("mounted "):
                 enter = ["nsenter", "--user", "--mount", "--preserve-credentials", "--target", line.split()[1]]
@@ -77,6 +80,14 @@ def overlay(images: Sequence[Path], work: Path, namespaces: Namespaces) -> Itera
     raise NeedsPlainBuild(
         f"cannot mount the overlay: {' '.join(holder.tail[0].split()) if holder.tail else 'no reason'}"
     )
+
+
+def _driver(image: Path) -> str:
+    """squashfuse_ll is twice as fast. But only squashfuse can show other users' files as ours, to be changed."""
+    with suppress(OSError, ImageError), Image(image) as opened:
+        if opened.ids() == [0] and process.which("squashfuse_ll"):
+            return "squashfuse_ll"
+    return "squashfuse -o uid=0,gid=0,kernel_cache,entry_timeout=86400,attr_timeout=86400,negative_timeout=86400"
 
 
 def unpacked(image: Path, work: Path, namespaces: Namespaces) -> Root:

@@ -3,38 +3,44 @@
 from __future__ import annotations
 
 import errno
+import fcntl
+import mmap
 import os
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
-from fatsqsh.squashfs.superblock import ImageError
+from fatsqsh.squashfs.superblock import PAGE, ImageError
 
-CHUNK = 32 << 20
-_CANNOT_COPY = (errno.EXDEV, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM)
+CHUNK = 16 << 20
+_FICLONERANGE = 0x4020940D
+_UNSUPPORTED = (errno.EXDEV, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM, errno.ENOTTY, errno.ENODEV)
+
+# Each way copies what it can from `start` up to `stop`, and yields the size of each piece.
+Way = Callable[[int, int, int, int, int], Iterator[int]]
 
 
-def copy_range(source: int, output: int, span: range, shift: int, advance: Callable[[int], None]) -> None:
-    """Copy the bytes `span` of `source` to `shift` bytes further on in `output`."""
-    position, in_kernel = span.start, hasattr(os, "copy_file_range")
-    while position < span.stop:
-        count = min(CHUNK, span.stop - position)
-        if in_kernel:
-            try:
-                count = os.copy_file_range(source, output, count, position, position + shift)
-            except OSError as error:
-                if error.errno not in _CANNOT_COPY:
-                    raise
-                count = 0
-            in_kernel = count > 0
-        elif data := os.pread(source, min(count, 4 << 20), position):
-            write_all(output, data, position + shift)
-            count = len(data)
-        else:
-            raise ImageError("it was cut short while being copied")
-        if count:
-            # This starts the write-back, which would otherwise wait for the final fsync.
-            os.posix_fadvise(output, position + shift, count, os.POSIX_FADV_DONTNEED)
-        position += count
-        advance(count)
+def copy_start(source: int, length: int, output: int, offset: int, local: bool = False) -> Iterator[int]:
+    """Copy the first `length` bytes of `source` to `offset` in `output`, yielding the size of each piece.
+
+    `local` says that `output` is on a local disk. On a network file system, the server may be able to do the copy.
+    """
+    ways: list[Way] = [_clone, _direct] if local and mmap.PAGESIZE == PAGE else []
+    position = 0
+    for way in [*ways, _in_kernel, _by_reading]:
+        try:
+            for count in way(source, output, position, length, offset):
+                position += count
+                yield count
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED or way is _by_reading:
+                raise
+    if position < length:
+        raise ImageError("it was cut short while being copied")
+
+
+def reflink(source: int, output: int, length: int, offset: int = 0) -> None:
+    fcntl.ioctl(output, _FICLONERANGE, struct.pack("qQQQ", source, 0, length, offset))
 
 
 def write_all(output: int, data: bytes, offset: int) -> None:
@@ -42,3 +48,45 @@ def write_all(output: int, data: bytes, offset: int) -> None:
     while view:
         written = os.pwrite(output, view, offset)
         view, offset = view[written:], offset + written
+
+
+def _clone(source: int, output: int, start: int, stop: int, shift: int) -> Iterator[int]:
+    with suppress(OSError):  # a real fault will show in the next way too
+        if length := stop - stop % PAGE:
+            reflink(source, output, length, shift)
+            yield length
+
+
+def _direct(source: int, output: int, start: int, stop: int, shift: int) -> Iterator[int]:
+    """From the source's page cache straight to the disk. It takes a quarter of the CPU, which the installer needs."""
+    stop = min(stop, os.fstat(source).st_size) // PAGE * PAGE
+    try:
+        direct = os.open(f"/proc/self/fd/{output}", os.O_WRONLY | os.O_DIRECT)
+    except OSError:
+        return
+    try:
+        while start < stop and not start % PAGE:
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            with mmap.mmap(source, min(CHUNK, stop - start), flags, mmap.PROT_READ, offset=start) as piece:
+                count = os.pwrite(direct, piece, start + shift)
+            start += count
+            yield count
+    finally:
+        os.close(direct)
+
+
+def _in_kernel(source: int, output: int, start: int, stop: int, shift: int) -> Iterator[int]:
+    while start < stop and hasattr(os, "copy_file_range"):
+        if not (count := os.copy_file_range(source, output, min(4 * CHUNK, stop - start), start, start + shift)):
+            return
+        # This starts the write-back, which would otherwise wait for the final fsync.
+        os.posix_fadvise(output, start + shift, count, os.POSIX_FADV_DONTNEED)
+        start += count
+        yield count
+
+
+def _by_reading(source: int, output: int, start: int, stop: int, shift: int) -> Iterator[int]:
+    while data := os.pread(source, min(CHUNK, stop - start), start):
+        write_all(output, data, start + shift)
+        start += len(data)
+        yield len(data)

@@ -63,7 +63,7 @@ class Image:
         stored, position = self.read(start, end - start), 0
         data, blocks = bytearray(), {}
         while position < len(stored):
-            (header,) = records.U16.unpack_from(stored, position)
+            header = int.from_bytes(stored[position : position + 2], "little")
             block = stored[position + 2 : position + 2 + (header & ~records.PLAIN_METADATA)]
             if not block or len(data) > LARGEST_TABLE:
                 raise ImageError("a table is damaged or too large")

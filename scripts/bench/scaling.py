@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from fatsqsh.runtime.workdir import remove_tree
-from fatsqsh.squashfs.copy import copy_range, write_all
+from fatsqsh.squashfs.copy import copy_start, write_all
 from fatsqsh.squashfs.graft import Graft
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.options import LIKE_ENROOT
@@ -49,7 +49,7 @@ def _graft_once(base_path: str, layer_path: str) -> None:
         graft = Graft(base)
         graft.add(layer)
         for image, offset, length in graft.extents:
-            copy_range(image.descriptor, output.fileno(), range(length), offset, lambda size: None)
+            sum(copy_start(image.descriptor, length, output.fileno(), offset, local=True))
         write_all(output.fileno(), graft.write_tables(output.fileno(), read_tree(base)), 0)
         os.fsync(output.fileno())
     print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
