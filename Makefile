@@ -17,7 +17,7 @@ lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	shellcheck .ci/run scripts/*.sh
+	shellcheck .ci/run scripts/*.sh scripts/slurm/*
 
 bench:
 	$(BIN)/python -m scripts.bench $(ARGS)

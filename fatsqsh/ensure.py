@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.entry import Entry
@@ -16,9 +17,10 @@ from fatsqsh.survey import Survey
 
 def ensure(request: Request) -> Result:
     """The fat image, built if nobody has built it. Whatever goes wrong, the base."""
-    cache = cache_of(request)
+    cache, began = cache_of(request), time.monotonic()
     try:
-        return fat_result(request, cache, *_find_or_build(request, cache))
+        status, entry = _find_or_build(request, cache)
+        return fat_result(request, cache, status, entry, waited=time.monotonic() - began)
     except Exception as error:
         return base_result(request, cache, Failure.of(error))
 

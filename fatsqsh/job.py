@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 from urllib.parse import urlsplit
 
-from fatsqsh.guest.common import LENT
 from fatsqsh.guest.download import netrc_login
 from fatsqsh.refs import Url
 from fatsqsh.request import Request
 from fatsqsh.result import Result
-from fatsqsh.runtime.lend import lend_variables
+from fatsqsh.runtime.lend import lend_path, lend_variables
 from fatsqsh.runtime.protocol import Mount
 from fatsqsh.script import install_script
 
@@ -28,6 +27,6 @@ def job_inputs(request: Request, result: Result) -> tuple[dict[str, str], list[M
         login = netrc_login(urlsplit(request.tarball.secret).hostname or "")
         installer |= {"FATSQSH_TARBALL": request.tarball.secret, "FATSQSH_TARBALL_LOGIN": login}
     else:
-        installer["FATSQSH_TARBALL"] = f"{LENT}/tarball" if request.tarball.state else request.tarball.path
-        mounts += [Mount(request.tarball.path, f"{LENT}/tarball")] if request.tarball.state else []
+        path = request.tarball.path
+        installer["FATSQSH_TARBALL"] = lend_path(path, mounts) if request.tarball.state else path
     return variables | {"FATSQSH_INSTALLER_ENV": json.dumps(installer)}, mounts

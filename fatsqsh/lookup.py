@@ -43,13 +43,13 @@ def lookup(request: Request) -> Result:
     return fat_result(request, cache, "hit", entry) if entry else base_result(request, cache)
 
 
-def fat_result(request: Request, cache: Cache, status: str, entry: Entry) -> Result:
-    """`status` is hit or built."""
+def fat_result(request: Request, cache: Cache, status: str, entry: Entry, waited: float = 0) -> Result:
+    """`status` is hit or built. The time for which the caller `waited` is taken off what a hit saved."""
 
     def keep_books() -> None:
         lease_to_this_job(cache, request.key)
-        saved = entry.stamp.get("install-seconds", 0) if status == "hit" else 0
-        events.record(cache, status, request.key, saved=saved, **_this_job())
+        saved = round(max(0, entry.stamp.get("install-seconds", 0) - waited), 1) if status == "hit" else 0
+        events.record(cache, status, request.key, image=entry.id, saved=saved, **_this_job())
 
     with tasks.Task(keep_books, grace=_BOOKKEEPING_SECONDS):
         return Result(status, request.key, str(entry.path))

@@ -14,7 +14,7 @@ from fatsqsh.build.fast import build_by_graft
 from fatsqsh.build.plain import build_plainly
 from fatsqsh.build.tarball import fetch_tarball
 from fatsqsh.build.workshop import Product, Workshop
-from fatsqsh.cache import checksum, events, failures
+from fatsqsh.cache import events, failures
 from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.entry import Entry, has_newer_format
 from fatsqsh.cache.files import write_json
@@ -109,8 +109,8 @@ class _Build:
                 raise Failure("changed", f"{file} changed during the build; try again once it is complete")
         install_seconds = round(report.seconds_in(*_INSTALL_STEPS) + product.reused_seconds, 1)
         with report.step("publish"):
-            staged.seal(self.slot, {"validators": self.validators, "install-seconds": install_seconds})
-            parts = checksum.complete(staged.descriptor, product.checksum)
+            stamp = {"validators": self.validators, "install-seconds": install_seconds}
+            staged.seal(self.slot, stamp, product.checksum)
             entry = publish(staged, self.slot, self.replaces)
         seconds = time.monotonic() - self.began
         manifest = {
@@ -129,8 +129,8 @@ class _Build:
             "inputs": self.request.inputs(),
             "validators": self.validators,
             "tarball-sha256": shop.tarball.result().sha256,
-            "size": sum(part.length for part in parts),
-            "checksum": [part._asdict() for part in parts],
+            "size": entry.size,
+            "checksum": entry.stamp.get("checksum"),
             "packages": shop.packages,
         }
         with suppress(OSError):  # the image works without it

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fatsqsh import tasks
+from fatsqsh.cache.entry import read_stamp
 from fatsqsh.cache.files import read_json, write_json
 from fatsqsh.cache.layout import Cache
 from fatsqsh.key import digest
+from fatsqsh.squashfs.superblock import LAYOUT, ImageError, Superblock, page_aligned
 
 
 class Part(NamedTuple):
@@ -34,10 +36,18 @@ def hash_range(descriptor: int, offset: int, length: int) -> Part:
     return Part(offset, length, state.hexdigest())
 
 
-def complete(descriptor: int, known: Iterable[Part]) -> list[Part]:
-    """`known`, and parts for the rest of the file."""
+def parts_in(stamp: dict[str, Any]) -> list[Part]:
+    try:
+        return [Part(int(part["offset"]), int(part["length"]), part["sha256"]) for part in stamp["checksum"]]
+    except (KeyError, TypeError, ValueError):
+        return []
+
+
+def complete(descriptor: int, superblock: Superblock, known: Sequence[Part]) -> list[Part]:
+    """`known`, and parts for the rest of the squashfs. Otherwise one part is the range that a graft copies."""
+    known = known or [hash_range(descriptor, LAYOUT.size, page_aligned(superblock.inode_table) - LAYOUT.size)]
     parts, position = [], 0
-    for part in [*sorted(known), Part(os.fstat(descriptor).st_size, 0, "")]:
+    for part in [*sorted(known), Part(page_aligned(superblock.bytes_used), 0, "")]:
         if part.offset > position:
             parts.append(hash_range(descriptor, position, part.offset - position))
         parts.append(part)
@@ -45,17 +55,16 @@ def complete(descriptor: int, known: Iterable[Part]) -> list[Part]:
     return parts[:-1]
 
 
-def memo_path(cache: Cache, source: Path, status: os.stat_result) -> Path:
-    name = digest([str(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    return cache.root / "sums" / f"{name}.json"
-
-
 def remembered(cache: Cache, source: Path, descriptor: int, offset: int, length: int) -> Part:
-    """The hash of a range of a base or a layer, computed once."""
-    path = memo_path(cache, source, os.fstat(descriptor))
-    memo = read_json(path)
-    known = (memo.get("offset"), memo.get("length")) == (offset, length) and "sha256" in memo
-    part = Part(offset, length, memo["sha256"]) if known else hash_range(descriptor, offset, length)
+    """The hash of a range of a base or a layer: from its stamp, or for a user's own base computed once."""
+    with suppress(ImageError):
+        for part in parts_in(read_stamp(descriptor)):
+            if part[:2] == (offset, length):
+                return part
+    status = os.fstat(descriptor)
+    name = digest([str(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns, offset, length])
+    path = cache.root / "sums" / f"{name}.json"
+    part = Part(offset, length, read_json(path).get("sha256") or hash_range(descriptor, offset, length).sha256)
     with suppress(OSError):
         write_json(cache, path, part._asdict())  # also when known: prune goes by the file's time
     return part

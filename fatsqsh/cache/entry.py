@@ -1,6 +1,6 @@
 """A published image, and the stamp that it carries after the end of its squashfs.
 
-The stamp holds what a caller must know before it serves the image: its format, and the ETag and digest of its inputs.
+The stamp holds what decides whether the image may be served: its format, its checksum, its inputs' ETag and digest.
 Being part of the file, it can be neither purged nor out of step with it. Programs that read squashfs ignore it.
 """
 
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     path: Path
     id: str  # differs between any two builds
     stamp: dict[str, Any]
-    modified: float
+    size: int
 
 
 class NewerFormat(Exception):
@@ -42,6 +42,15 @@ def is_newer(document: dict[str, Any]) -> bool:
     return isinstance(version, int) and version > FORMAT
 
 
+def read_stamp(descriptor: int) -> dict[str, Any]:
+    """Empty for a squashfs that has none."""
+    tail = os.pread(descriptor, _LARGEST_STAMP, page_aligned(read_superblock(descriptor).bytes_used))
+    stamp = parse_json(tail.removeprefix(_MAGIC).rstrip(b"\0"))
+    if tail and not is_newer(stamp) and (not stamp or len(tail) % PAGE):
+        raise ImageError("its last block is damaged or cut short")
+    return stamp
+
+
 def inspect(slot: Slot) -> Entry:
     """Raises OSError, ImageError or NewerFormat unless the slot holds a whole image of our format."""
     descriptor = os.open(slot.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -51,17 +60,14 @@ def inspect(slot: Slot) -> Entry:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise ImageError("it is not a file")
-        tail = os.pread(descriptor, _LARGEST_STAMP, page_aligned(read_superblock(descriptor).bytes_used))
+        stamp = read_stamp(descriptor)
     finally:
         os.close(descriptor)
-    stamp = parse_json(tail.removeprefix(_MAGIC).rstrip(b"\0"))
     if is_newer(stamp):
         raise NewerFormat
-    if tail and (not stamp or len(tail) % PAGE):
-        raise ImageError("its last block is damaged or cut short")
     if stamp.get("name", slot.name) != slot.name:
         raise ImageError(f"it was built for {stamp['name']}")
-    return Entry(slot.path, stamp.get("id") or f"{status.st_size}-{status.st_mtime_ns}", stamp, status.st_mtime)
+    return Entry(slot.path, stamp.get("id") or f"{status.st_size}-{status.st_mtime_ns}", stamp, status.st_size)
 
 
 def peek(slot: Slot) -> Entry | None:

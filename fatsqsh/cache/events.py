@@ -20,6 +20,7 @@ from fatsqsh.units import DAY
 
 KEPT_DAYS = 30
 LARGEST_FILE = 2 << 20
+_FIELDS = ("time", "event", "key")
 _FILE = re.compile(r"(\d{8})\.[\w.-]+\.jsonl")
 
 
@@ -37,7 +38,7 @@ def read(cache: Cache) -> Iterator[dict[str, Any]]:
     for name in sorted(filter(_FILE.fullmatch, names_in(cache.root / "stats") if cache.exists() else [])):
         with suppress(OSError), open(cache.root / "stats" / name, "rb") as file:
             events = (parse_json(line) for line in file)
-            yield from (event for event in events if {"time", "event", "key"} <= event.keys())
+            yield from (event for event in events if [type(event.get(name)) for name in _FIELDS] == [int, str, str])
 
 
 def expire(cache: Cache) -> None:

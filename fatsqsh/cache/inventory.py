@@ -146,7 +146,9 @@ class Inventory:
             item.files, item.size, item.last_use = [path], status.st_size, status.st_mtime
             return item
 
-        for match, path, status in self._files("logs", rf"({_KEY})\.(log|failed|[0-9a-f]+\.log|[\w-]+\.job)"):
+        for match, path, status in self._files(
+            "logs", rf"({_KEY})\.(log|failed|[0-9a-f]+(?:\.sbatch)?\.log|[\w-]+\.job)"
+        ):
             if match[2] == "log":
                 item = self._item(match[1])
                 item.size += status.st_size

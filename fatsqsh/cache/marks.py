@@ -41,6 +41,10 @@ def use(cache: Cache, slot: Slot) -> Entry | None:
 def mark(cache: Cache, name: str) -> None:
     with suppress(OSError):  # a cache that is read-only or full still serves hits
         replace_file(cache, mark_path(cache, name))
+    _disarm(cache, name)
+
+
+def _disarm(cache: Cache, name: str) -> None:
     traps = mark_path(cache, name, ".prune")
     with suppress(OSError):
         for trap in names_in(traps):
@@ -80,6 +84,14 @@ def clear_trap(trap: Path) -> None:
     with suppress(OSError):
         os.rmdir(trap)
         os.rmdir(trap.parent)
+
+
+def set_pin(cache: Cache, name: str, pinned: bool) -> None:
+    if pinned:
+        replace_file(cache, mark_path(cache, name, ".pin"))
+        _disarm(cache, name)
+    else:
+        mark_path(cache, name, ".pin").unlink(missing_ok=True)
 
 
 def lease(cache: Cache, name: str, cluster: str, job: str) -> None:

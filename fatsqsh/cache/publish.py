@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fatsqsh import tasks
+from fatsqsh.cache import checksum
 from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.entry import Entry, peek, stamp_bytes
 from fatsqsh.cache.layout import Slot, remove, unique
@@ -26,13 +27,14 @@ class Staged(NamedTuple):
     descriptor: int
     claim: Claim
 
-    def seal(self, slot: Slot, stamp: dict[str, Any]) -> None:
+    def seal(self, slot: Slot, stamp: dict[str, Any], hashed: Sequence[checksum.Part] = ()) -> None:
         """Check the length of the squashfs that was written, and append the stamp."""
         self.require_ours()
-        end = page_aligned(read_superblock(self.descriptor).bytes_used)
-        data = stamp_bytes({"name": slot.name, "id": unique(), **stamp})
+        superblock = read_superblock(self.descriptor)
+        os.ftruncate(self.descriptor, end := page_aligned(superblock.bytes_used))
+        parts = [part._asdict() for part in checksum.complete(self.descriptor, superblock, hashed)]
+        data = stamp_bytes({"name": slot.name, "id": unique(), "checksum": parts, **stamp})
         write_all(self.descriptor, data, end)
-        os.ftruncate(self.descriptor, end + len(data))
 
     def require_ours(self) -> None:
         if not self.claim.is_held() or not self.path.exists():

@@ -21,9 +21,22 @@ COMMANDS = {
     "build": "print the fat image, building it if nobody has",
     "lookup": "print the fat image if it is there, else the base",
     "run": "build, then run a command in the image on this machine",
+    "srun": "the same as a Slurm job step, through pyxis",
+    "submit": "build in a CPU-only Slurm job, and follow its log",
     "install-script": "print the recipe as a script for a job's container",
     "key": "print the key of a request",
+    "list": "show the images, and the builds in progress",
+    "show": "show what went into an image",
+    "diff": "compare the inputs and packages of two images",
+    "explain": "say why a request misses",
+    "stats": "count hits, misses and fallbacks, and the time saved",
+    "verify": "check that the images are whole",
     "prune": "remove what is old or over the budget",
+    "pin": "keep an image whatever its age",
+    "unpin": "let prune have a pinned image again",
+    "lease": "keep an image while a Slurm job is pending or running",
+    "doctor": "check that this node can build and share",
+    "completion": "print a completion script for bash, zsh or tcsh",
 }
 # What these print is given to `eval`, which drops the exit status.
 _EVALUATED = ("build", "lookup", "submit", "install-script")

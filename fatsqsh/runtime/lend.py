@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from fatsqsh import process
 from fatsqsh.guest.common import LENT
@@ -17,14 +18,15 @@ from fatsqsh.runtime.protocol import Mount
 def lend_variables(pass_env: Collection[str]) -> tuple[dict[str, str], list[Mount]]:
     """The installer's variables with each host path replaced by where the container sees it, and those mounts."""
     variables = passed_variables(os.environ, pass_env)
-    targets: dict[str, str] = {}
+    mounts: list[Mount] = []
 
     def lend(word: str) -> str:
         scheme = "file://" if word.startswith("file://") else ""
         path = unquote(word.removeprefix(scheme)) if scheme else word
         if not os.path.exists(path):
             return word
-        return scheme + targets.setdefault(os.path.realpath(path), f"{LENT}/host-{len(targets)}")
+        inside = lend_path(path, mounts)
+        return scheme + (quote(inside) if scheme else inside)
 
     for name, value in variables.items():
         hide_passwords(value)
@@ -35,7 +37,21 @@ def lend_variables(pass_env: Collection[str]) -> tuple[dict[str, str], list[Moun
             variables[name] = separator.join(lend(word) for word in value.split(separator) if word)
         elif name in pass_env:
             hide(value)
-    return variables, [Mount(source, target) for source, target in targets.items()]
+    return variables, mounts
+
+
+def lend_path(path: str, mounts: list[Mount]) -> str:
+    """Add a mount that shows `path`, and return its place in the container.
+
+    pyxis splits a mount at commas and colons and has a shell read it, so such a path is reached through an ancestor.
+    """
+    source = real = os.path.realpath(path)
+    while re.search(r'[,:$`"]', source):
+        source = os.path.dirname(source)
+    if source not in (mount.source for mount in mounts):
+        mounts.append(Mount(source, f"{LENT}/host-{len(mounts)}"))
+    target = next(mount.target for mount in mounts if mount.source == source)
+    return os.path.normpath(f"{target}/{os.path.relpath(real, source)}")
 
 
 def host_uv(recipe: Recipe) -> list[Mount]:

@@ -19,15 +19,15 @@ def limits() -> list[str]:
 
 
 @cache
-def version() -> tuple[int, ...]:
+def corrupts_sparse_files() -> bool:
     match = re.search(r"version (\d+(?:\.\d+)*)", process.ask(["mksquashfs", "-version"]).stdout)
-    return tuple(map(int, match[1].split("."))) if match else ()
+    return match is not None and (4, 7) <= tuple(map(int, match[1].split("."))) <= (4, 7, 4)
 
 
 def pack(directory: Path, output: Path, options: Sequence[str], as_root: Sequence[str] = ()) -> None:
     command = [*as_root, process.require("mksquashfs"), str(directory), str(output), *options, *limits()]
     command += ["-noappend", "-all-root", "-exit-on-error", "-no-progress", "-quiet"]
-    if (4, 7) <= version() <= (4, 7, 4):  # these can corrupt sparse files
+    if corrupts_sparse_files():
         command.append("-no-sparse")
     process.run(command, "filesystem", f"packing into {output.parent}")
 

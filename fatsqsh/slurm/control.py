@@ -14,6 +14,16 @@ ENDED = frozenset(
     "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED FORGOTTEN LAUNCH_FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED "  # noqa: SIM905
     "TIMEOUT".split()
 )
+_HOPELESS = (
+    "BadConstraints",
+    "DependencyNeverSatisfied",
+    "JobHoldMaxRequeue",
+    "PartitionConfig",
+    "PartitionNodeLimit",
+    "PartitionTimeLimit",
+    "QOSMaxWallDurationPerJobLimit",
+    "launch failed requeued held",
+)
 
 # These would filter a query, or give a builder the caller's GPUs or container.
 _INHERITED = re.compile(r"(SLURM|SBATCH|SRUN|SALLOC|SQUEUE|SCONTROL|PYXIS|PMI|PMIX|OMPI|_SLURM)_|SLURMD_|CUDA_VISIBLE_")
@@ -27,6 +37,14 @@ class JobState(NamedTuple):
     @property
     def ended(self) -> bool:
         return self.state.partition(" ")[0].rstrip("+") in ENDED  # as in "CANCELLED by 1234"
+
+    @property
+    def stuck(self) -> bool:
+        """Whether it will wait until somebody steps in."""
+        return self.state in ("REQUEUE_HOLD", "SPECIAL_EXIT") or self.reason.replace("_", " ") in _HOPELESS
+
+    def __str__(self) -> str:
+        return f"{self.state} ({self.reason})" if self.reason else self.state
 
 
 def client_environment() -> dict[str, str]:

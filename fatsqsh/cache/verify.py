@@ -1,0 +1,65 @@
+"""Checks that images are whole, and takes those that are not out of service."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from fatsqsh.cache import checksum, events
+from fatsqsh.cache.catalog import manifest_of
+from fatsqsh.cache.entry import Entry, NewerFormat, inspect
+from fatsqsh.cache.layout import Cache, Slot
+from fatsqsh.cache.marks import take
+from fatsqsh.squashfs.image import Image
+from fatsqsh.squashfs.reader import read_tree
+from fatsqsh.squashfs.superblock import ImageError
+
+
+class Verdict(NamedTuple):
+    state: str  # ok, damaged, removed, unreadable or skipped
+    detail: str = ""
+
+
+def verify(cache: Cache, slot: Slot, deep: bool, repair: bool) -> Verdict:
+    try:
+        before = _identity(slot)
+        try:
+            return Verdict("ok", _check(cache, inspect(slot), deep))
+        except ImageError as error:
+            damage = str(error)
+        if _identity(slot) != before:
+            return Verdict("skipped", "it was replaced just now")
+        if not (repair and take(cache, slot, lambda: _identity(slot) == before)):
+            return Verdict("damaged", damage)
+    except NewerFormat:
+        return Verdict("skipped", "it is of a newer format")
+    except FileNotFoundError:
+        return Verdict("skipped", "it was removed just now")
+    except OSError as error:
+        return Verdict("unreadable", error.strerror or str(error))
+    events.record(cache, "pruned", slot.name, reason=f"damaged: {damage}")
+    return Verdict("removed", damage)
+
+
+def _identity(slot: Slot) -> tuple[int, int]:
+    status = os.lstat(slot.path)
+    return status.st_ino, status.st_mtime_ns
+
+
+def _check(cache: Cache, entry: Entry, deep: bool) -> str:
+    """What was checked. Raises ImageError."""
+    parts = checksum.parts_in(entry.stamp)
+    if not parts and entry.path.parent == cache.root:  # cut short exactly at its stamp
+        manifest = manifest_of(cache, entry.path.stem.removeprefix("fat-"))
+        if manifest.get("size", entry.size) != entry.size:
+            raise ImageError(f"it has {entry.size} bytes, and was published with {manifest['size']}")
+    with Image(entry.path) as image:
+        if not deep:
+            return "size and superblock"
+        if not parts:
+            read_tree(image)
+            return "tables; it has no checksum"
+        for part in parts:
+            if checksum.hash_range(image.descriptor, part.offset, part.length) != part:
+                raise ImageError(f"the checksum of bytes {part.offset} to {part.offset + part.length} is wrong")
+        return "checksum"

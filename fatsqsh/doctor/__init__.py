@@ -1,0 +1,1 @@
+"""Finds out by trying whether this node can build and share."""

@@ -1,0 +1,81 @@
+"""Follows a builder job: relays its log, and asks Slurm for its state as seldom as will do."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fatsqsh import report, tasks
+from fatsqsh.cache.files import parse_json
+from fatsqsh.cache.layout import Cache
+from fatsqsh.errors import Failure
+from fatsqsh.slurm.control import JobState, job_state
+from fatsqsh.units import show_duration
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 30
+
+
+class Job(NamedTuple):
+    id: str
+    name: str
+    log: Path
+
+    def state(self) -> JobState | None:
+        """Raises a failure for a job that would wait for ever."""
+        state = job_state(self.id, self.name)
+        if state and state.stuck:
+            raise self.failure("slurm", f"cannot start: it is {state}; scancel it, and check its partition and limits")
+        return state
+
+    def failure(self, cause: str, what: str) -> Failure:
+        failure = Failure(cause, f"the builder job {self.id} {what}")
+        failure.log = str(self.log)
+        return failure
+
+
+def follow(job: Job, cache: Cache, timeout: float) -> None:
+    """Return once the builder says that the image is there. Giving up leaves the job to whoever else waits for it."""
+    log, known = _Log(job.log), None
+    end, pause, next_poll = time.monotonic() + timeout, _SHORTEST_PAUSE, 0.0
+    while True:
+        state = None
+        if time.monotonic() >= next_poll:
+            state, next_poll = job.state(), time.monotonic() + pause
+            pause = min(pause * 2, _LONGEST_PAUSE)
+        if cache.promptly(log.relay):  # the builder has answered, so its job is about to end
+            pause, next_poll = _SHORTEST_PAUSE, min(next_poll, time.monotonic() + 1)
+        if log.answer.get("skip_install") or (state and state.state == "COMPLETED"):
+            return
+        if state and state.ended:
+            cause, reason = log.answer.get("cause", "signal"), log.answer.get("reason")
+            if state.state == "FAILED" and cause != "signal":
+                raise job.failure(cause, f"failed: {reason}")
+            raise job.failure("slurm", f"ended as {state}; see its log, and its limits on time and memory")
+        if state and state != known:
+            report.note(f"the builder job {job.id} is {(known := state)}")
+        if time.monotonic() >= end:
+            raise job.failure("timeout", f"is still {known or 'unseen'} after {show_duration(timeout)}; see --timeout")
+        tasks.sleep(0.5)
+
+
+class _Log:
+    def __init__(self, path: Path) -> None:
+        self.path, self.position = path, 0
+        self.answer: dict[str, Any] = {}
+
+    def relay(self) -> bool:
+        """Pass on the new lines. True if the builder's answer was among them."""
+        before = self.answer
+        with suppress(OSError), open(self.path, "rb") as file:  # NFS shows what is new only to a new open
+            file.seek(self.position)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self.position += len(line)
+                if line.startswith(b'{"status"'):
+                    self.answer = parse_json(line)
+                else:
+                    report.listener.relay(line.decode(errors="replace").rstrip())
+        return self.answer is not before

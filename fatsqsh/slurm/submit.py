@@ -1,0 +1,90 @@
+"""`ensure`, with the build in a job of its own: one job for a key, however many ask."""
+
+from __future__ import annotations
+
+import math
+import os
+
+from fatsqsh import report, tasks
+from fatsqsh.cache.claim import Claim, one_at_a_time
+from fatsqsh.cache.entry import Entry
+from fatsqsh.cache.files import read_json, write_json
+from fatsqsh.cache.layout import Cache
+from fatsqsh.cache.marks import cluster_label
+from fatsqsh.errors import Failure
+from fatsqsh.lookup import base_result, cache_of, fat_result
+from fatsqsh.request import Request
+from fatsqsh.result import Result
+from fatsqsh.slurm import batch
+from fatsqsh.slurm.control import cluster_name
+from fatsqsh.slurm.follow import Job, follow
+from fatsqsh.survey import Survey
+
+_VISIBLE_SECONDS = 60  # for which NFS may remember that a file is not there
+
+
+def submit(request: Request, builder: batch.Builder, timeout: float | None, for_step: bool = False) -> Result:
+    """With no `timeout` it does not wait. What a hit saves is counted by the job that runs, unless that is ours."""
+    cache, waited = cache_of(request), 0 if for_step else math.inf
+    submission = _Submission(request, cache, builder)
+    try:
+        found = submission.survey.look() or submission.join_or_start()
+        if isinstance(found, Entry):
+            return fat_result(request, cache, "hit", found, waited)
+        if timeout is None:
+            found.state()
+            return base_result(request, cache)._replace(job=found.id)
+        follow(found, cache, timeout)
+        return fat_result(request, cache, "built" if submission.started else "hit", submission.image_of(found), waited)
+    except Exception as error:
+        return base_result(request, cache, Failure.of(error))
+
+
+def recorded_job(cache: Cache, key: str) -> Job | None:
+    """The last builder of `key` on this cluster. It may have ended."""
+    record = cache.promptly(lambda: read_json(cache.builder_record(key, cluster_label(cluster_name()))))
+    if not str(record.get("job")).isdecimal():
+        return None
+    return Job(str(record["job"]), batch.job_name(key), cache.root / "logs" / os.path.basename(str(record.get("log"))))
+
+
+class _Submission:
+    def __init__(self, request: Request, cache: Cache, builder: batch.Builder) -> None:
+        self.request, self.cache, self.builder = request, cache, builder
+        self.survey = Survey(request, cache)
+        self.started = False
+        self._ended: Job | None = None
+
+    def join_or_start(self) -> Job | Entry:
+        cache, key = self.cache, self.request.key
+        cluster_name()  # Slurm may be slow to answer, and that is not the cache's fault
+        cache.promptly(cache.create)
+        return self._look() or one_at_a_time(cache, f"submit-{key}", self.request.settings, self._look, self._start)
+
+    def image_of(self, job: Job) -> Entry:
+        for _ in range(_VISIBLE_SECONDS):
+            if entry := self.survey.look():
+                return entry
+            tasks.sleep(1)
+        raise job.failure("slurm", "has ended, but its image is not here; the cache must be on a shared file system")
+
+    def _look(self) -> Job | Entry | None:
+        """The job first: in the other order, one that ends between the two looks would be missed."""
+        job = recorded_job(self.cache, self.request.key)
+        if job and job != self._ended:
+            state = job.state()
+            if not (state and state.ended):
+                return job
+            self._ended = job
+        return self.survey.look()
+
+    def _start(self, claim: Claim) -> Job:
+        cache, key = self.cache, self.request.key
+        log = cache.new_log(key).with_suffix(".sbatch.log")
+        cache.promptly(lambda: os.close(cache.open(log)))  # with the cache's modes, for the other callers
+        job = Job(batch.start(self.request, self.builder, log), batch.job_name(key), log)
+        self.started = True
+        report.note(f"submitted the builder job {job.id} for {key}")
+        record = cache.builder_record(key, cluster_label(cluster_name()))
+        cache.promptly(lambda: write_json(cache, record, {"job": job.id, "log": log.name}))
+        return job
