@@ -1,0 +1,109 @@
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from hypothesis import HealthCheck, settings
+
+from fatsqsh.runtime.workdir import remove_tree
+from tests.support import accounts, artifacts
+from tests.support.driver import BIN, REPOSITORY, Fat
+from tests.support.sandbox import Sandbox
+from tests.support.web import web_server
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+os.umask(0o022)
+
+
+@contextmanager
+def open_directory():
+    """Unlike pytest's own, other users can enter it."""
+    path = Path(tempfile.mkdtemp(prefix="fatsqsh-test-"))
+    path.chmod(0o755)
+    try:
+        yield path
+    finally:
+        remove_tree(path)
+
+
+@pytest.fixture
+def room():
+    with open_directory() as path:
+        yield path
+
+
+@pytest.fixture(scope="session")
+def hall():
+    with open_directory() as path:
+        yield path
+
+
+@pytest.fixture(scope="session")
+def base(hall):
+    return Path(shutil.copy(artifacts.slim_base(), hall / "base.sqsh"))
+
+
+@pytest.fixture
+def fat(room, base):
+    driver = Fat(room, base)
+    yield driver
+    driver.close()
+
+
+@pytest.fixture(params=["bwrap", "enroot"])
+def runtime(request, fat):
+    if request.param == "enroot" and not shutil.which("enroot"):
+        pytest.skip("Enroot is not installed")
+    fat.env["FATSQSH_RUNTIME"] = request.param
+    return request.param
+
+
+@pytest.fixture
+def web(fat):
+    with web_server(fat.room / "site") as server:
+        fat.env |= {"PIP_NO_INDEX": None, "PIP_INDEX_URL": f"{server.url}/simple/"}
+        yield server
+
+
+@pytest.fixture
+def app(fat, web):
+    """A project with real requirements and a wheel, at a URL, and no recipe."""
+    fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", artifacts.project())
+    fat.recipe(None)
+
+
+@pytest.fixture
+def sandbox(fat):
+    with Sandbox() as box:
+        fat.prefix = [*box.enter, f"--wdns={fat.room}"]
+        yield box
+
+
+@pytest.fixture(scope="session")
+def installed(hall, tmp_path_factory):
+    """The directory with a fatsqsh that was installed from its wheel, outside the checkout, for any user to run."""
+    uv = [BIN / "uv", "--quiet", "--native-tls"]
+    with FileLock(tmp_path_factory.getbasetemp().parent / "installing"):
+        build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--wheel-dir", hall / "wheels", REPOSITORY]
+        subprocess.run(build, check=True)
+    subprocess.run([*uv, "venv", "--python", "/usr/bin/python3", hall / "venv"], check=True)
+    install = ["pip", "install", "--no-cache", "--compile-bytecode", "--no-index", "--python", hall / "venv"]
+    subprocess.run([*uv, *install, *(hall / "wheels").iterdir()], check=True)
+    return hall / "venv/bin"
+
+
+@pytest.fixture
+def users(fat, request):
+    """The accounts `first` and `second`, for `prefix=as_user(…)`, and a cache of their group."""
+    if os.geteuid():
+        pytest.skip("only root can act as other users")
+    accounts.add_accounts(request.getfixturevalue("sandbox"), fat.room / "accounts")
+    fat.program = [str(request.getfixturevalue("installed") / "fatsqsh")]
+    accounts.give_to_group(fat.cache)
+    accounts.give_to_group(fat.work, 0o1777)

@@ -1,0 +1,33 @@
+import pytest
+
+from tests.support import accounts, artifacts
+from tests.support.cluster import missing, slurm_cluster
+from tests.support.web import web_server
+
+
+@pytest.fixture(scope="session")
+def running_cluster(hall):
+    if reason := missing():
+        pytest.skip(reason)
+    with slurm_cluster(hall / "slurm") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running_cluster, fat, installed):
+    """`fat` then runs as an ordinary user on the cluster's login node."""
+    fat.prefix = [*running_cluster.sandbox.enter, f"--wdns={fat.room}", *accounts.as_user("first")]
+    fat.program = [str(installed / "fatsqsh")]
+    fat.env |= {"SLURM_CONF": running_cluster.conf, "PATH": f"{installed}:/usr/local/bin:/usr/bin:/bin"}
+    for directory in (fat.room, fat.cache, fat.work):
+        accounts.give_to_group(directory, 0o2775)
+    yield running_cluster
+    running_cluster.run("scancel", "--user=first")
+
+
+@pytest.fixture
+def web(cluster, fat):
+    with cluster.on_its_network(web_server(fat.room / "site")) as server:
+        fat.env |= {"PIP_NO_INDEX": None, "PIP_INDEX_URL": f"{server.url}/simple/"}
+        fat.env["FATSQSH_TARBALL"] = server.put("note.tar.gz", artifacts.tarball({"App/note": "one"}))
+        yield server

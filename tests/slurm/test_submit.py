@@ -1,0 +1,153 @@
+"""Builder jobs, leases and cron, on a real cluster that has no accounting."""
+
+import re
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+
+from scripts.server import Handler
+from tests.support.artifacts import read
+from tests.support.driver import QUICK, REPOSITORY, wait_until
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+
+@pytest.fixture
+def gate(web):
+    """The download waits until this is set."""
+    event = threading.Event()
+    web.tricks["note.tar.gz"] = lambda handler: event.wait(120) and Handler.do_GET(handler)
+    yield event
+    event.set()
+
+
+def builders(fat, cluster, field="%i", **env):
+    return cluster.jobs(f"fatsqsh-{fat('key', **env).stdout.strip()}", field)
+
+
+def test_twenty_callers_start_one_job_and_an_interrupt_cancels_nothing(fat, cluster, gate):
+    first = fat.start("submit").wait_for("download: started")
+    others = [fat.start("submit") for _ in range(10)]
+    for call in others:
+        call.wait_for("download: started")
+    first.signal(signal.SIGINT)
+    assert first.wait().code == 130
+    others += [fat.start("submit") for _ in range(9)]
+    gate.set()
+    assert {(call.wait().status, call.image) for call in others} == {("hit", fat("lookup").image)}
+    assert len(builders(fat, cluster)) == 1 and fat("stats").builds == 1
+
+
+def test_callers_at_the_same_moment_start_one_job(fat, cluster):
+    calls = [fat.start("submit") for _ in range(20)]
+    assert sorted(call.wait().status for call in calls) == ["built"] + ["hit"] * 19
+    assert len(builders(fat, cluster)) == 1 and fat("stats").builds == 1
+
+
+def test_the_builder_gets_a_snapshot_no_gpus_and_shows_no_secrets(fat, cluster, web):
+    fat.recipe(QUICK + "[profiles.\"it's\"]\nfinish = ['''echo '$HOME `x`\nEND\n' > /more''']")
+    fat.env |= {"FATSQSH_PROFILE": "it's", "FATSQSH_CACHE_DIR": fat.cache / "100%j of $it"}
+    fat.env["FATSQSH_TARBALL"] = fat.env["FATSQSH_TARBALL"].replace("//", "//me:SECRET1@") + "?token=SECRET2"
+    inside_a_job = {"SBATCH_GRES": "gpu:2", "SBATCH_GPUS": 2, "SLURM_GPUS": 2, "SBATCH_EXPORT": "NIL"}
+    inside_a_job |= {"SBATCH_PARTITION": "gpu", "SLURM_JOB_ID": 999, "PYXIS_CONTAINER_IMAGE": "/none.sqsh"}
+    options = ["--no-wait", "--sbatch-arg=--hold", "--cpus=3", "--time=9", "--mem=1G", "--partition=cpu", "--account=a"]
+    answer = fat("submit", *options, **inside_a_job)
+    assert (answer.status, answer.dependency) == ("miss", f"afterany:{answer.job_id}")
+    shown = cluster.run("sh", "-c", "scontrol show job $0; scontrol write batch_script $0 -; squeue -o %all", answer.job_id)
+    assert "SECRET" not in shown and "gres/gpu" not in shown and "gres:gpu" not in shown
+    assert all(part in shown for part in ("CPUs/Task=3", "TimeLimit=00:09:00", "mem=1G", "Partition=cpu", "Account=a"))
+
+    recipe = Path(fat.env["FATSQSH_RECIPE"]).read_text()
+    fat.recipe("edited since")
+    cluster.run("scontrol", "release", answer.job_id)
+    assert cluster.wait_for_end(answer.job_id) == "COMPLETED"
+    fat.recipe(recipe)
+    hit = fat("submit", "--no-wait")
+    assert (hit.status, hit.key, hit.job_id, hit.dependency) == ("hit", answer.key, "", "")
+    assert read(hit.image, "more") == "$HOME `x`\nEND\n\n"
+
+
+def test_a_job_can_depend_on_the_builder(fat, cluster):
+    script = """eval "$(fatsqsh submit --no-wait)"
+        sbatch --wait --dependency="$FATSQSH_DEPENDENCY" -p gpu --gpus=1 --wrap 'fatsqsh lookup --strict'"""
+    assert fat.shell(f"set -euo pipefail; {script}; {script}").code == 0
+
+
+def test_a_failing_recipe_is_relayed_and_then_remembered(fat, cluster):
+    fat.recipe('[install]\nfinish = ["echo it broke; false"]')
+    answer = fat("submit")
+    assert (answer.code, answer.status, answer.cause) == (0, "fallback", "recipe") and "it broke" in answer.stderr
+    assert fat("submit", "--strict").cause == "remembered" and len(builders(fat, cluster)) == 1
+
+
+def test_a_cancelled_builder_cleans_up_and_gives_the_state(fat, cluster, gate):
+    call = fat.start("submit").wait_for("download: started")
+    cluster.run("scancel", *builders(fat, cluster))
+    assert call.wait().status == "fallback" and "CANCELLED" in call.reason
+    assert not list(fat.work.iterdir()) and not [name for name in fat.files() if name.startswith("tmp/")]
+
+
+def test_a_requeue_is_followed(fat, cluster, gate):
+    call = fat.start("submit").wait_for("download: started")
+    (job,) = builders(fat, cluster)
+    cluster.run("scontrol", "requeue", job)
+    call.wait_for("is PENDING (BeginTime)")
+    gate.set()
+    cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    assert call.wait().status == "built"
+
+
+def test_the_timeout_falls_back_and_leaves_the_job(fat, cluster):
+    answer = fat("submit", "--sbatch-arg=--hold", "--timeout", "1s")
+    assert answer.cause == "timeout" and builders(fat, cluster, "%T") == ["PENDING"]
+
+
+@pytest.mark.parametrize(
+    "options, named",
+    [
+        (["--partition", "none"], "invalid partition"),
+        (["--time", "600"], "PartitionTimeLimit"),
+        (["--builder-command", "/none/fatsqsh"], "name one that runs there"),
+        (["--builder-command", "env FATSQSH_TARBALL_ID=other fatsqsh"], "shared file system"),
+    ],
+)
+def test_a_builder_that_cannot_work(fat, cluster, options, named):
+    answer = fat("submit", *options)
+    assert (answer.status, answer.cause) == ("fallback", "slurm") and named in answer.stderr
+
+
+def test_leases_hold_while_a_job_is_pending_or_running(fat, cluster):
+    keys = [fat.built("--tarball-id", name).key for name in "abc"]
+    held = fat.shell("sbatch --parsable --hold --wrap true").stdout
+    assert fat("lease", keys[0][:8], "--job", held).cluster == "tests"
+    running = fat.shell("sbatch --parsable --wrap 'fatsqsh lookup --tarball-id b; sleep 600'").stdout.strip()
+    wait_until(lambda: list(fat.cache.glob(f"used/*.tests.{running}")))
+    fat("lease", keys[2], "--job", "5", "--cluster", "elsewhere")
+
+    def spared_after(days):
+        fat.age(days)
+        return {item["name"] for item in fat("prune").spared if "leased" in item["reason"]}
+
+    assert spared_after(29) == set(keys) and all(image["leases"] for image in fat("list").images)
+    assert spared_after(31) == set(keys[:2])
+    cluster.run("scancel", held.strip(), running)
+    cluster.wait_for_end(running)
+    assert spared_after(8) == set() and fat.files() == []
+
+
+def test_the_scrontab_entry_is_accepted_and_its_command_prunes(fat, cluster, installed):
+    fat.built()
+    fat.age(8)
+    text = (REPOSITORY / "scripts/cron/scrontab").read_text().replace("/opt/fatsqsh/bin", str(installed))
+    assert fat.spawn("scrontab", fat.write("table", text.replace("/scratch/fat", str(fat.cache)))).wait().code == 0
+    (job,) = cluster.jobs("fatsqsh-prune")
+    script = cluster.run("scontrol", "write", "batch_script", job, "-")
+    fat.spawn("scrontab", "-r").wait()
+    assert fat.shell(script).stdout == "" and fat.files() == []
+
+
+def test_doctor_says_whether_pyxis_mounts_images(fat, cluster):
+    (finding,) = [finding for finding in fat("doctor").findings if finding["check"] == "pyxis"]
+    assert finding["state"] == "warning" and re.search("use_squashfuse=1|install pyxis", finding["fix"])

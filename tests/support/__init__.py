@@ -1,0 +1,1 @@
+"""Real images, servers, accounts and clusters for the tests."""

@@ -1,0 +1,120 @@
+"""Wheels, tarballs and base images."""
+
+import io
+import re
+import shutil
+import subprocess
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from fatsqsh.runtime.workdir import remove_tree
+from scripts.debian import BUILD, debian_base
+
+_TOOLS = "bash cat chmod chown cp dash echo env false id ln ls mkdir mkfifo mv rm sh sleep touch true uname python3*"
+_KEPT = ["etc", "lib", "lib64", "bin", "root", "tmp", "usr/lib64", "usr/lib/python3*", "usr/lib/ssl", "usr/local"]
+
+
+def wheel(name, version="1.0", requires=(), code="", tag="py3-none-any"):
+    """Its file name and its bytes."""
+    info = f"{name}-{version}.dist-info"
+    extras = [f"Provides-Extra: {extra}" for extra in re.findall(r"extra == '(\w+)'", " ".join(requires))]
+    metadata = [f"Name: {name}", f"Version: {version}", *extras, *(f"Requires-Dist: {line}" for line in requires)]
+    files = {
+        f"{name}/__init__.py": f"VERSION = {version!r}\n{code}",
+        f"{info}/METADATA": "\n".join(["Metadata-Version: 2.1", *metadata, ""]),
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: tests\nRoot-Is-Purelib: true\nTag: {tag}\n",
+    }
+    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path, text in files.items():
+            archive.writestr(zipfile.ZipInfo(path), text)
+    return f"{name}-{version}-{tag}.whl", buffer.getvalue()
+
+
+def member(name, kind=tarfile.REGTYPE, **attributes):
+    info = tarfile.TarInfo(name)
+    info.type, info.mtime = kind, 1_700_000_000
+    for attribute, value in attributes.items():
+        setattr(info, attribute, value)
+    return info
+
+
+def tarball(files, compression="gz"):
+    """`files` maps a name or a TarInfo to its content."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=f"w:{compression}") as archive:
+        for name, content in files.items():
+            info, data = member(name) if isinstance(name, str) else name, content or b""
+            data = data.encode() if isinstance(data, str) else data
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def project(version="1.0", requirements="left\n", requires=("right",), **more):
+    """The files of a commit: sources, a requirements file and a wheel."""
+    name, data = wheel("app", version, requires)
+    return {"App/src/requirements.txt": requirements, "App/src/main.py": f"# {version}\n", f"App/{name}": data, **more}
+
+
+def pack(directory, image, *options):
+    subprocess.run(["mksquashfs", directory, image, "-noappend", "-quiet", "-no-progress", *options], check=True)
+    return image
+
+
+def unpack(image, directory):
+    subprocess.run(["unsquashfs", "-quiet", "-no-progress", "-d", directory, image], check=True)
+    return directory
+
+
+def read(image, path):
+    """A file's text, or None if the image has no such file."""
+    done = subprocess.run(["unsquashfs", "-cat", image, path], capture_output=True, text=True)
+    return None if done.returncode else done.stdout
+
+
+def changed_base(base, image, script, *options):
+    """`base` after running shell text in its unpacked root."""
+    root = unpack(base, image.with_suffix(".root"))
+    subprocess.run(["sh", "-ec", script], cwd=root, check=True, umask=0o022)
+    pack(root, image, *(options or ("-all-root", "-comp", "lz4")))
+    remove_tree(root)
+    return image
+
+
+def slim_base():
+    """The Debian base cut down to Python, pip and a shell, since every build copies it."""
+    BUILD.mkdir(exist_ok=True)
+    image = BUILD / "slim.sqsh"
+    with FileLock(BUILD / "slim.lock"), tempfile.TemporaryDirectory() as name:
+        if not image.exists() or image.stat().st_mtime < Path(__file__).stat().st_mtime:
+            full, slim = unpack(debian_base(), Path(name, "full")), Path(name, "slim")
+            wanted = [path for pattern in _KEPT for path in full.glob(pattern)]
+            wanted += [path for tool in _TOOLS.split() for path in full.glob(f"usr/bin/{tool}")]
+            wanted += full.glob("usr/share/ca-certificates")
+            for path in [*wanted, *_libraries(full, wanted)]:
+                (slim / path.relative_to(full)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, slim / path.relative_to(full))
+            pack(slim, Path(name, "image"), "-all-root", "-comp", "zstd", "-Xcompression-level", "3")
+            shutil.move(Path(name, "image"), image)
+    return image
+
+
+def _libraries(root, wanted):
+    """The shared libraries whose names occur in the wanted programs, or in one another."""
+    present = {path.name: path for path in root.glob("usr/lib/*-linux-gnu/*.so*")}
+    pending = [path for path in wanted if path.parent.name == "bin" and not path.is_symlink()]
+    pending += root.glob("usr/lib/python3*/lib-dynload/*.so")
+    found = {path for name, path in present.items() if name.startswith(("ld-", "libzstd", "libgcc", "librt.", "libpthread", "libdl."))}
+    found |= set(root.glob("usr/lib/ld-*"))
+    for program in pending:
+        for name in re.findall(rb"lib[\w+-]+\.so[.\d]*", program.read_bytes()):
+            if (path := present.get(name.decode())) and path not in found:
+                found |= {path, path.resolve()}
+                pending.append(path)
+    return found

@@ -1,0 +1,133 @@
+"""Tarballs over HTTP, and URLs that change under their name."""
+
+import base64
+import hashlib
+import os
+import ssl
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from scripts.server import Handler, serve
+from tests.support.artifacts import project, read, tarball
+from tests.support.web import web_server
+
+LARGE = tarball({"App/note": "one", "App/large": os.urandom(3 << 20)})
+SHA256 = hashlib.sha256(LARGE).hexdigest()
+
+
+@pytest.fixture
+def url(fat, web):
+    fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", LARGE)
+    return fat.env["FATSQSH_TARBALL"]
+
+
+def in_turn(*answers):
+    """A trick that gives each answer once, and then behaves."""
+    remaining = list(answers)
+    return lambda handler: (remaining.pop(0) if remaining else Handler.do_GET)(handler)
+
+
+def cut_short(handler):
+    handler.send_file(handler.server.directory / "app.tar.gz", stop_after=1_200_000)
+
+
+def test_a_download_resumes_and_retries(fat, web, url):
+    web.tricks["app.tar.gz"] = in_turn(cut_short, lambda handler: handler.send(503, b""), cut_short)
+    fat.built("--sha256", SHA256)
+    ranges = [headers.get("Range") for headers in web.asked_for("app")]
+    assert ranges == [None, "bytes=1200000-", "bytes=1200000-", "bytes=2400000-"]
+
+
+def test_a_file_that_changes_between_tries_is_not_spliced(fat, web, url):
+    def cut_and_change(handler):
+        cut_short(handler)
+        web.put("app.tar.gz", {"App/note": "two", "App/large": os.urandom(3 << 20)})
+
+    web.tricks["app.tar.gz"] = in_turn(cut_and_change)
+    assert read(fat.built().image, "note") == "two"
+
+
+def test_a_download_that_is_always_cut_short(fat, web, url):
+    web.tricks["app.tar.gz"] = lambda handler: handler.send_file(web.directory / "app.tar.gz", stop_after=10)
+    assert "5 tries" in fat.fallback("download").reason
+
+
+def test_the_checksum_is_checked_and_then_saves_asking(fat, web, url):
+    assert SHA256 in fat.fallback("checksum", "--sha256", "0" * 64).reason
+    fat.built("--sha256", SHA256)
+    web.requests.clear()
+    assert fat("build", "--sha256", SHA256).status == "hit" and not web.requests
+
+
+def test_a_changed_url_is_built_again_even_with_the_manifest_purged(fat, web, url):
+    first = fat.built()
+    assert fat("build").status == "hit" and web.requests[-1][1]["Range"] == "bytes=0-0"
+    Path(first.image).with_suffix(".json").unlink()
+    web.put("app.tar.gz", {"App/note": "two"})
+    assert fat("lookup").status == "hit" and read(first.image, "note") == "one"
+    with open(first.image, "rb") as reader:
+        before = reader.read()
+        assert fat.built().image == first.image and read(first.image, "note") == "two"
+        assert os.pread(reader.fileno(), len(before) + 1, 0) == before
+        assert os.fstat(reader.fileno()).st_nlink == 1  # a node that has it mounted over NFS needs a link
+
+
+def test_a_failed_rebuild_falls_back_and_keeps_the_old_image(fat, web, url):
+    image = fat.built().image
+    web.put("app.tar.gz", {"App/other": ""})
+    fat.fallback("recipe")
+    assert fat("lookup").status == "hit" and read(image, "note") == "one"
+    web.put("app.tar.gz", {"App/note": "three"})
+    assert read(fat.built().image, "note") == "three"
+
+
+def test_without_an_answer_or_a_validator_the_entry_is_served(fat, web, url):
+    fat.built()
+    for status in (404, 500):
+        web.tricks["app.tar.gz"] = lambda handler, status=status: handler.send(status, b"")
+        assert fat("build").status == "hit"
+
+
+def test_netrc_is_used_and_does_not_follow_a_redirect(fat, web, url):
+    fat.write(".netrc", "machine 127.0.0.1 login me password open-sesame\n").chmod(0o600)
+    with web_server(fat.room / "other", "127.0.0.2") as other:
+        web.tricks["app.tar.gz"] = lambda handler: handler.send(302, b"", {"Location": other.put("x", LARGE)})
+        for address, login in ((url, b"me:open-sesame"), (url.replace("//", "//you:p%40ss@"), b"you:p@ss")):
+            fat.built("--refresh", "--tarball", address)
+            assert fat("run", "--tarball", address, "--cache-dir", "/proc/none", "--", "cat", "/note").stdout == "one"
+            sent = [headers["Authorization"] for _, headers in web.requests[-2:]]
+            assert sent == [f"Basic {base64.b64encode(login).decode()}"] * 2
+        assert len(other.requests) == 4 and not any("Authorization" in headers for _, headers in other.requests)
+
+
+def test_a_proxy_and_a_private_ca_reach_the_download_and_pip(fat, web, app, room, runtime):
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=private -addext subjectAltName=DNS:index.invalid"
+    subprocess.run(["openssl", *request.split(), "-keyout", room / "key", "-out", room / "my ca.pem"], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(room / "my ca.pem", room / "key")
+
+    class Proxy(Handler):
+        """It answers inside the tunnel itself, so the host need not exist."""
+
+        def do_CONNECT(self):
+            self.send_response(200)
+            self.end_headers()
+            self.close_connection = True
+            try:
+                with context.wrap_socket(self.connection, server_side=True) as inner:
+                    Handler(inner, self.client_address, self.server)
+            except OSError:
+                pass
+
+    web.put("app.tar.gz", project())
+    with serve(web.directory, Proxy) as proxy:
+        fat.env |= {"https_proxy": proxy.url, "PIP_INDEX_URL": "https://index.invalid/simple/"}
+        fat.env["FATSQSH_TARBALL"] = "https://index.invalid/app.tar.gz"
+        assert "SSL_CERT_FILE" in fat.fallback("download").reason
+        answer = fat.built(SSL_CERT_FILE=room / "my ca.pem", PIP_CERT=room / "my ca.pem")
+    assert "left" in fat.manifest(answer)["packages"]
+    fat.spawn("unsquashfs", "-d", "root", answer.image).wait()
+    traces = ["-e", proxy.url, "-e", (room / "my ca.pem").read_text().split()[4], "-e", "index.invalid"]
+    assert fat.spawn("grep", "-rlF", "-D", "skip", *traces, "root").wait().code == 1

@@ -1,0 +1,133 @@
+"""Whatever is wrong, the job gets the base and a reason, and nothing is left under a final name."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import artifacts
+from tests.support.artifacts import project
+
+
+def assert_nothing_published(fat):
+    assert not [name for name in fat.files() if name.startswith(("fat-", "tmp/", "held/")) or "claim" in name]
+    assert not list(fat.work.glob("*"))
+
+
+@pytest.mark.parametrize(
+    "damage, named",
+    [(None, "No such file"), (lambda data: data[:-9000], "cut short"), (lambda data: b"text", "not a squashfs")],
+)
+def test_a_missing_or_damaged_base(fat, base, damage, named):
+    path = fat.write("bad.sqsh", damage(base.read_bytes())) if damage else fat.room / "none.sqsh"
+    answer = fat.fallback("base", "--base", path)
+    assert named in answer.reason and answer.image == str(path)
+    assert_nothing_published(fat)
+
+
+def test_a_base_with_damaged_tables(fat, base):
+    data = base.read_bytes()
+    fat.fallback("base", "--base", fat.write("bad.sqsh", data[:-40_000] + b"\xaa" * 30_000 + data[-10_000:]))
+    assert_nothing_published(fat)
+
+
+def test_a_base_without_python(fat, base, room):
+    answer = fat.fallback("base", "--base", artifacts.changed_base(base, room / "b.sqsh", "rm usr/bin/python3"))
+    assert "no python3" in answer.reason
+
+
+def test_a_base_for_another_architecture(fat, base, room):
+    as_s390x = r"printf '\026\0' | dd of=usr/bin/dash bs=1 seek=18 conv=notrunc 2>/dev/null"
+    assert "s390x" in fat.fallback("architecture", "--base", artifacts.changed_base(base, room / "b.sqsh", as_s390x)).reason
+
+
+@pytest.mark.parametrize(
+    "content, cause, named",
+    [
+        (None, "download", "404"),
+        (b"<!DOCTYPE html><title>Sign in</title>", "tarball", "login page"),
+        (b"", "tarball", "empty"),
+        (artifacts.tarball({"a": os.urandom(90_000)})[:50_000], "tarball", "cut short"),
+        ({"README": "x"}, "recipe", "no requirements.txt"),
+        ({"a/requirements.txt": "", "b/requirements.txt": ""}, "recipe", "a/requirements.txt and b/requirements.txt"),
+        ({"app-1-py3-none-any.whl": "text"}, "tarball", "cannot be read"),
+    ],
+    ids=["404", "login page", "empty", "cut short", "nothing to install", "two files", "bad wheel"],
+)
+def test_a_bad_tarball(fat, web, content, cause, named):
+    fat.recipe(None)
+    url = f"{web.url}/none" if content is None else web.put("app.tar.gz", content)
+    assert named in fat.fallback(cause, "--tarball", url).reason
+    assert_nothing_published(fat)
+
+
+def test_a_glob_that_matches_nothing(fat):
+    fat.recipe('[install]\nwheels = ["dist/*.whl"]')
+    assert "'dist/*.whl' matches no file" in fat.fallback("recipe").reason
+
+
+def test_a_failing_pip_shows_the_step_its_last_lines_and_the_log(fat, web, app):
+    answer = fat.fallback("recipe", "--tarball", web.put("bad.tar.gz", project(requirements="absent")))
+    assert "step requirements" in answer.reason and "No matching distribution found for absent" in answer.stderr
+    assert f"full log: {answer.log}" in answer.stderr and "absent" in Path(answer.log).read_text()
+    assert_nothing_published(fat)
+
+
+def test_a_failing_check_is_remembered_for_a_while(fat, base):
+    fat.recipe('[install]\nfinish = ["true"]\ncheck = ["echo not yet; false"]')
+    assert "step check" in fat.fallback("recipe").reason
+    assert_nothing_published(fat)
+    again = fat.fallback("remembered")
+    assert "not yet" in again.stderr and "building" not in again.stderr and again.image == str(base)
+    assert fat("build", "--strict").code == 1
+    fat.fallback("recipe", "--refresh")
+    fat.age(1)
+    fat.fallback("recipe")
+
+
+def test_a_failed_download_is_not_remembered(fat, web):
+    fat.fallback("download", "--tarball", f"{web.url}/late.tar.gz")
+    fat.built("--tarball", web.put("late.tar.gz", {"App/note": "one"}))
+
+
+def test_a_step_that_is_killed_is_not_remembered(fat):
+    fat.recipe('[install]\nfinish = ["kill -9 $$"]')
+    fat.fallback("signal")
+    fat.fallback("signal")
+
+
+def test_a_cache_that_cannot_be_made(fat):
+    assert "/proc/none" in fat.fallback("filesystem", "--cache-dir", "/proc/none").reason
+    fat.fallback("filesystem", "--cache-dir", fat.write("a-file", ""))
+
+
+def test_a_read_only_cache_serves_hits(fat, sandbox):
+    fat.built()
+    sandbox.run("mount", "--bind", "-o", "ro", fat.cache, fat.cache)
+    assert fat("lookup").status == fat("build").status == "hit"
+    assert "Read-only" in fat.fallback("filesystem", "--tarball-id", "other").reason
+
+
+def test_a_build_that_would_not_fit_falls_back_before_it_starts(fat, sandbox):
+    sandbox.mount("tmpfs", fat.cache, "size=4m,mode=755")
+    answer = fat.fallback("space")
+    assert "would not fit" in answer.reason and str(fat.cache) in answer.reason and "copy base" not in answer.stderr
+
+
+@pytest.mark.parametrize("method", ["graft", "plain"])
+def test_scratch_fills_up_during_a_build(fat, sandbox, base, method):
+    sandbox.mount("tmpfs", fat.cache, f"size={base.stat().st_size + (4 << 20)},mode=755")
+    fat.tarball({"App/note": "one", "App/large": os.urandom(9 << 20)})
+    assert str(fat.cache) in fat.fallback("space", "--method", method).reason
+    fat.cache = sandbox.view(fat.cache)
+    assert_nothing_published(fat)
+    assert not list(fat.cache.rglob("*.failed"))
+
+
+def test_a_damaged_image_is_a_miss_and_is_built_again(fat):
+    image = Path(fat.built().image)
+    for keep in (image.stat().st_size - 100, image.stat().st_size // 2, 0):
+        image.chmod(0o644)
+        os.truncate(image, keep)
+        assert fat("lookup").status == "miss"
+        assert artifacts.read(fat.built().image, "note") == "one"

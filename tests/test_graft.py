@@ -1,0 +1,246 @@
+"""A grafted image equals the merged tree, as other programs read it."""
+
+import os
+import random
+import shutil
+import stat
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fatsqsh.runtime.workdir import remove_tree
+from fatsqsh.squashfs import copy
+from fatsqsh.squashfs.graft import Graft
+from fatsqsh.squashfs.image import Image
+from fatsqsh.squashfs.options import options_like
+from fatsqsh.squashfs.reader import read_tree
+from fatsqsh.squashfs.superblock import LAYOUT, PAGE, ImageError
+from tests.support.artifacts import pack, unpack
+from tests.support.trees import mounted, snapshot, with_links
+
+PACKINGS = [
+    "-comp lzo -noD",
+    "-comp gzip -b 4096",
+    "-comp zstd -b 1M",
+    "-comp lz4 -b 16K -no-fragments",
+    "-comp xz -b 64K -Xdict-size 50%",
+    "-comp gzip -no-xattrs -no-exports",
+    "-comp lzo -noI -noF -noX -b 8K",
+    "-comp zstd -always-use-fragments -b 32K -nopad",
+]
+OPAQUE = "user.overlay.opaque"
+
+# Few names, so that the two trees collide often.
+names = st.sampled_from([b"a", b"b", b"c", b"\xff\xfe", "é x\n".encode(), b"L" * 255])
+attributes = st.fixed_dictionaries(
+    {
+        "mode": st.sampled_from([0o700, 0o755, 0o1777, 0o2750, 0o4711]),
+        "owner": st.sampled_from([(0, 0), (1000, 100), (70000, 2**31)]),
+        "mtime": st.integers(0, 2**31 - 1),
+        "xattrs": st.dictionaries(st.sampled_from(["user.a", "user.b"]), st.sampled_from([b"1", b"\0v", b"v" * 900])),
+    }
+)
+sizes = st.sampled_from([0, 1, 4095, 4096, 4097, 40_000, 131_072, 300_001])
+leaves = st.one_of(
+    st.tuples(st.sampled_from(["random", "text", "sparse"]), sizes, attributes),
+    st.tuples(st.sampled_from(["symlink", "fifo", "hard link", "whiteout"]), st.integers(1, 300), attributes),
+)
+
+
+def directories(entries):
+    return st.tuples(st.sampled_from(["directory"] * 3 + ["opaque"]), st.dictionaries(names, entries), attributes)
+
+
+trees = directories(st.recursive(leaves, directories, max_leaves=12) | directories(leaves))
+
+
+def grow(path, node, files):
+    kind, value, facts = node
+    if kind in ("directory", "opaque"):
+        os.mkdir(path)
+        for name, child in value.items():
+            grow(os.path.join(path, name), child, files)
+        if kind == "opaque":
+            os.setxattr(path, OPAQUE, b"y")
+    elif kind == "symlink":
+        os.symlink(b"../\xff" * value, path)
+    elif kind in ("fifo", "whiteout"):
+        os.mknod(path, stat.S_IFIFO if kind == "fifo" else stat.S_IFCHR)
+    elif kind == "hard link" and files:
+        return os.link(files[value % len(files)], path)
+    else:
+        with open(path, "wb") as file:
+            file.seek(value * 3 if kind == "sparse" else 0)
+            file.write(random.Random(facts["mtime"]).randbytes(value) if kind == "random" else b"x" * value)
+        files.append(path)
+    if os.geteuid() == 0:
+        os.lchown(path, *facts["owner"])
+    if kind not in ("symlink", "fifo", "whiteout"):
+        os.chmod(path, facts["mode"])
+        for name, data in facts["xattrs"].items():
+            os.setxattr(path, name, data)
+    return os.utime(path, (0, facts["mtime"]), follow_symlinks=False)
+
+
+def merged(lower, upper):
+    """What overlayfs shows."""
+    hiding = [name for name, facts in upper.items() if name and (OPAQUE in facts.xattrs or not stat.S_ISDIR(facts.mode))]
+    tree = {name: facts for name, facts in lower.items() if not name.startswith(tuple(h + b"/" for h in hiding))}
+    return {
+        name: facts._replace(xattrs={key: value for key, value in facts.xattrs.items() if key != OPAQUE})
+        for name, facts in (tree | upper).items()
+        if not stat.S_ISCHR(facts.mode)
+    }
+
+
+def graft(base_path, uppers, output_path):
+    with Image(base_path) as base, open(output_path, "w+b") as output:
+        plan = Graft(base)
+        for upper in uppers:
+            plan.add(Image(pack(upper, f"{upper}.sqsh", *options_like(base), "-mem", "64M")))
+        for image, offset, length in plan.extents:
+            assert offset % PAGE == 0
+            sum(copy.copy_start(image.descriptor, length, output.fileno(), offset, local=True))
+        copy.write_all(output.fileno(), plan.write_tables(output.fileno(), read_tree(base)), 0)
+        for extent in plan.extents[1:]:
+            os.close(extent.image.descriptor)
+    return output_path
+
+
+def assert_reads_as(image, expected):
+    assert with_links(snapshot(unpack(image, Path(f"{image}.unpacked")))) == with_links(expected)
+    with mounted(image, Path(f"{image}.mounted")) as directory:
+        assert with_links(snapshot(directory)) == with_links(expected)
+    if os.environ.get("FATSQSH_TEST_KERNEL"):  # it takes a loop device, so it has to be asked for
+        subprocess.run(["mount", "-t", "squashfs", "-o", "ro", image, directory], check=True)
+        try:
+            assert with_links(snapshot(directory)) == with_links(expected)
+        finally:
+            subprocess.run(["umount", directory], check=True)
+
+
+def check_random_trees(packing, examples):
+    @settings(max_examples=examples)
+    @given(st.lists(trees, min_size=2, max_size=3), st.booleans())
+    def check(nodes, one_by_one):
+        room = Path(tempfile.mkdtemp())
+        try:
+            lower, *uppers = paths = [room / str(number) for number in range(len(nodes))]
+            for path, node in zip(paths, nodes, strict=True):
+                grow(os.fsencode(path), node, [])
+            expected = snapshot(lower)
+            if "-no-xattrs" in packing:
+                expected = {name: facts._replace(xattrs={}) for name, facts in expected.items()}
+            for upper in uppers:
+                expected = merged(expected, snapshot(upper))
+            image = pack(lower, room / "base.sqsh", *packing.split(), "-mem", "64M")
+            for group in [[upper] for upper in uppers] if one_by_one else [uppers]:
+                image = graft(image, group, Path(f"{image}+"))
+            assert_reads_as(image, expected)
+        finally:
+            remove_tree(room)
+
+    check()
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_random_trees(packing):
+    check_random_trees(packing, 40)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_many_random_trees(packing):
+    check_random_trees(packing, 250)
+
+
+@pytest.fixture
+def pair(room):
+    for name in ("lower", "upper"):
+        (room / name / "d").mkdir(parents=True)
+    return room / "lower", room / "upper"
+
+
+def graft_pair(lower, upper, packing="-comp lzo -noD"):
+    return graft(pack(lower, lower.with_suffix(".sqsh"), *packing.split()), [upper], lower.parent / "fat.sqsh")
+
+
+def test_a_directory_and_a_file_replace_each_other(pair):
+    lower, upper = pair
+    for tree, file, directory in ((lower, "x", "y"), (upper, "y", "x")):
+        (tree / file).write_text(file)
+        (tree / directory).mkdir()
+        (tree / directory / "inner").write_text(directory)
+    (lower / "d/gone").write_text("gone")
+    os.setxattr(upper / "d", OPAQUE, b"y")
+    expected = merged(snapshot(lower), snapshot(upper))
+    assert sorted(expected) == [b"", b"d", b"x", b"x/inner", b"y"]
+    assert_reads_as(graft_pair(lower, upper), expected)
+
+
+def test_a_directory_of_ten_thousand_entries(pair):
+    lower, upper = pair
+    for number in range(10_000):
+        ((upper if number % 3 else lower) / "d" / f"{number}-{'n' * (number % 60)}").write_text(str(number))
+    assert_reads_as(graft_pair(lower, upper), merged(snapshot(lower), snapshot(upper)))
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_sparse_file_over_four_gibibytes(pair, room, side):
+    size = (4 << 30) + 12345
+    with open(pair[side] / "large", "wb") as file:
+        file.write(b"head")
+        file.seek(size - 4)
+        file.write(b"tail")
+    image = graft_pair(*pair, "-comp lz4 -b 1M")
+    with mounted(image, room / "mounted") as directory:
+        for path in (directory / "large", unpack(image, room / "unpacked") / "large"):
+            with open(path, "rb") as file:
+                assert file.read(8) == b"head\0\0\0\0"
+                file.seek(size - 8)
+                assert file.read() == b"\0\0\0\0tail"
+    assert (room / "unpacked/large").stat().st_blocks < 10_000
+
+
+def test_changes_that_land_beyond_four_gibibytes(pair, room):
+    lower, upper = pair
+    (upper / "blocks").write_bytes(os.urandom(300_000))
+    (upper / "fragment").write_text("small")
+    with Image(pack(lower, room / "lower.sqsh")) as base, open(room / "fat.sqsh", "w+b") as output:
+        plan = Graft(base)
+        plan.end += 5 << 30  # as if the base were that large
+        with Image(pack(upper, room / "upper.sqsh")) as layer:
+            plan.add(layer)
+            for image, offset, length in plan.extents:
+                sum(copy.copy_start(image.descriptor, length, output.fileno(), offset))
+            copy.write_all(output.fileno(), plan.write_tables(output.fileno(), read_tree(base)), 0)
+    assert_reads_as(room / "fat.sqsh", merged(snapshot(lower), snapshot(upper)))
+
+
+def test_the_bases_blocks_keep_their_offsets(pair, room):
+    (pair[0] / "data").write_bytes(os.urandom(500_000))
+    result, base = graft_pair(*pair).read_bytes(), (room / "lower.sqsh").read_bytes()
+    (end,) = struct.unpack_from("<Q", base, 64)
+    assert end > 500_000 and result[LAYOUT.size : end] == base[LAYOUT.size : end]
+
+
+@pytest.mark.parametrize("broken", [["_clone"], ["_clone", "_direct"], ["_clone", "_direct", "_in_kernel"]])
+def test_each_way_of_copying_goes_on_where_another_stopped(room, monkeypatch, broken):
+    def one_page_and_then_refuse(source, output, start, stop, shift):
+        yield os.pwrite(output, os.pread(source, PAGE, start), start + shift)
+        raise OSError(18, "Invalid cross-device link")
+
+    for name in broken:
+        monkeypatch.setattr(copy, name, one_page_and_then_refuse)
+    data = os.urandom(10 * PAGE + 7)
+    (room / "source").write_bytes(data)
+    with open(room / "source", "rb") as source, open(room / "copy", "wb") as output:
+        assert sum(copy.copy_start(source.fileno(), len(data), output.fileno(), PAGE, local=True)) == len(data)
+        with pytest.raises(ImageError, match="cut short"):
+            sum(copy.copy_start(source.fileno(), len(data) + PAGE, output.fileno(), PAGE, local=True))
+    assert (room / "copy").read_bytes() == bytes(PAGE) + data

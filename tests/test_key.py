@@ -1,0 +1,101 @@
+"""What gives one key, and what gives two."""
+
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fatsqsh.errors import UsageError
+from fatsqsh.recipe import parse_recipe
+from fatsqsh.refs import parse_arch, parse_base, parse_sha256, parse_tarball
+from fatsqsh.request import Request, Settings
+from fatsqsh.units import parse_duration, parse_size
+
+URL = "https://files.example/app.tar.gz"
+DIGEST = "sha256:" + "ab" * 32
+
+
+def key(base="ubuntu", tarball=URL, name=None, sha256=None, arch="x86_64", recipe="", profiles=()):
+    parts = parse_base(base), parse_tarball(tarball), name, sha256, parse_arch(arch)
+    return Request(*parts, parse_recipe(recipe, profiles), Settings("/cache")).key
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ["ubuntu", "docker://ubuntu:latest", "docker.io/library/ubuntu", "registry-1.docker.io#library/ubuntu:latest"],
+        ["host:5000/a/b:1", "host:5000#a/b:1", "docker://user@HOST:5000#a/b:1", " host:5000/a/b:1\n"],
+        [f"r.example/a@{DIGEST}", f"r.example#a:{DIGEST}", f"r.example/a:ignored@{DIGEST}"],
+    ],
+)
+def test_spellings_of_one_image(spellings):
+    assert len({key(base) for base in spellings}) == 1
+    assert key(parse_base(spellings[0]).for_pyxis()) == key(spellings[0])
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://user:password@FILES.example:443/app.tar.gz#fragment",
+        f"{URL}\r\n",
+        f"{URL}?access_token=1&private_token=2&job_token=3",
+        f"{URL}?X-Amz-Algorithm=a&X-Amz-Credential=b&X-Amz-Date=c&X-Amz-Expires=1&X-Amz-Signature=d",
+        f"{URL}?AWSAccessKeyId=a&Expires=1&Signature=b",
+        f"{URL}?X-Goog-Date=c&X-Goog-Signature=d",
+        f"{URL}?sv=1&se=2&sp=r&sig=3",
+        f"{URL}?Expires=1&Signature=2&Key-Pair-Id=3",
+    ],
+)
+def test_credentials_and_signatures_do_not_count(url):
+    assert key(tarball=url) == key()
+
+
+def test_every_other_input_counts():
+    queries = ("token=1", "token=2", "se=1", "Expires=1", "versionId=1&X-Amz-Signature=1")
+    recipes = ('salt = "1"', 'packages = ["a"]', 'installer = "uv"', "wheel-deps = false", 'check = ["true"]')
+    keys = [key(), key("ubuntu:1"), key(arch="arm64"), key(sha256="0" * 64), key(name="x")]
+    keys += [key(tarball=f"{URL}?{query}") for query in queries] + [key(recipe=f"[install]\n{r}") for r in recipes]
+    assert len(set(keys)) == len(keys)
+
+
+def test_what_changes_no_image_changes_no_key():
+    idle = '[install]\nsource-dir = "/opt/src/"\nsetup = []\n[profiles.a]\nsalt = "1"\n[job-env]\nA = "b"'
+    assert key(recipe=idle, arch="amd64") == key()
+    assert key(tarball="https://mirror.example/1", name="x") == key(name="x")
+    two = '[profiles.a]\npackages = ["a"]\n[profiles.b]\npackages = ["b"]'
+    merged = key(recipe='[install]\npackages = ["a", "b"]')
+    assert key(recipe=two, profiles=["b", "a"]) == key(recipe=two, profiles=["a", "b"]) == merged
+
+
+def test_a_local_file_counts_by_its_real_path_and_its_times(room, monkeypatch):
+    (file := room / "app.tgz").write_text("one")
+    (room / "link").symlink_to(file)
+    monkeypatch.chdir(room)
+    first = key(tarball=str(file))
+    assert key(tarball="link") == key(tarball=f"file://{file}") == first
+    status = file.stat()
+    while file.stat().st_ctime_ns == status.st_ctime_ns:
+        file.write_text("two")
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert key(tarball=str(file)) != first
+
+
+def test_units():
+    assert [parse_duration(text) for text in ("90s", "30m", "1h30m", "7d", "0")] == [90, 1800, 5400, 604800, 0]
+    assert [parse_size(text) for text in ("500G", "1.5TiB", "2kB", "7")] == [500 << 30, 3 << 39, 2000, 7]
+
+
+PIECES = ["docker://", "https://", "file://", "#", "@", ":", "/", "[", "]", "%", "?", "=", "sha256:", "9" * 30, "a", "."]
+
+
+@settings(max_examples=1500)
+@given(st.lists(st.sampled_from([*PIECES, "\0", "\ud800", "\udcff", "²"]) | st.text(max_size=3), max_size=9).map("".join))
+def test_any_text_is_a_value_or_a_clear_error(text):
+    for parse in (parse_base, parse_tarball, parse_arch, parse_sha256, parse_duration, parse_size, parse_recipe):
+        try:
+            value = parse(text)
+        except UsageError as error:
+            assert str(error)
+        else:
+            assert not hasattr(value, "identity") or (value.identity() and str(value))
