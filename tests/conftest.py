@@ -83,6 +83,7 @@ def sandbox(fat):
     with Sandbox() as box:
         fat.prefix = [*box.enter, f"--wdns={fat.room}"]
         yield box
+        fat.close()  # a suspended nsenter would keep the namespace from ending
 
 
 @pytest.fixture(scope="session")

@@ -75,7 +75,9 @@ def test_a_graft_equals_the_plain_build(fat, web, app, runtime, room):
         assert fat.manifest(answer)["method"] == method and f"method: {method}" in fat("show", answer.key, "--log").log
         tree = snapshot(unpack(answer.image, room / method))
         # Bytecode holds the time at which its source was installed.
-        trees.append({name: (facts.mode, facts.owner, name.endswith(b".pyc") or facts.content) for name, facts in tree.items()})
+        trees.append(
+            {name: (facts.mode, facts.owner, name.endswith(b".pyc") or facts.content) for name, facts in tree.items()}
+        )
     assert trees[0] == trees[1]
     assert any(b"left/__pycache__/" in name for name in trees[0]) and b"linked" in trees[0]
     assert not {b"checked", b".lock", b"etc/pam.d", b"etc/apt/sources.list"} & trees[0].keys()
@@ -124,7 +126,9 @@ def test_the_script_names_the_flags_for_a_read_only_root(fat, room, base):
     root = unpack(base, room / "root")
     (root / "dev").mkdir()
     script = fat("install-script").stdout
-    done = fat.spawn("bwrap", "--unshare-user", "--ro-bind", root, "/", "--dev", "/dev", "sh", "-c", f"{script}\nexit $?").wait()
+    done = fat.spawn(
+        "bwrap", "--unshare-user", "--ro-bind", root, "/", "--dev", "/dev", "sh", "-c", f"{script}\nexit $?"
+    ).wait()
     assert done.code == 1 and "--container-writable" in done.stderr
 
 

@@ -38,7 +38,10 @@ def test_a_base_without_python(fat, base, room):
 
 def test_a_base_for_another_architecture(fat, base, room):
     as_s390x = r"printf '\026\0' | dd of=usr/bin/dash bs=1 seek=18 conv=notrunc 2>/dev/null"
-    assert "s390x" in fat.fallback("architecture", "--base", artifacts.changed_base(base, room / "b.sqsh", as_s390x)).reason
+    assert (
+        "s390x"
+        in fat.fallback("architecture", "--base", artifacts.changed_base(base, room / "b.sqsh", as_s390x)).reason
+    )
 
 
 @pytest.mark.parametrize(

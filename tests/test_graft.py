@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 import stat
 import struct
 import subprocess
@@ -89,7 +88,9 @@ def grow(path, node, files):
 
 def merged(lower, upper):
     """What overlayfs shows."""
-    hiding = [name for name, facts in upper.items() if name and (OPAQUE in facts.xattrs or not stat.S_ISDIR(facts.mode))]
+    hiding = [
+        name for name, facts in upper.items() if name and (OPAQUE in facts.xattrs or not stat.S_ISDIR(facts.mode))
+    ]
     tree = {name: facts for name, facts in lower.items() if not name.startswith(tuple(h + b"/" for h in hiding))}
     return {
         name: facts._replace(xattrs={key: value for key, value in facts.xattrs.items() if key != OPAQUE})

@@ -86,11 +86,30 @@ def test_units():
     assert [parse_size(text) for text in ("500G", "1.5TiB", "2kB", "7")] == [500 << 30, 3 << 39, 2000, 7]
 
 
-PIECES = ["docker://", "https://", "file://", "#", "@", ":", "/", "[", "]", "%", "?", "=", "sha256:", "9" * 30, "a", "."]
+PIECES = [
+    "docker://",
+    "https://",
+    "file://",
+    "#",
+    "@",
+    ":",
+    "/",
+    "[",
+    "]",
+    "%",
+    "?",
+    "=",
+    "sha256:",
+    "9" * 30,
+    "a",
+    ".",
+]
 
 
 @settings(max_examples=1500)
-@given(st.lists(st.sampled_from([*PIECES, "\0", "\ud800", "\udcff", "²"]) | st.text(max_size=3), max_size=9).map("".join))
+@given(
+    st.lists(st.sampled_from([*PIECES, "\0", "\ud800", "\udcff", "²"]) | st.text(max_size=3), max_size=9).map("".join)
+)
 def test_any_text_is_a_value_or_a_clear_error(text):
     for parse in (parse_base, parse_tarball, parse_arch, parse_sha256, parse_duration, parse_size, parse_recipe):
         try:

@@ -41,7 +41,10 @@ def test_without_fuse_the_build_is_plain(fat, sandbox, runtime):
 
 
 def test_where_only_the_runtime_may_make_namespaces(fat, runtime, users):
-    fat.fake("unshare", 'case "$*" in *--user*) echo "unshare: Permission denied" >&2; exit 1;; esac; exec /usr/bin/unshare "$@"')  # noqa: E501
+    fat.fake(
+        "unshare",
+        'case "$*" in *--user*) echo "unshare: Permission denied" >&2; exit 1;; esac; exec /usr/bin/unshare "$@"',
+    )
     answer = fat.built(prefix=as_user("first"))
     assert fat.manifest(answer)["method"] == {"enroot": "graft", "bwrap": "plain"}[runtime]
 

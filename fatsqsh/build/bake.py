@@ -17,9 +17,8 @@ from fatsqsh.build.workshop import Product, Workshop
 from fatsqsh.cache import events, failures
 from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.entry import Entry, has_newer_format
-from fatsqsh.cache.files import write_json
 from fatsqsh.cache.layout import remove
-from fatsqsh.cache.publish import Staged, publish, staging
+from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
 from fatsqsh.errors import Failure, NeedsPlainBuild, Superseded
 from fatsqsh.key import FORMAT
 from fatsqsh.refs import LocalFile
@@ -133,8 +132,7 @@ class _Build:
             "checksum": entry.stamp.get("checksum"),
             "packages": shop.packages,
         }
-        with suppress(OSError):  # the image works without it
-            write_json(self.cache, self.cache.manifest(self.request.key), manifest)
+        publish_manifest(self.claim, entry, manifest)
         failures.forget(self.cache, self.request.key)
         report.note(f"built {entry.path} in {show_duration(seconds)} (method: {product.facts['method']})")
         return entry

@@ -27,7 +27,11 @@ def parse_json(data: bytes | str) -> dict[str, Any]:
 
 
 def write_json(cache: Cache, path: Path, document: dict[str, Any]) -> None:
-    replace_file(cache, path, json.dumps(document, indent=1).encode() + b"\n")
+    replace_file(cache, path, json_bytes(document))
+
+
+def json_bytes(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, indent=1).encode() + b"\n"
 
 
 def replace_file(cache: Cache, path: Path, data: bytes = b"") -> None:

@@ -31,12 +31,24 @@ class Item:
     `kind` is image, base, deps, log (also the small files that describe a base) or leftover.
     """
 
-    __slots__ = ("busy", "files", "image_time", "inode", "kind", "last_use", "leases", "name", "pinned", "size")
+    __slots__ = (
+        "busy",
+        "files",
+        "image_time",
+        "inode",
+        "kind",
+        "last_use",
+        "leases",
+        "mark_time",
+        "name",
+        "pinned",
+        "size",
+    )
 
     def __init__(self, kind: str, name: str) -> None:
         self.kind, self.name = kind, name
         self.size = self.inode = 0
-        self.last_use = 0.0
+        self.last_use = self.mark_time = 0.0
         self.image_time: float | None = None  # None if it has no image, or no longer has one
         self.files: list[str] = []  # all but the image
         self.leases: list[Lease] = []
@@ -136,7 +148,8 @@ class Inventory:
                 self._item(name).leases.append(Lease(cluster, job, modified(entry.path), entry.path))
             else:
                 item = self._item(name)
-                item.last_use = max(item.last_use, modified(entry.path))
+                item.mark_time = modified(entry.path)
+                item.last_use = max(item.last_use, item.mark_time)
                 item.files.append(entry.path)
 
     def _scan_lone_files(self) -> None:

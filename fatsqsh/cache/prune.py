@@ -85,23 +85,26 @@ def carry_out(cache: Cache, plan: Plan, active_jobs: ActiveJobs) -> tuple[list[D
 
 
 def _remove(cache: Cache, item: Item, reason: str) -> bool:
-    if item.kind not in ("log", "leftover"):
-        slot = item.slot(cache)
+    if item.kind in ("log", "leftover"):
+        Path(item.files[0]).unlink(missing_ok=True)
+        return True
+    slot = item.slot(cache)
 
-        def still_unused() -> bool:
-            return (
-                modified(mark_path(cache, item.name)) <= item.last_use
-                and modified(slot.path) in (item.image_time, 0)
-                and not mark_path(cache, item.name, ".pin").exists()
-                and not has_newer_format(slot)
-            )
+    def still_unused() -> bool:
+        return (
+            modified(mark_path(cache, item.name)) in (item.mark_time, 0)
+            and modified(slot.path) in (item.image_time, 0)
+            and not mark_path(cache, item.name, ".pin").exists()
+            and not has_newer_format(slot)
+        )
 
-        is_empty = not os.path.lexists(slot.path) if item.image_time is None else take(cache, slot, still_unused)
-        if not is_empty:
-            return False
+    # A builder may be writing a new manifest, so the other files go the way the image does.
     # The mark goes last, so that a prune which is killed leaves the rest with its true age.
-    for path in sorted(item.files, key=lambda path: os.path.basename(path) == item.name):
-        Path(path).unlink(missing_ok=True)
+    files = sorted(map(Path, item.files), key=lambda path: path.name == item.name)
+    if item.image_time is not None and not take(cache, slot, still_unused):
+        return False
+    if not all(take(cache, slot._replace(path=path), still_unused) for path in files) and item.image_time is None:
+        return False
     for lease in item.leases:
         remove(Path(lease.path))
     if item.kind == "image" and item.image_time is not None:

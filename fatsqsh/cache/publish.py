@@ -13,6 +13,7 @@ from fatsqsh import tasks
 from fatsqsh.cache import checksum
 from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.entry import Entry, peek, stamp_bytes
+from fatsqsh.cache.files import json_bytes
 from fatsqsh.cache.layout import Slot, remove, unique
 from fatsqsh.cache.marks import mark
 from fatsqsh.errors import Failure, Superseded
@@ -79,6 +80,17 @@ def publish(staged: Staged, slot: Slot, replaces: Entry | None = None) -> Entry:
     if not (entry := peek(slot)):
         raise Failure("filesystem", f"{slot.path} went missing as it was published; check the site's purge policy")
     return entry
+
+
+def publish_manifest(claim: Claim, entry: Entry, manifest: dict[str, Any]) -> None:
+    """Staged like the image, so that a builder which wakes cannot describe its successor's. An image needs none."""
+    cache = claim.cache
+    with suppress(OSError, Superseded), staging(claim) as staged:
+        write_all(staged.descriptor, json_bytes(manifest), 0)
+        os.fsync(staged.descriptor)
+        mark(cache, claim.name)
+        if peek(cache.image(claim.name)) == entry:
+            os.rename(staged.path, cache.manifest(claim.name))
 
 
 def _is_damaged(slot: Slot) -> bool:

@@ -63,6 +63,11 @@ def work_directory(wanted: str | None) -> Iterator[Path]:
     try:
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
+        # A parent's group has no id in a user namespace, and its default ACL would change the modes in the image.
+        with suppress(OSError):
+            os.chown(path, -1, os.getegid())
+            os.chmod(path, 0o700)
+            os.removexattr(path, "system.posix_acl_default")
         yield path
     finally:
         remove_tree(path)

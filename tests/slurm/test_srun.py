@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.skipif(not PYXIS, re
 
 DESCRIBE = """
 import importlib.metadata as m, json, os, pathlib, re
-varying = "FATSQSH_(IMAGE|STATUS|CACHE_DIR)|SKIP_|S(LURM|RUN)|_SLURM|ENROOT|JIT|CUDA_|GPU_|ROCR_|ZE_"
+varying = "FATSQSH_(IMAGE|STATUS|CACHE_DIR)|SKIP_|S(LURM|RUN)|_SLURM|ENROOT|JIT|CUDA_|GPU_|ROCR_|ZE_|TMPDIR"
 os.write(1, (json.dumps({
     "packages": sorted((d.name, d.version) for d in m.distributions()),
     "files": sorted(map(str, pathlib.Path("/tmp/src").rglob("*"))),
@@ -40,7 +40,8 @@ def test_every_task_sees_the_same_on_a_hit_and_on_a_fallback(fat, cluster, app, 
         assert len(set(directories)) == tasks and all(made) and {view.pop("skip") for view in views} == {skip}
         assert done.stderr.count("is not baked") == (0 if skip == "1" else len(set(nodes)))
         seen += views
-    assert all(view == seen[0] for view in seen)
+    for view in seen:
+        assert view == seen[0]
     assert ["app", "1.0"] in seen[0]["packages"] and "/tmp/src/App/src/main.py" in seen[0]["files"]
 
 
@@ -84,7 +85,9 @@ def test_the_example_job(fat, cluster, web, case, expected):
     directory = shutil.copytree(REPOSITORY / "scripts/slurm", fat.room / "my ci")
     (directory / "install.sh").write_text("echo own > /note")
     fat.recipe(QUICK)
-    fat.env |= {"fallback": {"FATSQSH_CACHE_DIR": "/proc/none"}, "missing": {"PATH": "/usr/local/bin:/usr/bin"}}.get(case, {})
+    fat.env |= {"fallback": {"FATSQSH_CACHE_DIR": "/proc/none"}, "missing": {"PATH": "/usr/local/bin:/usr/bin"}}.get(
+        case, {}
+    )
     submit = """cd 'my ci'; sbatch --wait -p gpu -o ../out example.sbatch sh -c 'echo $SKIP_INSTALL $(cat /note)'"""
     code = fat.shell(submit).code
     assert (code, (fat.room / "out").read_text().splitlines()[-1]) == (0, expected)

@@ -55,7 +55,9 @@ def test_the_builder_gets_a_snapshot_no_gpus_and_shows_no_secrets(fat, cluster, 
     options = ["--no-wait", "--sbatch-arg=--hold", "--cpus=3", "--time=9", "--mem=1G", "--partition=cpu", "--account=a"]
     answer = fat("submit", *options, **inside_a_job)
     assert (answer.status, answer.dependency) == ("miss", f"afterany:{answer.job_id}")
-    shown = cluster.run("sh", "-c", "scontrol show job $0; scontrol write batch_script $0 -; squeue -o %all", answer.job_id)
+    shown = cluster.run(
+        "sh", "-c", "scontrol show job $0; scontrol write batch_script $0 -; squeue -o %all", answer.job_id
+    )
     assert "SECRET" not in shown and "gres/gpu" not in shown and "gres:gpu" not in shown
     assert all(part in shown for part in ("CPUs/Task=3", "TimeLimit=00:09:00", "mem=1G", "Partition=cpu", "Account=a"))
 
@@ -66,6 +68,7 @@ def test_the_builder_gets_a_snapshot_no_gpus_and_shows_no_secrets(fat, cluster, 
     fat.recipe(recipe)
     hit = fat("submit", "--no-wait")
     assert (hit.status, hit.key, hit.job_id, hit.dependency) == ("hit", answer.key, "", "")
+    assert fat.manifest(hit)["method"] == "graft"
     assert read(hit.image, "more") == "$HOME `x`\nEND\n\n"
 
 
@@ -108,7 +111,7 @@ def test_the_timeout_falls_back_and_leaves_the_job(fat, cluster):
     "options, named",
     [
         (["--partition", "none"], "invalid partition"),
-        (["--time", "600"], "PartitionTimeLimit"),
+        (["--time", "600"], "cannot start: it is PENDING (Partition"),
         (["--builder-command", "/none/fatsqsh"], "name one that runs there"),
         (["--builder-command", "env FATSQSH_TARBALL_ID=other fatsqsh"], "shared file system"),
     ],
@@ -137,15 +140,14 @@ def test_leases_hold_while_a_job_is_pending_or_running(fat, cluster):
     assert spared_after(8) == set() and fat.files() == []
 
 
-def test_the_scrontab_entry_is_accepted_and_its_command_prunes(fat, cluster, installed):
+def test_the_scrontab_entry_as_a_job(fat, cluster, installed):
+    """Debian's Slurm has no scrontab, which would make the same batch script of it."""
     fat.built()
     fat.age(8)
     text = (REPOSITORY / "scripts/cron/scrontab").read_text().replace("/opt/fatsqsh/bin", str(installed))
-    assert fat.spawn("scrontab", fat.write("table", text.replace("/scratch/fat", str(fat.cache)))).wait().code == 0
-    (job,) = cluster.jobs("fatsqsh-prune")
-    script = cluster.run("scontrol", "write", "batch_script", job, "-")
-    fat.spawn("scrontab", "-r").wait()
-    assert fat.shell(script).stdout == "" and fat.files() == []
+    text = text.replace("/scratch/fat", str(fat.cache)).replace("#SCRON", "#SBATCH").replace("17 * * * * ", "")
+    assert fat.spawn("sbatch", "--wait", "--export=NONE", fat.write("job", f"#!/bin/sh\n{text}")).wait().code == 0
+    assert (fat.room / "fatsqsh-prune.log").read_text() == "" and fat.files() == []
 
 
 def test_doctor_says_whether_pyxis_mounts_images(fat, cluster):

@@ -8,11 +8,14 @@ import pytest
 
 from tests.support.driver import REPOSITORY, wait_until
 
-PROLOGUE = f'set -eu; . {REPOSITORY}/scripts/slurm/prologue.sh; echo "$SKIP_INSTALL $FATSQSH_IMAGE ${{#FATSQSH_SCRIPT}}"'
+PROLOGUE = (
+    f'set -eu; . {REPOSITORY}/scripts/slurm/prologue.sh; echo "$SKIP_INSTALL $FATSQSH_IMAGE ${{#FATSQSH_SCRIPT}}"'
+)
 
 
 @pytest.mark.parametrize(
-    "state", ["CANCELLED by 1234", "OUT_OF_MEMORY", "NODE_FAIL", "PREEMPTED", "TIMEOUT", "BOOT_FAIL", "REQUEUE_HOLD", ""]
+    "state",
+    ["CANCELLED by 1234", "OUT_OF_MEMORY", "NODE_FAIL", "PREEMPTED", "TIMEOUT", "BOOT_FAIL", "REQUEUE_HOLD", ""],
 )
 def test_every_end_state_gives_the_fallback(fat, state):
     fat.fake("sbatch", "echo 12")
@@ -68,7 +71,11 @@ def test_the_prologue_without_a_working_fatsqsh(fat, crash):
     fat.env |= {"PATH": "/usr/bin:/bin", "SKIP_INSTALL": 1}
     if crash:
         fat.fake("fatsqsh", crash)
-    bases = {"my base.sqsh": f"{fat.room}/my base.sqsh", "docker://r.example/a/b:1": "r.example#a/b:1", "a/b:1": "a/b:1"}
+    bases = {
+        "my base.sqsh": f"{fat.room}/my base.sqsh",
+        "docker://r.example/a/b:1": "r.example#a/b:1",
+        "a/b:1": "a/b:1",
+    }
     for base, image in (bases | {"h:5#a/b": "h:5#a/b", "a:1.2": "a:1.2"}).items():
         assert fat.shell(f"set -o pipefail; {PROLOGUE}", FATSQSH_BASE=base).stdout == f"0 {image} 0\n"
 

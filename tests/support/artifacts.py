@@ -110,7 +110,11 @@ def _libraries(root, wanted):
     present = {path.name: path for path in root.glob("usr/lib/*-linux-gnu/*.so*")}
     pending = [path for path in wanted if path.parent.name == "bin" and not path.is_symlink()]
     pending += root.glob("usr/lib/python3*/lib-dynload/*.so")
-    found = {path for name, path in present.items() if name.startswith(("ld-", "libzstd", "libgcc", "librt.", "libpthread", "libdl."))}
+    found = {
+        path
+        for name, path in present.items()
+        if name.startswith(("ld-", "libzstd", "libgcc", "librt.", "libpthread", "libdl."))
+    }
     found |= set(root.glob("usr/lib/ld-*"))
     for program in pending:
         for name in re.findall(rb"lib[\w+-]+\.so[.\d]*", program.read_bytes()):

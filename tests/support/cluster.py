@@ -13,7 +13,9 @@ from tests.support.accounts import USERS, add_accounts
 from tests.support.driver import wait_until
 from tests.support.sandbox import Sandbox
 
-PYXIS = next((path for top in ("/usr/local/lib", "/usr/lib") for path in Path(top).glob("**/slurm*/spank_pyxis.so")), None)
+PYXIS = next(
+    (path for top in ("/usr/local/lib", "/usr/lib") for path in Path(top).glob("**/slurm*/spank_pyxis.so")), None
+)
 _SETTINGS = """
 ClusterName=tests
 SlurmctldHost={host}(127.0.0.1)
@@ -32,7 +34,6 @@ MpiDefault=none
 MailProg=/bin/true
 KillWait=10
 ReturnToService=2
-ScronParameters=enable
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
@@ -44,7 +45,7 @@ PartitionName=cpu Nodes=n1,n2 Default=YES MaxTime=60
 PartitionName=gpu Nodes=n1,n2
 """
 # Each node has its own /run and its own place for Enroot's data.
-_NODE = """mount -t tmpfs -o mode=755 run /run; mkdir -p /run/user/$1; chown $1 /run/user/$1
+_NODE = """mount -t tmpfs -o mode=755 run /run; install -d -o $1 /run/enroot
 mkdir -p $2/.local; mount -t tmpfs -o uid=$1 data $2/.local; exec slurmd -D -N $0"""
 
 

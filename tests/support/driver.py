@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -62,8 +63,9 @@ class Call:
         # nsenter stays outside the PID namespace, and the command is its child.
         pid = wait_until(lambda: children(self.process.pid))[0] if self._forks else self.process.pid
         os.kill(pid, number)
-        if self._forks and pid:
-            self.process.send_signal(18)  # SIGCONT: nsenter stops when its child does
+        if self._forks and number == signal.SIGCONT:
+            wait_until(lambda: ") T " in Path(f"/proc/{self.process.pid}/stat").read_text())
+            self.process.send_signal(number)  # it has stopped with its child
 
     def wait_for(self, text):
         wait_until(lambda: text in self.stderr + self.stdout or self.code is not None)
@@ -120,12 +122,23 @@ class Fat:
 
     def start(self, command, *words, faults=None, **env):
         """`faults` is a plan for tests/support/faulty.py. What has a JSON format is asked for it."""
-        program = [sys.executable, Path(__file__).with_name("faulty.py"), json.dumps(faults)] if faults else self.program
+        program = (
+            [sys.executable, Path(__file__).with_name("faulty.py"), json.dumps(faults)] if faults else self.program
+        )
         plain = command in ("run", "srun", "key", "install-script", "completion") or "--format" in words
         return self.spawn(*program, command, *([] if plain else ["--format", "json"]), *words, **env)
 
     def __call__(self, command, *words, **options):
         return self.start(command, *words, **options).wait()
+
+    def paused(self, at, command, *words, faults=None, **env):
+        """Start a command, and return once it stands before the call that `at` matches."""
+        gate = self.room / f"gate-{len(self.calls)}"
+        plan = {"at": at, "do": "pause", "gate": str(gate), **(faults or {})}
+        call = self.start(command, *words, faults=plan, **env)
+        wait_until(lambda: gate.exists() or call.code is not None)
+        call.resume = lambda: gate.unlink(missing_ok=True) or call.wait()
+        return call
 
     def text(self, *words, **env):
         return self.spawn(*self.program, *words, **env).wait()

@@ -1,0 +1,89 @@
+"""Files as people save them give what the clean one gives, or a message that names the cause."""
+
+import subprocess
+
+import pytest
+
+from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
+from fatsqsh.guest.plan import make_plan
+from fatsqsh.guest.unpack import unpack
+from fatsqsh.recipe import DEFAULTS
+from tests.support.artifacts import project, tarball, wheel
+
+SAVED = {
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "tabs": lambda text: text.replace(" ", "\t").encode(),
+}
+RECIPE = '[install]\n# é\nfinish = ["""true\ntrue"""]\nsource-dir = "/src"\n'
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_recipe(fat, way):
+    assert (
+        fat("key", "--recipe", fat.write("saved", SAVED[way](RECIPE))).stdout
+        == fat.text("key", "--recipe", fat.write("clean", RECIPE)).stdout
+        != ""
+    )
+
+
+@pytest.mark.parametrize(
+    "text, named",
+    [
+        (b'[install]\nsource_dir = "/src"', "did you mean 'source-dir'"),
+        (b'[install]\npackages = "pytest"', 'a list of strings, like packages = ["'),
+        ("[install]\n# é".encode("latin-1"), "save it as UTF-8"),
+    ],
+)
+def test_a_recipe_that_is_refused(fat, text, named):
+    answer = fat("key", "--recipe", fat.write("saved", text))
+    assert answer.code == 2 and named in answer.stderr
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_requirement_files(fat, web, installer):
+    files = {"requirements.txt": SAVED["UTF-16"]("".join(f"-r {way}.txt\n" for way in SAVED))}
+    for way, name in zip(SAVED, ("bom", "crlf", "wide", "tabs"), strict=True):
+        web.put(*wheel(name))
+        files[f"{way}.txt"] = SAVED[way](f"{name} == 1.0 # é\n")
+    fat.tarball(files)
+    fat.recipe(f'[install]\ninstaller = "{installer}"')
+    answer = fat.built()
+    assert {"bom", "crlf", "wide", "tabs"} < fat.manifest(answer)["packages"].keys() and fat.manifest(answer)["layer"]
+
+
+def plan_of(room, name, data):
+    (room / name).write_bytes(data)
+    unpack(room / name, room / f"{name}.d", MAX_UNPACKED_SIZE, MAX_MEMBERS)
+    plan = make_plan(room / f"{name}.d", DEFAULTS)
+    files = sorted(path.name for path in (room / f"{name}.d").rglob("*") if path.is_file())
+    return plan.lines, [path.rpartition("/")[2] for path in plan.wheels], files
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        tarball({f"./{name}": content for name, content in project().items()}),
+        tarball({name.removeprefix("App/"): content for name, content in project().items()}),
+        tarball(project() | {"App/._app-1.0-py3-none-any.whl": "x", "__MACOSX/requirements.txt": "x", ".DS_Store": ""}),
+        *(tarball(project(), compression) for compression in ("", "bz2", "xz")),
+        subprocess.run(["zstd"], input=tarball(project(), ""), capture_output=True).stdout,
+    ],
+    ids=["./", "no top directory", "macOS", "plain", "bz2", "xz", "zst"],
+)
+def test_a_tarball_under_the_wrong_extension(room, data):
+    assert plan_of(room, "app.zip", data) == plan_of(room, "app.tar.gz", tarball(project()))
+
+
+def test_a_fallback_reads_zstd_with_the_images_own_library(fat):
+    fat.tarball(subprocess.run(["zstd"], input=tarball({"App/note": "one"}, ""), capture_output=True).stdout)
+    assert fat("run", "--cache-dir", "/proc/none", "--", "cat", "/note").stdout == "one"
+
+
+def test_an_escaped_wheel_name_and_a_url_with_a_line_end(fat, web):
+    name, data = wheel("app", "1.0+cu12")
+    fat.recipe(None)
+    url = web.put("app.tar.gz", {name.replace("+", "%2B"): data})
+    answer = fat.built("--tarball", url + "\r\n")
+    assert fat.manifest(answer)["packages"]["app"] == "1.0+cu12" and fat("lookup", "--tarball", url).status == "hit"

@@ -1,0 +1,48 @@
+"""Each secret has a marker, and no marker may turn up where other users can read it."""
+
+import pytest
+
+from scripts.server import Handler
+from tests.support.artifacts import project, tarball, wheel
+
+# To build a source package, pip starts another pip, and gives it the index as an argument.
+SOURCE = {
+    "built-1.0/pyproject.toml": '[build-system]\nrequires = ["extra"]\nbuild-backend = "backend"\nbackend-path = ["."]',
+    "built-1.0/backend.py": "def build_wheel(directory, *_, **__):\n"
+    "    name, data = {!r}\n    open(directory + '/' + name, 'wb').write(data)\n    return name".format(wheel("built")),
+}
+
+
+@pytest.mark.parametrize("outcome", ["built", "pip fails", "404", "fallback installs"])
+def test_no_secret_is_printed_stored_or_passed_as_an_argument(fat, web, runtime, outcome):
+    def as_a_proxy(handler):
+        handler.path = handler.path.removeprefix("http://index.invalid")
+        Handler.do_GET(handler)
+
+    web.tricks["*"] = as_a_proxy
+    web.put("built-1.0.tar.gz", tarball(SOURCE))
+    web.put("app.tar.gz", project(requirements="absent" if outcome == "pip fails" else "built"))
+    fat.recipe('[install]\npass-env = ["TOKEN"]\nfinish = ["env; cat $NETRC"]')
+    fat.write(".netrc", "machine index.invalid login me password MARKER-netrc\n").chmod(0o600)
+    name = "none" if outcome == "404" else "app.tar.gz"
+    fat.env |= {
+        "FATSQSH_TARBALL": f"http://me:MARKER-password@index.invalid/{name}?token=MARKER-query",
+        "PIP_INDEX_URL": "http://me:MARKER-index@index.invalid/simple/",
+        "PIP_TRUSTED_HOST": "index.invalid",
+        "http_proxy": web.url.replace("//", "//me:MARKER-proxy@"),
+        "TOKEN": "MARKER-passed",
+    }
+    trace = ["strace", "-f", "--seccomp-bpf", "-e", "execve", "-s", "9999", "-o", "arguments"]
+    if outcome == "fallback installs":
+        fat.recipe(None)
+        assert fat("run", "--cache-dir", "/proc/none", "--", "python3", "-c", "import built", prefix=trace).code == 0
+    else:
+        answer = fat("build", prefix=trace)
+        assert answer.skip_install == (outcome == "built"), answer
+        if answer.skip_install:
+            assert fat.spawn("unsquashfs", "-d", "cache/unpacked", answer.image).wait().code == 0
+        for words in (["list"], ["explain"], ["show", answer.key], ["show", answer.key, "--log"], ["install-script"]):
+            fat(*words)
+    assert not [line for call in fat.calls for line in (call.stdout + call.stderr).splitlines() if "MARKER-" in line]
+    assert "execve" in (fat.room / "arguments").read_text()
+    assert fat.spawn("grep", "-rs", "MARKER-", "cache", "arguments").wait().stdout == ""

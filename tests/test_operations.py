@@ -1,0 +1,211 @@
+"""list, show, diff, explain, stats, verify and doctor."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fatsqsh.cache import events
+from fatsqsh.cache.layout import Cache
+from fatsqsh.doctor.cache import lock_semantics
+from tests.support.accounts import as_user
+from tests.support.artifacts import project
+from tests.support.driver import QUICK
+
+
+def flip_a_byte(path, offset):
+    path.chmod(0o644)
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
+def test_list_show_and_diff(fat, web, app, base):
+    first = fat.built()
+    second = fat.built("--tarball", web.put("next.tar.gz", project("2.0", "extra", ["right<2"])))
+    fat("pin", first.key[:6])
+    running = fat.paused("^fchmod", "build", "--tarball-id", "third", SLURM_JOB_ID=41)
+    listed = fat("list")
+    assert [(one["key"], one["base"], one["pinned"]) for one in listed.images] == [
+        (second.key, str(base), False),
+        (first.key, str(base), True),
+    ]
+    assert [(one["host"], one["job"]) for one in listed.builds] == [(os.uname().nodename, "41")]
+    assert all(word in fat.text("list").stdout for word in (first.key, "next.tar.gz", "pinned", "BUILDING", "41"))
+    running.resume()
+
+    assert fat("show", first.image).packages["left"] == "1.0"
+    shown = fat.text("show", first.key[:7]).stdout
+    assert all(word in shown for word in (f"{web.url}/app.tar.gz", "tarball sha256", "requirements", "left "))
+    assert "Successfully installed" in fat.text("show", first.key, "--log").stdout
+
+    diff = fat("diff", first.key, second.key)
+    changes = {"app": ("1.0", "2.0"), "extra": (None, "1.0"), "left": ("1.0", None), "right": ("2.0", "1.0")}
+    assert {one["name"]: (one["old"], one["new"]) for one in diff.packages} == changes
+    assert [one["name"] for one in diff.inputs] == ["tarball", "tarball sha256"]
+    assert "packages are the same" in fat.text("diff", first.key, first.key).stdout
+
+
+def test_keys_that_are_unknown_ambiguous_or_not_keys(fat, base):
+    fat.cache.mkdir()
+    for key in ("aa" + "0" * 14, "ab" + "0" * 14):
+        shutil.copy(base, fat.cache / f"fat-{key}.sqsh")
+    for key, code, named in (("a", 2, "begins 2 keys"), ("../x", 2, "not a key"), ("f", 1, "no image")):
+        assert fat("show", key).code == code and named in fat.calls[-1].stderr
+    assert fat("show", "aa").size == base.stat().st_size and "gone or damaged" in fat("diff", "aa", "ab").stderr
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"inputs": 1, "packages": [], "steps": null, "layer": 2}', "\0\xff"])
+def test_every_operation_survives_a_damaged_manifest(fat, text):
+    answer = fat.built()
+    Path(answer.image).with_suffix(".json").write_text(text)
+    for words in (["list"], ["show", answer.key], ["stats"], ["verify", "--deep"], ["explain", "--arch=s390x"]):
+        assert fat.text(*words).code == 0
+
+
+def test_operations_on_a_cache_that_does_not_exist(fat):
+    for command in ("list", "stats", "verify", "prune", "explain"):
+        done = fat(command)
+        assert done.code == 0 and done.json and "no cache" in done.stderr
+    assert not fat.cache.exists()
+
+
+def test_explain_names_the_input_that_differs(fat, base, room):
+    fat.recipe(QUICK + '[profiles.ray]\npackages = ["ray"]')
+    key = fat.built().key
+    fat.built("--tarball-id", "far", "--base", shutil.copy(base, room / "far.sqsh"))
+    assert fat("explain").state == "hit"
+
+    def differences(*words):
+        answer = fat("explain", *words)
+        assert (answer.state, answer.nearest["key"]) == ("absent", key)
+        return {one["name"]: one["new"] for one in answer.nearest["differences"]}
+
+    assert differences("--arch", "s390x") == {"arch": "s390x"}
+    assert differences("--base", "ubuntu") == {"base": "docker.io/library/ubuntu:latest"}
+    assert differences("--tarball", "https://f.example/a?token=1") == {"tarball": "https://f.example/a?token=***"}
+    assert differences("--profile", "ray") == {"profiles": ["ray"], "recipe packages": ["ray"]}
+    fat.recipe(QUICK.replace('"]', '", "one more"]'))
+    assert fat.text("explain").stdout.splitlines()[-1].split() == ["recipe", "finish", "-", "one", "more"]
+    fat.recipe(QUICK)
+    os.utime(fat.env["FATSQSH_TARBALL"])
+    assert differences().keys() == {"tarball ctime", "tarball mtime"}
+
+
+def test_explain_tells_what_became_of_the_key(fat, web):
+    def state():
+        answer = fat("explain")
+        assert answer.findings[0]["time"] or answer.state == "damaged"
+        return answer.state
+
+    fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", {"App/other": ""})
+    key = fat.fallback("recipe").key
+    assert state() == "failed" and "No such file" in fat("show", key, "--log").log
+    web.put("app.tar.gz", {"App/note": "one"})
+    call = fat.paused("^fchmod", "build")
+    assert state() == "building"
+    image = Path(call.resume().image)
+    web.put("app.tar.gz", {"App/note": "two"})
+    assert state() == "stale"
+    flip_a_byte(image, 0)
+    assert state() == "damaged"
+    image.unlink()
+    assert state() == "purged"
+    fat.built()
+    fat.age(8, "[!0-9]*")
+    fat.age(8, key)
+    fat("prune")
+    assert state() == "pruned"
+
+
+def test_stats_count_each_job_once(fat):
+    fat("lookup")
+    answer = fat.built()
+    fat("lookup", "--tarball-id", "other")
+    fat.fallback("base", "--base", "/none.sqsh")
+    for job in (1, 1, 2):
+        fat("lookup", SLURM_JOB_ID=job, SLURM_GPUS_ON_NODE=8, SLURM_NNODES=900)
+    stats, seconds = fat("stats"), fat.manifest(answer)["install-seconds"]
+    assert (stats.hits, stats.misses, stats.builds, stats.fallbacks) == (3, 1, 1, {"base": 1})
+    assert (stats.seconds_saved, stats.gpu_hours_saved) == pytest.approx((2 * seconds, 4 * seconds))
+    assert stats.disk["image"] > Path(answer.image).stat().st_size and "GPU-hours" in fat.text("stats").stdout
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
+def test_promtool_accepts_the_metrics(fat):
+    fat.built()
+    fat.fallback("base", "--base", "/none.sqsh")
+    text = fat("stats", "--format", "prometheus").stdout
+    assert 'fatsqsh_fallbacks{cause="base"} 1' in text
+    subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
+
+
+def test_counting_is_bounded_and_passes_over_damage(fat, monkeypatch):
+    fat.write("cache/stats/20000101.node.0.jsonl", 'torn {"ti\n{"time": "x", "event": [], "key": 1}\n')
+    monkeypatch.setattr(events, "LARGEST_FILE", 1000)
+    for _ in range(100):
+        events.record(Cache(fat.cache), "miss", "k")
+    assert 10 < fat("stats").misses < 30
+    fat("prune")
+    assert len(list(fat.cache.glob("stats/*"))) == 1
+
+
+def test_counting_never_fails_a_job(fat):
+    fat.write("cache/stats", "a file in the way")
+    fat.built()
+    assert fat("lookup").status == "hit"
+
+
+@pytest.mark.parametrize("pattern, offset", [("fat-*.sqsh", 8), ("fat-*.sqsh", 5_000_000), ("deps/*", 100)])
+def test_verify_finds_one_wrong_bit_and_repairs(fat, pattern, offset):
+    fat.recipe(QUICK + 'setup = ["echo x > /layer"]')
+    Path(fat.built().image).with_suffix(".json").unlink()
+    assert fat("verify", "--deep").code == 0
+    (victim,) = fat.cache.glob(pattern)
+    flip_a_byte(victim, offset)
+    assert fat("verify").code == 0
+    assert fat("verify", "--deep").code == 1 and victim.exists()
+    assert "removed" in fat.text("verify", "--deep", "--repair").stdout and not victim.exists()
+    fat("build", "--strict")
+    assert fat("verify", "--deep").code == 0
+
+
+def test_verify_is_quick_to_find_an_image_that_was_cut_short(fat):
+    image = Path(fat.built().image)
+    image.chmod(0o644)
+    for lost in (4096, 100_000):
+        os.truncate(image, image.stat().st_size - lost)
+        assert (fat("verify").code, fat.calls[-1].checked[0]["state"]) == (1, "damaged")
+
+
+def findings(answer):
+    assert all(one["fix"] for one in answer.findings if one["state"] != "ok")
+    return {one["check"]: one for one in answer.findings}
+
+
+def test_doctor_on_a_node_that_can_build(fat, runtime, users):
+    answer = fat("doctor", prefix=as_user("first"))
+    found = findings(answer)
+    assert answer.code == 0 and fat.files() == []
+    assert all(found[name]["state"] == "ok" for name in (runtime, "FUSE", "overlay", "locks", "modes", "reflinks"))
+
+
+def test_doctor_names_each_fault(fat, sandbox):
+    sandbox.mount("ramfs", fat.work)
+    fat.cache.mkdir()
+    fat.cache.chmod(0o1777)
+    answer = fat("doctor", faults={"flock": "nothing"})
+    found = findings(answer)
+    assert "xattrs" in found["overlay"]["detail"] and "2775" in found["modes"]["fix"]
+    assert "does nothing" in found["locks"]["detail"] and "localflock" in lock_semantics("lustre", ["rw", "localflock"])
+    assert findings(fat("doctor", "--cache-dir", "/proc/none"))["cache"]["state"] == "failure"
+    assert fat("doctor", "--cache-dir", "/proc/none").code == 1
+
+
+def test_doctor_where_user_namespaces_are_forbidden(fat, runtime):
+    forbid = 'echo 0 >/proc/sys/user/max_user_namespaces; exec "$@"'
+    answer = fat("doctor", prefix=["unshare", "--user", "--map-root-user", "sh", "-c", forbid, "sh"])
+    assert answer.code == 1 and "max_user_namespaces" in findings(answer)["user namespaces"]["fix"]
+    assert not json.loads(answer.stdout)["can_build"]
