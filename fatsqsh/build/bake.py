@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 import traceback
 from contextlib import suppress
@@ -35,6 +36,7 @@ _INSTALL_STEPS = ("download", "unpack tarball", "setup", "source", "requirements
 
 def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
     cache, key, seconds = claim.cache, request.key, request.settings.build_timeout
+    sys.setswitchinterval(0.0002)  # or each system call of a download waits 5 ms behind a thread that computes
     log = cache.new_log(key)
     late = Failure("timeout", f"the build took more than {show_duration(seconds)}; see --build-timeout")
     with report.recording(cache.promptly(lambda: cache.open(log, os.O_EXCL | os.O_APPEND))) as journal:

@@ -37,6 +37,7 @@ def build_by_graft(shop: Workshop, base: Base, staged: Staged) -> Product:
             extent = graft.add(stack.enter_context(Image(shop.work / "changes.sqsh")))
             copies.append(stack.enter_context(_Copy(extent, staged, "copy changes", reusable=False)))
             shop.check(root)
+        shop.discard(root)
 
         with report.step("graft"):
             superblock = graft.write_tables(staged.descriptor, tree)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh import report, tasks
+from fatsqsh import report
 from fatsqsh.build.base import Base
 from fatsqsh.build.workshop import Workshop
 from fatsqsh.cache.claim import Claim, one_at_a_time
@@ -19,7 +19,6 @@ from fatsqsh.key import FORMAT, digest
 from fatsqsh.redact import mask_urls
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.roots import Root, overlay
-from fatsqsh.runtime.workdir import remove_tree
 from fatsqsh.squashfs.options import options_like
 
 
@@ -58,7 +57,7 @@ def dependency_layer(shop: Workshop, base: Base, cache: Cache) -> Layer | None:
                 pack_changes(shop, base, root, staged.path)
                 staged.seal(slot, {"install-seconds": report.seconds_in("setup", "requirements")})
                 entry = publish(staged, slot)
-        tasks.Task(lambda: remove_tree(root.changes))  # now, beside the next steps, and not after the last
+        shop.discard(root)
         return Layer(entry, reused=False)
 
     layer = look() or one_at_a_time(cache, f"deps-{key}", settings, look, make)

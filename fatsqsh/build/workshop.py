@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from fatsqsh.runtime.lend import host_uv, lend_variables
 from fatsqsh.runtime.namespace import probe_namespaces
 from fatsqsh.runtime.protocol import Container, Mount, Runtime
 from fatsqsh.runtime.roots import Root, without_traces
+from fatsqsh.runtime.workdir import remove_tree
 
 _SCRIPT = f"""
 : >{LENT}/started
@@ -71,6 +73,11 @@ class Workshop:
         """Called after packing, so that a check leaves nothing in the image."""
         if steps := self.steps("check"):
             self._start(root, steps)
+
+    def discard(self, root: Root) -> None:
+        """Remove a root's files now, beside the next steps, and not after the last."""
+        for path in (root.changes, *([self._tmp.pop(root.path)] if root.path in self._tmp else [])):
+            tasks.Task(partial(remove_tree, path))
 
     def _setup(self, root: Root) -> None:
         if steps := self.steps("setup"):
