@@ -1,0 +1,63 @@
+"""Caches and keys that a release has written stay valid. tests/data only ever grows.
+
+The cache there was published by format 1's own code, with tiny images in place of real ones.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fatsqsh.cache import events
+from fatsqsh.cache.layout import Cache
+from fatsqsh.cache.totals import add_up
+from fatsqsh.recipe import parse_recipe
+from fatsqsh.refs import LocalFile
+from fatsqsh.request import Request, Settings
+from tests.support.artifacts import read
+from tests.support.driver import REPOSITORY
+from tests.test_key import URL, key
+
+DATA = REPOSITORY / "tests/data"
+
+
+@pytest.mark.parametrize("row", json.loads((DATA / "keys.json").read_text("utf-8")), ids=lambda row: row["key"])
+def test_a_request_keeps_its_key(row):
+    assert key(**row["request"]) == row["key"]
+
+
+def test_a_local_file_keeps_its_key():
+    files = LocalFile("/base.sqsh", (1, 2, 3)), LocalFile("/app.tar.gz", (4, 5, 6))
+    assert Request(*files, None, None, "x86_64", parse_recipe(""), Settings("")).key == "3cbf65cd5fda37ce"
+
+
+def test_a_cache_of_format_1_opens_whole(fat):
+    shutil.copytree(DATA / "format-1", fat.cache)
+    assert add_up(events.read(Cache(fat.cache))).gpu_hours_saved == 1
+    fat.recipe(None)
+    fat.env |= {"FATSQSH_BASE": "ubuntu", "FATSQSH_TARBALL": URL, "FATSQSH_ARCH": "x86_64"}
+    hit = fat("lookup")
+    assert hit.status == "hit" and read(hit.image, "note") == "format 1"
+    assert fat("lookup", "--tarball-id", "other").image.startswith(f"{fat.cache}/base/")
+    assert fat("show", hit.key).packages == {"app": "1.0"} and "requirements" in fat("show", hit.key, "--log").log
+    assert [one["detail"] for one in fat("verify", "--deep").checked] == ["checksum"] * 3
+    fat.age(8)
+    (listed,) = fat("list").images
+    assert listed["pinned"] and listed["leases"] == [{"cluster": "elsewhere", "job": "8"}]
+    fat("unpin", hit.key)
+    fat.age(31)
+    assert fat("prune").code == 0 and fat.files() == []
+
+
+@pytest.mark.parametrize("where", ["manifest", "stamp"])
+def test_an_entry_of_a_newer_format_is_a_miss_and_is_left_alone(fat, where):
+    image = Path(fat.built().image)
+    changed = image.with_suffix(".json") if where == "manifest" else image
+    changed.chmod(0o644)
+    changed.write_bytes(b'"format": 2'.join(changed.read_bytes().rsplit(b'"format": 1', 1)))
+    before = image.read_bytes()
+    assert fat("lookup").status == "miss" and "upgrade" in fat.fallback("format").reason
+    fat.age(99)
+    assert fat("prune", "--max-size", "0").code == fat("verify", "--deep", "--repair").code == 0
+    assert image.read_bytes() == before and image.with_suffix(".json").exists()
