@@ -4,7 +4,6 @@ import os
 import random
 import stat
 import struct
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from fatsqsh.squashfs.options import options_like
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import LAYOUT, PAGE, ImageError
 from tests.support.artifacts import pack, unpack
+from tests.support.kernel import UML, kernel_snapshot
 from tests.support.trees import mounted, snapshot, with_links
 
 PACKINGS = [
@@ -113,19 +113,16 @@ def graft(base_path, uppers, output_path):
     return output_path
 
 
-def assert_reads_as(image, expected):
+def assert_reads_as(image, expected, by_kernel=True):
     assert with_links(snapshot(unpack(image, Path(f"{image}.unpacked")))) == with_links(expected)
     with mounted(image, Path(f"{image}.mounted")) as directory:
         assert with_links(snapshot(directory)) == with_links(expected)
-    if os.environ.get("FATSQSH_TEST_KERNEL"):  # it takes a loop device, so it has to be asked for
-        subprocess.run(["mount", "-t", "squashfs", "-o", "ro", image, directory], check=True)
-        try:
-            assert with_links(snapshot(directory)) == with_links(expected)
-        finally:
-            subprocess.run(["umount", directory], check=True)
+    if by_kernel and UML:
+        without_xattrs = {name: facts._replace(xattrs={}) for name, facts in expected.items()}
+        assert with_links(kernel_snapshot(image)) == with_links(without_xattrs)
 
 
-def check_random_trees(packing, examples):
+def check_random_trees(packing, examples, by_kernel=False):
     @settings(max_examples=examples)
     @given(st.lists(trees, min_size=2, max_size=3), st.booleans())
     def check(nodes, one_by_one):
@@ -142,7 +139,7 @@ def check_random_trees(packing, examples):
             image = pack(lower, room / "base.sqsh", *packing.split(), "-mem", "64M")
             for group in [[upper] for upper in uppers] if one_by_one else [uppers]:
                 image = graft(image, group, Path(f"{image}+"))
-            assert_reads_as(image, expected)
+            assert_reads_as(image, expected, by_kernel)
         finally:
             remove_tree(room)
 
@@ -158,6 +155,13 @@ def test_random_trees(packing):
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_many_random_trees(packing):
     check_random_trees(packing, 250)
+
+
+@pytest.mark.stress
+@pytest.mark.skipif(not UML, reason="user-mode-linux is not installed")
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_random_trees_as_the_kernel_reads_them(packing):
+    check_random_trees(packing, 8, by_kernel=True)
 
 
 @pytest.fixture

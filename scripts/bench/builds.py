@@ -107,7 +107,7 @@ def _starts(stage: Stage, images: dict[str, Path]) -> Samples:
     python = ["python3", "-c", f"import {IMPORTED_FROM_THE_BASE[stage.size]}"]
     mounted = 'mkdir -p mnt; squashfuse "$0" mnt; bwrap --bind mnt / --dev /dev --bind /proc /proc "$@"; umount mnt'
     os.sync()
-    for turn in range(4):
+    for turn in range(6):
         for name, image in images.items():
             command: Command = ["enroot", "start", image, *python]
             if not HAS_ENROOT:
