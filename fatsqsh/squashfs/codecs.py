@@ -1,4 +1,4 @@
-"""The compressors of squashfs, for single blocks."""
+"""The decompressors of squashfs, for single blocks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from fatsqsh.squashfs.superblock import COMPRESSORS, ImageError
 
 
 class Codec(NamedTuple):
-    compress: Callable[[bytes], bytes]
     expand: Callable[[bytes, int], bytes]
 
     def decompress(self, data: bytes, limit: int) -> bytes:
@@ -28,28 +27,23 @@ class Codec(NamedTuple):
 def codec_for(compressor: int) -> Codec:
     match COMPRESSORS.get(compressor):
         case "gzip":
-            return Codec(zlib.compress, lambda data, limit: zlib.decompressobj().decompress(data, limit))
+            return Codec(lambda data, limit: zlib.decompressobj().decompress(data, limit))
         case "xz":
-            # The kernel knows only CRC32, and sizes its dictionary by the image's options, which allow 8 KiB at least.
-            filters = [{"id": lzma.FILTER_LZMA2, "dict_size": 8192}]
-            return Codec(
-                lambda data: lzma.compress(data, check=lzma.CHECK_CRC32, filters=filters),
-                lambda data, limit: lzma.LZMADecompressor(memlimit=1 << 26).decompress(data, limit),
-            )
+            return Codec(lambda data, limit: lzma.LZMADecompressor(memlimit=1 << 26).decompress(data, limit))
         case "lzo":
             from lzallright import LZOCompressor
 
-            return Codec(LZOCompressor().compress, LZOCompressor.decompress)
+            return Codec(LZOCompressor.decompress)
         case "lz4":
             from lz4 import block
 
-            return Codec(lambda data: block.compress(data, store_size=False), block.decompress)
+            return Codec(block.decompress)
         case "zstd":
             if sys.version_info >= (3, 14):
                 from compression import zstd
             else:
                 from backports import zstd
 
-            return Codec(zstd.compress, lambda data, limit: zstd.ZstdDecompressor().decompress(data, limit))
+            return Codec(lambda data, limit: zstd.ZstdDecompressor().decompress(data, limit))
         case name:
             raise ImageError(f"its compressor, {name or compressor}, is not supported")

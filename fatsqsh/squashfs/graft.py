@@ -52,6 +52,6 @@ class Graft:
             merge(root, read_tree(layer, offset, len(fragments)))
             fragments += [(start + offset, length) for start, length in layer.fragments]
         tidy(root)
-        superblock, tables = make_tables(root, fragments, self.end, self.base.superblock, self.base.codec)
+        superblock, tables = make_tables(root, fragments, self.end, self.base.superblock)
         write_all(output, tables.ljust(page_aligned(len(tables)), b"\0"), self.end)
         return LAYOUT.pack(*superblock)

@@ -1,4 +1,8 @@
-"""Writes the tables of a tree whose data blocks are already in place."""
+"""Writes the tables of a tree whose data blocks are already in place.
+
+They are not compressed, which any block of a table may choose. squashfuse caches only a few blocks and would expand
+them again and again, so a few more megabytes buy a faster start of every container.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +10,20 @@ import time
 
 from fatsqsh.squashfs import records
 from fatsqsh.squashfs import superblock as sb
-from fatsqsh.squashfs.codecs import Codec
 from fatsqsh.squashfs.tree import DIRECTORY, EXTENDED, FILE, NO_INDEX, SYMLINK, XATTR_PREFIXES, Node, Xattrs
 
 
 def make_tables(
-    root: Node, fragments: list[tuple[int, int]], start: int, base: sb.Superblock, codec: Codec
+    root: Node, fragments: list[tuple[int, int]], start: int, base: sb.Superblock
 ) -> tuple[sb.Superblock, bytes]:
     """The superblock, and the bytes that belong at `start`. Block size, compressor and options are those of `base`."""
-
-    def stream(plain_flag: int = sb.PLAIN_INODES) -> _Stream:
-        return _Stream(None if base.flags & plain_flag else codec)
-
-    tree = _TreeWriter(stream(), stream())
+    tree = _TreeWriter()
     tree.write(root)
     out = bytearray(tree.inodes.close())
 
-    def indexed(table: _Stream, rows: bytes, head: bytes = b"") -> int:
+    def indexed(rows: bytes, head: bytes = b"") -> int:
         """Append a table and the list of its blocks, and return where that list is."""
+        table = _Stream()
         table.write(rows)
         first = start + len(out)
         out.extend(table.close())
@@ -35,23 +35,23 @@ def make_tables(
     directory_table = start + len(out)
     out += tree.listings.close()
     rows = b"".join(records.FRAGMENT.pack(*fragment, 0) for fragment in fragments)
-    fragment_table = indexed(stream(sb.PLAIN_FRAGMENTS), rows)
+    fragment_table = indexed(rows)
     export_table = xattr_table = sb.NO_TABLE
     if base.export_table != sb.NO_TABLE:
-        export_table = indexed(stream(), b"".join(records.U64.pack(node.reference) for node in tree.nodes))
-    id_table = indexed(stream(), b"".join(map(records.U32.pack, tree.ids)))
+        export_table = indexed(b"".join(records.U64.pack(node.reference) for node in tree.nodes))
+    id_table = indexed(b"".join(map(records.U32.pack, tree.ids)))
     if tree.xattrs:
-        pairs, head = stream(sb.PLAIN_XATTRS), records.XATTR_TABLE.pack(start + len(out), len(tree.xattrs), 0)
+        pairs, head = _Stream(), records.XATTR_TABLE.pack(start + len(out), len(tree.xattrs), 0)
         rows = b"".join(_write_xattrs(pairs, xattrs) for xattrs in tree.xattrs)
         out += pairs.close()
-        xattr_table = indexed(stream(sb.PLAIN_XATTRS), rows, head)
+        xattr_table = indexed(rows, head)
 
     untrue = (sb.NO_XATTRS if tree.xattrs else 0) | (sb.NO_FRAGMENTS if fragments else 0)
     superblock = base._replace(
         inode_count=len(tree.nodes),
         mkfs_time=int(time.time()),
         fragment_count=len(fragments),
-        flags=base.flags & ~untrue,
+        flags=base.flags & ~untrue | sb.PLAIN_INODES | sb.PLAIN_XATTRS,
         id_count=len(tree.ids),
         root_inode=root.reference,
         bytes_used=start + len(out),
@@ -68,8 +68,7 @@ def make_tables(
 class _Stream:
     """Cuts what is written into metadata blocks."""
 
-    def __init__(self, codec: Codec | None) -> None:
-        self.codec = codec
+    def __init__(self) -> None:
         self.stored, self.pending = bytearray(), bytearray()
         self.starts: list[int] = []
 
@@ -84,12 +83,8 @@ class _Stream:
     def flush(self) -> None:
         block = bytes(self.pending[: records.METADATA_BLOCK])
         del self.pending[: records.METADATA_BLOCK]
-        packed = self.codec.compress(block) if self.codec else block
         self.starts.append(len(self.stored))
-        if len(packed) < len(block):
-            self.stored += records.U16.pack(len(packed)) + packed
-        else:
-            self.stored += records.U16.pack(len(block) | records.PLAIN_METADATA) + block
+        self.stored += records.U16.pack(len(block) | records.PLAIN_METADATA) + block
 
     def close(self) -> bytearray:
         if self.pending:
@@ -98,8 +93,8 @@ class _Stream:
 
 
 class _TreeWriter:
-    def __init__(self, inodes: _Stream, listings: _Stream) -> None:
-        self.inodes, self.listings = inodes, listings
+    def __init__(self) -> None:
+        self.inodes, self.listings = _Stream(), _Stream()
         self.nodes: list[Node] = []  # in the order of their numbers
         self.ids: dict[int, int] = {}
         self.xattrs: dict[Xattrs, int] = {}

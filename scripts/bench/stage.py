@@ -50,6 +50,7 @@ class Stage:
     def settle(self) -> None:
         """Give each contender the same start: nothing waiting to be written, and the base in the page cache."""
         os.sync()
+        time.sleep(self.base.stat().st_size / 4e8)  # for a disk that goes on writing after it has answered
         with open(self.base, "rb", buffering=0) as file:
             buffer = bytearray(1 << 20)
             while file.readinto(buffer):
