@@ -62,7 +62,7 @@ def test_signals_reach_the_command(fat, cluster):
 def test_an_install_that_fails_on_one_node_ends_the_step_on_all(fat, cluster):
     fat.recipe('[install]\nfinish = ["case $(cat /proc/$PPID/environ) in *NODENAME=n2*) false; esac"]')
     done = in_a_job(fat, "-N2", "-n4", "--cache-dir=/proc/none", "--", "sleep", "3000")
-    assert done.code != 0 and done.stderr.count("step finish:") == 1
+    assert done.code != 0 and done.stderr.count("failed with status") == 1
 
 
 def test_the_users_own_pyxis_options_and_export_none(fat, cluster):
