@@ -11,7 +11,7 @@ test:
 	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
 
 stress:
-	$(BIN)/python -m pytest -m stress $(ARGS)
+	$(BIN)/python -m pytest -n 3 -m stress $(ARGS)
 
 lint:
 	$(BIN)/ruff check .

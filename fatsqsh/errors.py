@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import signal
 
+from fatsqsh.redact import redact
+
 
 class UsageError(Exception):
     """A mistake in the call or the recipe. It exits with 2 and never falls back."""
@@ -17,7 +19,7 @@ class Failure(Exception):
     """
 
     def __init__(self, cause: str, message: str, output: str = "") -> None:
-        super().__init__(message)
+        super().__init__(redact(message))  # it is stored in the cache, and may quote a line of the recipe
         self.cause = cause
         self.output = output
         self.log = ""

@@ -15,12 +15,14 @@ from fatsqsh.cache.layout import Cache, modified
 from fatsqsh.compare import Difference, input_differences
 from fatsqsh.refs import LocalFile
 from fatsqsh.request import Request
+from fatsqsh.slurm.control import job_state
+from fatsqsh.slurm.submit import recorded_job
 from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.upstream import change_since
 
 
 class Finding(NamedTuple):
-    state: str  # hit, stale, damaged, newer-format, building, failed, pruned, purged or absent-input
+    state: str  # hit, stale, damaged, newer-format, building, queued, failed, pruned, purged or absent-input
     text: str
     time: float = 0
 
@@ -45,6 +47,8 @@ def findings(request: Request, cache: Cache) -> Iterator[Finding]:
             return
     if (holder := Inventory(cache).builds.get(key)) is not None:
         yield Finding("building", f"it is being built by {describe(holder)}", holder.get("since", 0))
+    elif (job := recorded_job(cache, key)) and (state := job_state(job.id, job.name)) and not state.ended:
+        yield Finding("queued", f"its builder job {job.id} is {state}", modified(job.log))
     if failure := failures.recall(cache, key):
         yield Finding("failed", f"its build failed: {failure['reason']} (log: {failure.get('log')})", failure["time"])
     history = [event for event in events.read(cache) if event["key"] == key and event["event"] != "miss"]

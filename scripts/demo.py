@@ -1,6 +1,7 @@
 """The main job, on real packages: build, hit, a second commit, run, prune."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -26,9 +27,9 @@ def show(title: str, command: str, env: dict[str, str]) -> None:
 
 
 def main() -> None:
-    base = debian_base()
     with tempfile.TemporaryDirectory(prefix="demo-") as name:
         directory = Path(name)
+        base = shutil.copy(debian_base(), directory / "base.sqsh")
         site, project = directory / "site", directory / "App"
         console.print("Downloading the demo's packages…")
         download(project, ["jinja2"], dependencies=False)

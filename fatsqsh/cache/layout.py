@@ -87,9 +87,6 @@ class Cache:
     def new_log(self, key: str) -> Path:
         return self.root / "logs" / f"{key}.{unique()}.log"
 
-    def builder_record(self, key: str, cluster: str) -> Path:
-        return self.root / "logs" / f"{key}.{cluster}.job"
-
     def temporary(self, name: str) -> Path:
         return self.root / "tmp" / f"{name}.{this_process()}.{unique()}"
 

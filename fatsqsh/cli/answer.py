@@ -14,7 +14,6 @@ from fatsqsh.cli.console import say_failure
 from fatsqsh.cli.options import output_format
 from fatsqsh.errors import Failure, UsageError
 from fatsqsh.lookup import base_name
-from fatsqsh.redact import redact
 from fatsqsh.refs import is_local_base, parse_base
 from fatsqsh.request import Request
 from fatsqsh.result import Result
@@ -70,4 +69,4 @@ def print_refusal(output_format: str, reason: str, status: int) -> None:
 def _reason(failure: Failure | None) -> dict[str, str]:
     if not failure:
         return {}
-    return {"reason": redact(str(failure)), "cause": failure.cause} | ({"log": failure.log} if failure.log else {})
+    return {"reason": str(failure), "cause": failure.cause} | ({"log": failure.log} if failure.log else {})

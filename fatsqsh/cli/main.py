@@ -15,7 +15,6 @@ from fatsqsh import __version__, report
 from fatsqsh.cli.console import listen, say, say_failure
 from fatsqsh.cli.options import Parser, resolve
 from fatsqsh.errors import Failure, Interrupted, UsageError
-from fatsqsh.redact import redact
 
 COMMANDS = {
     "build": "print the fat image, building it if nobody has",
@@ -87,6 +86,9 @@ def _dispatch(words: list[str]) -> int:
     operands: list[str] = []
     if "CMD" in getattr(module, "OPERANDS", "") and "--" in rest:
         rest, operands = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
+    while "--sbatch-arg" in rest[:-1]:  # its value is an option, which argparse takes only after =
+        index = rest.index("--sbatch-arg")
+        rest[index : index + 2] = [f"--sbatch-arg={rest[index + 1]}"]
     arguments, unknown = parser.parse_known_args(rest)
     if "CMD" in getattr(module, "OPERANDS", "") and not operands:
         parser.error("no command given; put it after --")
@@ -119,7 +121,7 @@ def _guarded(words: list[str]) -> int:
         from fatsqsh.cli.answer import print_refusal
 
         with suppress(OSError):
-            print_refusal(_format_in(words), redact(str(failure)), status)
+            print_refusal(_format_in(words), str(failure), status)
     return status
 
 

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from fatsqsh import process
 from fatsqsh.errors import Failure
 from fatsqsh.lookup import base_name
-from fatsqsh.redact import redact
 from fatsqsh.request import Request
 from fatsqsh.slurm.control import client_environment
 
@@ -65,7 +64,7 @@ def start(request: Request, builder: Builder, log: Path) -> str:
     answer = process.ask([*command, f"--output={output}"], _environment(request, log), script, seconds=120)
     job = answer.stdout.strip().rpartition("\n")[2].partition(";")[0]
     if answer.returncode or not job.isdecimal():
-        problem = " ".join(redact(answer.stderr).split()) or "sbatch printed no job id"
+        problem = " ".join(answer.stderr.split()) or "sbatch printed no job id"
         raise Failure("slurm", f"cannot submit the builder: {problem}; check its partition, account and limits")
     return job
 

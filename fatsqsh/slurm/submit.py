@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from fatsqsh import report, tasks
 from fatsqsh.cache.claim import Claim, one_at_a_time
@@ -34,37 +37,46 @@ def submit(request: Request, builder: batch.Builder, timeout: float | None, for_
         if timeout is None:
             found.state()
             return base_result(request, cache)._replace(job=found.id)
-        follow(found, cache, timeout)
-        return fat_result(request, cache, "built" if submission.started else "hit", submission.image_of(found), waited)
+        return fat_result(request, cache, *submission.wait_for(found, timeout), waited)
     except Exception as error:
         return base_result(request, cache, Failure.of(error))
 
 
 def recorded_job(cache: Cache, key: str) -> Job | None:
     """The last builder of `key` on this cluster. It may have ended."""
-    record = cache.promptly(lambda: read_json(cache.builder_record(key, cluster_label(cluster_name()))))
+    record = cache.promptly(partial(read_json, _record_path(cache, key)))
     if not str(record.get("job")).isdecimal():
         return None
     return Job(str(record["job"]), batch.job_name(key), cache.root / "logs" / os.path.basename(str(record.get("log"))))
+
+
+def _record_path(cache: Cache, key: str) -> Path:
+    return cache.root / "logs" / f"{key}.{cluster_label(cluster_name())}.job"
 
 
 class _Submission:
     def __init__(self, request: Request, cache: Cache, builder: batch.Builder) -> None:
         self.request, self.cache, self.builder = request, cache, builder
         self.survey = Survey(request, cache)
-        self.started = False
+        self._started = False
         self._ended: Job | None = None
 
     def join_or_start(self) -> Job | Entry:
         cache, key = self.cache, self.request.key
-        cluster_name()  # Slurm may be slow to answer, and that is not the cache's fault
         cache.promptly(cache.create)
         return self._look() or one_at_a_time(cache, f"submit-{key}", self.request.settings, self._look, self._start)
 
-    def image_of(self, job: Job) -> Entry:
+    def wait_for(self, job: Job, timeout: float) -> tuple[str, Entry]:
+        try:
+            follow(job, self.cache, timeout)
+        except Failure:
+            with suppress(Failure):  # a job that did not go through `submit` may have built it
+                if entry := self.survey.look():
+                    return "hit", entry
+            raise
         for _ in range(_VISIBLE_SECONDS):
             if entry := self.survey.look():
-                return entry
+                return "built" if self._started else "hit", entry
             tasks.sleep(1)
         raise job.failure("slurm", "has ended, but its image is not here; the cache must be on a shared file system")
 
@@ -83,8 +95,7 @@ class _Submission:
         log = cache.new_log(key).with_suffix(".sbatch.log")
         cache.promptly(lambda: os.close(cache.open(log)))  # with the cache's modes, for the other callers
         job = Job(batch.start(self.request, self.builder, log), batch.job_name(key), log)
-        self.started = True
+        self._started = True
         report.note(f"submitted the builder job {job.id} for {key}")
-        record = cache.builder_record(key, cluster_label(cluster_name()))
-        cache.promptly(lambda: write_json(cache, record, {"job": job.id, "log": log.name}))
+        cache.promptly(partial(write_json, cache, _record_path(cache, key), {"job": job.id, "log": log.name}))
         return job

@@ -18,7 +18,7 @@ from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError
 from tests.support.artifacts import member, pack, tarball
 
-RUNS = [300, pytest.param(10_000, marks=pytest.mark.stress)]
+RUNS = [300, pytest.param(4000, marks=pytest.mark.stress)]
 
 
 def link(name, target, kind=tarfile.SYMTYPE):

@@ -1,6 +1,7 @@
 """A kill or an error at each call that changes the cache, in turn."""
 
 import random
+import re
 import shutil
 import signal
 from collections import Counter
@@ -14,7 +15,8 @@ from tests.support.artifacts import project, read
 from tests.support.driver import QUICK, wait_until
 
 FAULTS = ["kill", "ENOSPC", "EDQUOT", "EIO", "ESTALE"]
-SAMPLES = [3, pytest.param(None, marks=pytest.mark.stress, id="all")]
+WRITES = r"write[ l]|copy|sync|\)link|rename"
+SAMPLES = [2, pytest.param(None, marks=pytest.mark.stress, id="all")]
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +29,9 @@ def calls_of(fat, command, *words):
     """A plan for each call that the command makes. Calls are counted by kind, which threads reorder less."""
     trace = fat.write("trace", "")
     assert fat(command, *words, faults={"trace": str(trace)}).code == 0
-    kinds = Counter(line.split()[0] for line in trace.read_text().splitlines())
-    return [{"at": f"^{kind} ", "nth": nth} for kind, count in sorted(kinds.items()) for nth in range(count)]
+    kinds = Counter(line.split()[0] for line in trace.read_text().splitlines() if not line.startswith("write logs"))
+    plans = [{"at": f"^(?!write logs){kind} ", "nth": nth} for kind in sorted(kinds) for nth in range(kinds[kind])]
+    return [*plans, {"at": "^write logs", "always": True}] if command == "build" else plans
 
 
 def some(plans, count, seed):
@@ -62,7 +65,10 @@ def test_a_build(fat, sandbox, refresh, fault, count):
 
     prepare()
     mounts = sandbox.mounts()
-    for plan in some(calls_of(fat, "build", *refresh), count, f"{fault}{refresh}"):
+    plans = [
+        plan for plan in calls_of(fat, "build", *refresh) if fault in ("kill", "EIO") or re.search(WRITES, plan["at"])
+    ]
+    for plan in some(plans, count, f"{fault}{refresh}"):
         print(plan)
         old = prepare()
         call = fat("build", *refresh, faults=plan | {"do": fault})

@@ -15,10 +15,11 @@ READS = {"reads": True}
 SAMPLES = [14, pytest.param(None, marks=pytest.mark.stress, id="all")]
 
 
-def number_of_calls(fat, about, *words):
+def number_of_calls(fat, about, *words, until=None):
     trace = fat.write("trace", "")
     fat(*words, faults={"trace": str(trace), **READS})
-    return sum(about in line for line in trace.read_text().splitlines())
+    lines = [line for line in trace.read_text().splitlines() if about in line and not line.startswith("write logs")]
+    return next((index + 1 for index, line in enumerate(lines) if until and line.startswith(until)), len(lines))
 
 
 def orders(first, second, count):
@@ -40,7 +41,7 @@ def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, room, count)
         os.link(room / "image", image)
         fat.age(8)
 
-    counts = [restore() or number_of_calls(fat, key, command) for command in ("lookup", "prune")]
+    counts = [restore() or number_of_calls(fat, key, command, until="rename fat-") for command in ("lookup", "prune")]
     outcomes = set()
     for *places, starts, goes_on in orders(*counts, count):
         restore()
@@ -68,8 +69,11 @@ def test_two_prunes_cannot_use_each_others_trap(fat):
 def test_a_refresh_never_hides_the_image(fat, count):
     built = fat.built()
     places = range(number_of_calls(fat, built.key, "build", "--refresh"))
+    print(len(places), "places")
     for place in random.Random(1).sample(places, count) if count else places:
-        refresh = fat.paused(built.key, "build", "--refresh", "--cache-timeout=1m", faults={"nth": place, **READS})
+        refresh = fat.paused(
+            f"^(?!write logs).*{built.key}", "build", "--refresh", "--cache-timeout=1m", faults={"nth": place, **READS}
+        )
         assert fat("lookup").status == "hit" and fat("prune", "--max-size", "0").code == 0
         assert read(built.image, "note") == "one" and refresh.resume().status == "built", place
 

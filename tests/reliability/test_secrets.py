@@ -46,3 +46,9 @@ def test_no_secret_is_printed_stored_or_passed_as_an_argument(fat, web, runtime,
     assert not [line for call in fat.calls for line in (call.stdout + call.stderr).splitlines() if "MARKER-" in line]
     assert "execve" in (fat.room / "arguments").read_text()
     assert fat.spawn("grep", "-rs", "MARKER-", "cache", "arguments").wait().stdout == ""
+
+
+def test_a_remembered_failure_masks_a_url_in_the_recipe(fat):
+    fat.recipe('[install]\nsetup = ["false https://me:MARKER-1@files.invalid/a?token=MARKER-2"]')
+    assert "files.invalid" in fat.fallback("recipe").reason
+    assert list(fat.cache.glob("logs/*.failed")) and fat.spawn("grep", "-r", "MARKER-", "cache").wait().code == 1

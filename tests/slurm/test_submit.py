@@ -103,8 +103,16 @@ def test_a_requeue_is_followed(fat, cluster, gate):
 
 
 def test_the_timeout_falls_back_and_leaves_the_job(fat, cluster):
-    answer = fat("submit", "--sbatch-arg=--hold", "--timeout", "1s")
+    answer = fat("submit", "--sbatch-arg", "--hold", "--timeout", "1s")
     assert answer.cause == "timeout" and builders(fat, cluster, "%T") == ["PENDING"]
+    assert fat("explain").state == "queued"
+
+
+def test_a_caller_looks_once_more_before_it_falls_back(fat, cluster):
+    call = fat.start("submit", "--sbatch-arg=--hold").wait_for("is PENDING")
+    fat.built()
+    cluster.run("scancel", *builders(fat, cluster))
+    assert call.wait().status == "hit"
 
 
 @pytest.mark.parametrize(
