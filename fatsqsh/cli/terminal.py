@@ -43,7 +43,9 @@ class Terminal(report.Listener):
             return self._display
 
     def note(self, text: str) -> None:
-        self.display.console.print(f"  {redact(text)}", style="dim")
+        from rich.padding import Padding
+
+        self.display.console.print(Padding(redact(text), (0, 0, 0, 2), expand=False), style="dim", soft_wrap=False)
 
     def relay(self, line: str) -> None:
         self.display.console.print(redact(line))
