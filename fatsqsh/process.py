@@ -20,10 +20,11 @@ from fatsqsh.redact import redact
 Command = Sequence[str | Path]
 
 # We hold the other end of the guard's standard input. If we die, even of SIGKILL, it kills its process group.
+# It outlasts the program, which may have left children behind.
 _GUARD = """exec 9<&0 </dev/null
 { read -r _ <&9; kill -s KILL 0; } >/dev/null 2>&1 &
 "$@" 9<&-
-status=$?; kill $!; wait $! 2>/dev/null; exit $status"""
+exit"""
 
 _PACKAGES = {"mksquashfs": "squashfs-tools", "unsquashfs": "squashfs-tools", "bwrap": "bubblewrap"}
 _FULL = ("No space left on device", "Disk quota exceeded")

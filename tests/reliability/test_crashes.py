@@ -4,6 +4,7 @@ import random
 import re
 import shutil
 import signal
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tests.support.artifacts import project, read
 from tests.support.driver import QUICK, wait_until
 
 FAULTS = ["kill", "ENOSPC", "EDQUOT", "EIO", "ESTALE"]
-WRITES = r"write[ l]|copy|sync|\)link|rename"
+WRITES = r"\)(p?write|copy|f\w*sync|link|rename)|^\^write"
 SAMPLES = [2, pytest.param(None, marks=pytest.mark.stress, id="all")]
 
 
@@ -125,6 +126,15 @@ def test_a_signal_ends_the_children_and_the_daemons(fat, sandbox, runtime, numbe
         assert list(fat.work.iterdir())
         fat("prune")
     assert not list(fat.work.iterdir()) and not [name for name in fat.files() if "tmp/" in name or "claim" in name]
+
+
+def test_what_a_finished_program_left_running_ends_with_a_killed_caller(fat, sandbox):
+    caller = """from fatsqsh.process import *
+with spawn(["sh", "-c", "sleep 999 &"]) as child:
+    child.process.wait()
+    os.kill(os.getpid(), signal.SIGKILL)"""
+    assert fat.spawn(sys.executable, "-c", caller).wait().code == -signal.SIGKILL
+    sandbox.wait_until_empty()
 
 
 def test_the_purge_of_any_one_file_or_empty_directory(fat, room):
