@@ -154,6 +154,7 @@ def test_the_scrontab_entry_as_a_job(fat, cluster, installed):
     fat.age(8)
     text = (REPOSITORY / "scripts/cron/scrontab").read_text().replace("/opt/fatsqsh/bin", str(installed))
     text = text.replace("/scratch/fat", str(fat.cache)).replace("#SCRON", "#SBATCH").replace("17 * * * * ", "")
+    text = text.replace("free 10", "free 0")  # this disk may be fuller
     assert fat.spawn("sbatch", "--wait", "--export=NONE", fat.write("job", f"#!/bin/sh\n{text}")).wait().code == 0
     assert (fat.room / "fatsqsh-prune.log").read_text() == "" and fat.files() == []
 

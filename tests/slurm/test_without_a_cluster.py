@@ -85,7 +85,7 @@ def test_prune_as_cron_and_systemd_run_it(fat, file, start):
     fat.built()
     fat.age(8)
     text = (REPOSITORY / "scripts/cron" / file).read_text().replace("/scratch/fat", str(fat.cache))
-    text = text.replace("/opt/fatsqsh/bin", fat.program[0].removesuffix("/fatsqsh"))
+    text = text.replace("/opt/fatsqsh/bin", fat.program[0].removesuffix("/fatsqsh")).replace("free 10", "free 0")
     command = text.partition(start)[2].splitlines()[0].replace("%%", "%").replace("\\%", "%")
     bare = ["env", "-i", *re.findall(r"^[A-Z_]+=.*", text, re.MULTILINE), "/bin/sh", "-c", command]
     calls = [fat.spawn(*bare) for _ in range(2)]
