@@ -32,13 +32,14 @@ PACKINGS = [
     "-comp lzo -noI -noF -noX -b 8K",
     "-comp zstd -always-use-fragments -b 32K -nopad",
 ]
+ROOTS_MODES = [] if os.geteuid() else [0o2750, 0o4711]  # unsquashfs restores these only for root
 OPAQUE = "user.overlay.opaque"
 
 # Few names, so that the two trees collide often.
 names = st.sampled_from([b"a", b"b", b"c", b"\xff\xfe", "é x\n".encode(), b"L" * 255])
 attributes = st.fixed_dictionaries(
     {
-        "mode": st.sampled_from([0o700, 0o755, 0o1777, 0o2750, 0o4711]),
+        "mode": st.sampled_from([0o700, 0o755, 0o1777, *ROOTS_MODES]),
         "owner": st.sampled_from([(0, 0), (1000, 100), (70000, 2**31)]),
         "mtime": st.integers(0, 2**31 - 1),
         "xattrs": st.dictionaries(st.sampled_from(["user.a", "user.b"]), st.sampled_from([b"1", b"\0v", b"v" * 900])),

@@ -1,7 +1,7 @@
 """Print the fat image, building it if nobody has. Falls back to the base.
 
 Example:
-  eval "$(fatsqsh build --base nvcr.io/nvidia/pytorch:25.06-py3 \\
+  eval "$(fatsqsh build --base registry.example.com/pytorch:25.06 \\
       --tarball "$URL" --cache-dir /scratch/fat)"
 """
 
