@@ -60,7 +60,8 @@ def test_signals_reach_the_command(fat, cluster):
 
 
 def test_an_install_that_fails_on_one_node_ends_the_step_on_all(fat, cluster):
-    fat.recipe('[install]\nfinish = ["case $(cat /proc/$PPID/environ) in *NODENAME=n2*) false; esac"]')
+    # The recipe is in that environment too, and the brackets keep the pattern from matching itself.
+    fat.recipe('[install]\nfinish = ["case $(cat /proc/$PPID/environ) in *NODENAME=n[2]*) false; esac"]')
     done = in_a_job(fat, "-N2", "-n4", "--cache-dir=/proc/none", "--", "sleep", "3000")
     assert done.code != 0 and done.stderr.count("failed with status") == 1
 
