@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fatsqsh.squashfs import records
-from fatsqsh.squashfs.codecs import Codec, codec_for
+from fatsqsh.squashfs.codecs import decompress
 from fatsqsh.squashfs.superblock import NO_TABLE, ImageError, read_superblock
 from fatsqsh.squashfs.tree import XATTR_PREFIXES, Xattrs
 
@@ -44,9 +44,8 @@ class Image:
         descriptor, self.descriptor = self.descriptor, -1
         os.close(descriptor)
 
-    @cached_property
-    def codec(self) -> Codec:
-        return codec_for(self.superblock.compressor)
+    def _expand(self, data: bytes, limit: int) -> bytes:
+        return decompress(self.superblock.compressor, data, limit)
 
     def read(self, offset: int, length: int) -> bytes:
         if not 0 <= length <= LARGEST_TABLE or offset + length > self.superblock.bytes_used:
@@ -57,7 +56,7 @@ class Image:
         if not length:
             return bytes(self.superblock.block_size)
         stored = self.read(start, length & (records.PLAIN_BLOCK - 1))
-        return stored if length & records.PLAIN_BLOCK else self.codec.decompress(stored, self.superblock.block_size)
+        return stored if length & records.PLAIN_BLOCK else self._expand(stored, self.superblock.block_size)
 
     def table(self, start: int, end: int) -> Table:
         stored, position = self.read(start, end - start), 0
@@ -68,7 +67,7 @@ class Image:
             if not block or len(data) > LARGEST_TABLE:
                 raise ImageError("a table is damaged or too large")
             blocks[position] = len(data)
-            data += block if header & records.PLAIN_METADATA else self.codec.decompress(block, records.METADATA_BLOCK)
+            data += block if header & records.PLAIN_METADATA else self._expand(block, records.METADATA_BLOCK)
             position += 2 + len(block)
         return Table(bytes(data), blocks)
 
