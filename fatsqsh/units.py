@@ -1,6 +1,7 @@
 """Durations and sizes, as people write and read them."""
 
 import re
+import time
 
 from fatsqsh.errors import UsageError
 
@@ -48,3 +49,8 @@ def show_size(size: float) -> str:
         return f"{size:.0f} B"
     power = min(5, (int(size).bit_length() - 1) // 10)
     return f"{size / 1024**power:.1f} {'KMGTP'[power - 1]}iB"
+
+
+def show_time(seconds: float) -> str | None:
+    """In UTC. None for 0, which stands for a time that is not known."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds)) if seconds else None

@@ -27,7 +27,7 @@ from fatsqsh.request import Request
 from fatsqsh.runtime.protocol import choose_runtime
 from fatsqsh.runtime.workdir import work_directory
 from fatsqsh.squashfs.superblock import ImageError
-from fatsqsh.units import MIB, show_duration, show_size
+from fatsqsh.units import MIB, show_duration, show_size, show_time
 
 _CLEAN_UP_SECONDS = 15
 # What a job on the base image would spend, and so what each hit saves.
@@ -119,7 +119,7 @@ class _Build:
             "key": self.request.key,
             "id": entry.id,
             "fatsqsh": __version__,
-            "built": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            "built": show_time(time.time()),
             "host": os.uname().nodename,
             "job": os.environ.get("SLURM_JOB_ID"),
             "runtime": shop.runtime.name,

@@ -11,7 +11,7 @@ from fatsqsh.cli import tables
 from fatsqsh.cli.asking import REQUEST, cache_from, request_from
 from fatsqsh.cli.options import output_format
 from fatsqsh.explain import findings, nearest
-from fatsqsh.units import show_duration
+from fatsqsh.units import show_duration, show_time
 
 OPTIONS = (*REQUEST, output_format("table", "json"))
 
@@ -23,12 +23,12 @@ def run(arguments: Namespace) -> int:
     other = None if state in ("hit", "stale") else nearest(request, cache)
     if arguments.format == "json":
         near = other and {"key": other.key, "differences": [one._asdict() for one in other.differences]}
-        listed = [{"state": one.state, "text": one.text, "time": tables.timestamp(one.time)} for one in found]
+        listed = [{"state": one.state, "text": one.text, "time": show_time(one.time)} for one in found]
         tables.print_json({"key": request.key, "state": state, "findings": listed, "nearest": near})
         return 0
     print(f"The key is {request.key}.")
     for finding in found:
-        when = f" ({tables.timestamp(finding.time)}, {show_duration(cache.now() - finding.time)} ago)"
+        when = f" ({show_time(finding.time)}, {show_duration(cache.now() - finding.time)} ago)"
         print(f"- {finding.text}{when if finding.time else ''}")
     if not found:
         print("- there is no such image, and no record of one")

@@ -17,7 +17,7 @@ from fatsqsh.cli import tables
 from fatsqsh.cli.asking import cache_from
 from fatsqsh.compare import flatten, show
 from fatsqsh.slurm.control import active_jobs
-from fatsqsh.units import show_duration, show_size
+from fatsqsh.units import show_duration, show_size, show_time
 
 OPTIONS = tables.OPTIONS
 
@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> int:
     if arguments.format == "json":
         builds = [
             {"key": name, **{field: holder.get(field) or None for field in ("host", "pid", "job")}}
-            | {"since": tables.timestamp(holder.get("since", 0))}
+            | {"since": show_time(holder.get("since", 0))}
             for name, holder in inventory.builds.items()
         ]
         tables.print_json({"images": images, "builds": builds})
@@ -57,8 +57,8 @@ def _image(cache: Cache, item: Item, now: float) -> dict[str, Any]:
         "base": inputs.get("base"),
         "tarball": inputs.get("tarball"),
         "size": item.size,
-        "built": tables.timestamp(item.image_time or 0),
-        "last_use": tables.timestamp(item.last_use),
+        "built": show_time(item.image_time or 0),
+        "last_use": show_time(item.last_use),
         "pinned": item.pinned,
         "leases": [{"cluster": lease.cluster, "job": lease.job} for lease in leases],
     }

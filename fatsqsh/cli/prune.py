@@ -18,7 +18,7 @@ from fatsqsh.cli import tables
 from fatsqsh.cli.asking import WORK_DIR, cache_from
 from fatsqsh.cli.console import say
 from fatsqsh.cli.options import Option
-from fatsqsh.units import DAY, parse_duration, parse_size, show_duration, show_size
+from fatsqsh.units import DAY, parse_duration, parse_size, show_duration, show_size, show_time
 
 
 def _free_space(text: str) -> Callable[[int], int]:
@@ -87,5 +87,5 @@ def _as_row(decision: Decision, verb: str, now: float) -> tuple[str, ...]:
 
 def _as_json(decision: Decision) -> dict[str, Any]:
     item = decision.item
-    last_use = tables.timestamp(item.last_use)
+    last_use = show_time(item.last_use)
     return {"kind": item.kind, "name": item.name, "size": item.size, "last_use": last_use, "reason": decision.reason}
