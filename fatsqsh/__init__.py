@@ -1,3 +1,5 @@
 """A cache of ready-to-run Enroot images for Slurm clusters."""
 
-__version__ = "0.1.0"
+from fatsqsh.support.version import __version__
+
+__all__ = ["__version__"]

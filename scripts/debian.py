@@ -29,7 +29,11 @@ def debian_base() -> Path:
         unfinished.touch()
         with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
             sudo = ["sudo"] if os.geteuid() else []
-            subprocess.run([*sudo, "sh", "-ec", _MAKE, "sh", f"{directory}/root", unfinished], check=True, umask=0o022)
+            subprocess.run(
+                [*sudo, "sh", "-ec", _MAKE, "sh", f"{directory}/root", unfinished],
+                check=True,
+                umask=0o022,
+            )
         unfinished.rename(image)
     return image
 

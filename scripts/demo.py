@@ -59,7 +59,11 @@ def main() -> None:
             for path in (directory / "cache").rglob("*"):
                 os.utime(path, (eight_days_ago, eight_days_ago))
             later = f"fatsqsh lookup {two} >/dev/null; fatsqsh prune"
-            show("With the files dated back eight days, only the second commit is asked for", later, env)
+            show(
+                "With the files dated back eight days, only the second commit is asked for",
+                later,
+                env,
+            )
 
 
 if __name__ == "__main__":

@@ -46,7 +46,9 @@ class Handler(BaseHTTPRequestHandler):
         files = [*self.server.directory.glob("*.whl"), *self.server.directory.glob("*-*.tar.gz")]
         names = [path.name for path in files if project_name(path.name.split("-")[0]) == project]
         links = "".join(f'<a href="/{quote(name)}">{name}</a>' for name in names)
-        self.send(200 if names else 404, f"<!DOCTYPE html><html><body>{links}</body></html>".encode())
+        self.send(
+            200 if names else 404, f"<!DOCTYPE html><html><body>{links}</body></html>".encode()
+        )
 
     def send_file(self, path: Path, stop_after: int | None = None) -> None:
         status = path.stat()
@@ -58,7 +60,9 @@ class Handler(BaseHTTPRequestHandler):
             span = span[int(asked[1]) : int(asked[2]) + 1 if asked[2] else None]
             validators["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{status.st_size}"
         self.send_head(
-            206 if "Content-Range" in validators else 200, len(span), validators | {"Accept-Ranges": "bytes"}
+            206 if "Content-Range" in validators else 200,
+            len(span),
+            validators | {"Accept-Ranges": "bytes"},
         )
         if self.command == "GET" and span:
             with open(path, "rb") as file:
@@ -81,7 +85,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve(directory: Path, handler: type[Handler] = Handler, host: str = "127.0.0.1") -> Iterator[Server]:
+def serve(
+    directory: Path, handler: type[Handler] = Handler, host: str = "127.0.0.1"
+) -> Iterator[Server]:
     with Server((host, 0), handler) as server:
         server.directory = directory
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

@@ -11,12 +11,23 @@ from scripts.debian import PYTHON
 
 def download(directory: Path, requirements: Iterable[str], dependencies: bool = True) -> list[Path]:
     """Wheels for the base's Python, from the index that pip is set up to use."""
-    options = ["--quiet", "--only-binary=:all:", "--python-version", PYTHON, *([] if dependencies else ["--no-deps"])]
-    subprocess.run([sys.executable, "-m", "pip", "download", *options, "-d", directory, *requirements], check=True)
+    options = [
+        "--quiet",
+        "--only-binary=:all:",
+        "--python-version",
+        PYTHON,
+        *([] if dependencies else ["--no-deps"]),
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", *options, "-d", directory, *requirements],
+        check=True,
+    )
     return sorted(directory.glob("*.whl"))
 
 
 def pack_commit(project: Path, commit: str, tarball: Path) -> None:
     (project / "src/COMMIT").write_text(commit + "\n")
     gzip = "pigz -1" if shutil.which("pigz") else "gzip -1"
-    subprocess.run(["tar", "-I", gzip, "-cf", tarball, "-C", project.parent, project.name], check=True)
+    subprocess.run(
+        ["tar", "-I", gzip, "-cf", tarball, "-C", project.parent, project.name], check=True
+    )

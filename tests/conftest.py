@@ -16,7 +16,9 @@ from tests.support.driver import BIN, REPOSITORY, Fat
 from tests.support.sandbox import Sandbox
 from tests.support.web import web_server
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
 settings.load_profile("seeded")
 os.umask(0o022)
 
@@ -33,25 +35,25 @@ def open_directory():
 
 
 @pytest.fixture
-def room():
+def tmp_dir():
     with open_directory() as path:
         yield path
 
 
 @pytest.fixture(scope="session")
-def hall():
+def session_dir():
     with open_directory() as path:
         yield path
 
 
 @pytest.fixture(scope="session")
-def base(hall):
-    return Path(shutil.copy(artifacts.slim_base(), hall / "base.sqsh"))
+def base(session_dir):
+    return Path(shutil.copy(artifacts.slim_base(), session_dir / "base.sqsh"))
 
 
 @pytest.fixture
-def fat(room, base):
-    driver = Fat(room, base)
+def fat(tmp_dir, base):
+    driver = Fat(tmp_dir, base)
     yield driver
     driver.close()
 
@@ -66,7 +68,7 @@ def runtime(request, fat):
 
 @pytest.fixture
 def web(fat):
-    with web_server(fat.room / "site") as server:
+    with web_server(fat.tmp_dir / "site") as server:
         fat.env |= {"PIP_NO_INDEX": None, "PIP_INDEX_URL": f"{server.url}/simple/"}
         yield server
 
@@ -81,22 +83,39 @@ def app(fat, web):
 @pytest.fixture
 def sandbox(fat):
     with Sandbox() as box:
-        fat.prefix = [*box.enter, f"--wdns={fat.room}"]
+        fat.prefix = [*box.enter, f"--wdns={fat.tmp_dir}"]
         yield box
         fat.close()  # a suspended nsenter would keep the namespace from ending
 
 
 @pytest.fixture(scope="session")
-def installed(hall, tmp_path_factory):
+def installed(session_dir, tmp_path_factory):
     """The directory with a fatsqsh that was installed from its wheel, outside the checkout, for any user to run."""
     uv = [BIN / "uv", "--quiet", "--native-tls"]
     with FileLock(tmp_path_factory.getbasetemp().parent / "installing"):
-        build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--wheel-dir", hall / "wheels", REPOSITORY]
+        build = [
+            sys.executable,
+            "-m",
+            "pip",
+            "wheel",
+            "--quiet",
+            "--wheel-dir",
+            session_dir / "wheels",
+            REPOSITORY,
+        ]
         subprocess.run(build, check=True)
-    subprocess.run([*uv, "venv", "--python", "/usr/bin/python3", hall / "venv"], check=True)
-    install = ["pip", "install", "--no-cache", "--compile-bytecode", "--no-index", "--python", hall / "venv"]
-    subprocess.run([*uv, *install, *(hall / "wheels").iterdir()], check=True)
-    return hall / "venv/bin"
+    subprocess.run([*uv, "venv", "--python", "/usr/bin/python3", session_dir / "venv"], check=True)
+    install = [
+        "pip",
+        "install",
+        "--no-cache",
+        "--compile-bytecode",
+        "--no-index",
+        "--python",
+        session_dir / "venv",
+    ]
+    subprocess.run([*uv, *install, *(session_dir / "wheels").iterdir()], check=True)
+    return session_dir / "venv/bin"
 
 
 @pytest.fixture
@@ -104,7 +123,7 @@ def users(fat, request):
     """The accounts `first` and `second`, for `prefix=as_user(…)`, and a cache of their group."""
     if os.geteuid():
         pytest.skip("only root can act as other users")
-    accounts.add_accounts(request.getfixturevalue("sandbox"), fat.room / "accounts")
+    accounts.add_accounts(request.getfixturevalue("sandbox"), fat.tmp_dir / "accounts")
     fat.program = [str(request.getfixturevalue("installed") / "fatsqsh")]
     accounts.give_to_group(fat.cache)
     accounts.give_to_group(fat.work, 0o1777)

@@ -17,8 +17,18 @@ def test_the_three_formats(fat):
     answer = fat.built()
     assert re.fullmatch("[0-9a-f]{16}", answer.key) and fat("key").stdout == answer.key + "\n"
     image = f"{fat.cache}/fat-{answer.key}.sqsh"
-    assert answer.json == {"status": "built", "key": answer.key, "image": image, "skip_install": True}
-    lines = [f"FATSQSH_IMAGE={image}", "SKIP_INSTALL=1", f"FATSQSH_KEY={answer.key}", "FATSQSH_STATUS=hit"]
+    assert answer.json == {
+        "status": "built",
+        "key": answer.key,
+        "image": image,
+        "skip_install": True,
+    }
+    lines = [
+        f"FATSQSH_IMAGE={image}",
+        "SKIP_INSTALL=1",
+        f"FATSQSH_KEY={answer.key}",
+        "FATSQSH_STATUS=hit",
+    ]
     assert fat("lookup", "--format", "env").stdout.splitlines() == lines
     assert fat.text("build").stdout.splitlines() == [f"export {line}" for line in lines]
 
@@ -26,15 +36,21 @@ def test_the_three_formats(fat):
 @pytest.mark.parametrize("shell", ["bash", "sh"])
 def test_a_relative_cache_with_awkward_characters(fat, shell):
     name = "a b'c\"$HOME`id`;%s,:\\é"
-    done = fat.shell(f'set -eu; eval "$(fatsqsh build --strict)"; {REPORT}', shell, FATSQSH_CACHE_DIR=name)
-    assert done.stdout == f"1|{next((fat.room / name).glob('*.sqsh'))}|built\n"
+    done = fat.shell(
+        f'set -eu; eval "$(fatsqsh build --strict)"; {REPORT}', shell, FATSQSH_CACHE_DIR=name
+    )
+    assert done.stdout == f"1|{next((fat.tmp_dir / name).glob('*.sqsh'))}|built\n"
 
 
 def test_a_miss_gives_the_base_and_makes_nothing(fat, base):
-    done = fat.shell(f'set -euo pipefail; eval "$(fatsqsh lookup)"; {REPORT}', SKIP_INSTALL=1, FATSQSH_IMAGE="old")
+    done = fat.shell(
+        f'set -euo pipefail; eval "$(fatsqsh lookup)"; {REPORT}',
+        SKIP_INSTALL=1,
+        FATSQSH_IMAGE="old",
+    )
     assert (done.stdout, done.stderr) == (f"0|{base}|miss\n", "") and not fat.cache.exists()
     assert fat("lookup", "--base", "docker://r.example/a/b:1").image == "r.example#a/b:1"
-    assert fat("lookup", "--base", os.path.relpath(base, fat.room)).image == str(base)
+    assert fat("lookup", "--base", os.path.relpath(base, fat.tmp_dir)).image == str(base)
 
 
 def test_strict_stops_a_script(fat):
@@ -83,14 +99,24 @@ def test_a_mistake_stops_a_script_and_leaves_nothing_inherited(fat, words, named
 def test_a_mistake_in_the_recipe(fat, recipe, named):
     fat.recipe(recipe)
     answer = fat("build")
-    assert (answer.code, answer.image, answer.skip_install) == (2, None, False) and named in answer.stderr
+    assert (answer.code, answer.image, answer.skip_install) == (
+        2,
+        None,
+        False,
+    ) and named in answer.stderr
 
 
 def test_a_flag_beats_a_variable_and_an_empty_one_is_unset(fat):
     plain = fat("key").stdout
     assert fat("key", FATSQSH_ARCH="", FATSQSH_SHA256="").stdout == plain
-    assert fat("key", FATSQSH_ARCH="s390x").stdout == fat("key", "--arch", "s390x", FATSQSH_ARCH="vax").stdout != plain
-    assert fat.built(FATSQSH_CACHE_DIR="", XDG_CACHE_HOME=fat.room / "xdg").image.startswith(f"{fat.room}/xdg/fatsqsh/")
+    assert (
+        fat("key", FATSQSH_ARCH="s390x").stdout
+        == fat("key", "--arch", "s390x", FATSQSH_ARCH="vax").stdout
+        != plain
+    )
+    assert fat.built(FATSQSH_CACHE_DIR="", XDG_CACHE_HOME=fat.tmp_dir / "xdg").image.startswith(
+        f"{fat.tmp_dir}/xdg/fatsqsh/"
+    )
 
 
 def test_a_foreign_architecture_hits_or_falls_back(fat):
@@ -104,12 +130,24 @@ def test_lookup_imports_nothing_heavy_and_makes_few_calls_on_the_cache(fat, web)
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", {"App/note": "one"})
     fat.built()
     web.requests.clear()
-    imports = fat.spawn(sys.executable, "-X", "importtime", "-m", "fatsqsh", "lookup", "--strict").wait()
-    assert imports.code == 0 and "fatsqsh.lookup" in imports.stderr and not web.requests
+    imports = fat.spawn(
+        sys.executable, "-X", "importtime", "-m", "fatsqsh", "lookup", "--strict"
+    ).wait()
+    assert imports.code == 0 and "fatsqsh.resolve.lookup" in imports.stderr and not web.requests
     assert not re.search(r"\| +(requests|filelock|rich|lz4|lzallright|backports)", imports.stderr)
-    assert fat("lookup", prefix=["strace", "-f", "-e", "%file", "-o", "trace"], SLURM_JOB_ID=1).status == "hit"
-    assert fat("lookup", prefix=["strace", "-f", "-e", "%file", "-o", "trace"], SLURM_JOB_ID=2).status == "hit"
-    assert 0 < sum(str(fat.cache) in line for line in (fat.room / "trace").read_text().splitlines()) <= 10
+    assert (
+        fat("lookup", prefix=["strace", "-f", "-e", "%file", "-o", "trace"], SLURM_JOB_ID=1).status
+        == "hit"
+    )
+    assert (
+        fat("lookup", prefix=["strace", "-f", "-e", "%file", "-o", "trace"], SLURM_JOB_ID=2).status
+        == "hit"
+    )
+    assert (
+        0
+        < sum(str(fat.cache) in line for line in (fat.tmp_dir / "trace").read_text().splitlines())
+        <= 10
+    )
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -122,13 +160,25 @@ def test_version_and_completion(fat):
     assert re.fullmatch(r"fatsqsh \d+\.\d+\.\d+\n", fat.text("--version").stdout)
     complete = """eval "$(fatsqsh completion bash)"; COMP_WORDS=(%s); COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
         $(complete -p fatsqsh | sed 's/.*-F \\([^ ]*\\).*/\\1/'); echo "${COMPREPLY[@]}" """
-    for words, expected in [("ver", "verify"), ("prune --ol", "--older-than"), ("build --runtime en", "enroot")]:
+    for words, expected in [
+        ("ver", "verify"),
+        ("prune --ol", "--older-than"),
+        ("build --runtime en", "enroot"),
+    ]:
         assert fat.shell(complete % f"fatsqsh {words}").stdout.split() == [expected]
 
 
 def test_a_terminal_gets_bars_and_a_line_for_each_step(fat, web):
-    fat.env |= {"FATSQSH_TARBALL": web.put("app.tar.gz", {"App/note": "one"}), "TERM": "xterm", "LANG": "C.UTF-8"}
+    fat.env |= {
+        "FATSQSH_TARBALL": web.put("app.tar.gz", {"App/note": "one"}),
+        "TERM": "xterm",
+        "LANG": "C.UTF-8",
+    }
     on_terminal = ["script", "-qec", "stty cols 80; fatsqsh build >/dev/null", "/dev/null"]
     screen = fat.spawn(*on_terminal).wait().stdout
-    assert "━" in screen and re.search(r"✓\S* download", screen) and re.search(r"✓\S* copy base", screen)
+    assert (
+        "━" in screen
+        and re.search(r"✓\S* download", screen)
+        and re.search(r"✓\S* copy base", screen)
+    )
     assert fat.spawn(*on_terminal).wait().stdout == ""

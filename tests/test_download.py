@@ -50,7 +50,9 @@ def test_a_file_that_changes_between_tries_is_not_spliced(fat, web, url):
 
 
 def test_a_download_that_is_always_cut_short(fat, web, url):
-    web.tricks["app.tar.gz"] = lambda handler: handler.send_file(web.directory / "app.tar.gz", stop_after=10)
+    web.tricks["app.tar.gz"] = lambda handler: handler.send_file(
+        web.directory / "app.tar.gz", stop_after=10
+    )
     assert "5 tries" in fat.fallback("download").reason
 
 
@@ -71,7 +73,9 @@ def test_a_changed_url_is_built_again_even_with_the_manifest_purged(fat, web, ur
         before = reader.read()
         assert fat.built().image == first.image and read(first.image, "note") == "two"
         assert os.pread(reader.fileno(), len(before) + 1, 0) == before
-        assert os.fstat(reader.fileno()).st_nlink == 1  # a node that has it mounted over NFS needs a link
+        assert (
+            os.fstat(reader.fileno()).st_nlink == 1
+        )  # a node that has it mounted over NFS needs a link
 
 
 def test_a_failed_rebuild_falls_back_and_keeps_the_old_image(fat, web, url):
@@ -92,21 +96,36 @@ def test_without_an_answer_or_a_validator_the_entry_is_served(fat, web, url):
 
 def test_netrc_is_used_and_does_not_follow_a_redirect(fat, web, url):
     fat.write(".netrc", "machine 127.0.0.1 login me password open-sesame\n").chmod(0o600)
-    with web_server(fat.room / "other", "127.0.0.2") as other:
-        web.tricks["app.tar.gz"] = lambda handler: handler.send(302, b"", {"Location": other.put("x", LARGE)})
-        for address, login in ((url, b"me:open-sesame"), (url.replace("//", "//you:p%40ss@"), b"you:p@ss")):
+    with web_server(fat.tmp_dir / "other", "127.0.0.2") as other:
+        web.tricks["app.tar.gz"] = lambda handler: handler.send(
+            302, b"", {"Location": other.put("x", LARGE)}
+        )
+        for address, login in (
+            (url, b"me:open-sesame"),
+            (url.replace("//", "//you:p%40ss@"), b"you:p@ss"),
+        ):
             fat.built("--refresh", "--tarball", address)
-            assert fat("run", "--tarball", address, "--cache-dir", "/proc/none", "--", "cat", "/note").stdout == "one"
+            assert (
+                fat(
+                    "run", "--tarball", address, "--cache-dir", "/proc/none", "--", "cat", "/note"
+                ).stdout
+                == "one"
+            )
             sent = [headers["Authorization"] for _, headers in web.requests[-2:]]
             assert sent == [f"Basic {base64.b64encode(login).decode()}"] * 2
-        assert len(other.requests) == 4 and not any("Authorization" in headers for _, headers in other.requests)
+        assert len(other.requests) == 4 and not any(
+            "Authorization" in headers for _, headers in other.requests
+        )
 
 
-def test_a_proxy_and_a_private_ca_reach_the_download_and_pip(fat, web, app, room, runtime):
+def test_a_proxy_and_a_private_ca_reach_the_download_and_pip(fat, web, app, tmp_dir, runtime):
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=private -addext subjectAltName=DNS:index.invalid"
-    subprocess.run(["openssl", *request.split(), "-keyout", room / "key", "-out", room / "my ca.pem"], check=True)
+    subprocess.run(
+        ["openssl", *request.split(), "-keyout", tmp_dir / "key", "-out", tmp_dir / "my ca.pem"],
+        check=True,
+    )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(room / "my ca.pem", room / "key")
+    context.load_cert_chain(tmp_dir / "my ca.pem", tmp_dir / "key")
 
     class Proxy(Handler):
         """It answers inside the tunnel itself, so the host need not exist."""
@@ -126,8 +145,15 @@ def test_a_proxy_and_a_private_ca_reach_the_download_and_pip(fat, web, app, room
         fat.env |= {"https_proxy": proxy.url, "PIP_INDEX_URL": "https://index.invalid/simple/"}
         fat.env["FATSQSH_TARBALL"] = "https://index.invalid/app.tar.gz"
         assert "SSL_CERT_FILE" in fat.fallback("download").reason
-        answer = fat.built(SSL_CERT_FILE=room / "my ca.pem", PIP_CERT=room / "my ca.pem")
+        answer = fat.built(SSL_CERT_FILE=tmp_dir / "my ca.pem", PIP_CERT=tmp_dir / "my ca.pem")
     assert "left" in fat.manifest(answer)["packages"]
     fat.spawn("unsquashfs", "-d", "root", answer.image).wait()
-    traces = ["-e", proxy.url, "-e", (room / "my ca.pem").read_text().split()[4], "-e", "index.invalid"]
+    traces = [
+        "-e",
+        proxy.url,
+        "-e",
+        (tmp_dir / "my ca.pem").read_text().split()[4],
+        "-e",
+        "index.invalid",
+    ]
     assert fat.spawn("grep", "-rlF", "-D", "skip", *traces, "root").wait().code == 1

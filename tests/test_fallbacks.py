@@ -10,16 +10,24 @@ from tests.support.artifacts import project
 
 
 def assert_nothing_published(fat):
-    assert not [name for name in fat.files() if name.startswith(("fat-", "tmp/", "held/")) or "claim" in name]
+    assert not [
+        name
+        for name in fat.files()
+        if name.startswith(("fat-", "tmp/", "held/")) or "claim" in name
+    ]
     assert not list(fat.work.glob("*"))
 
 
 @pytest.mark.parametrize(
     "damage, named",
-    [(None, "No such file"), (lambda data: data[:-9000], "cut short"), (lambda data: b"text", "not a squashfs")],
+    [
+        (None, "No such file"),
+        (lambda data: data[:-9000], "cut short"),
+        (lambda data: b"text", "not a squashfs"),
+    ],
 )
 def test_a_missing_or_damaged_base(fat, base, damage, named):
-    path = fat.write("bad.sqsh", damage(base.read_bytes())) if damage else fat.room / "none.sqsh"
+    path = fat.write("bad.sqsh", damage(base.read_bytes())) if damage else fat.tmp_dir / "none.sqsh"
     answer = fat.fallback("base", "--base", path)
     assert named in answer.reason and answer.image == str(path)
     assert_nothing_published(fat)
@@ -27,20 +35,26 @@ def test_a_missing_or_damaged_base(fat, base, damage, named):
 
 def test_a_base_with_damaged_tables(fat, base):
     data = base.read_bytes()
-    fat.fallback("base", "--base", fat.write("bad.sqsh", data[:-40_000] + b"\xaa" * 30_000 + data[-10_000:]))
+    fat.fallback(
+        "base", "--base", fat.write("bad.sqsh", data[:-40_000] + b"\xaa" * 30_000 + data[-10_000:])
+    )
     assert_nothing_published(fat)
 
 
-def test_a_base_without_python(fat, base, room):
-    answer = fat.fallback("base", "--base", artifacts.changed_base(base, room / "b.sqsh", "rm usr/bin/python3"))
+def test_a_base_without_python(fat, base, tmp_dir):
+    answer = fat.fallback(
+        "base", "--base", artifacts.changed_base(base, tmp_dir / "b.sqsh", "rm usr/bin/python3")
+    )
     assert "no python3" in answer.reason
 
 
-def test_a_base_for_another_architecture(fat, base, room):
+def test_a_base_for_another_architecture(fat, base, tmp_dir):
     as_s390x = r"printf '\026\0' | dd of=usr/bin/dash bs=1 seek=18 conv=notrunc 2>/dev/null"
     assert (
         "s390x"
-        in fat.fallback("architecture", "--base", artifacts.changed_base(base, room / "b.sqsh", as_s390x)).reason
+        in fat.fallback(
+            "architecture", "--base", artifacts.changed_base(base, tmp_dir / "b.sqsh", as_s390x)
+        ).reason
     )
 
 
@@ -52,7 +66,11 @@ def test_a_base_for_another_architecture(fat, base, room):
         (b"", "tarball", "empty"),
         (artifacts.tarball({"a": os.urandom(90_000)})[:50_000], "tarball", "cut short"),
         ({"README": "x"}, "recipe", "no requirements.txt"),
-        ({"a/requirements.txt": "", "b/requirements.txt": ""}, "recipe", "a/requirements.txt and b/requirements.txt"),
+        (
+            {"a/requirements.txt": "", "b/requirements.txt": ""},
+            "recipe",
+            "a/requirements.txt and b/requirements.txt",
+        ),
         ({"app-1-py3-none-any.whl": "text"}, "tarball", "cannot be read"),
     ],
     ids=["404", "login page", "empty", "cut short", "nothing to install", "two files", "bad wheel"],
@@ -70,8 +88,13 @@ def test_a_glob_that_matches_nothing(fat):
 
 
 def test_a_failing_pip_shows_the_step_its_last_lines_and_the_log(fat, web, app):
-    answer = fat.fallback("recipe", "--tarball", web.put("bad.tar.gz", project(requirements="absent")))
-    assert "step requirements" in answer.reason and "No matching distribution found for absent" in answer.stderr
+    answer = fat.fallback(
+        "recipe", "--tarball", web.put("bad.tar.gz", project(requirements="absent"))
+    )
+    assert (
+        "step requirements" in answer.reason
+        and "No matching distribution found for absent" in answer.stderr
+    )
     assert f"full log: {answer.log}" in answer.stderr and "absent" in Path(answer.log).read_text()
     assert_nothing_published(fat)
 
@@ -114,7 +137,11 @@ def test_a_read_only_cache_serves_hits(fat, sandbox):
 def test_a_build_that_would_not_fit_falls_back_before_it_starts(fat, sandbox):
     sandbox.mount("tmpfs", fat.cache, "size=4m,mode=755")
     answer = fat.fallback("space")
-    assert "would not fit" in answer.reason and str(fat.cache) in answer.reason and "copy base" not in answer.stderr
+    assert (
+        "would not fit" in answer.reason
+        and str(fat.cache) in answer.reason
+        and "copy base" not in answer.stderr
+    )
 
 
 @pytest.mark.parametrize("method", ["graft", "plain"])

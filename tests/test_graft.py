@@ -42,18 +42,26 @@ attributes = st.fixed_dictionaries(
         "mode": st.sampled_from([0o700, 0o755, 0o1777, *ROOTS_MODES]),
         "owner": st.sampled_from([(0, 0), (1000, 100), (70000, 2**31)]),
         "mtime": st.integers(0, 2**31 - 1),
-        "xattrs": st.dictionaries(st.sampled_from(["user.a", "user.b"]), st.sampled_from([b"1", b"\0v", b"v" * 900])),
+        "xattrs": st.dictionaries(
+            st.sampled_from(["user.a", "user.b"]), st.sampled_from([b"1", b"\0v", b"v" * 900])
+        ),
     }
 )
 sizes = st.sampled_from([0, 1, 4095, 4096, 4097, 40_000, 131_072, 300_001])
 leaves = st.one_of(
     st.tuples(st.sampled_from(["random", "text", "sparse"]), sizes, attributes),
-    st.tuples(st.sampled_from(["symlink", "fifo", "hard link", "whiteout"]), st.integers(1, 300), attributes),
+    st.tuples(
+        st.sampled_from(["symlink", "fifo", "hard link", "whiteout"]),
+        st.integers(1, 300),
+        attributes,
+    ),
 )
 
 
 def directories(entries):
-    return st.tuples(st.sampled_from(["directory"] * 3 + ["opaque"]), st.dictionaries(names, entries), attributes)
+    return st.tuples(
+        st.sampled_from(["directory"] * 3 + ["opaque"]), st.dictionaries(names, entries), attributes
+    )
 
 
 trees = directories(st.recursive(leaves, directories, max_leaves=12) | directories(leaves))
@@ -76,7 +84,9 @@ def grow(path, node, files):
     else:
         with open(path, "wb") as file:
             file.seek(value * 3 if kind == "sparse" else 0)
-            file.write(random.Random(facts["mtime"]).randbytes(value) if kind == "random" else b"x" * value)
+            file.write(
+                random.Random(facts["mtime"]).randbytes(value) if kind == "random" else b"x" * value
+            )
         files.append(path)
     if os.geteuid() == 0:
         os.lchown(path, *facts["owner"])
@@ -90,11 +100,19 @@ def grow(path, node, files):
 def merged(lower, upper):
     """What overlayfs shows."""
     hiding = [
-        name for name, facts in upper.items() if name and (OPAQUE in facts.xattrs or not stat.S_ISDIR(facts.mode))
+        name
+        for name, facts in upper.items()
+        if name and (OPAQUE in facts.xattrs or not stat.S_ISDIR(facts.mode))
     ]
-    tree = {name: facts for name, facts in lower.items() if not name.startswith(tuple(h + b"/" for h in hiding))}
+    tree = {
+        name: facts
+        for name, facts in lower.items()
+        if not name.startswith(tuple(h + b"/" for h in hiding))
+    }
     return {
-        name: facts._replace(xattrs={key: value for key, value in facts.xattrs.items() if key != OPAQUE})
+        name: facts._replace(
+            xattrs={key: value for key, value in facts.xattrs.items() if key != OPAQUE}
+        )
         for name, facts in (tree | upper).items()
         if not stat.S_ISCHR(facts.mode)
     }
@@ -127,9 +145,9 @@ def check_random_trees(packing, examples, by_kernel=False):
     @settings(max_examples=examples)
     @given(st.lists(trees, min_size=2, max_size=3), st.booleans())
     def check(nodes, one_by_one):
-        room = Path(tempfile.mkdtemp())
+        tmp_dir = Path(tempfile.mkdtemp())
         try:
-            lower, *uppers = paths = [room / str(number) for number in range(len(nodes))]
+            lower, *uppers = paths = [tmp_dir / str(number) for number in range(len(nodes))]
             for path, node in zip(paths, nodes, strict=True):
                 grow(os.fsencode(path), node, [])
             expected = snapshot(lower)
@@ -137,12 +155,12 @@ def check_random_trees(packing, examples, by_kernel=False):
                 expected = {name: facts._replace(xattrs={}) for name, facts in expected.items()}
             for upper in uppers:
                 expected = merged(expected, snapshot(upper))
-            image = pack(lower, room / "base.sqsh", *packing.split(), "-mem", "64M")
+            image = pack(lower, tmp_dir / "base.sqsh", *packing.split(), "-mem", "64M")
             for group in [[upper] for upper in uppers] if one_by_one else [uppers]:
                 image = graft(image, group, Path(f"{image}+"))
             assert_reads_as(image, expected, by_kernel)
         finally:
-            remove_tree(room)
+            remove_tree(tmp_dir)
 
     check()
 
@@ -166,14 +184,18 @@ def test_random_trees_as_the_kernel_reads_them(packing):
 
 
 @pytest.fixture
-def pair(room):
+def pair(tmp_dir):
     for name in ("lower", "upper"):
-        (room / name / "d").mkdir(parents=True)
-    return room / "lower", room / "upper"
+        (tmp_dir / name / "d").mkdir(parents=True)
+    return tmp_dir / "lower", tmp_dir / "upper"
 
 
 def graft_pair(lower, upper, packing="-comp lzo -noD"):
-    return graft(pack(lower, lower.with_suffix(".sqsh"), *packing.split()), [upper], lower.parent / "fat.sqsh")
+    return graft(
+        pack(lower, lower.with_suffix(".sqsh"), *packing.split()),
+        [upper],
+        lower.parent / "fat.sqsh",
+    )
 
 
 def test_a_directory_and_a_file_replace_each_other(pair):
@@ -192,51 +214,58 @@ def test_a_directory_and_a_file_replace_each_other(pair):
 def test_a_directory_of_ten_thousand_entries(pair):
     lower, upper = pair
     for number in range(10_000):
-        ((upper if number % 3 else lower) / "d" / f"{number}-{'n' * (number % 60)}").write_text(str(number))
+        ((upper if number % 3 else lower) / "d" / f"{number}-{'n' * (number % 60)}").write_text(
+            str(number)
+        )
     assert_reads_as(graft_pair(lower, upper), merged(snapshot(lower), snapshot(upper)))
 
 
 @pytest.mark.parametrize("side", [0, 1])
-def test_a_sparse_file_over_four_gibibytes(pair, room, side):
+def test_a_sparse_file_over_four_gibibytes(pair, tmp_dir, side):
     size = (4 << 30) + 12345
     with open(pair[side] / "large", "wb") as file:
         file.write(b"head")
         file.seek(size - 4)
         file.write(b"tail")
     image = graft_pair(*pair, "-comp lz4 -b 1M")
-    with mounted(image, room / "mounted") as directory:
-        for path in (directory / "large", unpack(image, room / "unpacked") / "large"):
+    with mounted(image, tmp_dir / "mounted") as directory:
+        for path in (directory / "large", unpack(image, tmp_dir / "unpacked") / "large"):
             with open(path, "rb") as file:
                 assert file.read(8) == b"head\0\0\0\0"
                 file.seek(size - 8)
                 assert file.read() == b"\0\0\0\0tail"
-    assert (room / "unpacked/large").stat().st_blocks < 10_000
+    assert (tmp_dir / "unpacked/large").stat().st_blocks < 10_000
 
 
-def test_changes_that_land_beyond_four_gibibytes(pair, room):
+def test_changes_that_land_beyond_four_gibibytes(pair, tmp_dir):
     lower, upper = pair
     (upper / "blocks").write_bytes(os.urandom(300_000))
     (upper / "fragment").write_text("small")
-    with Image(pack(lower, room / "lower.sqsh")) as base, open(room / "fat.sqsh", "w+b") as output:
+    with (
+        Image(pack(lower, tmp_dir / "lower.sqsh")) as base,
+        open(tmp_dir / "fat.sqsh", "w+b") as output,
+    ):
         plan = Graft(base)
         plan.end += 5 << 30  # as if the base were that large
-        with Image(pack(upper, room / "upper.sqsh")) as layer:
+        with Image(pack(upper, tmp_dir / "upper.sqsh")) as layer:
             plan.add(layer)
             for image, offset, length in plan.extents:
                 sum(copy.copy_start(image.descriptor, length, output.fileno(), offset))
             copy.write_all(output.fileno(), plan.write_tables(output.fileno(), read_tree(base)), 0)
-    assert_reads_as(room / "fat.sqsh", merged(snapshot(lower), snapshot(upper)))
+    assert_reads_as(tmp_dir / "fat.sqsh", merged(snapshot(lower), snapshot(upper)))
 
 
-def test_the_bases_blocks_keep_their_offsets(pair, room):
+def test_the_bases_blocks_keep_their_offsets(pair, tmp_dir):
     (pair[0] / "data").write_bytes(os.urandom(500_000))
-    result, base = graft_pair(*pair).read_bytes(), (room / "lower.sqsh").read_bytes()
+    result, base = graft_pair(*pair).read_bytes(), (tmp_dir / "lower.sqsh").read_bytes()
     (end,) = struct.unpack_from("<Q", base, 64)
     assert end > 500_000 and result[LAYOUT.size : end] == base[LAYOUT.size : end]
 
 
-@pytest.mark.parametrize("broken", [["_clone"], ["_clone", "_direct"], ["_clone", "_direct", "_in_kernel"]])
-def test_each_way_of_copying_goes_on_where_another_stopped(room, monkeypatch, broken):
+@pytest.mark.parametrize(
+    "broken", [["_clone"], ["_clone", "_direct"], ["_clone", "_direct", "_in_kernel"]]
+)
+def test_each_way_of_copying_goes_on_where_another_stopped(tmp_dir, monkeypatch, broken):
     def one_page_and_then_refuse(source, output, start, stop, shift):
         yield os.pwrite(output, os.pread(source, PAGE, start), start + shift)
         raise OSError(18, "Invalid cross-device link")
@@ -244,9 +273,15 @@ def test_each_way_of_copying_goes_on_where_another_stopped(room, monkeypatch, br
     for name in broken:
         monkeypatch.setattr(copy, name, one_page_and_then_refuse)
     data = os.urandom(10 * PAGE + 7)
-    (room / "source").write_bytes(data)
-    with open(room / "source", "rb") as source, open(room / "copy", "wb") as output:
-        assert sum(copy.copy_start(source.fileno(), len(data), output.fileno(), PAGE, local=True)) == len(data)
+    (tmp_dir / "source").write_bytes(data)
+    with open(tmp_dir / "source", "rb") as source, open(tmp_dir / "copy", "wb") as output:
+        assert sum(
+            copy.copy_start(source.fileno(), len(data), output.fileno(), PAGE, local=True)
+        ) == len(data)
         with pytest.raises(ImageError, match="cut short"):
-            sum(copy.copy_start(source.fileno(), len(data) + PAGE, output.fileno(), PAGE, local=True))
-    assert (room / "copy").read_bytes() == bytes(PAGE) + data
+            sum(
+                copy.copy_start(
+                    source.fileno(), len(data) + PAGE, output.fileno(), PAGE, local=True
+                )
+            )
+    assert (tmp_dir / "copy").read_bytes() == bytes(PAGE) + data

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fatsqsh.errors import UsageError
-from fatsqsh.recipe import parse_recipe
-from fatsqsh.refs import parse_arch, parse_base, parse_sha256, parse_tarball
-from fatsqsh.request import Request, Settings
-from fatsqsh.units import parse_duration, parse_size
+from fatsqsh.model.recipe import parse_recipe
+from fatsqsh.model.references import parse_arch, parse_base, parse_sha256, parse_tarball
+from fatsqsh.model.request import Request, Settings
+from fatsqsh.support.errors import UsageError
+from fatsqsh.support.units import parse_duration, parse_size
 
 URL = "https://files.example/app.tar.gz"
 DIGEST = "sha256:" + "ab" * 32
@@ -24,8 +24,18 @@ def key(base="ubuntu", tarball=URL, name=None, sha256=None, arch="x86_64", recip
 @pytest.mark.parametrize(
     "spellings",
     [
-        ["ubuntu", "docker://ubuntu:latest", "docker.io/library/ubuntu", "registry-1.docker.io#library/ubuntu:latest"],
-        ["host:5000/a/b:1", "host:5000#a/b:1", "docker://user@HOST:5000#a/b:1", " host:5000/a/b:1\n"],
+        [
+            "ubuntu",
+            "docker://ubuntu:latest",
+            "docker.io/library/ubuntu",
+            "registry-1.docker.io#library/ubuntu:latest",
+        ],
+        [
+            "host:5000/a/b:1",
+            "host:5000#a/b:1",
+            "docker://user@HOST:5000#a/b:1",
+            " host:5000/a/b:1\n",
+        ],
         [f"r.example/a@{DIGEST}", f"r.example#a:{DIGEST}", f"r.example/a:ignored@{DIGEST}"],
     ],
 )
@@ -53,9 +63,17 @@ def test_credentials_and_signatures_do_not_count(url):
 
 def test_every_other_input_counts():
     queries = ("token=1", "token=2", "se=1", "Expires=1", "versionId=1&X-Amz-Signature=1")
-    recipes = ('salt = "1"', 'packages = ["a"]', 'installer = "uv"', "wheel-deps = false", 'check = ["true"]')
+    recipes = (
+        'salt = "1"',
+        'packages = ["a"]',
+        'installer = "uv"',
+        "wheel-deps = false",
+        'check = ["true"]',
+    )
     keys = [key(), key("ubuntu:1"), key(arch="arm64"), key(sha256="0" * 64), key(name="x")]
-    keys += [key(tarball=f"{URL}?{query}") for query in queries] + [key(recipe=f"[install]\n{r}") for r in recipes]
+    keys += [key(tarball=f"{URL}?{query}") for query in queries] + [
+        key(recipe=f"[install]\n{r}") for r in recipes
+    ]
     assert len(set(keys)) == len(keys)
 
 
@@ -68,10 +86,10 @@ def test_what_changes_no_image_changes_no_key():
     assert key(recipe=two, profiles=["b", "a"]) == key(recipe=two, profiles=["a", "b"]) == merged
 
 
-def test_a_local_file_counts_by_its_real_path_and_its_times(room, monkeypatch):
-    (file := room / "app.tgz").write_text("one")
-    (room / "link").symlink_to(file)
-    monkeypatch.chdir(room)
+def test_a_local_file_counts_by_its_real_path_and_its_times(tmp_dir, monkeypatch):
+    (file := tmp_dir / "app.tgz").write_text("one")
+    (tmp_dir / "link").symlink_to(file)
+    monkeypatch.chdir(tmp_dir)
     first = key(tarball=str(file))
     assert key(tarball="link") == key(tarball=f"file://{file}") == first
     status = file.stat()
@@ -82,8 +100,19 @@ def test_a_local_file_counts_by_its_real_path_and_its_times(room, monkeypatch):
 
 
 def test_units():
-    assert [parse_duration(text) for text in ("90s", "30m", "1h30m", "7d", "0")] == [90, 1800, 5400, 604800, 0]
-    assert [parse_size(text) for text in ("500G", "1.5TiB", "2kB", "7")] == [500 << 30, 3 << 39, 2000, 7]
+    assert [parse_duration(text) for text in ("90s", "30m", "1h30m", "7d", "0")] == [
+        90,
+        1800,
+        5400,
+        604800,
+        0,
+    ]
+    assert [parse_size(text) for text in ("500G", "1.5TiB", "2kB", "7")] == [
+        500 << 30,
+        3 << 39,
+        2000,
+        7,
+    ]
 
 
 PIECES = [
@@ -108,10 +137,20 @@ PIECES = [
 
 @settings(max_examples=1500)
 @given(
-    st.lists(st.sampled_from([*PIECES, "\0", "\ud800", "\udcff", "²"]) | st.text(max_size=3), max_size=9).map("".join)
+    st.lists(
+        st.sampled_from([*PIECES, "\0", "\ud800", "\udcff", "²"]) | st.text(max_size=3), max_size=9
+    ).map("".join)
 )
 def test_any_text_is_a_value_or_a_clear_error(text):
-    for parse in (parse_base, parse_tarball, parse_arch, parse_sha256, parse_duration, parse_size, parse_recipe):
+    for parse in (
+        parse_base,
+        parse_tarball,
+        parse_arch,
+        parse_sha256,
+        parse_duration,
+        parse_size,
+        parse_recipe,
+    ):
         try:
             value = parse(text)
         except UsageError as error:

@@ -3,7 +3,7 @@
 import pytest
 
 from fatsqsh.guest.plan import make_plan
-from fatsqsh.recipe import DEFAULTS
+from fatsqsh.model.recipe import DEFAULTS
 from tests.support.artifacts import read, wheel
 
 RANDOM = '[install]\nsetup = ["cat /proc/sys/kernel/random/uuid > /layer"]\n'
@@ -32,7 +32,11 @@ def test_a_layer_is_reused_until_it_is_old_refreshed_or_for_other_inputs(fat):
 def test_a_change_in_a_nested_file_gives_a_new_layer(fat, web):
     fat.recipe(None)
     for version in ("1.0", "2.0"):
-        files = {"requirements-dev.txt": "-r more/a.txt", "requirements.txt": "absent", "more/a.txt": "-c b.txt\nright"}
+        files = {
+            "requirements-dev.txt": "-r more/a.txt",
+            "requirements.txt": "absent",
+            "more/a.txt": "-c b.txt\nright",
+        }
         fat.tarball(files | {"more/b.txt": f"right=={version}"})
         assert fat.manifest(fat.built())["packages"]["right"] == version
 
@@ -44,7 +48,9 @@ def test_requirements_that_point_into_the_tarball_are_not_shared(fat):
         fat.tarball({"App/requirements.txt": f"./vendor/{name}", f"App/vendor/{name}": data})
         answer = fat.built()
         assert fat.manifest(answer)["layer"] is None and "points into the tarball" in answer.stderr
-        assert code in read(answer.image, "usr/local/lib/python3.11/dist-packages/local/__init__.py")
+        assert code in read(
+            answer.image, "usr/local/lib/python3.11/dist-packages/local/__init__.py"
+        )
 
 
 @pytest.mark.parametrize(
@@ -63,6 +69,6 @@ def test_requirements_that_point_into_the_tarball_are_not_shared(fat):
         ("a==${VERSION}", False),
     ],
 )
-def test_which_lines_allow_sharing(room, line, shared):
-    (room / "requirements.txt").write_text(line)
-    assert bool(make_plan(room, DEFAULTS).unshareable) != shared
+def test_which_lines_allow_sharing(tmp_dir, line, shared):
+    (tmp_dir / "requirements.txt").write_text(line)
+    assert bool(make_plan(tmp_dir, DEFAULTS).unshareable) != shared

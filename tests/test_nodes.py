@@ -17,11 +17,15 @@ def test_a_work_directory_without_overlays_gives_a_plain_build(fat, sandbox):
     assert "xattrs" in fat.manifest(fat.built())["method-reason"]
 
 
-def test_a_local_work_directory_is_preferred(room, monkeypatch):
-    monkeypatch.setenv("SLURM_TMPDIR", str(room))
+def test_a_local_work_directory_is_preferred(tmp_dir, monkeypatch):
+    monkeypatch.setenv("SLURM_TMPDIR", str(tmp_dir))
     for kind in ("xfs", "nfs4", "lustre"):
-        monkeypatch.setattr(workdir, "file_system", lambda path, kind=kind: (kind if path == str(room) else "ext4", []))
-        assert (workdir.choose_parent(None) == room) == (kind == "xfs")
+        monkeypatch.setattr(
+            workdir,
+            "file_system",
+            lambda path, kind=kind: (kind if path == str(tmp_dir) else "ext4", []),
+        )
+        assert (workdir.choose_parent(None) == tmp_dir) == (kind == "xfs")
 
 
 def test_a_work_directory_that_is_noexec_is_passed_over(fat, sandbox):
@@ -50,40 +54,59 @@ def test_where_only_the_runtime_may_make_namespaces(fat, runtime, users):
 
 
 def test_the_callers_home_and_job_stay_out_of_the_install(fat, app, runtime):
-    fat.write(".local/lib/python3.11/site-packages/left-1.0.dist-info/METADATA", "Name: left\nVersion: 1.0\n")
+    fat.write(
+        ".local/lib/python3.11/site-packages/left-1.0.dist-info/METADATA",
+        "Name: left\nVersion: 1.0\n",
+    )
     fat.recipe('[install]\npass-env = ["WANTED"]\nfinish = ["env > /seen"]')
-    variables = {"SLURM_JOB_ID": 1, "PMIX_RANK": 1, "OMPI_X": 1, "UNWANTED": 1, "WANTED": 1, "SOURCE_DATE_EPOCH": 1}
+    variables = {
+        "SLURM_JOB_ID": 1,
+        "PMIX_RANK": 1,
+        "OMPI_X": 1,
+        "UNWANTED": 1,
+        "WANTED": 1,
+        "SOURCE_DATE_EPOCH": 1,
+    }
     image = fat.built(ENROOT_MOUNT_HOME="y", **variables).image
     assert read(image, f"{PACKAGES}/left/__init__.py")
-    assert {line.partition("=")[0] for line in read(image, "seen").splitlines()} & variables.keys() == {"WANTED"}
+    assert {
+        line.partition("=")[0] for line in read(image, "seen").splitlines()
+    } & variables.keys() == {"WANTED"}
     stale = fat("run", "--", "python3", "-v", "-c", "import left, json").stderr
     assert "left/__init__.py" in stale and "is stale" not in stale
 
 
-def test_a_base_that_asks_for_gpus_and_swallows_commands(fat, base, room, runtime):
+def test_a_base_that_asks_for_gpus_and_swallows_commands(fat, base, tmp_dir, runtime):
     script = "echo NVIDIA_VISIBLE_DEVICES=all >etc/environment; echo 'exit 0' >etc/rc"
-    image = fat.built("--base", changed_base(base, room / "gpu.sqsh", script)).image
+    image = fat.built("--base", changed_base(base, tmp_dir / "gpu.sqsh", script)).image
     assert [read(image, path) for path in ("note", "etc/rc")] == ["one", "exit 0\n"]
     assert read(image, "etc/environment") == "NVIDIA_VISIBLE_DEVICES=all\n"
 
 
-def test_an_install_that_never_ran_is_never_published(fat, base, room, runtime):
-    script = "rm usr/bin/python3; printf '#!/bin/sh\\nexit 0' >usr/bin/python3; chmod +x usr/bin/python3"
-    fat.fallback("runtime", "--base", changed_base(base, room / "mute.sqsh", script))
+def test_an_install_that_never_ran_is_never_published(fat, base, tmp_dir, runtime):
+    script = (
+        "rm usr/bin/python3; printf '#!/bin/sh\\nexit 0' >usr/bin/python3; chmod +x usr/bin/python3"
+    )
+    fat.fallback("runtime", "--base", changed_base(base, tmp_dir / "mute.sqsh", script))
 
 
 @pytest.mark.parametrize("file", ["etc/environment", "etc/profile"])
-def test_packages_go_into_the_python_that_the_job_runs(fat, app, base, room, runtime, file):
+def test_packages_go_into_the_python_that_the_job_runs(fat, app, base, tmp_dir, runtime, file):
     venv = f"""mkdir -p opt/venv/bin; ln -s /usr/bin/python3 opt/venv/bin/python3; : >etc/profile
         printf 'home = /usr/bin\\ninclude-system-site-packages = true\\n' >opt/venv/pyvenv.cfg
         echo PATH=/opt/venv/bin:/usr/bin >{file}"""
-    fat.env["FATSQSH_BASE"] = changed_base(base, room / "venv.sqsh", venv)
-    assert fat("run", "--strict", "--", "python3", "-c", "import app; print(app.__file__)").stdout[:10] == "/opt/venv/"
+    fat.env["FATSQSH_BASE"] = changed_base(base, tmp_dir / "venv.sqsh", venv)
+    assert (
+        fat("run", "--strict", "--", "python3", "-c", "import app; print(app.__file__)").stdout[:10]
+        == "/opt/venv/"
+    )
 
 
 @pytest.mark.skipif(os.geteuid(), reason="only root can make other users' files")
-def test_a_base_with_files_of_other_users(fat, base, room, runtime):
-    owned = changed_base(base, room / "owned.sqsh", "chown -R 5:6 etc/apt etc/issue etc/profile", "-comp", "lz4")
+def test_a_base_with_files_of_other_users(fat, base, tmp_dir, runtime):
+    owned = changed_base(
+        base, tmp_dir / "owned.sqsh", "chown -R 5:6 etc/apt etc/issue etc/profile", "-comp", "lz4"
+    )
     fat.recipe('[install]\nfinish = ["echo more >> /etc/issue; rm -r /etc/apt"]')
     image = fat.built("--base", owned, "--method", "graft").image
     assert read(image, "etc/issue").endswith("more\n")
@@ -91,6 +114,8 @@ def test_a_base_with_files_of_other_users(fat, base, room, runtime):
 
 
 def test_mksquashfs_is_capped_by_the_allocation(fat):
-    fat.fake("mksquashfs", f'echo "$@" >>{fat.room}/arguments; exec {shutil.which("mksquashfs")} "$@"')
+    fat.fake(
+        "mksquashfs", f'echo "$@" >>{fat.tmp_dir}/arguments; exec {shutil.which("mksquashfs")} "$@"'
+    )
     fat.built(SLURM_CPUS_ON_NODE=1, SLURM_MEM_PER_NODE=400)
-    assert "-processors 1 -mem 100M" in (fat.room / "arguments").read_text()
+    assert "-processors 1 -mem 100M" in (fat.tmp_dir / "arguments").read_text()

@@ -10,7 +10,7 @@ import pytest
 
 from fatsqsh.cache import events
 from fatsqsh.cache.layout import Cache
-from fatsqsh.doctor.cache import lock_semantics
+from fatsqsh.ops.doctor.cache import lock_semantics
 from tests.support.accounts import as_user
 from tests.support.artifacts import project
 from tests.support.driver import QUICK
@@ -33,16 +33,27 @@ def test_list_show_and_diff(fat, web, app, base):
         (first.key, str(base), True),
     ]
     assert [(one["host"], one["job"]) for one in listed.builds] == [(os.uname().nodename, "41")]
-    assert all(word in fat.text("list").stdout for word in (first.key, "next.tar.gz", "pinned", "BUILDING", "41"))
+    assert all(
+        word in fat.text("list").stdout
+        for word in (first.key, "next.tar.gz", "pinned", "BUILDING", "41")
+    )
     running.resume()
 
     assert fat("show", first.image).packages["left"] == "1.0"
     shown = fat.text("show", first.key[:7]).stdout
-    assert all(word in shown for word in (f"{web.url}/app.tar.gz", "tarball sha256", "requirements", "left "))
+    assert all(
+        word in shown
+        for word in (f"{web.url}/app.tar.gz", "tarball sha256", "requirements", "left ")
+    )
     assert "Successfully installed" in fat.text("show", first.key, "--log").stdout
 
     diff = fat("diff", first.key, second.key)
-    changes = {"app": ("1.0", "2.0"), "extra": (None, "1.0"), "left": ("1.0", None), "right": ("2.0", "1.0")}
+    changes = {
+        "app": ("1.0", "2.0"),
+        "extra": (None, "1.0"),
+        "left": ("1.0", None),
+        "right": ("2.0", "1.0"),
+    }
     assert {one["name"]: (one["old"], one["new"]) for one in diff.packages} == changes
     assert [one["name"] for one in diff.inputs] == ["tarball", "tarball sha256"]
     assert "packages are the same" in fat.text("diff", first.key, first.key).stdout
@@ -52,16 +63,31 @@ def test_keys_that_are_unknown_ambiguous_or_not_keys(fat, base):
     fat.cache.mkdir()
     for key in ("aa" + "0" * 14, "ab" + "0" * 14):
         shutil.copy(base, fat.cache / f"fat-{key}.sqsh")
-    for key, code, named in (("a", 2, "begins 2 keys"), ("../x", 2, "not a key"), ("f", 1, "no image")):
+    for key, code, named in (
+        ("a", 2, "begins 2 keys"),
+        ("../x", 2, "not a key"),
+        ("f", 1, "no image"),
+    ):
         assert fat("show", key).code == code and named in fat.calls[-1].stderr
-    assert fat("show", "aa").size == base.stat().st_size and "gone or damaged" in fat("diff", "aa", "ab").stderr
+    assert (
+        fat("show", "aa").size == base.stat().st_size
+        and "gone or damaged" in fat("diff", "aa", "ab").stderr
+    )
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"inputs": 1, "packages": [], "steps": null, "layer": 2}', "\0\xff"])
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"inputs": 1, "packages": [], "steps": null, "layer": 2}', "\0\xff"]
+)
 def test_every_operation_survives_a_damaged_manifest(fat, text):
     answer = fat.built()
     Path(answer.image).with_suffix(".json").write_text(text)
-    for words in (["list"], ["show", answer.key], ["stats"], ["verify", "--deep"], ["explain", "--arch=s390x"]):
+    for words in (
+        ["list"],
+        ["show", answer.key],
+        ["stats"],
+        ["verify", "--deep"],
+        ["explain", "--arch=s390x"],
+    ):
         assert fat.text(*words).code == 0
 
 
@@ -72,10 +98,10 @@ def test_operations_on_a_cache_that_does_not_exist(fat):
     assert not fat.cache.exists()
 
 
-def test_explain_names_the_input_that_differs(fat, base, room):
+def test_explain_names_the_input_that_differs(fat, base, tmp_dir):
     fat.recipe(QUICK + '[profiles.ray]\npackages = ["ray"]')
     key = fat.built().key
-    fat.built("--tarball-id", "far", "--base", shutil.copy(base, room / "far.sqsh"))
+    fat.built("--tarball-id", "far", "--base", shutil.copy(base, tmp_dir / "far.sqsh"))
     assert fat("explain").state == "hit"
 
     def differences(*words):
@@ -85,10 +111,18 @@ def test_explain_names_the_input_that_differs(fat, base, room):
 
     assert differences("--arch", "s390x") == {"arch": "s390x"}
     assert differences("--base", "ubuntu") == {"base": "docker.io/library/ubuntu:latest"}
-    assert differences("--tarball", "https://f.example/a?token=1") == {"tarball": "https://f.example/a?token=***"}
+    assert differences("--tarball", "https://f.example/a?token=1") == {
+        "tarball": "https://f.example/a?token=***"
+    }
     assert differences("--profile", "ray") == {"profiles": ["ray"], "recipe packages": ["ray"]}
     fat.recipe(QUICK.replace('"]', '", "one more"]'))
-    assert fat.text("explain").stdout.splitlines()[-1].split() == ["recipe", "finish", "-", "one", "more"]
+    assert fat.text("explain").stdout.splitlines()[-1].split() == [
+        "recipe",
+        "finish",
+        "-",
+        "one",
+        "more",
+    ]
     fat.recipe(QUICK)
     os.utime(fat.env["FATSQSH_TARBALL"])
     assert differences().keys() == {"tarball ctime", "tarball mtime"}
@@ -130,7 +164,10 @@ def test_stats_count_each_job_once(fat):
     stats, seconds = fat("stats"), fat.manifest(answer)["install-seconds"]
     assert (stats.hits, stats.misses, stats.builds, stats.fallbacks) == (3, 1, 1, {"base": 1})
     assert (stats.seconds_saved, stats.gpu_hours_saved) == pytest.approx((2 * seconds, 4 * seconds))
-    assert stats.disk["image"] > Path(answer.image).stat().st_size and "GPU-hours" in fat.text("stats").stdout
+    assert (
+        stats.disk["image"] > Path(answer.image).stat().st_size
+        and "GPU-hours" in fat.text("stats").stdout
+    )
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
@@ -143,7 +180,9 @@ def test_promtool_accepts_the_metrics(fat):
 
 
 def test_counting_is_bounded_and_passes_over_damage(fat, monkeypatch):
-    fat.write("cache/stats/20000101.node.0.jsonl", 'torn {"ti\n{"time": "x", "event": [], "key": 1}\n')
+    fat.write(
+        "cache/stats/20000101.node.0.jsonl", 'torn {"ti\n{"time": "x", "event": [], "key": 1}\n'
+    )
     monkeypatch.setattr(events, "LARGEST_FILE", 1000)
     for _ in range(100):
         events.record(Cache(fat.cache), "miss", "k")
@@ -158,7 +197,9 @@ def test_counting_never_fails_a_job(fat):
     assert fat("lookup").status == "hit"
 
 
-@pytest.mark.parametrize("pattern, offset", [("fat-*.sqsh", 8), ("fat-*.sqsh", 5_000_000), ("deps/*", 100)])
+@pytest.mark.parametrize(
+    "pattern, offset", [("fat-*.sqsh", 8), ("fat-*.sqsh", 5_000_000), ("deps/*", 100)]
+)
 def test_verify_finds_one_wrong_bit_and_repairs(fat, pattern, offset):
     fat.recipe(QUICK + 'setup = ["echo x > /layer"]')
     Path(fat.built().image).with_suffix(".json").unlink()
@@ -189,7 +230,10 @@ def test_doctor_on_a_node_that_can_build(fat, runtime, users):
     answer = fat("doctor", prefix=as_user("first"))
     found = findings(answer)
     assert answer.code == 0 and fat.files() == []
-    assert all(found[name]["state"] == "ok" for name in (runtime, "FUSE", "overlay", "locks", "modes", "reflinks"))
+    assert all(
+        found[name]["state"] == "ok"
+        for name in (runtime, "FUSE", "overlay", "locks", "modes", "reflinks")
+    )
 
 
 def test_doctor_names_each_fault(fat, sandbox):
@@ -199,13 +243,17 @@ def test_doctor_names_each_fault(fat, sandbox):
     answer = fat("doctor", faults={"flock": "nothing"})
     found = findings(answer)
     assert "xattrs" in found["overlay"]["detail"] and "2775" in found["modes"]["fix"]
-    assert "does nothing" in found["locks"]["detail"] and "localflock" in lock_semantics("lustre", ["rw", "localflock"])
+    assert "does nothing" in found["locks"]["detail"] and "localflock" in lock_semantics(
+        "lustre", ["rw", "localflock"]
+    )
     assert findings(fat("doctor", "--cache-dir", "/proc/none"))["cache"]["state"] == "failure"
     assert fat("doctor", "--cache-dir", "/proc/none").code == 1
 
 
 def test_doctor_where_user_namespaces_are_forbidden(fat, runtime):
     forbid = 'echo 0 >/proc/sys/user/max_user_namespaces; exec "$@"'
-    answer = fat("doctor", prefix=["unshare", "--user", "--map-root-user", "sh", "-c", forbid, "sh"])
+    answer = fat(
+        "doctor", prefix=["unshare", "--user", "--map-root-user", "sh", "-c", forbid, "sh"]
+    )
     assert answer.code == 1 and "max_user_namespaces" in findings(answer)["user namespaces"]["fix"]
     assert not json.loads(answer.stdout)["can_build"]

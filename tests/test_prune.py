@@ -24,7 +24,9 @@ def test_by_age_with_a_dry_run_first(fat):
     fat("lookup", "--tarball-id", 2)
     before = fat.files()
     assert images(fat("prune", "--dry-run").removed) == [old] and fat.files() == before
-    assert f"removed  image  {old}" in fat.text("prune").stdout and not [name for name in fat.files() if old in name]
+    assert f"removed  image  {old}" in fat.text("prune").stdout and not [
+        name for name in fat.files() if old in name
+    ]
     assert images(fat("prune", "--older-than", "0").removed) == [young]
     assert images(fat.calls[-1].spared) == [used]
 
@@ -44,7 +46,11 @@ def test_a_budget_takes_the_least_recently_used_and_says_what_it_spared(fat):
     assert [(item["name"], item["reason"]) for item in answer.spared] == [(keys[1], "pinned")]
     fat("unpin", keys[1])
     answer = fat("prune", "--max-size", "0", "--quiet")
-    assert images(answer.removed) == [keys[1], keys[3]] and "still" in answer.stderr and answer.over_budget > size
+    assert (
+        images(answer.removed) == [keys[1], keys[3]]
+        and "still" in answer.stderr
+        and answer.over_budget > size
+    )
 
 
 def test_min_free_on_a_real_file_system(fat, sandbox, base):
@@ -69,7 +75,11 @@ def test_layers_logs_and_replaced_images_count(fat):
     fat.fallback("download", "--tarball", "/none")
     fat.age(1)
     answer = fat("prune", "--max-size", "0")
-    assert {item["kind"] for item in answer.removed} == {"image", "deps", "log"} and answer.freed > 2 * size
+    assert {item["kind"] for item in answer.removed} == {
+        "image",
+        "deps",
+        "log",
+    } and answer.freed > 2 * size
     assert fat.files() == []
 
 
@@ -78,17 +88,24 @@ def test_a_build_in_progress_is_spared(fat):
     call = fat.paused("^fchmod", "build", "--refresh", "--tarball-id", 0)
     fat.age(9, f"*{key}*")
     answer = fat("prune", "--max-size", "0")
-    assert not answer.removed and (key, "being built") in [(item["name"], item["reason"]) for item in answer.spared]
+    assert not answer.removed and (key, "being built") in [
+        (item["name"], item["reason"]) for item in answer.spared
+    ]
     assert call.resume().status == "built"
 
 
 def test_what_is_not_ours_stays_and_no_link_is_followed(fat):
     entries(fat, 9)
     key = "0" * 16
-    precious = [fat.write(f"outside/{name}", "x") for name in (f"{key}.log", f"{key}-0.sqsh", "image")]
-    precious += [fat.write(f"cache/{name}", "x") for name in ("notes", "fat-x.sqsh", "tmp/mine", f"fat-{key}.json/x")]
+    precious = [
+        fat.write(f"outside/{name}", "x") for name in (f"{key}.log", f"{key}-0.sqsh", "image")
+    ]
+    precious += [
+        fat.write(f"cache/{name}", "x")
+        for name in ("notes", "fat-x.sqsh", "tmp/mine", f"fat-{key}.json/x")
+    ]
     for link, target in ((f"fat-{key}.sqsh", "image"), ("deps", ""), (f"used/{key}.prune", "")):
-        (fat.cache / link).symlink_to(fat.room / "outside" / target)
+        (fat.cache / link).symlink_to(fat.tmp_dir / "outside" / target)
     for path in precious:
         os.utime(path, (time.time() - 10**7,) * 2)
     fat.age(99)

@@ -11,15 +11,17 @@ from tests.support.artifacts import read
 from tests.support.registry import LOGIN, registry_server
 
 pytestmark = [
-    pytest.mark.skipif(not shutil.which("docker-registry"), reason="docker-registry is not installed"),
+    pytest.mark.skipif(
+        not shutil.which("docker-registry"), reason="docker-registry is not installed"
+    ),
     pytest.mark.xdist_group("registry"),
 ]
 ENROOT_LOGIN = f"machine 127.0.0.1 login {LOGIN[0]} password $TOKEN\n"
 
 
 @pytest.fixture(scope="module")
-def server(hall, base):
-    with registry_server(hall / "registry", base) as registry:
+def server(session_dir, base):
+    with registry_server(session_dir / "registry", base) as registry:
         yield registry
 
 
@@ -37,7 +39,9 @@ def test_one_import_serves_every_build_until_the_tag_moves(fat, registry, runtim
     assert sum("import: started" in call.stderr for call in calls) == 1
     (imported,) = fat.cache.glob("base/*.sqsh")
     assert "WHICH=first one" in read(calls[0].image, "etc/environment")
-    assert fat("lookup").image == str(imported) and LOGIN[1] not in calls[0].stderr + calls[1].stderr
+    assert (
+        fat("lookup").image == str(imported) and LOGIN[1] not in calls[0].stderr + calls[1].stderr
+    )
 
     registry.push(f"a/{runtime}:1", "--config.env", "WHICH=second")
     assert fat("build", "--tarball-id", "1").status == "hit"  # the digest is checked hourly
@@ -46,15 +50,24 @@ def test_one_import_serves_every_build_until_the_tag_moves(fat, registry, runtim
     assert moved.stdout == "second\n" and "has moved" in moved.stderr and imported.exists()
 
     digest = fat.manifest(calls[1])["validators"]["base"]
-    assert "first one" in read(fat.built("--base", f"{registry.host}#a/{runtime}@{digest}").image, "etc/environment")
+    assert "first one" in read(
+        fat.built("--base", f"{registry.host}#a/{runtime}@{digest}").image, "etc/environment"
+    )
     assert fat("verify", "--deep").damaged == 0
 
 
-def test_an_ordinary_user_imports_a_base_whose_entry_point_swallows_commands(fat, registry, runtime, users):
+def test_an_ordinary_user_imports_a_base_whose_entry_point_swallows_commands(
+    fat, registry, runtime, users
+):
     settings = ["--config.entrypoint", "/bin/true", "--config.env", "NVIDIA_VISIBLE_DEVICES=all"]
-    fat.env |= {"FATSQSH_BASE": registry.push("odd:1", *settings), "ENROOT_CONFIG_PATH": fat.room / ".config/enroot"}
+    fat.env |= {
+        "FATSQSH_BASE": registry.push("odd:1", *settings),
+        "ENROOT_CONFIG_PATH": fat.tmp_dir / ".config/enroot",
+    }
     image = fat.built(prefix=as_user("first")).image
-    assert read(image, "note") == "one" and "NVIDIA_VISIBLE_DEVICES=all" in read(image, "etc/environment")
+    assert read(image, "note") == "one" and "NVIDIA_VISIBLE_DEVICES=all" in read(
+        image, "etc/environment"
+    )
     assert "/bin/true" in read(image, "etc/rc")
 
 
@@ -70,11 +83,13 @@ def test_skopeos_login_is_found_and_its_absence_is_explained(fat, server):
 
 def test_an_import_that_fails_twice_succeeds(fat, registry):
     fat.env |= {"FATSQSH_BASE": registry.push("flaky:1"), "FATSQSH_RUNTIME": "bwrap"}
-    tries = fat.room / "tries"
+    tries = fat.tmp_dir / "tries"
     fat.fake("skopeo", f'echo >>{tries}; [ "$(wc -l <{tries})" = 3 ] && exec /usr/bin/skopeo "$@"')
     assert fat.built().stderr.count("trying again") == 2
 
 
 def test_a_base_for_another_architecture_is_refused(fat, registry):
-    answer = fat.fallback("architecture", "--base", registry.push("foreign:1", "--architecture", "s390x"))
+    answer = fat.fallback(
+        "architecture", "--base", registry.push("foreign:1", "--architecture", "s390x")
+    )
     assert "s390x" in answer.reason

@@ -9,8 +9,8 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.files import read_json, write_json
 from fatsqsh.cache.layout import Cache, Slot, modified, names_in
 from fatsqsh.cache.marks import use
-from fatsqsh.key import digest
-from fatsqsh.refs import RegistryImage
+from fatsqsh.model.key import digest
+from fatsqsh.model.references import RegistryImage
 
 
 class Imports:
@@ -38,7 +38,9 @@ class Imports:
     def best(self) -> tuple[Slot, Entry] | None:
         """The import of the last known digest, or else the newest."""
         current = self.slot(self.last_digest()[0])
-        files = [name for name in names_in(self.cache.root / "base") if name.startswith(f"{self.name}-")]
+        files = [
+            name for name in names_in(self.cache.root / "base") if name.startswith(f"{self.name}-")
+        ]
         slots = [self.cache.part("base", name.removesuffix(".sqsh")) for name in files]
         for slot in sorted(slots, key=lambda slot: (slot != current, -modified(slot.path))):
             if entry := use(self.cache, slot):

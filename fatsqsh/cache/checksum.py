@@ -13,12 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fatsqsh import tasks
 from fatsqsh.cache.entry import read_stamp
 from fatsqsh.cache.files import read_json, write_json
 from fatsqsh.cache.layout import Cache
-from fatsqsh.key import digest
+from fatsqsh.model.key import digest
 from fatsqsh.squashfs.superblock import LAYOUT, ImageError, Superblock, page_aligned
+from fatsqsh.support import tasks
 
 
 class Part(NamedTuple):
@@ -38,14 +38,19 @@ def hash_range(descriptor: int, offset: int, length: int) -> Part:
 
 def parts_in(stamp: dict[str, Any]) -> list[Part]:
     try:
-        return [Part(int(part["offset"]), int(part["length"]), part["sha256"]) for part in stamp["checksum"]]
+        return [
+            Part(int(part["offset"]), int(part["length"]), part["sha256"])
+            for part in stamp["checksum"]
+        ]
     except (KeyError, TypeError, ValueError):
         return []
 
 
 def complete(descriptor: int, superblock: Superblock, known: Sequence[Part]) -> list[Part]:
     """`known`, and parts for the rest of the squashfs. Otherwise one part is the range that a graft copies."""
-    known = known or [hash_range(descriptor, LAYOUT.size, page_aligned(superblock.inode_table) - LAYOUT.size)]
+    known = known or [
+        hash_range(descriptor, LAYOUT.size, page_aligned(superblock.inode_table) - LAYOUT.size)
+    ]
     parts, position = [], 0
     for part in [*sorted(known), Part(page_aligned(superblock.bytes_used), 0, "")]:
         if part.offset > position:
@@ -62,9 +67,15 @@ def remembered(cache: Cache, source: Path, descriptor: int, offset: int, length:
             if part[:2] == (offset, length):
                 return part
     status = os.fstat(descriptor)
-    name = digest([str(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns, offset, length])
+    name = digest(
+        [str(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns, offset, length]
+    )
     path = cache.root / "sums" / f"{name}.json"
-    part = Part(offset, length, read_json(path).get("sha256") or hash_range(descriptor, offset, length).sha256)
+    part = Part(
+        offset,
+        length,
+        read_json(path).get("sha256") or hash_range(descriptor, offset, length).sha256,
+    )
     with suppress(OSError):
         write_json(cache, path, part._asdict())  # also when known: prune goes by the file's time
     return part

@@ -17,31 +17,37 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fatsqsh import report, tasks
 from fatsqsh.cache.files import read_json
 from fatsqsh.cache.layout import Cache, names_in, remove, unique
-from fatsqsh.errors import Failure, Superseded
-from fatsqsh.owner import has_ended, this_process
-from fatsqsh.request import Settings
-from fatsqsh.units import show_duration
+from fatsqsh.model.request import Settings
+from fatsqsh.support import report, tasks
+from fatsqsh.support.errors import Failure, Superseded
+from fatsqsh.support.owner import has_ended, this_process
+from fatsqsh.support.units import show_duration
 
 T = TypeVar("T")
 
 
 def one_at_a_time(
-    cache: Cache, name: str, settings: Settings, look: Callable[[], T | None], make: Callable[[Claim], T]
+    cache: Cache,
+    name: str,
+    settings: Settings,
+    look: Callable[[], T | None],
+    make: Callable[[Claim], T],
 ) -> T:
     """What `look` finds, or else what `make` makes under the claim `name`. Everyone else waits and looks."""
     end = time.monotonic() + settings.lock_timeout
     while True:
         with _claim(cache, name, settings.takeover_after) as claim:
             pause, awaited = 0.05, None
-            while not cache.promptly(claim.try_to_win):
+            while not cache.with_timeout(claim.try_to_win):
                 if found := look():
                     return found
                 if time.monotonic() >= end:
                     waited = show_duration(settings.lock_timeout)
-                    raise Failure("lock-timeout", f"waited {waited} for {claim.rival}; see --lock-timeout")
+                    raise Failure(
+                        "lock-timeout", f"waited {waited} for {claim.rival}; see --lock-timeout"
+                    )
                 if awaited != claim.rival and pause > 0.1:
                     report.note(f"waiting for {(awaited := claim.rival)}, which holds {name}")
                 tasks.sleep(pause := min(pause * 1.5, 1, settings.takeover_after / 5))
@@ -67,7 +73,7 @@ class Claim:
         self.directory = cache.root / "locks" / name
         self.number = 0
         self.rival = describe({})
-        self._card = {
+        self._holder_info = {
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "job": os.environ.get("SLURM_JOB_ID", ""),
@@ -88,7 +94,9 @@ class Claim:
         self.rival = describe(holder)
         if self._watched[0] != (top, holder):
             self._watched = ((top, holder), time.monotonic())
-        abandoned = time.monotonic() - self._watched[1] >= self.takeover_after or has_ended(holder.get("process", ""))
+        abandoned = time.monotonic() - self._watched[1] >= self.takeover_after or has_ended(
+            holder.get("process", "")
+        )
         if top and not abandoned:
             return False
         # A suspended holder keeps its flock, so a takeover goes ahead without it.
@@ -104,7 +112,10 @@ class Claim:
     def is_held(self) -> bool:
         """Whether nobody has taken over. A claim file that a cleaner removed is put back."""
         with self._beating:
-            if self._released.is_set() or max(claim_numbers(self.directory), default=0) > self.number:
+            if (
+                self._released.is_set()
+                or max(claim_numbers(self.directory), default=0) > self.number
+            ):
                 return False
             return self._is_ours() or self._create(self.number)
 
@@ -126,7 +137,7 @@ class Claim:
             self._flock = None
 
     def _is_ours(self) -> bool:
-        return read_json(self._path(self.number)).get("token") == self._card["token"]
+        return read_json(self._path(self.number)).get("token") == self._holder_info["token"]
 
     def _try_flock(self) -> bool:
         from filelock import FileLock, Timeout
@@ -159,7 +170,7 @@ class Claim:
     def _write(self, descriptor: int, beat: int) -> None:
         # Of constant length and in one write. NFS shows it to others when the file is closed.
         with open(descriptor, "wb") as file:
-            file.write(json.dumps({**self._card, "beat": f"{beat:012}"}).encode())
+            file.write(json.dumps({**self._holder_info, "beat": f"{beat:012}"}).encode())
 
     def _beat(self) -> None:
         beat = 0
@@ -170,7 +181,9 @@ class Claim:
                     return
                 with self._beating:
                     if not self._released.is_set():
-                        self._write(os.open(self._path(self.number), os.O_WRONLY | os.O_NOFOLLOW), beat)
+                        self._write(
+                            os.open(self._path(self.number), os.O_WRONLY | os.O_NOFOLLOW), beat
+                        )
 
     def _remove_staged_files(self) -> None:
         """A predecessor that wakes up then has nothing left to publish."""

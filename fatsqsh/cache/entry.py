@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from fatsqsh.cache.files import parse_json, read_json
 from fatsqsh.cache.layout import Slot
-from fatsqsh.key import FORMAT
+from fatsqsh.model.key import FORMAT
 from fatsqsh.squashfs.superblock import PAGE, ImageError, page_aligned, read_superblock
 
 _MAGIC = b"fatsqsh\n"
@@ -44,7 +44,9 @@ def is_newer(document: dict[str, Any]) -> bool:
 
 def read_stamp(descriptor: int) -> dict[str, Any]:
     """Empty for a squashfs that has none."""
-    tail = os.pread(descriptor, _LARGEST_STAMP, page_aligned(read_superblock(descriptor).bytes_used))
+    tail = os.pread(
+        descriptor, _LARGEST_STAMP, page_aligned(read_superblock(descriptor).bytes_used)
+    )
     stamp = parse_json(tail.removeprefix(_MAGIC).rstrip(b"\0"))
     if tail and not is_newer(stamp) and (not stamp or len(tail) % PAGE):
         raise ImageError("its last block is damaged or cut short")
@@ -67,7 +69,12 @@ def inspect(slot: Slot) -> Entry:
         raise NewerFormat
     if stamp.get("name", slot.name) != slot.name:
         raise ImageError(f"it was built for {stamp['name']}")
-    return Entry(slot.path, stamp.get("id") or f"{status.st_size}-{status.st_mtime_ns}", stamp, status.st_size)
+    return Entry(
+        slot.path,
+        stamp.get("id") or f"{status.st_size}-{status.st_mtime_ns}",
+        stamp,
+        status.st_size,
+    )
 
 
 def peek(slot: Slot) -> Entry | None:

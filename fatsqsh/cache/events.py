@@ -16,7 +16,7 @@ from typing import Any
 
 from fatsqsh.cache.files import parse_json
 from fatsqsh.cache.layout import Cache, names_in, remove
-from fatsqsh.units import DAY
+from fatsqsh.support.units import DAY
 
 KEPT_DAYS = 30
 LARGEST_FILE = 2 << 20
@@ -26,7 +26,9 @@ _FILE = re.compile(r"(\d{8})\.[\w.-]+\.jsonl")
 
 def record(cache: Cache, event: str, key: str, **details: Any) -> None:
     host = re.sub(r"[^\w.-]", "_", os.uname().nodename)
-    line = json.dumps({"time": int(time.time()), "event": event, "key": key, **details}, separators=(",", ":"))
+    line = json.dumps(
+        {"time": int(time.time()), "event": event, "key": key, **details}, separators=(",", ":")
+    )
     with suppress(OSError):
         path = cache.root / "stats" / f"{_day(0)}.{host}.{os.geteuid()}.jsonl"
         with open(cache.open(path, os.O_APPEND), "ab", buffering=0) as file:
@@ -35,10 +37,16 @@ def record(cache: Cache, event: str, key: str, **details: Any) -> None:
 
 
 def read(cache: Cache) -> Iterator[dict[str, Any]]:
-    for name in sorted(filter(_FILE.fullmatch, names_in(cache.root / "stats") if cache.exists() else [])):
+    for name in sorted(
+        filter(_FILE.fullmatch, names_in(cache.root / "stats") if cache.exists() else [])
+    ):
         with suppress(OSError), open(cache.root / "stats" / name, "rb") as file:
             events = (parse_json(line) for line in file)
-            yield from (event for event in events if [type(event.get(name)) for name in _FIELDS] == [int, str, str])
+            yield from (
+                event
+                for event in events
+                if [type(event.get(name)) for name in _FIELDS] == [int, str, str]
+            )
 
 
 def expire(cache: Cache) -> None:

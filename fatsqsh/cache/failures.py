@@ -8,7 +8,7 @@ from typing import Any
 
 from fatsqsh.cache.files import read_json, write_json
 from fatsqsh.cache.layout import Cache, modified, remove, unique
-from fatsqsh.errors import Failure
+from fatsqsh.support.errors import Failure
 
 
 def _path(cache: Cache, key: str) -> Path:
@@ -24,7 +24,9 @@ def remember(cache: Cache, key: str, failure: Failure, validators: dict[str, Any
 def recall(cache: Cache, key: str) -> dict[str, Any]:
     """The last failure with its `time`, or nothing."""
     record = read_json(_path(cache, key))
-    return record | {"time": modified(_path(cache, key))} if {"id", "reason"} <= record.keys() else {}
+    return (
+        record | {"time": modified(_path(cache, key))} if {"id", "reason"} <= record.keys() else {}
+    )
 
 
 def forget(cache: Cache, key: str) -> None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from fatsqsh.cache.files import read_json
 from fatsqsh.cache.layout import Cache, Slot, modified
-from fatsqsh.owner import has_ended
-from fatsqsh.units import HOUR
+from fatsqsh.support.owner import has_ended
+from fatsqsh.support.units import HOUR
 
 _KEY = r"[0-9a-f]{16}"
 _NAME = rf"{_KEY}|(?:base|deps|submit)-{_KEY}(?:-[0-9a-f]+)?"
@@ -55,7 +55,9 @@ class Item:
         self.pinned = self.busy = False
 
     def slot(self, cache: Cache) -> Slot:
-        return cache.image(self.name) if self.kind == "image" else cache.part(*self.name.split("-", 1))
+        return (
+            cache.image(self.name) if self.kind == "image" else cache.part(*self.name.split("-", 1))
+        )
 
 
 class Inventory:
@@ -63,9 +65,11 @@ class Inventory:
         self.now = cache.now()
         self.items: dict[str, Item] = {}
         self.builds: dict[str, dict[str, Any]] = {}  # the live claims, by name
-        self.litter: list[str] = []  # dead claims, idle locks and their directories, in the order of removal
+        self.stale_paths: list[
+            str
+        ] = []  # dead claims, idle locks and their directories, in the order of removal
         self.traps: list[str] = []  # of prunes that were killed
-        self._weighty: set[str] = set()
+        self._has_held_bytes: set[str] = set()
         if not cache.exists():
             return
         self._root = str(cache.root)
@@ -75,14 +79,27 @@ class Inventory:
         self._scan_lone_files()
         for name, item in self.items.items():
             item.busy = item.busy or name in self.builds
-            if item.kind in ("image", "base", "deps") and item.image_time is None and name not in self._weighty:
+            if (
+                item.kind in ("image", "base", "deps")
+                and item.image_time is None
+                and name not in self._has_held_bytes
+            ):
                 item.last_use = 0  # only papers are left of it
 
     def images(self, *kinds: str) -> list[Item]:
-        return [item for item in self.items.values() if item.image_time is not None and item.kind in kinds]
+        return [
+            item
+            for item in self.items.values()
+            if item.image_time is not None and item.kind in kinds
+        ]
 
-    def _entries(self, directory: str, pattern: str) -> Iterator[tuple[re.Match[str], os.DirEntry[str]]]:
-        path, match_name = f"{self._root}/{directory}".rstrip("/") or "/", re.compile(pattern).fullmatch
+    def _entries(
+        self, directory: str, pattern: str
+    ) -> Iterator[tuple[re.Match[str], os.DirEntry[str]]]:
+        path, match_name = (
+            f"{self._root}/{directory}".rstrip("/") or "/",
+            re.compile(pattern).fullmatch,
+        )
         if directory and os.path.islink(path):
             return
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
@@ -90,7 +107,9 @@ class Inventory:
                 if (match := match_name(entry.name)) and not entry.is_symlink():
                     yield match, entry
 
-    def _files(self, directory: str, pattern: str) -> Iterator[tuple[re.Match[str], str, os.stat_result]]:
+    def _files(
+        self, directory: str, pattern: str
+    ) -> Iterator[tuple[re.Match[str], str, os.stat_result]]:
         for match, entry in self._entries(directory, pattern):
             try:
                 if entry.is_file():
@@ -111,20 +130,28 @@ class Inventory:
             if claims and not self._is_dead(holder.get("process", ""), modified(claims[-1][1])):
                 self.builds[match[0]] = holder
             else:
-                self.litter += [*(entry.path for _, entry in files), directory.path]
+                self.stale_paths += [*(entry.path for _, entry in files), directory.path]
 
     def _scan_images(self) -> None:
         for match, path, status in self._files("", rf"fat-({_KEY})\.(sqsh|json)"):
             item = self._item(match[1])
             item.size += status.st_size
             if match[2] == "sqsh":
-                item.image_time, item.last_use, item.inode = status.st_mtime, status.st_mtime, status.st_ino
+                item.image_time, item.last_use, item.inode = (
+                    status.st_mtime,
+                    status.st_mtime,
+                    status.st_ino,
+                )
             else:
                 item.files.append(path)
         for kind in ("base", "deps"):
             for match, _, status in self._files(kind, rf"({_KEY}-[0-9a-f]+)\.sqsh"):
                 item = self._item(f"{kind}-{match[1]}")
-                item.image_time, item.last_use, item.size = status.st_mtime, status.st_mtime, status.st_size
+                item.image_time, item.last_use, item.size = (
+                    status.st_mtime,
+                    status.st_mtime,
+                    status.st_size,
+                )
         for match, entry in self._entries("held", rf"({_KEY})\.[0-9a-f]+"):
             item = self._item(match[1])
             item.files.append(entry.path)
@@ -132,20 +159,28 @@ class Inventory:
                 with suppress(FileNotFoundError):
                     if (status := entry.stat()).st_ino != item.inode:
                         item.size += status.st_size
-                        self._weighty.add(item.name)
+                        self._has_held_bytes.add(item.name)
                         item.last_use = item.last_use or status.st_mtime
 
     def _scan_marks(self) -> None:
-        for match, entry in self._entries("used", rf"({_NAME})(?:\.(pin|prune)|\.lease\.([\w-]+)\.(\d+))?"):
+        for match, entry in self._entries(
+            "used", rf"({_NAME})(?:\.(pin|prune)|\.lease\.([\w-]+)\.(\d+))?"
+        ):
             name, suffix, cluster, job = match.groups()
             if suffix == "prune":
                 traps = self._entries(f"used/{entry.name}", rf"({_PROCESS})\.[0-9a-f]+")
-                self.traps += [trap.path for owner, trap in traps if self._is_dead(owner[1], modified(trap.path))]
-                self.litter.append(entry.path)
+                self.traps += [
+                    trap.path
+                    for owner, trap in traps
+                    if self._is_dead(owner[1], modified(trap.path))
+                ]
+                self.stale_paths.append(entry.path)
             elif suffix:
                 self._item(name).pinned = True
             elif job:
-                self._item(name).leases.append(Lease(cluster, job, modified(entry.path), entry.path))
+                self._item(name).leases.append(
+                    Lease(cluster, job, modified(entry.path), entry.path)
+                )
             else:
                 item = self._item(name)
                 item.mark_time = modified(entry.path)
@@ -171,7 +206,9 @@ class Inventory:
         for directory in ("base", "sums"):
             for _, path, status in self._files(directory, rf"{_KEY}\.json"):
                 lone("log", path, status)
-        for match, path, status in self._files("tmp", rf"({_NAME}|file|clock)\.({_PROCESS})\.[0-9a-f]+"):
+        for match, path, status in self._files(
+            "tmp", rf"({_NAME}|file|clock)\.({_PROCESS})\.[0-9a-f]+"
+        ):
             item = lone("leftover", path, status)
             claimed = self.builds.get(match[1], {}).get("process") == match[2]
             item.busy = claimed or not self._is_dead(match[2], status.st_mtime)

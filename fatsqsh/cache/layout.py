@@ -12,9 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from fatsqsh import tasks
-from fatsqsh.errors import Failure
-from fatsqsh.owner import this_process
+from fatsqsh.support import tasks
+from fatsqsh.support.errors import Failure
+from fatsqsh.support.owner import this_process
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Cache:
     def __init__(self, directory: str, timeout: float = 10) -> None:
         self.directory, self.timeout = Path(directory), timeout
 
-    def promptly(self, work: Callable[[], T]) -> T:
+    def with_timeout(self, work: Callable[[], T]) -> T:
         """Do something brief in the cache, giving up if its file system does not answer."""
         message = f"the cache directory {self.directory} did not answer in {self.timeout:g}s (see --cache-timeout)"
         return tasks.within(self.timeout, Failure("timeout", message), work)
@@ -57,8 +57,15 @@ class Cache:
             with suppress(FileExistsError):
                 os.mkdir(private, 0o700)
             status = os.lstat(private)
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
-            raise Failure("filesystem", f"{private} is not a private directory of yours; choose another --cache-dir")
+        if (
+            not stat.S_ISDIR(status.st_mode)
+            or status.st_uid != os.geteuid()
+            or status.st_mode & 0o022
+        ):
+            raise Failure(
+                "filesystem",
+                f"{private} is not a private directory of yours; choose another --cache-dir",
+            )
         return private, status
 
     @property
@@ -93,7 +100,9 @@ class Cache:
     def open(self, path: Path, flags: int = os.O_EXCL) -> int:
         """Create a file for writing. A purge may have taken its directory, at any time."""
         flags |= os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-        descriptor = self.with_parent(path, lambda: _unmasked(lambda: os.open(path, flags, self.mode & 0o666)))
+        descriptor = self.with_parent(
+            path, lambda: _unmasked(lambda: os.open(path, flags, self.mode & 0o666))
+        )
         self._share(descriptor)
         return descriptor
 
@@ -114,7 +123,11 @@ class Cache:
 
     def _share(self, file: int | Path) -> None:
         """Do what the setgid bit would, on a group's directory that lacks it."""
-        if self.mode & stat.S_IRGRP and not self.mode & stat.S_ISGID and self._top[1].st_gid != os.getegid():
+        if (
+            self.mode & stat.S_IRGRP
+            and not self.mode & stat.S_ISGID
+            and self._top[1].st_gid != os.getegid()
+        ):
             with suppress(OSError):
                 os.chown(file, -1, self._top[1].st_gid)
 

@@ -23,7 +23,7 @@ from pathlib import Path
 from fatsqsh.cache.entry import Entry, peek
 from fatsqsh.cache.files import replace_file
 from fatsqsh.cache.layout import Cache, Slot, names_in, remove, unique
-from fatsqsh.owner import this_process
+from fatsqsh.support.owner import this_process
 
 
 def mark_path(cache: Cache, name: str, suffix: str = "") -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from fatsqsh.cache.inventory import Item, Lease
-from fatsqsh.units import DAY, HOUR
+from fatsqsh.support.units import DAY, HOUR
 
 # The ids of a cluster's pending and running jobs, or None where that cluster cannot be asked.
 ActiveJobs = Callable[[str], set[str] | None]
@@ -47,7 +47,9 @@ def decide(
             reason = "over the budget"
         else:
             break
-        spared = _protection(item, now, active_jobs) or ("newer format" if is_newer_format(item) else "")
+        spared = _protection(item, now, active_jobs) or (
+            "newer format" if is_newer_format(item) else ""
+        )
         decisions.append(Decision(item, not spared, spared or reason))
         excess -= 0 if spared else item.size
     return decisions

@@ -15,8 +15,8 @@ from fatsqsh.cache.inventory import Inventory, Item
 from fatsqsh.cache.layout import Cache, modified, remove
 from fatsqsh.cache.marks import clear_trap, mark_path, take
 from fatsqsh.cache.policy import ActiveJobs, Decision, decide, lease_holds
-from fatsqsh.key import FORMAT
-from fatsqsh.units import HOUR
+from fatsqsh.model.key import FORMAT
+from fatsqsh.support.units import HOUR
 
 _USUAL_START = re.compile(rb'\{\s*"format": %d\b' % FORMAT).match
 
@@ -39,7 +39,10 @@ def plan(cache: Cache, budget: Budget, active_jobs: ActiveJobs) -> Plan:
         excess = sum(item.size for item in inventory.items.values()) - budget.max_size
     if budget.min_free and cache.exists():
         status = os.statvfs(cache.root)
-        excess = max(excess, budget.min_free(status.f_blocks * status.f_frsize) - status.f_bavail * status.f_frsize)
+        excess = max(
+            excess,
+            budget.min_free(status.f_blocks * status.f_frsize) - status.f_bavail * status.f_frsize,
+        )
 
     def is_newer_format(item: Item) -> bool:
         if item.kind in ("log", "leftover"):
@@ -56,11 +59,15 @@ def plan(cache: Cache, budget: Budget, active_jobs: ActiveJobs) -> Plan:
 
     items = inventory.items.values()
     return Plan(
-        inventory, decide(items, inventory.now, budget.older_than, excess, active_jobs, is_newer_format), excess
+        inventory,
+        decide(items, inventory.now, budget.older_than, excess, active_jobs, is_newer_format),
+        excess,
     )
 
 
-def carry_out(cache: Cache, plan: Plan, active_jobs: ActiveJobs) -> tuple[list[Decision], list[str]]:
+def carry_out(
+    cache: Cache, plan: Plan, active_jobs: ActiveJobs
+) -> tuple[list[Decision], list[str]]:
     """The decisions as they turned out, and the errors."""
     outcome, errors, inventory = [], [], plan.inventory
     for trap in inventory.traps:
@@ -76,7 +83,7 @@ def carry_out(cache: Cache, plan: Plan, active_jobs: ActiveJobs) -> tuple[list[D
     for lease in (lease for item in inventory.items.values() for lease in item.leases):
         if inventory.now - lease.time > HOUR and not lease_holds(lease, inventory.now, active_jobs):
             remove(Path(lease.path))
-    for path in inventory.litter:
+    for path in inventory.stale_paths:
         with suppress(OSError):
             os.rmdir(path) if os.path.isdir(path) else os.unlink(path)
     if cache.exists():
@@ -103,7 +110,10 @@ def _remove(cache: Cache, item: Item, reason: str) -> bool:
     files = sorted(map(Path, item.files), key=lambda path: path.name == item.name)
     if item.image_time is not None and not take(cache, slot, still_unused):
         return False
-    if not all(take(cache, slot._replace(path=path), still_unused) for path in files) and item.image_time is None:
+    if (
+        not all(take(cache, slot._replace(path=path), still_unused) for path in files)
+        and item.image_time is None
+    ):
         return False
     for lease in item.leases:
         remove(Path(lease.path))

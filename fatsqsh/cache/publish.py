@@ -9,16 +9,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fatsqsh import tasks
 from fatsqsh.cache import checksum
 from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.entry import Entry, peek, stamp_bytes
 from fatsqsh.cache.files import json_bytes
 from fatsqsh.cache.layout import Slot, remove, unique
 from fatsqsh.cache.marks import mark
-from fatsqsh.errors import Failure, Superseded
 from fatsqsh.squashfs.copy import write_all
 from fatsqsh.squashfs.superblock import page_aligned, read_superblock
+from fatsqsh.support import tasks
+from fatsqsh.support.errors import Failure, Superseded
 
 _NO_HARD_LINKS = (errno.EPERM, errno.EXDEV, errno.EOPNOTSUPP, errno.ENOSYS)
 
@@ -78,7 +78,10 @@ def publish(staged: Staged, slot: Slot, replaces: Entry | None = None) -> Entry:
         raise Superseded from None
     _sync_directory(slot.path.parent)
     if not (entry := peek(slot)):
-        raise Failure("filesystem", f"{slot.path} went missing as it was published; check the site's purge policy")
+        raise Failure(
+            "filesystem",
+            f"{slot.path} went missing as it was published; check the site's purge policy",
+        )
     return entry
 
 

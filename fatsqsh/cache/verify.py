@@ -52,7 +52,9 @@ def _check(cache: Cache, entry: Entry, deep: bool) -> str:
     if not parts and entry.path.parent == cache.root:  # cut short exactly at its stamp
         manifest = manifest_of(cache, entry.path.stem.removeprefix("fat-"))
         if manifest.get("size", entry.size) != entry.size:
-            raise ImageError(f"it has {entry.size} bytes, and was published with {manifest['size']}")
+            raise ImageError(
+                f"it has {entry.size} bytes, and was published with {manifest['size']}"
+            )
     with Image(entry.path) as image:
         if not deep:
             return "size and superblock"
@@ -61,5 +63,7 @@ def _check(cache: Cache, entry: Entry, deep: bool) -> str:
             return "tables; it has no checksum"
         for part in parts:
             if checksum.hash_range(image.descriptor, part.offset, part.length) != part:
-                raise ImageError(f"the checksum of bytes {part.offset} to {part.offset + part.length} is wrong")
+                raise ImageError(
+                    f"the checksum of bytes {part.offset} to {part.offset + part.length} is wrong"
+                )
         return "checksum"

@@ -8,15 +8,15 @@ import shlex
 from argparse import Namespace
 from collections.abc import Callable
 
-from fatsqsh import report
 from fatsqsh.cli.asking import REQUEST, request_from
 from fatsqsh.cli.console import say_failure
 from fatsqsh.cli.options import output_format
-from fatsqsh.errors import Failure, UsageError
-from fatsqsh.lookup import base_name
-from fatsqsh.refs import is_local_base, parse_base
-from fatsqsh.request import Request
-from fatsqsh.result import Result
+from fatsqsh.model.references import is_local_base, parse_base
+from fatsqsh.model.request import Request
+from fatsqsh.model.result import Result
+from fatsqsh.resolve.lookup import base_name
+from fatsqsh.support import report
+from fatsqsh.support.errors import Failure, UsageError
 
 OPTIONS = (*REQUEST, output_format("sh", "env", "json"))
 
@@ -29,15 +29,27 @@ def answer(arguments: Namespace, ask: Callable[[Request], Result], with_job: boo
         base = os.path.abspath(name) if is_local_base(name) else base_name(parse_base(name))
         result = Result("fallback", "", base, failure)
     else:
-        if arguments.format == "env" and "\n" in request.settings.cache_dir + base_name(request.base):
+        if arguments.format == "env" and "\n" in request.settings.cache_dir + base_name(
+            request.base
+        ):
             raise UsageError("--format env cannot hold a path with a line break; use sh or json")
         result = ask(request)
     status = tell(result, arguments.strict)
-    job = {"job_id": result.job, "dependency": f"afterany:{result.job}" if result.job else ""} if with_job else {}
-    variables = result.variables() | {f"FATSQSH_{name.upper()}": value for name, value in job.items()}
+    job = (
+        {"job_id": result.job, "dependency": f"afterany:{result.job}" if result.job else ""}
+        if with_job
+        else {}
+    )
+    variables = result.variables() | {
+        f"FATSQSH_{name.upper()}": value for name, value in job.items()
+    }
     if arguments.format == "json":
         document = {"status": result.status, "key": result.key, "image": result.image}
-        print(json.dumps(document | {"skip_install": result.skip_install} | _reason(result.failure) | job))
+        print(
+            json.dumps(
+                document | {"skip_install": result.skip_install} | _reason(result.failure) | job
+            )
+        )
     elif arguments.format == "env":
         print("\n".join(f"{name}={value}" for name, value in variables.items()))
     else:
@@ -58,7 +70,17 @@ def tell(result: Result, strict: bool) -> int:
 def print_refusal(output_format: str, reason: str, status: int) -> None:
     """There is no image. Nothing that the caller inherited may survive, and `eval` must fail."""
     if output_format == "json":
-        print(json.dumps({"status": "error", "key": None, "image": None, "skip_install": False, "reason": reason}))
+        print(
+            json.dumps(
+                {
+                    "status": "error",
+                    "key": None,
+                    "image": None,
+                    "skip_install": False,
+                    "reason": reason,
+                }
+            )
+        )
     elif output_format == "env":
         print("FATSQSH_IMAGE=\nSKIP_INSTALL=0\nFATSQSH_KEY=\nFATSQSH_STATUS=error")
     else:
@@ -69,4 +91,6 @@ def print_refusal(output_format: str, reason: str, status: int) -> None:
 def _reason(failure: Failure | None) -> dict[str, str]:
     if not failure:
         return {}
-    return {"reason": str(failure), "cause": failure.cause} | ({"log": failure.log} if failure.log else {})
+    return {"reason": str(failure), "cause": failure.cause} | (
+        {"log": failure.log} if failure.log else {}
+    )

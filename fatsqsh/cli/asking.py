@@ -6,15 +6,15 @@ import os
 from argparse import Namespace
 from typing import Any
 
-from fatsqsh import tasks
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cli.console import say
 from fatsqsh.cli.options import Option, absolute, one_of
-from fatsqsh.errors import Failure, UsageError
-from fatsqsh.recipe import load_recipe
-from fatsqsh.refs import parse_arch, parse_base, parse_sha256, parse_tarball
-from fatsqsh.request import Request, Settings
-from fatsqsh.units import parse_count, parse_duration, parse_size
+from fatsqsh.model.recipe import load_recipe
+from fatsqsh.model.references import parse_arch, parse_base, parse_sha256, parse_tarball
+from fatsqsh.model.request import Request, Settings
+from fatsqsh.support import tasks
+from fatsqsh.support.errors import Failure, UsageError
+from fatsqsh.support.units import parse_count, parse_duration, parse_size
 
 
 def _duration(name: str, text: str) -> Option:
@@ -27,7 +27,12 @@ CACHE = (
 )
 WORK_DIR = Option("work-dir", "DIR", "node-local scratch for a build", absolute)
 NODE = (
-    Option("runtime", "auto|enroot|bwrap", "auto takes Enroot if it is installed", one_of("auto", "enroot", "bwrap")),
+    Option(
+        "runtime",
+        "auto|enroot|bwrap",
+        "auto takes Enroot if it is installed",
+        one_of("auto", "enroot", "bwrap"),
+    ),
     WORK_DIR,
 )
 REQUEST = (
@@ -36,11 +41,19 @@ REQUEST = (
     Option("sha256", "HEX", "the tarball's checksum; saves asking the server", parse_sha256),
     Option("tarball-id", "NAME", "stands for the URL in the key", str.strip),
     Option("recipe", "FILE", "what to install (default: detect it)"),
-    Option("profile", "NAME", "a profile of the recipe; repeats", str.strip, split=lambda text: text.split(",")),
+    Option(
+        "profile",
+        "NAME",
+        "a profile of the recipe; repeats",
+        str.strip,
+        split=lambda text: text.split(","),
+    ),
     Option("arch", "ARCH", "the image's architecture, if not this node's", parse_arch),
     *CACHE,
     *NODE,
-    Option("method", "auto|graft|plain", "auto grafts where it can", one_of("auto", "graft", "plain")),
+    Option(
+        "method", "auto|graft|plain", "auto grafts where it can", one_of("auto", "graft", "plain")
+    ),
     Option("strict", "", "exit with 1 on a miss or a fallback"),
     Option("refresh", "", "build again, dependency layer included", has_variable=False),
     _duration("lock-timeout", "longest wait for another builder (45m)"),
@@ -68,8 +81,10 @@ def cache_from(arguments: Namespace) -> Cache:
     """The cache of an operation, which has nothing to fall back on."""
     settings = settings_from(arguments)
     cache = Cache(settings.cache_dir, settings.cache_timeout)
-    if not cache.promptly(cache.exists):
-        say(f"fatsqsh: there is no cache at {cache.directory} yet; if you expected one, check --cache-dir")
+    if not cache.with_timeout(cache.exists):
+        say(
+            f"fatsqsh: there is no cache at {cache.directory} yet; if you expected one, check --cache-dir"
+        )
     return cache
 
 

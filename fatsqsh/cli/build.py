@@ -8,7 +8,7 @@ Example:
 from argparse import Namespace
 
 from fatsqsh.cli import answer
-from fatsqsh.ensure import ensure
+from fatsqsh.resolve.ensure import ensure
 
 OPTIONS = answer.OPTIONS
 

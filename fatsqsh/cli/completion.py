@@ -29,7 +29,9 @@ def run(arguments: Namespace) -> int:
         configure(command, module_of(name))
         for action in command._actions:
             if action.metavar in ("DIR", "FILE", "IMAGE", "URL|PATH"):
-                action.__dict__["complete"] = shtab.DIRECTORY if action.metavar == "DIR" else shtab.FILE
+                action.__dict__["complete"] = (
+                    shtab.DIRECTORY if action.metavar == "DIR" else shtab.FILE
+                )
             elif "|" in (values := str(action.metavar)) and values.islower():
                 action.choices = values.split("|")
     print(shtab.complete(parser, arguments.shell))

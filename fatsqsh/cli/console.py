@@ -6,19 +6,22 @@ import sys
 import time
 from contextlib import suppress
 
-from fatsqsh import report
-from fatsqsh.errors import Failure
-from fatsqsh.redact import redact
+from fatsqsh.support import report
+from fatsqsh.support.errors import Failure
+from fatsqsh.support.masking import mask
 
 
 def say(text: str) -> None:
     with suppress(OSError, ValueError):  # a closed log must not fail the job
-        sys.stderr.write(redact(text) + "\n")
+        sys.stderr.write(mask(text) + "\n")
         sys.stderr.flush()
 
 
 def say_failure(failure: Failure, lead: str) -> None:
-    lines = [f"fatsqsh: {lead}: {failure}", *(f"  | {line}" for line in failure.output.splitlines())]
+    lines = [
+        f"fatsqsh: {lead}: {failure}",
+        *(f"  | {line}" for line in failure.output.splitlines()),
+    ]
     say("\n".join([*lines, *([f"fatsqsh: full log: {failure.log}"] if failure.log else [])]))
 
 

@@ -12,8 +12,8 @@ from fatsqsh.cache.layout import Cache
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import cache_from
 from fatsqsh.cli.options import Parser
-from fatsqsh.compare import differences, input_differences
-from fatsqsh.errors import Failure
+from fatsqsh.ops.compare import differences, input_differences
+from fatsqsh.support.errors import Failure
 
 OPERANDS = "KEY KEY"
 OPTIONS = tables.OPTIONS
@@ -28,11 +28,15 @@ def run(arguments: Namespace) -> int:
     keys = [full_key(cache, text) for text in arguments.keys]
     old, new = (_manifest(cache, key) for key in keys)
     parts = {
-        "input": input_differences(old["inputs"], new["inputs"]) + differences(_digests(old), _digests(new)),
+        "input": input_differences(old["inputs"], new["inputs"])
+        + differences(_digests(old), _digests(new)),
         "package": differences(old["packages"], new["packages"]),
     }
     if arguments.format == "json":
-        lists = {f"{name}s": [difference._asdict() for difference in part] for name, part in parts.items()}
+        lists = {
+            f"{name}s": [difference._asdict() for difference in part]
+            for name, part in parts.items()
+        }
         tables.print_json({"old": keys[0], "new": keys[1]} | lists)
         return 0
     for name, part in parts.items():
@@ -44,9 +48,15 @@ def run(arguments: Namespace) -> int:
 def _manifest(cache: Cache, key: str) -> dict[str, Any]:
     manifest = manifest_of(cache, key)
     if not {"inputs", "packages"} <= manifest.keys():
-        raise Failure("missing", f"{cache.manifest(key)} is gone or damaged; `fatsqsh build --refresh` writes it again")
+        raise Failure(
+            "missing",
+            f"{cache.manifest(key)} is gone or damaged; `fatsqsh build --refresh` writes it again",
+        )
     return manifest
 
 
 def _digests(manifest: dict[str, Any]) -> dict[str, Any]:
-    return {"base digest": manifest.get("validators", {}).get("base"), "tarball sha256": manifest.get("tarball-sha256")}
+    return {
+        "base digest": manifest.get("validators", {}).get("base"),
+        "tarball sha256": manifest.get("tarball-sha256"),
+    }

@@ -9,7 +9,7 @@ from argparse import Namespace
 
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import NODE, settings_from
-from fatsqsh.doctor import cache, node, pyxis
+from fatsqsh.ops.doctor import cache, node, pyxis
 
 OPTIONS = (*tables.OPTIONS, *NODE)
 
@@ -19,7 +19,9 @@ def run(arguments: Namespace) -> int:
     findings = [*node.examine(settings), *cache.examine(settings), pyxis.examine()]
     can_build = all(finding.state != "failure" for finding in findings)
     if arguments.format == "json":
-        tables.print_json({"can_build": can_build, "findings": [finding._asdict() for finding in findings]})
+        tables.print_json(
+            {"can_build": can_build, "findings": [finding._asdict() for finding in findings]}
+        )
     else:
         rows = []
         for finding in findings:

@@ -10,8 +10,8 @@ from argparse import Namespace
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import REQUEST, cache_from, request_from
 from fatsqsh.cli.options import output_format
-from fatsqsh.explain import findings, nearest
-from fatsqsh.units import show_duration, show_time
+from fatsqsh.ops.explain import findings, nearest
+from fatsqsh.support.units import show_duration, show_time
 
 OPTIONS = (*REQUEST, output_format("table", "json"))
 
@@ -22,8 +22,13 @@ def run(arguments: Namespace) -> int:
     state = found[0].state if found else "absent"
     other = None if state in ("hit", "stale") else nearest(request, cache)
     if arguments.format == "json":
-        near = other and {"key": other.key, "differences": [one._asdict() for one in other.differences]}
-        listed = [{"state": one.state, "text": one.text, "time": show_time(one.time)} for one in found]
+        near = other and {
+            "key": other.key,
+            "differences": [one._asdict() for one in other.differences],
+        }
+        listed = [
+            {"state": one.state, "text": one.text, "time": show_time(one.time)} for one in found
+        ]
         tables.print_json({"key": request.key, "state": state, "findings": listed, "nearest": near})
         return 0
     print(f"The key is {request.key}.")
@@ -34,5 +39,7 @@ def run(arguments: Namespace) -> int:
         print("- there is no such image, and no record of one")
     if other:
         print(f"\nThe nearest image is {other.key}:")
-        tables.print_table(("INPUT", "THAT IMAGE", "THIS REQUEST"), [one.shown() for one in other.differences])
+        tables.print_table(
+            ("INPUT", "THAT IMAGE", "THIS REQUEST"), [one.shown() for one in other.differences]
+        )
     return 0

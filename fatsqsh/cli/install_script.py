@@ -9,7 +9,7 @@ Example:
 from argparse import Namespace
 
 from fatsqsh.cli.asking import REQUEST, request_from
-from fatsqsh.script import install_script
+from fatsqsh.runtime.script import install_script
 
 OPTIONS = REQUEST
 

@@ -8,7 +8,7 @@ from argparse import Namespace
 
 from fatsqsh.cli.asking import REQUEST, request_from
 from fatsqsh.cli.console import say
-from fatsqsh.refs import LocalFile
+from fatsqsh.model.references import LocalFile
 
 OPTIONS = REQUEST
 

@@ -14,8 +14,8 @@ from fatsqsh.cache.catalog import full_key
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import cache_from
 from fatsqsh.cli.options import Option, Parser
-from fatsqsh.errors import UsageError
 from fatsqsh.slurm.control import cluster_name
+from fatsqsh.support.errors import UsageError
 
 OPERANDS = "KEY"
 OPTIONS = (
@@ -30,7 +30,11 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    if not (match := re.fullmatch(r"([0-9]{1,18})(?:[_+][0-9]+)?(?:;(.+))?", (arguments.job or "").strip())):
+    if not (
+        match := re.fullmatch(
+            r"([0-9]{1,18})(?:[_+][0-9]+)?(?:;(.+))?", (arguments.job or "").strip()
+        )
+    ):
         raise UsageError("--job needs a Slurm job's id, such as 1234")
     cache = cache_from(arguments)
     key = full_key(cache, arguments.key, must_exist=False)

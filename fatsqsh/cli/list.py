@@ -15,9 +15,9 @@ from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.policy import lease_holds
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import cache_from
-from fatsqsh.compare import flatten, show
+from fatsqsh.ops.compare import flatten, show
 from fatsqsh.slurm.control import active_jobs
-from fatsqsh.units import show_duration, show_size, show_time
+from fatsqsh.support.units import show_duration, show_size, show_time
 
 OPTIONS = tables.OPTIONS
 
@@ -36,12 +36,21 @@ def run(arguments: Namespace) -> int:
         tables.print_json({"images": images, "builds": builds})
         return 0
     rows = [_row(item, image, now) for item, image in zip(items, images, strict=True)]
-    tables.print_table(("KEY", "BASE", "TARBALL", "SIZE", "AGE", "USED", "KEPT"), rows, right=("SIZE", "AGE", "USED"))
+    tables.print_table(
+        ("KEY", "BASE", "TARBALL", "SIZE", "AGE", "USED", "KEPT"),
+        rows,
+        right=("SIZE", "AGE", "USED"),
+    )
     print(f"{tables.counted(len(items), 'image')}, {show_size(sum(item.size for item in items))}.")
     if inventory.builds:
         print()
         running = [
-            (name, show(holder.get("host")), show(holder.get("job")), show_duration(now - holder.get("since", now)))
+            (
+                name,
+                show(holder.get("host")),
+                show(holder.get("job")),
+                show_duration(now - holder.get("since", now)),
+            )
             for name, holder in inventory.builds.items()
         ]
         tables.print_table(("BUILDING", "HOST", "JOB", "FOR"), running, right=("FOR",))
@@ -65,7 +74,9 @@ def _image(cache: Cache, item: Item, now: float) -> dict[str, Any]:
 
 
 def _row(item: Item, image: dict[str, Any], now: float) -> tuple[str, ...]:
-    base, tarball = (os.path.basename(show(image[name]).partition("?")[0]) for name in ("base", "tarball"))
+    base, tarball = (
+        os.path.basename(show(image[name]).partition("?")[0]) for name in ("base", "tarball")
+    )
     age, used = show_duration(now - (item.image_time or now)), show_duration(now - item.last_use)
     kept = "pinned" if item.pinned else "leased" if image["leases"] else ""
     return item.name, base, tarball, show_size(item.size), age, used, kept

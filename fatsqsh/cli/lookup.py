@@ -8,7 +8,7 @@ Example:
 from argparse import Namespace
 
 from fatsqsh.cli import answer
-from fatsqsh.lookup import lookup
+from fatsqsh.resolve.lookup import lookup
 
 OPTIONS = answer.OPTIONS
 

@@ -11,10 +11,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import NoReturn
 
-from fatsqsh import __version__, report
 from fatsqsh.cli.console import listen, say, say_failure
 from fatsqsh.cli.options import Parser, resolve
-from fatsqsh.errors import Failure, Interrupted, UsageError
+from fatsqsh.support import report
+from fatsqsh.support.errors import Failure, Interrupted, UsageError
+from fatsqsh.support.version import __version__
 
 COMMANDS = {
     "build": "print the fat image, building it if nobody has",
@@ -68,7 +69,9 @@ def module_of(command: str) -> ModuleType:
 
 def configure(parser: Parser, module: ModuleType) -> None:
     parser.description, _, example = (module.__doc__ or "").partition("\nExample")
-    parser.epilog = f"Example{example}\nMost options are also variables: --cache-dir is FATSQSH_CACHE_DIR."
+    parser.epilog = (
+        f"Example{example}\nMost options are also variables: --cache-dir is FATSQSH_CACHE_DIR."
+    )
     getattr(module, "add_arguments", lambda parser: None)(parser)
     parser.add_options(module.OPTIONS)
 
@@ -79,9 +82,13 @@ def _dispatch(words: list[str]) -> int:
         print(f"fatsqsh {__version__}" if command == "--version" else _overview())
         return 0 if words else 2
     if command not in COMMANDS:
-        raise UsageError(f"unknown command {command!r}{_suggestion(command, list(COMMANDS))}; see `fatsqsh --help`")
+        raise UsageError(
+            f"unknown command {command!r}{_suggestion(command, list(COMMANDS))}; see `fatsqsh --help`"
+        )
     module = module_of(command)
-    parser = Parser(prog=f"fatsqsh {command}", usage=f"%(prog)s [options] {getattr(module, 'OPERANDS', '')}")
+    parser = Parser(
+        prog=f"fatsqsh {command}", usage=f"%(prog)s [options] {getattr(module, 'OPERANDS', '')}"
+    )
     configure(parser, module)
     operands: list[str] = []
     if "CMD" in getattr(module, "OPERANDS", "") and "--" in rest:
@@ -94,7 +101,9 @@ def _dispatch(words: list[str]) -> int:
         parser.error("no command given; put it after --")
     if unknown and command != "srun":
         flag = unknown[0].partition("=")[0]
-        parser.error(f"unknown argument {flag}{_suggestion(flag, [f'--{option.name}' for option in module.OPTIONS])}")
+        parser.error(
+            f"unknown argument {flag}{_suggestion(flag, [f'--{option.name}' for option in module.OPTIONS])}"
+        )
     arguments.command, arguments.unknown = operands, unknown
     resolve(arguments, module.OPTIONS)
     listen()
@@ -131,8 +140,19 @@ def _interrupt(number: int, _: object) -> None:
 
 def _format_in(words: list[str]) -> str:
     """The call may be too wrong to parse."""
-    split = [piece for word in words for piece in (word.split("=", 1) if word.startswith("--format=") else [word])]
-    return next((split[index + 1] for index in reversed(range(len(split) - 1)) if split[index] == "--format"), "sh")
+    split = [
+        piece
+        for word in words
+        for piece in (word.split("=", 1) if word.startswith("--format=") else [word])
+    ]
+    return next(
+        (
+            split[index + 1]
+            for index in reversed(range(len(split) - 1))
+            if split[index] == "--format"
+        ),
+        "sh",
+    )
 
 
 def _suggestion(word: str, known: list[str]) -> str:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
-from fatsqsh.errors import UsageError
+from fatsqsh.support.errors import UsageError
 
 
 class Option(NamedTuple):
@@ -15,7 +15,9 @@ class Option(NamedTuple):
     value: str  # what --help calls its value; empty for a switch
     help: str
     parse: Callable[[str], Any] = str
-    split: Callable[[str], list[str]] | None = None  # for an option that repeats: how its variable holds a list
+    split: Callable[[str], list[str]] | None = (
+        None  # for an option that repeats: how its variable holds a list
+    )
     has_variable: bool = True
     alias: str = ""  # the name of its variable and attribute, where that is not `name`
 
@@ -38,7 +40,9 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def output_format(*choices: str) -> Option:
-    return Option("format", "|".join(choices), f"default: {choices[0]}", one_of(*choices), has_variable=False)
+    return Option(
+        "format", "|".join(choices), f"default: {choices[0]}", one_of(*choices), has_variable=False
+    )
 
 
 def absolute(path: str) -> str:
@@ -47,7 +51,9 @@ def absolute(path: str) -> str:
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+        super().__init__(
+            **settings, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
@@ -57,11 +63,17 @@ class Parser(argparse.ArgumentParser):
             flag, text = f"--{option.name}", option.help.replace("%", "%%")
             if option.value:
                 action = "append" if option.split else "store"
-                self.add_argument(flag, dest=option.attribute, metavar=option.value, help=text, action=action)
+                self.add_argument(
+                    flag, dest=option.attribute, metavar=option.value, help=text, action=action
+                )
             elif option.has_variable and not option.name.startswith("no-"):
-                self.add_argument(flag, dest=option.attribute, help=text, action=argparse.BooleanOptionalAction)
+                self.add_argument(
+                    flag, dest=option.attribute, help=text, action=argparse.BooleanOptionalAction
+                )
             else:
-                self.add_argument(flag, dest=option.attribute, help=text, action="store_true", default=None)
+                self.add_argument(
+                    flag, dest=option.attribute, help=text, action="store_true", default=None
+                )
 
 
 def resolve(arguments: argparse.Namespace, options: Iterable[Option]) -> None:
@@ -71,7 +83,9 @@ def resolve(arguments: argparse.Namespace, options: Iterable[Option]) -> None:
         try:
             if given is None and option.has_variable and (text := os.environ.get(option.variable)):
                 source = option.variable
-                given = option.split(text) if option.split else text if option.value else _switch(text)
+                given = (
+                    option.split(text) if option.split else text if option.value else _switch(text)
+                )
             if option.split:
                 value: Any = [option.parse(item) for item in given or [] if item]
             else:
@@ -82,4 +96,9 @@ def resolve(arguments: argparse.Namespace, options: Iterable[Option]) -> None:
 
 
 def _switch(text: str) -> bool:
-    return one_of("1", "true", "yes", "on", "0", "false", "no", "off")(text.lower()) in ("1", "true", "yes", "on")
+    return one_of("1", "true", "yes", "on", "0", "false", "no", "off")(text.lower()) in (
+        "1",
+        "true",
+        "yes",
+        "on",
+    )

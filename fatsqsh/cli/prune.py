@@ -18,7 +18,14 @@ from fatsqsh.cli import tables
 from fatsqsh.cli.asking import WORK_DIR, cache_from
 from fatsqsh.cli.console import say
 from fatsqsh.cli.options import Option
-from fatsqsh.units import DAY, parse_duration, parse_size, show_duration, show_size, show_time
+from fatsqsh.support.units import (
+    DAY,
+    parse_duration,
+    parse_size,
+    show_duration,
+    show_size,
+    show_time,
+)
 
 
 def _free_space(text: str) -> Callable[[int], int]:
@@ -56,20 +63,35 @@ def run(arguments: Namespace) -> int:
     size = sum(item.size for item in planned.inventory.items.values()) - freed
     over = max(0, planned.excess - freed)
     if arguments.format == "json":
-        lists = {"removed": removed, "spared": [decision for decision in decisions if not decision.remove]}
-        totals = {"dry_run": arguments.dry_run, "freed": freed, "size": size, "over_budget": over, "errors": errors}
-        tables.print_json({name: list(map(_as_json, part)) for name, part in lists.items()} | totals)
+        lists = {
+            "removed": removed,
+            "spared": [decision for decision in decisions if not decision.remove],
+        }
+        totals = {
+            "dry_run": arguments.dry_run,
+            "freed": freed,
+            "size": size,
+            "over_budget": over,
+            "errors": errors,
+        }
+        tables.print_json(
+            {name: list(map(_as_json, part)) for name, part in lists.items()} | totals
+        )
     elif not arguments.quiet:
         verb = "would remove" if arguments.dry_run else "removed"
         rows = [_as_row(decision, verb, now) for decision in decisions]
-        tables.print_table(("ACTION", "KIND", "NAME", "SIZE", "UNUSED", "WHY"), rows, right=("SIZE", "UNUSED"))
+        tables.print_table(
+            ("ACTION", "KIND", "NAME", "SIZE", "UNUSED", "WHY"), rows, right=("SIZE", "UNUSED")
+        )
         print(
             f"{verb.capitalize()} {tables.counted(len(removed), 'item')}, {show_size(freed)}; {show_size(size)} left."
         )
     for error in errors:
         say(f"fatsqsh: {error}; check the cache directory's modes")
     if over:
-        say(f"fatsqsh: {cache.directory} is still {show_size(over)} over its budget; the rest is spared")
+        say(
+            f"fatsqsh: {cache.directory} is still {show_size(over)} over its budget; the rest is spared"
+        )
     return int(bool(errors))
 
 
@@ -88,4 +110,10 @@ def _as_row(decision: Decision, verb: str, now: float) -> tuple[str, ...]:
 def _as_json(decision: Decision) -> dict[str, Any]:
     item = decision.item
     last_use = show_time(item.last_use)
-    return {"kind": item.kind, "name": item.name, "size": item.size, "last_use": last_use, "reason": decision.reason}
+    return {
+        "kind": item.kind,
+        "name": item.name,
+        "size": item.size,
+        "last_use": last_use,
+        "reason": decision.reason,
+    }

@@ -9,14 +9,14 @@ import os
 import shlex
 from argparse import Namespace
 
-from fatsqsh import run as local
 from fatsqsh.cli.answer import tell
 from fatsqsh.cli.asking import REQUEST, request_from
 from fatsqsh.cli.options import Option
-from fatsqsh.ensure import ensure
-from fatsqsh.errors import UsageError
-from fatsqsh.recipe import VARIABLE
+from fatsqsh.launch import run as local
+from fatsqsh.model.recipe import VARIABLE
+from fatsqsh.resolve.ensure import ensure
 from fatsqsh.runtime.protocol import Mount
+from fatsqsh.support.errors import UsageError
 
 
 def _variable(text: str) -> dict[str, str]:
@@ -30,14 +30,24 @@ def _mount(text: str) -> Mount:
     source, _, target = text.removesuffix(":ro").partition(":")
     if not os.path.exists(source) or (target and not target.startswith("/")):
         raise UsageError(f"{text!r} needs a source that exists and an absolute target")
-    return Mount(os.path.realpath(source), target or os.path.abspath(source), writable=not text.endswith(":ro"))
+    return Mount(
+        os.path.realpath(source),
+        target or os.path.abspath(source),
+        writable=not text.endswith(":ro"),
+    )
 
 
 OPERANDS = "-- CMD..."
 OPTIONS = (
     *REQUEST,
     Option("env", "NAME[=VALUE]", "a variable for CMD; repeats", _variable, split=shlex.split),
-    Option("mount", "SOURCE[:TARGET][:ro]", "a path of the host for CMD; repeats", _mount, split=shlex.split),
+    Option(
+        "mount",
+        "SOURCE[:TARGET][:ro]",
+        "a path of the host for CMD; repeats",
+        _mount,
+        split=shlex.split,
+    ),
 )
 
 
@@ -45,4 +55,6 @@ def run(arguments: Namespace) -> int:
     request = request_from(arguments)
     result = ensure(request)
     variables = {name: value for given in arguments.env for name, value in given.items()}
-    return tell(result, arguments.strict) or local.run(request, result, arguments.command, variables, arguments.mount)
+    return tell(result, arguments.strict) or local.run(
+        request, result, arguments.command, variables, arguments.mount
+    )

@@ -14,12 +14,15 @@ from fatsqsh.cli import tables
 from fatsqsh.cli.asking import cache_from
 from fatsqsh.cli.console import say
 from fatsqsh.cli.options import Option, Parser
-from fatsqsh.compare import flatten, show
-from fatsqsh.errors import Failure
-from fatsqsh.units import show_size
+from fatsqsh.ops.compare import flatten, show
+from fatsqsh.support.errors import Failure
+from fatsqsh.support.units import show_size
 
 OPERANDS = "KEY"
-OPTIONS = (*tables.OPTIONS, Option("log", "", "print the log of the last build, also of one that failed"))
+OPTIONS = (
+    *tables.OPTIONS,
+    Option("log", "", "print the log of the last build, also of one that failed"),
+)
 
 
 def add_arguments(parser: Parser) -> None:
@@ -38,7 +41,10 @@ def run(arguments: Namespace) -> int:
     if arguments.format == "json":
         tables.print_json(document)
         return 0
-    tables.print_table(("", ""), [(name, show(value)) for name, value in _facts(document).items() if value is not None])
+    tables.print_table(
+        ("", ""),
+        [(name, show(value)) for name, value in _facts(document).items() if value is not None],
+    )
     steps = [(name, f"{seconds:.1f}") for name, seconds in manifest.get("steps", {}).items()]
     packages = [(name, show(version)) for name, version in manifest.get("packages", {}).items()]
     for headings, rows in ((("STEP", "SECONDS"), steps), (("PACKAGE", "VERSION"), packages)):
@@ -57,16 +63,26 @@ def _facts(manifest: dict[str, Any]) -> dict[str, Any]:
         "base digest": validators.get("base"),
         "tarball sha256": manifest.get("tarball-sha256"),
         "tarball etag": flatten(validators).get("tarball etag"),
-        **{name: manifest.get(name) for name in ("built", "host", "job", "runtime", "method", "method-reason")},
+        **{
+            name: manifest.get(name)
+            for name in ("built", "host", "job", "runtime", "method", "method-reason")
+        },
         "layer": layer and f"{layer.get('name')} ({'reused' if layer.get('reused') else 'built'})",
         **{name: manifest.get(name) for name in ("seconds", "fatsqsh")},
     }
 
 
 def _print_log(cache: Cache, key: str, output_format: str) -> int:
-    logs = [log for log in (cache.root / "logs").glob(f"{key}.*log") if not log.name.endswith(".sbatch.log")]
+    logs = [
+        log
+        for log in (cache.root / "logs").glob(f"{key}.*log")
+        if not log.name.endswith(".sbatch.log")
+    ]
     if not logs:
-        raise Failure("missing", f"the log of {key} has been purged; `fatsqsh build --refresh` writes a new one")
+        raise Failure(
+            "missing",
+            f"the log of {key} has been purged; `fatsqsh build --refresh` writes a new one",
+        )
     log = max(logs, key=modified)
     text = log.read_text("utf-8", "replace")
     if output_format == "json":

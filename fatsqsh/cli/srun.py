@@ -10,18 +10,22 @@ import os
 import signal
 from argparse import ArgumentParser, Namespace
 
-from fatsqsh import process
 from fatsqsh.cli.answer import tell
 from fatsqsh.cli.asking import REQUEST, request_from
 from fatsqsh.cli.submit import BUILDER, RESOURCES, builder_from, timeout_from
-from fatsqsh.ensure import ensure
-from fatsqsh.errors import Failure
-from fatsqsh.slurm.keeper import keep_in_use
+from fatsqsh.resolve.ensure import ensure
+from fatsqsh.slurm.keepalive import keep_in_use
 from fatsqsh.slurm.step import check_options, step
 from fatsqsh.slurm.submit import submit
+from fatsqsh.support import process
+from fatsqsh.support.errors import Failure
 
 OPERANDS = "[srun options] -- CMD..."
-OPTIONS = (*REQUEST, *(one._replace(name=f"builder-{one.name}", alias=one.name) for one in RESOURCES), *BUILDER)
+OPTIONS = (
+    *REQUEST,
+    *(one._replace(name=f"builder-{one.name}", alias=one.name) for one in RESOURCES),
+    *BUILDER,
+)
 
 
 def run(arguments: Namespace) -> int:

@@ -12,16 +12,21 @@ from argparse import Namespace
 
 from fatsqsh.cache import events
 from fatsqsh.cache.inventory import Inventory
-from fatsqsh.cache.totals import METHOD, Totals, add_up
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import CACHE, cache_from
 from fatsqsh.cli.options import Option, output_format
-from fatsqsh.units import DAY, HOUR, parse_duration, show_duration, show_size
+from fatsqsh.ops.statistics import METHOD, Totals, add_up
+from fatsqsh.support.units import DAY, HOUR, parse_duration, show_duration, show_size
 
 OPTIONS = (
     *CACHE,
     output_format("table", "json", "prometheus"),
-    Option("since", "TIME", f"how far back to count ({events.KEPT_DAYS}d, which is all that is kept)", parse_duration),
+    Option(
+        "since",
+        "TIME",
+        f"how far back to count ({events.KEPT_DAYS}d, which is all that is kept)",
+        parse_duration,
+    ),
 )
 _KINDS = ("image", "base", "deps", "log", "leftover")
 
@@ -34,7 +39,9 @@ def run(arguments: Namespace) -> int:
     for item in Inventory(cache).items.values():
         disk[item.kind] += item.size
     if arguments.format == "json":
-        tables.print_json({"window_seconds": window, **totals._asdict(), "method": METHOD, "disk": disk})
+        tables.print_json(
+            {"window_seconds": window, **totals._asdict(), "method": METHOD, "disk": disk}
+        )
     elif arguments.format == "prometheus":
         _print_metrics(totals, disk, window)
     else:
@@ -73,5 +80,9 @@ def _print_metrics(totals: Totals, disk: dict[str, int], window: float) -> None:
     gauge("fallbacks", "Requests that got the base image.", totals.fallbacks, "cause")
     gauge("pruned_images", "Images removed.", totals.pruned)
     gauge("saved_install_seconds", "Install time that hits saved.", totals.seconds_saved)
-    gauge("saved_gpu_seconds", "The same, times each job's GPUs.", round(totals.gpu_hours_saved * HOUR))
+    gauge(
+        "saved_gpu_seconds",
+        "The same, times each job's GPUs.",
+        round(totals.gpu_hours_saved * HOUR),
+    )
     gauge("disk_bytes", "Size of the cache now.", disk, "kind")

@@ -13,7 +13,7 @@ from fatsqsh.cli import answer
 from fatsqsh.cli.options import Option
 from fatsqsh.slurm.batch import Builder
 from fatsqsh.slurm.submit import submit
-from fatsqsh.units import HOUR, parse_count, parse_duration
+from fatsqsh.support.units import HOUR, parse_count, parse_duration
 
 # srun has options of these names, so under `fatsqsh srun` they begin with --builder-.
 RESOURCES = (
@@ -24,15 +24,27 @@ RESOURCES = (
     Option("mem", "SIZE", "the builder's memory, as sbatch reads it"),
 )
 BUILDER = (
-    Option("sbatch-arg", "ARG", "for the builder, as in --sbatch-arg=--qos=ci; repeats", split=shlex.split),
+    Option(
+        "sbatch-arg",
+        "ARG",
+        "for the builder, as in --sbatch-arg=--qos=ci; repeats",
+        split=shlex.split,
+    ),
     Option("builder-command", "COMMAND", "how to run fatsqsh on the builder's node", shlex.split),
     Option("timeout", "TIME", "longest wait for the builder job (1h)", parse_duration),
 )
-OPTIONS = (*answer.OPTIONS, *RESOURCES, *BUILDER, Option("no-wait", "", "print the builder's job id, and do not wait"))
+OPTIONS = (
+    *answer.OPTIONS,
+    *RESOURCES,
+    *BUILDER,
+    Option("no-wait", "", "print the builder's job id, and do not wait"),
+)
 
 
 def builder_from(arguments: Namespace) -> Builder:
-    return Builder(**{name: value for name in Builder._fields if (value := getattr(arguments, name))})
+    return Builder(
+        **{name: value for name in Builder._fields if (value := getattr(arguments, name))}
+    )
 
 
 def timeout_from(arguments: Namespace) -> float:
@@ -40,5 +52,10 @@ def timeout_from(arguments: Namespace) -> float:
 
 
 def run(arguments: Namespace) -> int:
-    builder, timeout = builder_from(arguments), None if arguments.no_wait else timeout_from(arguments)
-    return answer.answer(arguments, lambda request: submit(request, builder, timeout), with_job=arguments.no_wait)
+    builder, timeout = (
+        builder_from(arguments),
+        None if arguments.no_wait else timeout_from(arguments),
+    )
+    return answer.answer(
+        arguments, lambda request: submit(request, builder, timeout), with_job=arguments.no_wait
+    )

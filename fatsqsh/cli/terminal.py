@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from fatsqsh import report
-from fatsqsh.redact import redact
-from fatsqsh.units import show_size
+from fatsqsh.support import report
+from fatsqsh.support.masking import mask
+from fatsqsh.support.units import show_size
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -35,7 +35,9 @@ class Terminal(report.Listener):
                     progress.BarColumn(24),
                     progress.TextColumn("{task.fields[amount]}"),
                     progress.TimeElapsedColumn(),
-                    console=Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True),
+                    console=Console(
+                        stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True
+                    ),
                     transient=True,
                     redirect_stdout=False,
                     redirect_stderr=False,
@@ -45,10 +47,12 @@ class Terminal(report.Listener):
     def note(self, text: str) -> None:
         from rich.padding import Padding
 
-        self.display.console.print(Padding(redact(text), (0, 0, 0, 2), expand=False), style="dim", soft_wrap=False)
+        self.display.console.print(
+            Padding(mask(text), (0, 0, 0, 2), expand=False), style="dim", soft_wrap=False
+        )
 
     def relay(self, line: str) -> None:
-        self.display.console.print(redact(line))
+        self.display.console.print(mask(line))
 
     def began(self, step: str) -> None:
         with self._lock:
@@ -62,7 +66,9 @@ class Terminal(report.Listener):
         with self._lock:
             if (task := self._running.pop(step, None)) is not None:
                 self.display.remove_task(task)
-            self.display.console.print(Text.assemble(sign, f" {step:<18} ", (outcome.removeprefix("done in "), "cyan")))
+            self.display.console.print(
+                Text.assemble(sign, f" {step:<18} ", (outcome.removeprefix("done in "), "cyan"))
+            )
             if not self._running:
                 self.close()
 
@@ -76,7 +82,9 @@ class Terminal(report.Listener):
             amount = f"{show_size(done)} of {show_size(total)}" if total else show_size(done)
             with self._lock:
                 if step in self._running:
-                    self.display.update(self._running[step], total=total, completed=done, amount=amount)
+                    self.display.update(
+                        self._running[step], total=total, completed=done, amount=amount
+                    )
 
         yield advance
 

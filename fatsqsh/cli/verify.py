@@ -29,14 +29,27 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> int:
     cache = cache_from(arguments)
     slots = [cache.image(full_key(cache, text)) for text in arguments.keys]
-    slots = slots or sorted(item.slot(cache) for item in Inventory(cache).images("image", "base", "deps"))
+    slots = slots or sorted(
+        item.slot(cache) for item in Inventory(cache).images("image", "base", "deps")
+    )
     verdicts = {slot.name: verify(cache, slot, arguments.deep, arguments.repair) for slot in slots}
     states = [verdict.state for verdict in verdicts.values()]
     bad = sum(state not in ("ok", "skipped") for state in states)
     if arguments.format == "json":
-        tables.print_json({"damaged": bad, "checked": [{"name": name} | v._asdict() for name, v in verdicts.items()]})
+        tables.print_json(
+            {
+                "damaged": bad,
+                "checked": [{"name": name} | v._asdict() for name, v in verdicts.items()],
+            }
+        )
     else:
-        tables.print_table(("NAME", "STATE", "DETAIL"), [(name, *verdict) for name, verdict in verdicts.items()])
-        advice = "; --repair takes damaged files out of service" if "damaged" in states and not arguments.repair else ""
+        tables.print_table(
+            ("NAME", "STATE", "DETAIL"), [(name, *verdict) for name, verdict in verdicts.items()]
+        )
+        advice = (
+            "; --repair takes damaged files out of service"
+            if "damaged" in states and not arguments.repair
+            else ""
+        )
         print(f"Checked {tables.counted(len(slots), 'file')}: {bad} damaged or unreadable{advice}.")
     return int(bad > 0)

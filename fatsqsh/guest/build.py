@@ -7,17 +7,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fatsqsh.guest.common import LENT, MARKER, InstallError
+from fatsqsh.guest.common import HOST_MOUNT_DIR, MARKER, InstallError
 from fatsqsh.guest.install import Installer
 from fatsqsh.guest.packages import versions
 from fatsqsh.guest.plan import Plan
 
 
 def build_main() -> None:
-    lent = Path(LENT)
+    lent = Path(HOST_MOUNT_DIR)
     order = json.loads((lent / "order.json").read_text())
     (lent / "scratch").mkdir(exist_ok=True)
-    installer = Installer(order["recipe"], Plan(*order["plan"]), lent / "tree", lent / "scratch", order["variables"])
+    installer = Installer(
+        order["recipe"], Plan(*order["plan"]), lent / "tree", lent / "scratch", order["variables"]
+    )
     installer.workers = order["workers"]
     answer: dict[str, Any] = {}
     try:

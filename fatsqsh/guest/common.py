@@ -8,7 +8,7 @@ HOME_IN_IMAGE = "/.fatsqsh"
 MARKER = HOME_IN_IMAGE + "/key"
 BAKED_SOURCE = HOME_IN_IMAGE + "/source"
 # What the host lends to a container is mounted under here.
-LENT = "/tmp/.fatsqsh"
+HOST_MOUNT_DIR = "/tmp/.fatsqsh"
 STEP_PREFIX = "fatsqsh: step "
 
 DETECT = ":detect:"

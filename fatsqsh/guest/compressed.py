@@ -32,7 +32,11 @@ class SystemZstd(io.RawIOBase):
         import ctypes
 
         class Span(ctypes.Structure):
-            _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t), ("position", ctypes.c_size_t))
+            _fields_ = (
+                ("data", ctypes.c_void_p),
+                ("size", ctypes.c_size_t),
+                ("position", ctypes.c_size_t),
+            )
 
         self.c, self.span, self.file = ctypes, Span, file
         self.library = ctypes.CDLL("libzstd.so.1")
@@ -50,10 +54,14 @@ class SystemZstd(io.RawIOBase):
         while not target.position:
             if self.source.position == self.source.size:
                 self.chunk = self.file.read(1 << 17)
-                self.source = self.span(c.cast(c.c_char_p(self.chunk), c.c_void_p), len(self.chunk), 0)
+                self.source = self.span(
+                    c.cast(c.c_char_p(self.chunk), c.c_void_p), len(self.chunk), 0
+                )
                 if not self.chunk and not self.mid_frame:
                     return 0
-            status = self.library.ZSTD_decompressStream(self.stream, c.byref(target), c.byref(self.source))
+            status = self.library.ZSTD_decompressStream(
+                self.stream, c.byref(target), c.byref(self.source)
+            )
             self.mid_frame = status != 0
             if status < 0 or not (self.chunk or target.position):
                 raise EOFError("the zstd stream is damaged or cut short")

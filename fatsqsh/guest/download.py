@@ -20,11 +20,16 @@ from fatsqsh.guest.common import InstallError
 
 def obtain(address: str, target: Path) -> Path:
     if not address:
-        raise InstallError("download", "FATSQSH_TARBALL is not set in the container; export it before srun")
+        raise InstallError(
+            "download", "FATSQSH_TARBALL is not set in the container; export it before srun"
+        )
     if urlsplit(address).scheme not in ("http", "https"):
         path = Path(unquote(urlsplit(address).path) if address.startswith("file://") else address)
         if not path.is_file():
-            raise InstallError("download", f"the tarball {path} is not in the container; add it to --container-mounts")
+            raise InstallError(
+                "download",
+                f"the tarball {path} is not in the container; add it to --container-mounts",
+            )
         return path
     for pause in (1, 4, 0):
         try:
@@ -33,10 +38,16 @@ def obtain(address: str, target: Path) -> Path:
         except (OSError, HTTPException, ValueError) as error:
             # Other messages may quote the URL.
             problem = str(error) if isinstance(error, OSError) else type(error).__name__
-            if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429):
+            if (
+                isinstance(error, urllib.error.HTTPError)
+                and error.code < 500
+                and error.code not in (408, 429)
+            ):
                 break
             time.sleep(pause)
-    raise InstallError("download", f"cannot download the tarball from {urlsplit(address).hostname}: {problem}")
+    raise InstallError(
+        "download", f"cannot download the tarball from {urlsplit(address).hostname}: {problem}"
+    )
 
 
 def download(address: str, target: Path) -> None:
@@ -47,7 +58,9 @@ def download(address: str, target: Path) -> None:
     if parts.username:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
     if login:
-        request.add_unredirected_header("Authorization", "Basic " + base64.b64encode(login.encode()).decode())
+        request.add_unredirected_header(
+            "Authorization", "Basic " + base64.b64encode(login.encode()).decode()
+        )
     with urllib.request.urlopen(request, timeout=60) as response, open(target, "wb") as file:
         shutil.copyfileobj(response, file, 1 << 20)
         if file.tell() < int(response.headers.get("Content-Length") or 0):
@@ -57,7 +70,9 @@ def download(address: str, target: Path) -> None:
 def netrc_login(host: str) -> str:
     """`user:password` from the file where curl and requests look, or nothing."""
     with suppress(OSError, netrc.NetrcParseError, UnicodeError):
-        entry = netrc.netrc(os.environ.get("NETRC") or os.path.expanduser("~/.netrc")).authenticators(host)
+        entry = netrc.netrc(
+            os.environ.get("NETRC") or os.path.expanduser("~/.netrc")
+        ).authenticators(host)
         if entry:
             return f"{entry[0]}:{entry[2]}"
     return ""
@@ -73,4 +88,7 @@ def check_sha256(path: Path, expected: str) -> None:
 
 def require_sha256(found: str, expected: str | None) -> None:
     if expected and found != expected:
-        raise InstallError("checksum", f"the tarball's sha256 is {found}, not {expected}; check the URL and --sha256")
+        raise InstallError(
+            "checksum",
+            f"the tarball's sha256 is {found}, not {expected}; check the URL and --sha256",
+        )

@@ -9,14 +9,23 @@ from pathlib import Path
 from typing import Any, Container
 from urllib.parse import unquote
 
-from fatsqsh.guest.common import BAKED_SOURCE, HOME_IN_IMAGE, LENT, STEP_PREFIX, InstallError, is_hidden
+from fatsqsh.guest.common import (
+    BAKED_SOURCE,
+    HOME_IN_IMAGE,
+    HOST_MOUNT_DIR,
+    STEP_PREFIX,
+    InstallError,
+    is_hidden,
+)
 from fatsqsh.guest.packages import compile_bytecode, forget_queries, records
 from fatsqsh.guest.plan import Plan
 from fatsqsh.guest.variables import installer_environment, uv_environment
 
 
 class Installer:
-    def __init__(self, recipe: dict[str, Any], plan: Plan, tree: Path, scratch: Path, passed: dict[str, str]) -> None:
+    def __init__(
+        self, recipe: dict[str, Any], plan: Plan, tree: Path, scratch: Path, passed: dict[str, str]
+    ) -> None:
         self.recipe, self.plan, self.tree, self.scratch = recipe, plan, tree, scratch
         self.env = installer_environment(passed, scratch)
         self.source_dir = Path(recipe["source-dir"])
@@ -35,12 +44,20 @@ class Installer:
 
     def source(self) -> None:
         """Put the tarball in place. Wheels are large and go again, so they are only linked."""
-        copy_tree(self.tree, self.source_dir, linked={str(self.tree / wheel) for wheel in self.plan.wheels})
+        copy_tree(
+            self.tree,
+            self.source_dir,
+            linked={str(self.tree / wheel) for wheel in self.plan.wheels},
+        )
         self.top = self.source_dir
 
     def requirements(self) -> None:
         files = [self.top / file for file in self.plan.requirement_files]
-        listed = [self.write("packages.txt", "\n".join(self.plan.packages))] if self.plan.packages else []
+        listed = (
+            [self.write("packages.txt", "\n".join(self.plan.packages))]
+            if self.plan.packages
+            else []
+        )
         # One --hash makes pip demand hashes for everything in the same call.
         hashed = any("--hash" in line for line in self.plan.lines)
         for group in [files, listed] if hashed else [files + listed]:
@@ -58,7 +75,9 @@ class Installer:
             if not link.exists():
                 link.symlink_to(self.tree / wheel)
         paths = sorted(str(path) for path in shelf.iterdir())
-        self.install(["--force-reinstall", "--no-deps", *paths], Path("/"), self.find_uv(fetch=False))
+        self.install(
+            ["--force-reinstall", "--no-deps", *paths], Path("/"), self.find_uv(fetch=False)
+        )
         shutil.rmtree(shelf)
         for wheel in self.plan.wheels:
             path = self.source_dir / wheel
@@ -80,17 +99,33 @@ class Installer:
 
     def shell(self, commands: list[str], directory: Path) -> None:
         for command in commands:  # through a file, since arguments are public
-            self.run(["sh", "-e", str(self.write("command.sh", command))], directory, self.env, f"`{command}`")
+            self.run(
+                ["sh", "-e", str(self.write("command.sh", command))],
+                directory,
+                self.env,
+                f"`{command}`",
+            )
 
     def install(self, arguments: list[str], directory: Path, uv: str | None) -> None:
         before = records(self.env)
         if uv:
-            command = [uv, "pip", "install", "--python", shutil.which("python3", path=self.env["PATH"]) or "python3"]
+            command = [
+                uv,
+                "pip",
+                "install",
+                "--python",
+                shutil.which("python3", path=self.env["PATH"]) or "python3",
+            ]
             if self.env.get("PIP_NO_INDEX", "").lower() in ("1", "true", "yes", "on"):
                 command.append("--no-index")
             self.run(command + arguments, directory, uv_environment(self.env), "uv")
         else:
-            self.run(["python3", "-m", "pip", "install", "--no-compile", *arguments], directory, self.env, "pip")
+            self.run(
+                ["python3", "-m", "pip", "install", "--no-compile", *arguments],
+                directory,
+                self.env,
+                "pip",
+            )
         changed = records(self.env) - before
         forget_queries(changed)
         compile_bytecode(changed, self.env, self.workers)
@@ -100,18 +135,31 @@ class Installer:
         if self.recipe["installer"] != "uv":
             return None
         fetched = self.scratch / "uv"
-        for candidate in (shutil.which("uv", path=self.env["PATH"]), LENT + "/uv", str(fetched / "bin/uv")):
-            if candidate and not subprocess.call(["sh", "-c", '"$0" --version >/dev/null 2>&1', candidate]):
+        for candidate in (
+            shutil.which("uv", path=self.env["PATH"]),
+            HOST_MOUNT_DIR + "/uv",
+            str(fetched / "bin/uv"),
+        ):
+            if candidate and not subprocess.call(
+                ["sh", "-c", '"$0" --version >/dev/null 2>&1', candidate]
+            ):
                 return candidate
         if not fetch:
             return None
-        self.run(["python3", "-m", "pip", "install", "--target", str(fetched), "uv"], Path("/"), self.env, "getting uv")
+        self.run(
+            ["python3", "-m", "pip", "install", "--target", str(fetched), "uv"],
+            Path("/"),
+            self.env,
+            "getting uv",
+        )
         return str(fetched / "bin/uv")
 
     def run(self, command: list[str], directory: Path, env: dict[str, str], what: str) -> None:
         status = subprocess.call(command, cwd=directory, env=env, stdin=subprocess.DEVNULL)
         if status < 0 or status in (129, 130, 137, 143):
-            raise InstallError("signal", f"step {self.step}: {what} was killed by signal {abs(status) % 128}")
+            raise InstallError(
+                "signal", f"step {self.step}: {what} was killed by signal {abs(status) % 128}"
+            )
         if status:
             raise InstallError("recipe", f"step {self.step}: {what} failed with status {status}")
 
@@ -122,7 +170,12 @@ class Installer:
 
 def steps_for(recipe: dict[str, Any], plan: Plan, *steps: str) -> list[str]:
     """Those of `steps` that have anything to do."""
-    work = dict(recipe, source=True, requirements=plan.requirement_files or plan.packages, wheels=plan.wheels)
+    work = dict(
+        recipe,
+        source=True,
+        requirements=plan.requirement_files or plan.packages,
+        wheels=plan.wheels,
+    )
     return [step for step in steps if work[step]]
 
 
@@ -130,7 +183,7 @@ def copy_tree(source: Path, target: Path, linked: Container[str] = ()) -> None:
     """Merge `source` into `target`. Unlike shutil.copytree, it replaces what is there and follows no link in it."""
     target.mkdir(parents=True, exist_ok=True)
     for entry in os.scandir(source):
-        if entry.path.startswith(LENT) and str(source) == "/tmp":
+        if entry.path.startswith(HOST_MOUNT_DIR) and str(source) == "/tmp":
             continue
         path, is_directory = target / entry.name, entry.is_dir(follow_symlinks=False)
         if os.path.lexists(path):

@@ -10,7 +10,13 @@ import sys
 from pathlib import Path
 from typing import Any, Callable
 
-from fatsqsh.guest.common import BAKED_SOURCE, HOME_IN_IMAGE, LENT, InstallError, is_hidden
+from fatsqsh.guest.common import (
+    BAKED_SOURCE,
+    HOME_IN_IMAGE,
+    HOST_MOUNT_DIR,
+    InstallError,
+    is_hidden,
+)
 from fatsqsh.guest.download import check_sha256, obtain
 from fatsqsh.guest.install import Installer, copy_tree, steps_for
 from fatsqsh.guest.plan import make_plan
@@ -22,7 +28,7 @@ FLAGS = "--container-writable --container-remap-root to srun (--rw --root to enr
 
 def job_main(order: dict[str, Any]) -> None:
     source_dir = Path(order["recipe"]["source-dir"])
-    copied = Path(LENT + "-source")
+    copied = Path(HOST_MOUNT_DIR + "-source")
 
     def install_here() -> None:
         install_in_job(order)
@@ -32,14 +38,24 @@ def job_main(order: dict[str, Any]) -> None:
     try:
         if sys.argv[1] != "1":
             if not os.access("/", os.W_OK):
-                raise InstallError("runtime", f"cannot install: the container's root is read-only; pass {FLAGS}")
+                raise InstallError(
+                    "runtime", f"cannot install: the container's root is read-only; pass {FLAGS}"
+                )
             # The record lies beside what it describes: a root and its /tmp may each outlive the other.
             os.makedirs(HOME_IN_IMAGE, exist_ok=True)
             once(Path(HOME_IN_IMAGE, "installed"), order["key"], install_here)
         if is_hidden(str(source_dir)):
-            once(copied, source_version(order["key"]), lambda: copy_tree(Path(BAKED_SOURCE), source_dir))
+            once(
+                copied,
+                source_version(order["key"]),
+                lambda: copy_tree(Path(BAKED_SOURCE), source_dir),
+            )
     except (InstallError, OSError) as error:
-        hint = f"; if that needed root, pass {FLAGS}" if os.geteuid() and "step setup" in str(error) else ""
+        hint = (
+            f"; if that needed root, pass {FLAGS}"
+            if os.geteuid() and "step setup" in str(error)
+            else ""
+        )
         sys.exit(f"fatsqsh: {error}{hint}")
     except KeyboardInterrupt:
         sys.exit(130)
@@ -64,7 +80,9 @@ def once(record: Path, what: str, work: Callable[[], None]) -> None:
         if state == f"done {what}":
             return
         if state == f"began {what} {step}" and (waited or step.strip()):
-            raise InstallError("recipe", "the install failed in another task of this container; see its output")
+            raise InstallError(
+                "recipe", "the install failed in another task of this container; see its output"
+            )
         file.truncate(0)
         file.write(f"began {what} {step}")
         file.flush()
@@ -88,8 +106,16 @@ def install_in_job(order: dict[str, Any]) -> None:
         unpack(archive, scratch / "tree", order["max_size"], order["max_members"])
         (scratch / "tarball").unlink(missing_ok=True)
         plan = make_plan(scratch / "tree", recipe)
-        installer = Installer(recipe, plan, scratch / "tree", scratch, passed_variables(os.environ, recipe["pass-env"]))
-        installer.perform(steps_for(recipe, plan, "setup", "source", "requirements", "wheels", "finish"))
+        installer = Installer(
+            recipe,
+            plan,
+            scratch / "tree",
+            scratch,
+            passed_variables(os.environ, recipe["pass-env"]),
+        )
+        installer.perform(
+            steps_for(recipe, plan, "setup", "source", "requirements", "wheels", "finish")
+        )
         installer.keep_source()
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

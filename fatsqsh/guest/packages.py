@@ -14,17 +14,29 @@ from fatsqsh.guest.requirements import project_name
 def distributions(env: dict[str, str]) -> list[Path]:
     """Their metadata, in the order of the job's sys.path."""
     ask = "import json, sys; print(); print(json.dumps(sys.path))"
-    answer = subprocess.run(["python3", "-c", ask], env=env, cwd="/", stdout=subprocess.PIPE, check=True).stdout
+    answer = subprocess.run(
+        ["python3", "-c", ask], env=env, cwd="/", stdout=subprocess.PIPE, check=True
+    ).stdout
     directories = [Path(entry) for entry in json.loads(answer.splitlines()[-1]) if entry]
-    return [path for directory in directories if directory.is_dir() for path in sorted(directory.glob("*.*-info"))]
+    return [
+        path
+        for directory in directories
+        if directory.is_dir()
+        for path in sorted(directory.glob("*.*-info"))
+    ]
 
 
 def versions(env: dict[str, str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for path in distributions(env):
         for file in (path / "METADATA", path / "PKG-INFO", path):
-            with suppress(OSError, KeyError), open(file, encoding="utf-8", errors="replace") as text:
-                fields = dict(line.strip().partition(": ")[::2] for line in reversed(text.read(4096).splitlines()))
+            with suppress(OSError, KeyError), open(
+                file, encoding="utf-8", errors="replace"
+            ) as text:
+                fields = dict(
+                    line.strip().partition(": ")[::2]
+                    for line in reversed(text.read(4096).splitlines())
+                )
                 found.setdefault(project_name(fields["Name"]), fields["Version"])
                 break
     return dict(sorted(found.items()))
@@ -42,7 +54,11 @@ def compile_bytecode(changed: set[tuple[Path, int]], env: dict[str, str], worker
     for record, _ in sorted(changed):
         with open(record, encoding="utf-8", errors="surrogateescape", newline="") as file:
             rows = [row[0] for row in csv.reader(file) if row]
-        sources += [str(record.parent.parent / row) for row in rows if row.endswith(".py") and not row.startswith("..")]
+        sources += [
+            str(record.parent.parent / row)
+            for row in rows
+            if row.endswith(".py") and not row.startswith("..")
+        ]
     workers = min(workers, len(sources) // 50 + 1) if sources else 0
     shares = [Path(env["TMPDIR"], f"compile-{index}") for index in range(workers)]
     for index, share in enumerate(shares):
@@ -59,4 +75,6 @@ def forget_queries(changed: set[tuple[Path, int]]) -> None:
             path = record.with_name("direct_url.json")
             origin = json.loads(path.read_text("utf-8"))
             if "?" in origin["url"]:
-                path.write_text(json.dumps(dict(origin, url=origin["url"].partition("?")[0])), "utf-8")
+                path.write_text(
+                    json.dumps(dict(origin, url=origin["url"].partition("?")[0])), "utf-8"
+                )

@@ -27,7 +27,8 @@ def make_plan(tree: Path, recipe: dict[str, Any]) -> Plan:
     wheels = resolve(tree, recipe, "wheels")
     if not (files or wheels or recipe["packages"] or recipe["setup"] or recipe["finish"]):
         raise InstallError(
-            "recipe", "the tarball has no requirements.txt, requirements-dev.txt or wheel; name its files in a recipe"
+            "recipe",
+            "the tarball has no requirements.txt, requirements-dev.txt or wheel; name its files in a recipe",
         )
     packages = recipe["packages"] + (wheel_requirements(wheels) if recipe["wheel-deps"] else [])
     requirements = Requirements(tree)
@@ -59,7 +60,10 @@ def resolve(tree: Path, recipe: dict[str, Any], key: str) -> list[Path]:
         matches = [match for match in matches if match.is_file()]
         if not matches:
             top = ", ".join(sorted(os.listdir(tree))[:8])
-            raise InstallError("recipe", f"{key}: {pattern!r} matches no file in the tarball, whose top holds: {top}")
+            raise InstallError(
+                "recipe",
+                f"{key}: {pattern!r} matches no file in the tarball, whose top holds: {top}",
+            )
         found += matches
     return list(dict.fromkeys(found))
 
@@ -68,7 +72,10 @@ def detect_requirements(tree: Path) -> list[Path]:
     found = nearest(tree, "requirements-dev.txt", "requirements.txt")
     if len(found) > 1:
         names = " and ".join(str(path.relative_to(tree)) for path in found)
-        raise InstallError("recipe", f"the tarball has {names} at the same depth; choose with requirements in a recipe")
+        raise InstallError(
+            "recipe",
+            f"the tarball has {names} at the same depth; choose with requirements in a recipe",
+        )
     return found
 
 
@@ -79,7 +86,9 @@ def nearest(tree: Path, *patterns: str) -> list[Path]:
         entries = [entry for directory in level for entry in os.scandir(directory)]
         for pattern in patterns:
             found = sorted(
-                Path(entry.path) for entry in entries if fnmatchcase(entry.name, pattern) and entry.is_file()
+                Path(entry.path)
+                for entry in entries
+                if fnmatchcase(entry.name, pattern) and entry.is_file()
             )
             if found:
                 return found
@@ -91,7 +100,9 @@ def pip_directory(tree: Path, start: Path, local_paths: list[str]) -> Path:
     """`start`, or the nearest directory above it from which lines such as `-e .` make sense."""
 
     def installable(path: Path) -> bool:
-        return any(os.path.isfile(file) for file in (path, path / "pyproject.toml", path / "setup.py"))
+        return any(
+            os.path.isfile(file) for file in (path, path / "pyproject.toml", path / "setup.py")
+        )
 
     for directory in [start, *start.parents][: len(start.relative_to(tree).parts) + 1]:
         if all(installable(directory / path) for path in local_paths):

@@ -22,14 +22,18 @@ ARCHIVE = re.compile(r"\.(whl|zip|tar|tar\.\w+|tgz)$")
 class Requirements:
     def __init__(self, tree: Path) -> None:
         self.tree = tree
-        self.lines: list[str] = []  # of every file, nested ones in place, without comments or file names
+        self.lines: list[
+            str
+        ] = []  # of every file, nested ones in place, without comments or file names
         self.local_paths: list[str] = []
         self.unshareable = ""  # why the result may differ although `lines` is the same
 
     def read(self, path: Path, parents: tuple[str, ...] = ()) -> None:
         real = os.path.realpath(path)
         if real in parents:
-            raise InstallError("recipe", f"{path.name} includes itself through -r or -c; remove that line")
+            raise InstallError(
+                "recipe", f"{path.name} includes itself through -r or -c; remove that line"
+            )
         if not real.startswith(os.path.realpath(self.tree) + "/") or not path.is_file():
             self.unshareable = f"{path.name} is not in the tarball"
             return
@@ -56,11 +60,27 @@ class Requirements:
         if index:
             return "" if re.match(r"['\"]?https?://", index[1]) else "points into the tarball"
         if line.startswith("-") and not editable and not NESTED.match(line):
-            return "points into the tarball" if re.search(r"\s(-f|--find-links)[ =]*(?!https?://)\S", line) else ""
+            return (
+                "points into the tarball"
+                if re.search(r"\s(-f|--find-links)[ =]*(?!https?://)\S", line)
+                else ""
+            )
         if "://" in target and "file:" not in target:
-            return "is editable" if editable else "" if PINNED_URL.search(line) else "names an unpinned URL or branch"
+            return (
+                "is editable"
+                if editable
+                else ""
+                if PINNED_URL.search(line)
+                else "names an unpinned URL or branch"
+            )
         path = re.sub(r"\[.*\]$", "", target).strip("'\"")
-        if editable or "/" in path or "file:" in path or path.startswith(".") or ARCHIVE.search(path):
+        if (
+            editable
+            or "/" in path
+            or "file:" in path
+            or path.startswith(".")
+            or ARCHIVE.search(path)
+        ):
             self.local_paths.append(path)
             return "is editable" if editable else "points into the tarball"
         return ""
@@ -69,7 +89,9 @@ class Requirements:
 def logical_lines(text: str) -> list[str]:
     uncommented = [re.sub(r"^\s*#.*", " #", line) for line in text.splitlines()]
     joined = "\n".join(uncommented).replace("\\\n", "").split("\n")
-    return [line for line in (" ".join(re.sub(r"\s#.*", "", line).split()) for line in joined) if line]
+    return [
+        line for line in (" ".join(re.sub(r"\s#.*", "", line).split()) for line in joined) if line
+    ]
 
 
 def project_name(name: str) -> str:
@@ -83,9 +105,13 @@ def wheel_requirements(wheels: list[Path]) -> list[str]:
         try:
             metadata = HeaderParser().parsestr(wheel_file(wheel, "METADATA")[1])
         except Exception as error:
-            raise InstallError("tarball", f"the wheel {wheel.name} cannot be read ({error}); make it again") from None
+            raise InstallError(
+                "tarball", f"the wheel {wheel.name} cannot be read ({error}); make it again"
+            ) from None
         name = project_name(unquote(wheel.name).split("-")[0])
-        declared[name] = [" ".join(line.split()) for line in metadata.get_all("Requires-Dist") or []]
+        declared[name] = [
+            " ".join(line.split()) for line in metadata.get_all("Requires-Dist") or []
+        ]
     wanted, lines = [(name, "", "") for name in declared], []
     for name, extra, condition in wanted:  # grows as it is read
         for line in declared[name]:
@@ -97,7 +123,9 @@ def wheel_requirements(wheels: list[Path]) -> list[str]:
                 lines.append(f"{requirement} ; {marker}" if marker else requirement)
                 continue
             for asked in re.findall(r"[\w.-]+", match[2] or ""):
-                if (project_name(match[1]), project_name(asked)) not in [entry[:2] for entry in wanted]:
+                if (project_name(match[1]), project_name(asked)) not in [
+                    entry[:2] for entry in wanted
+                ]:
                     wanted.append((project_name(match[1]), project_name(asked), marker))
     return list(dict.fromkeys(lines))
 
@@ -109,6 +137,9 @@ def split_marker(line: str, extra: str, condition: str) -> tuple[str, str | None
     extras = [project_name(name) for name in test.findall(marker)]
     if (extra not in extras) if extra else (extras and " or " not in marker):
         return requirement, None
-    marker = test.sub(lambda found: f'python_version {">" if project_name(found[1]) == extra else "<"} "0"', marker)
+    marker = test.sub(
+        lambda found: f'python_version {">" if project_name(found[1]) == extra else "<"} "0"',
+        marker,
+    )
     both = f"({marker.strip()}) and ({condition})"
     return requirement.strip(), both if condition else marker.strip()

@@ -17,7 +17,13 @@ PIECE = 1 << 20
 MACOS_LITTER = re.compile(r"(^|/)(\._[^/]*|\.DS_Store|__MACOSX(/.*)?)$")
 
 
-def unpack(archive: Path, tree: Path, max_size: int, max_members: int, tick: Callable[[], None] = lambda: None) -> None:
+def unpack(
+    archive: Path,
+    tree: Path,
+    max_size: int,
+    max_members: int,
+    tick: Callable[[], None] = lambda: None,
+) -> None:
     """Fill the new directory `tree`. `tick` is called often, and may raise to stop the work."""
     tree.mkdir()
     with open(archive, "rb") as file:
@@ -25,8 +31,13 @@ def unpack(archive: Path, tree: Path, max_size: int, max_members: int, tick: Cal
         file.seek(0)
         if not head:
             raise InstallError("tarball", "the tarball is empty; check the job that uploads it")
-        if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)", head, re.IGNORECASE):
-            raise InstallError("tarball", "the tarball is an HTML page, probably a login page; check the credentials")
+        if re.match(
+            rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)", head, re.IGNORECASE
+        ):
+            raise InstallError(
+                "tarball",
+                "the tarball is an HTML page, probably a login page; check the credentials",
+            )
         try:
             if head.startswith(b"PK\x03\x04"):
                 shutil.copyfile(archive, tree / wheel_file_name(archive))
@@ -38,7 +49,8 @@ def unpack(archive: Path, tree: Path, max_size: int, max_members: int, tick: Cal
             if isinstance(error, OSError) and error.errno:
                 raise
             raise InstallError(
-                "tarball", f"the tarball is damaged, cut short, or not a tar archive or wheel ({error}); make it again"
+                "tarball",
+                f"the tarball is damaged, cut short, or not a tar archive or wheel ({error}); make it again",
             ) from None
 
 
@@ -50,13 +62,17 @@ def wheel_file(wheel: Path, name: str) -> tuple[str, str]:
             if match:
                 with archive.open(member) as file:
                     return match[1], file.read(16 * PIECE).decode("utf-8", "replace")
-    raise InstallError("tarball", f"{wheel.name} is a zip file but not a wheel; give a tar archive or a .whl")
+    raise InstallError(
+        "tarball", f"{wheel.name} is a zip file but not a wheel; give a tar archive or a .whl"
+    )
 
 
 def wheel_file_name(wheel: Path) -> str:
     """pip reads a wheel's name, and a URL need not end in it."""
     release, text = wheel_file(wheel, "WHEEL")
-    tags = re.findall(r"^Tag: *([\w.]+)-([\w.]+)-([\w.]+)", text, re.MULTILINE) or [("py3", "none", "any")]
+    tags = re.findall(r"^Tag: *([\w.]+)-([\w.]+)-([\w.]+)", text, re.MULTILINE) or [
+        ("py3", "none", "any")
+    ]
     project, _, version = release.rpartition("-")
     columns = (".".join(sorted({tag[column] for tag in tags})) for column in range(3))
     return "-".join([project.replace("-", "_"), version, *columns]) + ".whl"
@@ -98,7 +114,9 @@ class StrictHeader(tarfile.TarInfo):
 
 
 class TarUnpacker:
-    def __init__(self, root: str, max_size: int, max_members: int, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, root: str, max_size: int, max_members: int, tick: Callable[[], None]
+    ) -> None:
         self.root, self.max_size, self.max_members, self.tick = root, max_size, max_members, tick
         self.directories: dict[str, tarfile.TarInfo | None] = {"": None}
         self.links: dict[str, str] = {}
@@ -112,9 +130,14 @@ class TarUnpacker:
                 archive.members.clear()  # type: ignore[attr-defined]
                 size += max(member.size, 0)
                 if size > self.max_size:
-                    raise self.refuse(member.name, f"takes it past {self.max_size} bytes (see --max-unpacked-size)")
+                    raise self.refuse(
+                        member.name,
+                        f"takes it past {self.max_size} bytes (see --max-unpacked-size)",
+                    )
                 if count > self.max_members:
-                    raise self.refuse(member.name, f"takes it past {self.max_members} members (see --max-members)")
+                    raise self.refuse(
+                        member.name, f"takes it past {self.max_members} members (see --max-members)"
+                    )
                 self.extract(archive, member)
         # The compressor's checksum comes last. Real padding is a few blocks, so endless zeros are not followed.
         for _ in range(16):
@@ -146,8 +169,14 @@ class TarUnpacker:
             self.links[name] = member.linkname
         elif target is not None:
             source = os.path.join(self.root, target)
-            if os.path.dirname(target) not in self.directories or target in self.links or not os.path.isfile(source):
-                raise self.refuse(member.name, "is a hard link to something other than an earlier file")
+            if (
+                os.path.dirname(target) not in self.directories
+                or target in self.links
+                or not os.path.isfile(source)
+            ):
+                raise self.refuse(
+                    member.name, "is a hard link to something other than an earlier file"
+                )
             if target != name:
                 os.link(source, path)
         elif member.isreg():
@@ -200,4 +229,6 @@ class TarUnpacker:
         os.utime(path, (time, time))
 
     def refuse(self, member: str, why: str) -> InstallError:
-        return InstallError("tarball", f"the tarball is refused: its member {member!r} {why}; pack it without that")
+        return InstallError(
+            "tarball", f"the tarball is refused: its member {member!r} {why}; pack it without that"
+        )

@@ -12,11 +12,36 @@ from urllib.parse import unquote, urlsplit
 from fatsqsh.guest.common import NEVER_PASSED
 
 INDEXES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_NO_INDEX")
-INDEXES_OF_UV = ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
-CERTIFICATES = ("PIP_CERT", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")
-PROXIES = tuple(case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper))
+INDEXES_OF_UV = (
+    "UV_INDEX_URL",
+    "UV_DEFAULT_INDEX",
+    "UV_INDEX",
+    "UV_EXTRA_INDEX_URL",
+    "UV_FIND_LINKS",
+)
+CERTIFICATES = (
+    "PIP_CERT",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+)
+PROXIES = tuple(
+    case(f"{kind}_proxy")
+    for kind in ("http", "https", "all", "no")
+    for case in (str.lower, str.upper)
+)
 PATIENCE = ("PIP_TIMEOUT", "PIP_DEFAULT_TIMEOUT", "PIP_RETRIES", "UV_HTTP_TIMEOUT")
-PASSED = (*INDEXES, *INDEXES_OF_UV, *CERTIFICATES, *PROXIES, *PATIENCE, "PIP_TRUSTED_HOST", "UV_INSECURE_HOST")
+PASSED = (
+    *INDEXES,
+    *INDEXES_OF_UV,
+    *CERTIFICATES,
+    *PROXIES,
+    *PATIENCE,
+    "PIP_TRUSTED_HOST",
+    "UV_INSECURE_HOST",
+)
 
 # uv does not read pip's variables.
 UV_SPELLINGS = {
@@ -35,12 +60,16 @@ def passed_variables(environ: Mapping[str, str], extra: Iterable[str]) -> dict[s
 def installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str, str]:
     names = ["PATH", "HOME", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]
     with suppress(OSError):
-        names += re.findall(r"^\s*(\w+)=", Path("/etc/environment").read_text("utf-8", "replace"), re.MULTILINE)
+        names += re.findall(
+            r"^\s*(\w+)=", Path("/etc/environment").read_text("utf-8", "replace"), re.MULTILINE
+        )
     env = {name: os.environ[name] for name in names if name in os.environ}
     env.update(passed)
     for name in CERTIFICATES:
         if name in env and not os.path.exists(env[name]):
-            print(f"fatsqsh: {name} names a path that the container lacks; using the image's certificates")
+            print(
+                f"fatsqsh: {name} names a path that the container lacks; using the image's certificates"
+            )
             del env[name]
     (scratch / "tmp").mkdir(exist_ok=True)
     # apt cannot become its sandbox user where only one user is mapped.
@@ -86,8 +115,13 @@ def move_passwords_to_netrc(env: dict[str, str], netrc: Path) -> None:
             user, password = unquote(parts.username), unquote(parts.password)
             login = f"machine {parts.hostname} login {user} password {password}\n"
             # A netrc file holds one login for a host, and old readers know no quoting.
-            if not re.search(r"[\s\"'\\#]", user + password) and logins.setdefault(parts.hostname, login) == login:
-                env[name] = env[name].replace(url, url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1))
+            if (
+                not re.search(r"[\s\"'\\#]", user + password)
+                and logins.setdefault(parts.hostname, login) == login
+            ):
+                env[name] = env[name].replace(
+                    url, url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
+                )
     if logins:
         others = Path(env["NETRC"]).read_text() if os.path.isfile(env.get("NETRC", "")) else ""
         netrc.touch(0o600)

@@ -39,9 +39,38 @@ class Bwrap:
         return ["unshare", "--user", "--map-root-user", "--mount"]
 
     def launch(self, container: Container, private: Path) -> Launch:
-        words = ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL", "--die-with-parent"]
-        words += ["--bind", str(container.root), "/", "--bind", "/proc", "/proc", "--ro-bind-try", "/sys", "/sys"]
-        words += ["--dev-bind", "/dev", "/dev", "--tmpfs", "/run", "--dir", "/run/lock", "--tmpfs", "/tmp"]
+        words = [
+            "--unshare-user",
+            "--uid",
+            "0",
+            "--gid",
+            "0",
+            "--cap-add",
+            "ALL",
+            "--die-with-parent",
+        ]
+        words += [
+            "--bind",
+            str(container.root),
+            "/",
+            "--bind",
+            "/proc",
+            "/proc",
+            "--ro-bind-try",
+            "/sys",
+            "/sys",
+        ]
+        words += [
+            "--dev-bind",
+            "/dev",
+            "/dev",
+            "--tmpfs",
+            "/run",
+            "--dir",
+            "/run/lock",
+            "--tmpfs",
+            "/tmp",
+        ]
         for file in ("/etc/hosts", "/etc/resolv.conf"):
             words += ["--ro-bind-try", file, file]
         for mount in container.mounts:
@@ -51,8 +80,19 @@ class Bwrap:
         words += ["--seccomp", "8"] if program else []
         login = is_on(enroot_setting("ENROOT_LOGIN_SHELL") or "yes")
         start = _ENVIRONMENT + (_LOGIN if login else 'exec /bin/sh -c "$0" fatsqsh "$@"')
-        words += ["--chdir", "/", "--", "/bin/sh", "-c", start, container.script, *container.arguments]
-        return Launch(["/bin/sh", "-c", 'exec bwrap "$@" 8<"$0"', str(private / "seccomp"), *words], {})
+        words += [
+            "--chdir",
+            "/",
+            "--",
+            "/bin/sh",
+            "-c",
+            start,
+            container.script,
+            *container.arguments,
+        ]
+        return Launch(
+            ["/bin/sh", "-c", 'exec bwrap "$@" 8<"$0"', str(private / "seccomp"), *words], {}
+        )
 
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
         oci.pull(pull, output, private)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fatsqsh import process
 from fatsqsh.runtime.protocol import Runtime
+from fatsqsh.support import process
 
 _OWN_PIDS = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
@@ -21,7 +21,7 @@ class Namespaces(NamedTuple):
 def probe_namespaces(runtime: Runtime) -> Namespaces:
     as_root = runtime.namespace()
     for own_pids in (_OWN_PIDS, []):
-        answer = process.ask([*as_root, *own_pids, "true"])
+        answer = process.capture([*as_root, *own_pids, "true"])
         if not answer.returncode:
             return Namespaces(as_root, own_pids, "")
     return Namespaces([], [], answer.stderr.strip() or f"{as_root[0]} failed")

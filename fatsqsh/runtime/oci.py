@@ -10,24 +10,39 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fatsqsh import process
-from fatsqsh.errors import Failure
 from fatsqsh.guest.variables import passed_variables
-from fatsqsh.refs import docker_arch
+from fatsqsh.model.references import docker_arch
 from fatsqsh.runtime.mksquashfs import pack
 from fatsqsh.runtime.protocol import Pull
 from fatsqsh.squashfs.options import LIKE_ENROOT
+from fatsqsh.support import process
+from fatsqsh.support.errors import Failure
 
 
 def pull(pull: Pull, output: Path, private: Path) -> None:
     layout, root, auth = private / "oci", private / "root", private / "auth.json"
     login = {"auth": base64.b64encode(":".join(pull.login).encode()).decode()} if pull.login else {}
     auth.write_text(json.dumps({"auths": {str(pull.image).partition("/")[0]: login}}))
-    command = ["skopeo", "--override-arch", docker_arch(pull.arch), "copy", "--quiet", "--remove-signatures"]
+    command = [
+        "skopeo",
+        "--override-arch",
+        docker_arch(pull.arch),
+        "copy",
+        "--quiet",
+        "--remove-signatures",
+    ]
     command += ["--authfile", str(auth), *(["--src-tls-verify=false"] if pull.plain_http else [])]
-    env = passed_variables(os.environ, ["HOME", "XDG_CONFIG_HOME"]) | {"XDG_DATA_HOME": str(private)}
-    process.run([*command, f"docker://{pull.image}", f"oci:{layout}:base"], "import", "skopeo copy", env)
-    process.run(["umoci", "raw", "unpack", "--rootless", "--image", f"{layout}:base", root], "import", "umoci")
+    env = passed_variables(os.environ, ["HOME", "XDG_CONFIG_HOME"]) | {
+        "XDG_DATA_HOME": str(private)
+    }
+    process.run(
+        [*command, f"docker://{pull.image}", f"oci:{layout}:base"], "import", "skopeo copy", env
+    )
+    process.run(
+        ["umoci", "raw", "unpack", "--rootless", "--image", f"{layout}:base", root],
+        "import",
+        "umoci",
+    )
     process.run(["chmod", "-R", "u+rwX", root], "import", "chmod")
     _tidy(root)
     _configure(root, _image_config(layout))
@@ -47,7 +62,9 @@ def _tidy(root: Path) -> None:
     for directory, subdirectories, files in os.walk(root):
         for name in (*subdirectories, *files):
             with suppress(OSError):
-                os.removexattr(f"{directory}/{name}", "user.rootlesscontainers", follow_symlinks=False)
+                os.removexattr(
+                    f"{directory}/{name}", "user.rootlesscontainers", follow_symlinks=False
+                )
         for name in files if directory == f"{root}/dev" else []:
             os.unlink(f"{directory}/{name}")
 
@@ -55,7 +72,10 @@ def _tidy(root: Path) -> None:
 def _configure(root: Path, config: dict[str, Any]) -> None:
     """Enroot keeps an image's settings in files. pyxis overwrites rc.local to skip the entry point."""
     if (root / "etc").is_symlink():
-        raise Failure("import", "the image's /etc is a symbolic link, which Enroot cannot use; choose another base")
+        raise Failure(
+            "import",
+            "the image's /etc is a symbolic link, which Enroot cannot use; choose another base",
+        )
     entrypoint = config.get("Entrypoint") or []
     command = config.get("Cmd") or ([] if entrypoint else ["/bin/sh"])
     directory = shlex.quote(config.get("WorkingDir") or "/")

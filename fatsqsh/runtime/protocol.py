@@ -5,9 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from fatsqsh import process
-from fatsqsh.errors import Failure
-from fatsqsh.refs import RegistryImage
+from fatsqsh.model.references import RegistryImage
 
 
 class Mount(NamedTuple):
@@ -23,7 +21,9 @@ class Container(NamedTuple):
     script: str  # shell text that runs in place of the image's entry point, with `arguments`
     arguments: list[str]
     mounts: list[Mount]
-    for_job: bool  # with the site's hooks, GPUs among them. A build gets none, since they leave traces
+    for_job: (
+        bool  # with the site's hooks, GPUs among them. A build gets none, since they leave traces
+    )
 
 
 class Launch(NamedTuple):
@@ -49,15 +49,3 @@ class Runtime(Protocol):
 
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
         """Write a registry image to the file `output` as Enroot's squashfs."""
-
-
-def choose_runtime(name: str) -> Runtime:
-    from fatsqsh.runtime.bwrap import Bwrap
-    from fatsqsh.runtime.enroot import Enroot
-
-    if name == "auto":
-        name = "enroot" if process.which("enroot") else "bwrap"
-        if not process.which(name):
-            raise Failure("runtime", "neither enroot nor bwrap is installed; install Enroot or bubblewrap")
-    process.require(name)
-    return Enroot() if name == "enroot" else Bwrap()

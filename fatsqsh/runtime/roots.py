@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh import process
-from fatsqsh.errors import NeedsPlainBuild
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.namespace import Namespaces
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.superblock import ImageError
+from fatsqsh.support import process
+from fatsqsh.support.errors import NeedsPlainBuild
 
 # Holds the mounts in a namespace that containers then join. Relative paths keep commas and colons out of the options.
 # `volatile` keeps the unmount from syncing the whole file system.
@@ -68,12 +68,23 @@ def overlay(images: Sequence[Path], work: Path, namespaces: Namespaces) -> Itera
     try:  # without xattrs the mount succeeds, and removing a directory fails much later
         os.setxattr(directory / "work", "user.fatsqsh", b"")
     except OSError as error:
-        raise NeedsPlainBuild(f"{work.parent} cannot hold an overlay's xattrs: {error.strerror}") from None
+        raise NeedsPlainBuild(
+            f"{work.parent} cannot hold an overlay's xattrs: {error.strerror}"
+        ) from None
     lowers = [word for image in images for word in (_driver(image), str(image))]
-    with process.spawn([*namespaces.as_root, "/bin/sh", "-c", _MOUNT, "mount", directory, *lowers]) as holder:
+    with process.spawn(
+        [*namespaces.as_root, "/bin/sh", "-c", _MOUNT, "mount", directory, *lowers]
+    ) as holder:
         for line in holder.lines():
             if line.startswith("mounted "):
-                enter = ["nsenter", "--user", "--mount", "--preserve-credentials", "--target", line.split()[1]]
+                enter = [
+                    "nsenter",
+                    "--user",
+                    "--mount",
+                    "--preserve-credentials",
+                    "--target",
+                    line.split()[1],
+                ]
                 yield Root(directory / "root", enter, directory / "upper")
                 return
             holder.record(line)

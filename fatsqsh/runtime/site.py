@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from fatsqsh import process
+from fatsqsh.support import process
 
 
 def enroot_setting(name: str) -> str:
@@ -17,11 +17,13 @@ def enroot_setting(name: str) -> str:
     if not (program := process.which("enroot")):
         return ""
     with suppress(OSError):
-        match = re.search(r'^config::init "(.*)"', Path(program).read_text(errors="replace"), re.MULTILINE)
+        match = re.search(
+            r'^config::init "(.*)"', Path(program).read_text(errors="replace"), re.MULTILINE
+        )
         main = match[1] if match else "/etc/enroot/enroot.conf"
         for file in [Path(main), *sorted(Path(f"{main}.d").glob("*.conf"))]:
             if match := re.search(rf"^\s*{name}[ \t=]+(.*)", file.read_text(), re.MULTILINE):
-                return process.ask(["bash"], os.environ, f"echo {match[1]}").stdout.strip()
+                return process.capture(["bash"], os.environ, f"echo {match[1]}").stdout.strip()
     return ""
 
 

@@ -13,12 +13,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fatsqsh import report
-from fatsqsh.errors import Failure
-from fatsqsh.owner import has_ended, is_here, this_process
-from fatsqsh.units import HOUR
+from fatsqsh.support import report
+from fatsqsh.support.errors import Failure
+from fatsqsh.support.owner import has_ended, is_here, this_process
+from fatsqsh.support.units import HOUR
 
-NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "weka", "panfs", "9p", "fuse")
+NETWORK_FILE_SYSTEMS = (
+    "nfs",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "ceph",
+    "cifs",
+    "smb",
+    "weka",
+    "panfs",
+    "9p",
+    "fuse",
+)
 
 
 def file_system(path: Path | str) -> tuple[str, list[str]]:
@@ -27,7 +39,10 @@ def file_system(path: Path | str) -> tuple[str, list[str]]:
     with suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as mounts:
         for line in mounts:
             _, point, kind, options = line.split(" ")[:4]
-            point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point).rstrip("/") + "/"
+            point = (
+                re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point).rstrip("/")
+                + "/"
+            )
             if real.startswith(point) and len(point) >= len(found[0]):
                 found = (point, kind, options)
     return found[1], found[2].split(",")
@@ -47,7 +62,10 @@ def choose_parent(wanted: str | None) -> Path:
         report.note(f"the work directory {wanted} {objection}; choosing another")
     objections = {place: _objection(place) for place in _usual_places()}
     if usable := [place for place, objection in objections.items() if not objection]:
-        best = min(usable, key=lambda place: (not is_local(place), file_system(place)[0] in ("tmpfs", "overlay")))
+        best = min(
+            usable,
+            key=lambda place: (not is_local(place), file_system(place)[0] in ("tmpfs", "overlay")),
+        )
         return Path(best).resolve()
     reasons = "; ".join(f"{place} {objection}" for place, objection in objections.items())
     raise Failure("filesystem", f"there is no work directory: {reasons}. Set --work-dir")
@@ -116,7 +134,11 @@ def _prefix() -> str:
 
 
 def _usual_places() -> list[str]:
-    return [place for place in (os.environ.get("SLURM_TMPDIR"), os.environ.get("TMPDIR"), "/tmp", "/var/tmp") if place]
+    return [
+        place
+        for place in (os.environ.get("SLURM_TMPDIR"), os.environ.get("TMPDIR"), "/tmp", "/var/tmp")
+        if place
+    ]
 
 
 def _objection(place: str) -> str:

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh import process
-from fatsqsh.errors import Failure
-from fatsqsh.lookup import base_name
-from fatsqsh.request import Request
+from fatsqsh.model.request import Request
+from fatsqsh.resolve.lookup import base_name
 from fatsqsh.slurm.control import client_environment
+from fatsqsh.support import process
+from fatsqsh.support.errors import Failure
 
 # With `exec`, Slurm's SIGTERM at the time limit leaves fatsqsh the time to clean up.
 _SCRIPT = """#!/bin/sh
@@ -54,18 +54,38 @@ def start(request: Request, builder: Builder, log: Path) -> str:
     """Submit the job, and return its id."""
     options = ["--recipe=/dev/stdin", *(f"--profile={name}" for name in request.recipe.profiles)]
     options += ["--refresh"] if request.settings.refresh else []
-    script = _SCRIPT.format(command=shlex.join(builder.builder_command), options=shlex.join(options), key=request.key)
-    asked = {"partition": builder.partition, "account": builder.account, "time": builder.time, "mem": builder.mem}
+    script = _SCRIPT.format(
+        command=shlex.join(builder.builder_command), options=shlex.join(options), key=request.key
+    )
+    asked = {
+        "partition": builder.partition,
+        "account": builder.account,
+        "time": builder.time,
+        "mem": builder.mem,
+    }
     command = ["sbatch", "--nodes=1", "--ntasks=1", f"--cpus-per-task={builder.cpus}"]
-    command += [*(f"--{name}={value}" for name, value in asked.items() if value), *builder.sbatch_arg]
+    command += [
+        *(f"--{name}={value}" for name, value in asked.items() if value),
+        *builder.sbatch_arg,
+    ]
     # Slurm has no way to spell a backslash in this name. The script opens the log by itself in any case.
     output = "/dev/null" if "\\" in str(log) else str(log).replace("%", "%%")
-    command += ["--parsable", "--export=ALL", f"--job-name={job_name(request.key)}", "--open-mode=append"]
-    answer = process.ask([*command, f"--output={output}"], _environment(request, log), script, seconds=120)
+    command += [
+        "--parsable",
+        "--export=ALL",
+        f"--job-name={job_name(request.key)}",
+        "--open-mode=append",
+    ]
+    answer = process.capture(
+        [*command, f"--output={output}"], _environment(request, log), script, seconds=120
+    )
     job = answer.stdout.strip().rpartition("\n")[2].partition(";")[0]
     if answer.returncode or not job.isdecimal():
         problem = " ".join(answer.stderr.split()) or "sbatch printed no job id"
-        raise Failure("slurm", f"cannot submit the builder: {problem}; check its partition, account and limits")
+        raise Failure(
+            "slurm",
+            f"cannot submit the builder: {problem}; check its partition, account and limits",
+        )
     return job
 
 
@@ -82,5 +102,9 @@ def _environment(request: Request, log: Path) -> dict[str, str]:
     for name, value in request.settings._asdict().items():
         is_time = name.endswith(("_timeout", "_after", "_age"))
         ours[name] = f"{value:f}s" if is_time else str(value or "")
-    inherited = {name: value for name, value in client_environment().items() if not name.startswith("FATSQSH_")}
+    inherited = {
+        name: value
+        for name, value in client_environment().items()
+        if not name.startswith("FATSQSH_")
+    }
     return inherited | {f"FATSQSH_{name.upper()}": value for name, value in ours.items() if value}

@@ -7,8 +7,8 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from fatsqsh import process
 from fatsqsh.cache.marks import cluster_label
+from fatsqsh.support import process
 
 ENDED = frozenset(
     "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED FORGOTTEN LAUNCH_FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED "  # noqa: SIM905
@@ -26,7 +26,9 @@ _HOPELESS = (
 )
 
 # These would filter a query, or give a builder the caller's GPUs or container.
-_INHERITED = re.compile(r"(SLURM|SBATCH|SRUN|SALLOC|SQUEUE|SCONTROL|PYXIS|PMI|PMIX|OMPI|_SLURM)_|SLURMD_|CUDA_VISIBLE_")
+_INHERITED = re.compile(
+    r"(SLURM|SBATCH|SRUN|SALLOC|SQUEUE|SCONTROL|PYXIS|PMI|PMIX|OMPI|_SLURM)_|SLURMD_|CUDA_VISIBLE_"
+)
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_ACCOUNT")
 
 
@@ -41,20 +43,27 @@ class JobState(NamedTuple):
     @property
     def stuck(self) -> bool:
         """Whether it will wait until somebody steps in."""
-        return self.state in ("REQUEUE_HOLD", "SPECIAL_EXIT") or self.reason.replace("_", " ") in _HOPELESS
+        return (
+            self.state in ("REQUEUE_HOLD", "SPECIAL_EXIT")
+            or self.reason.replace("_", " ") in _HOPELESS
+        )
 
     def __str__(self) -> str:
         return f"{self.state} ({self.reason})" if self.reason else self.state
 
 
 def client_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name in _KEPT or not _INHERITED.match(name)}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT or not _INHERITED.match(name)
+    }
 
 
 @cache
 def configuration() -> dict[str, str]:
     """Empty where there is no Slurm, or it does not answer."""
-    answer = process.ask(["scontrol", "show", "config"], client_environment())
+    answer = process.capture(["scontrol", "show", "config"], client_environment())
     return dict(re.findall(r"^(\w+)[ \t]*= (.*)$", answer.stdout, re.MULTILINE))
 
 
@@ -65,12 +74,14 @@ def cluster_name() -> str:
 def job_state(job: str, name: str) -> JobState | None:
     """None if the controller does not answer. Ids are reused, so the job must also have its name."""
     command = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%r|%j"]
-    answer = process.ask(command, client_environment())
+    answer = process.capture(command, client_environment())
     if answer.returncode and "Invalid job id" not in answer.stderr:
         return None
     state, reason, found = [*answer.stdout.strip().split("|", 2), "", ""][:3]
     return (
-        JobState(state, "" if reason == "None" else reason) if state and found in (name, "") else JobState("FORGOTTEN")
+        JobState(state, "" if reason == "None" else reason)
+        if state and found in (name, "")
+        else JobState("FORGOTTEN")
     )
 
 
@@ -82,5 +93,7 @@ def active_jobs(cluster: str) -> set[str] | None:
         return None
     if "jobs" in config.get("PrivateData", "") and os.geteuid():
         return None
-    answer = process.ask(["squeue", "--noheader", "--all", "--format=%A %F"], client_environment())
+    answer = process.capture(
+        ["squeue", "--noheader", "--all", "--format=%A %F"], client_environment()
+    )
     return None if answer.returncode else set(answer.stdout.split())

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fatsqsh import report, tasks
 from fatsqsh.cache.files import parse_json
 from fatsqsh.cache.layout import Cache
-from fatsqsh.errors import Failure
 from fatsqsh.slurm.control import JobState, job_state
-from fatsqsh.units import show_duration
+from fatsqsh.support import report, tasks
+from fatsqsh.support.errors import Failure
+from fatsqsh.support.units import show_duration
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 30
 
@@ -26,7 +26,10 @@ class Job(NamedTuple):
         """Raises a failure for a job that would wait for ever."""
         state = job_state(self.id, self.name)
         if state and state.stuck:
-            raise self.failure("slurm", f"cannot start: it is {state}; scancel it, and check its partition and limits")
+            raise self.failure(
+                "slurm",
+                f"cannot start: it is {state}; scancel it, and check its partition and limits",
+            )
         return state
 
     def failure(self, cause: str, what: str) -> Failure:
@@ -44,7 +47,7 @@ def follow(job: Job, cache: Cache, timeout: float) -> None:
         if time.monotonic() >= next_poll:
             state, next_poll = job.state(), time.monotonic() + pause
             pause = min(pause * 2, _LONGEST_PAUSE)
-        if cache.promptly(log.relay):  # the builder has answered, so its job is about to end
+        if cache.with_timeout(log.relay):  # the builder has answered, so its job is about to end
             pause, next_poll = _SHORTEST_PAUSE, min(next_poll, time.monotonic() + 1)
         if log.answer.get("skip_install") or (state and state.state == "COMPLETED"):
             return
@@ -52,11 +55,16 @@ def follow(job: Job, cache: Cache, timeout: float) -> None:
             cause, reason = log.answer.get("cause", "signal"), log.answer.get("reason")
             if state.state == "FAILED" and cause != "signal":
                 raise job.failure(cause, f"failed: {reason}")
-            raise job.failure("slurm", f"ended as {state}; see its log, and its limits on time and memory")
+            raise job.failure(
+                "slurm", f"ended as {state}; see its log, and its limits on time and memory"
+            )
         if state and state != known:
             report.note(f"the builder job {job.id} is {(known := state)}")
         if time.monotonic() >= end:
-            raise job.failure("timeout", f"is still {known or 'unseen'} after {show_duration(timeout)}; see --timeout")
+            raise job.failure(
+                "timeout",
+                f"is still {known or 'unseen'} after {show_duration(timeout)}; see --timeout",
+            )
         tasks.sleep(0.5)
 
 
@@ -68,7 +76,10 @@ class _Log:
     def relay(self) -> bool:
         """Pass on the new lines. True if the builder's answer was among them."""
         before = self.answer
-        with suppress(OSError), open(self.path, "rb") as file:  # NFS shows what is new only to a new open
+        with (
+            suppress(OSError),
+            open(self.path, "rb") as file,
+        ):  # NFS shows what is new only to a new open
             file.seek(self.position)
             for line in file:
                 if not line.endswith(b"\n"):

@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fatsqsh.cache.layout import unique
-from fatsqsh.errors import UsageError
-from fatsqsh.job import START, job_inputs
-from fatsqsh.request import Request
-from fatsqsh.result import Result
+from fatsqsh.launch.job import START, job_inputs
+from fatsqsh.model.request import Request
+from fatsqsh.model.result import Result
+from fatsqsh.support.errors import UsageError
 
 _REFUSED = {
     "--container-image": "fatsqsh chooses the image; give yours as --base",
     "--container-readonly": "a fallback has to install; leave it out",
 }
-_OVERRULED = [f"PYXIS_CONTAINER_{name}" for name in ("IMAGE", "ENV", "MOUNTS", "NAME", "READONLY", "WRITABLE")]
+_OVERRULED = [
+    f"PYXIS_CONTAINER_{name}" for name in ("IMAGE", "ENV", "MOUNTS", "NAME", "READONLY", "WRITABLE")
+]
 
 
 class Step(NamedTuple):
@@ -35,7 +37,10 @@ def step(request: Request, result: Result, options: Sequence[str], command: Sequ
     theirs = list(options)
     # Of a repeated option, only the last reaches the node. The script has line breaks, which pyxis cannot take here.
     lists = {
-        "--container-env": [*_take(theirs, "--container-env", "PYXIS_CONTAINER_ENV"), *result.variables()],
+        "--container-env": [
+            *_take(theirs, "--container-env", "PYXIS_CONTAINER_ENV"),
+            *result.variables(),
+        ],
         "--container-mounts": _take(theirs, "--container-mounts", "PYXIS_CONTAINER_MOUNTS"),
     }
     lists["--container-mounts"] += [f"{mount.source}:{mount.target}:ro" for mount in mounts]
@@ -47,9 +52,14 @@ def step(request: Request, result: Result, options: Sequence[str], command: Sequ
         lists["--container-name"] = [f"{names[-1].partition(':')[0]}-{unique()}"]
     # The same flags on a hit, so that CMD cannot come to depend on which of the two it got. The user's come later.
     ours = [f"--container-image={result.image}", "--container-writable", "--container-remap-root"]
-    ours += ["--kill-on-bad-exit=1", *(f"{flag}={','.join(items)}" for flag, items in lists.items() if items)]
+    ours += [
+        "--kill-on-bad-exit=1",
+        *(f"{flag}={','.join(items)}" for flag, items in lists.items() if items),
+    ]
     env = {name: value for name, value in os.environ.items() if name not in _OVERRULED}
-    return Step(["srun", *ours, *theirs, "/bin/sh", "-c", START, "fatsqsh", *command], env | variables)
+    return Step(
+        ["srun", *ours, *theirs, "/bin/sh", "-c", START, "fatsqsh", *command], env | variables
+    )
 
 
 def _take(options: list[str], flag: str, *variables: str) -> list[str]:
@@ -58,4 +68,7 @@ def _take(options: list[str], flag: str, *variables: str) -> list[str]:
     while found := [index for index, word in enumerate(options) if word.partition("=")[0] == flag]:
         _, joined, value = options.pop(found[0]).partition("=")
         values.append(value if joined or found[0] == len(options) else options.pop(found[0]))
-    return list(filter(None, values)) or [os.environ[name] for name in variables if os.environ.get(name)][:1]
+    return (
+        list(filter(None, values))
+        or [os.environ[name] for name in variables if os.environ.get(name)][:1]
+    )

@@ -28,7 +28,9 @@ def _expander(compressor: int) -> Callable[[bytes, int], bytes]:
         case "gzip":
             return lambda data, limit: zlib.decompressobj().decompress(data, limit)
         case "xz":
-            return lambda data, limit: lzma.LZMADecompressor(memlimit=1 << 26).decompress(data, limit)
+            return lambda data, limit: lzma.LZMADecompressor(memlimit=1 << 26).decompress(
+                data, limit
+            )
         case "lzo":
             from lzallright import LZOCompressor
 

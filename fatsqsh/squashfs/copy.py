@@ -14,13 +14,23 @@ from fatsqsh.squashfs.superblock import PAGE, ImageError
 
 CHUNK = 16 << 20
 _FICLONERANGE = 0x4020940D
-_UNSUPPORTED = (errno.EXDEV, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EPERM, errno.ENOTTY, errno.ENODEV)
+_UNSUPPORTED = (
+    errno.EXDEV,
+    errno.ENOSYS,
+    errno.EOPNOTSUPP,
+    errno.EINVAL,
+    errno.EPERM,
+    errno.ENOTTY,
+    errno.ENODEV,
+)
 
 # Each way copies what it can from `start` up to `stop`, and yields the size of each piece.
 Way = Callable[[int, int, int, int, int], Iterator[int]]
 
 
-def copy_start(source: int, length: int, output: int, offset: int, local: bool = False) -> Iterator[int]:
+def copy_start(
+    source: int, length: int, output: int, offset: int, local: bool = False
+) -> Iterator[int]:
     """Copy the first `length` bytes of `source` to `offset` in `output`, yielding the size of each piece.
 
     `local` says that `output` is on a local disk. On a network file system, the server may be able to do the copy.
@@ -67,7 +77,9 @@ def _direct(source: int, output: int, start: int, stop: int, shift: int) -> Iter
     try:
         while start < stop and not start % PAGE:
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            with mmap.mmap(source, min(CHUNK, stop - start), flags, mmap.PROT_READ, offset=start) as piece:
+            with mmap.mmap(
+                source, min(CHUNK, stop - start), flags, mmap.PROT_READ, offset=start
+            ) as piece:
                 count = os.pwrite(direct, piece, start + shift)
             start += count
             yield count
@@ -77,7 +89,11 @@ def _direct(source: int, output: int, start: int, stop: int, shift: int) -> Iter
 
 def _in_kernel(source: int, output: int, start: int, stop: int, shift: int) -> Iterator[int]:
     while start < stop and hasattr(os, "copy_file_range"):
-        if not (count := os.copy_file_range(source, output, min(4 * CHUNK, stop - start), start, start + shift)):
+        if not (
+            count := os.copy_file_range(
+                source, output, min(4 * CHUNK, stop - start), start, start + shift
+            )
+        ):
             return
         # This starts the write-back, which would otherwise wait for the final fsync.
         os.posix_fadvise(output, start + shift, count, os.POSIX_FADV_DONTNEED)

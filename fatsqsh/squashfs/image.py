@@ -56,7 +56,11 @@ class Image:
         if not length:
             return bytes(self.superblock.block_size)
         stored = self.read(start, length & (records.PLAIN_BLOCK - 1))
-        return stored if length & records.PLAIN_BLOCK else self._expand(stored, self.superblock.block_size)
+        return (
+            stored
+            if length & records.PLAIN_BLOCK
+            else self._expand(stored, self.superblock.block_size)
+        )
 
     def table(self, start: int, end: int) -> Table:
         stored, position = self.read(start, end - start), 0
@@ -67,7 +71,11 @@ class Image:
             if not block or len(data) > LARGEST_TABLE:
                 raise ImageError("a table is damaged or too large")
             blocks[position] = len(data)
-            data += block if header & records.PLAIN_METADATA else self._expand(block, records.METADATA_BLOCK)
+            data += (
+                block
+                if header & records.PLAIN_METADATA
+                else self._expand(block, records.METADATA_BLOCK)
+            )
             position += 2 + len(block)
         return Table(bytes(data), blocks)
 
@@ -86,18 +94,29 @@ class Image:
 
     def ids(self) -> list[int]:
         """Every uid and gid that the image uses."""
-        return [row[0] for row in self.rows(self.superblock.id_table, self.superblock.id_count, records.U32)]
+        return [
+            row[0]
+            for row in self.rows(self.superblock.id_table, self.superblock.id_count, records.U32)
+        ]
 
     @cached_property
     def fragments(self) -> list[tuple[int, int]]:
-        rows = self.rows(self.superblock.fragment_table, self.superblock.fragment_count, records.FRAGMENT)
+        rows = self.rows(
+            self.superblock.fragment_table, self.superblock.fragment_count, records.FRAGMENT
+        )
         return [(start, length) for start, length, _ in rows]
 
     def directory_table(self) -> Table:
         """Nothing records its end but the start of whichever table comes next."""
         block = self.superblock
-        indexes = [block.id_table, block.export_table, block.fragment_table if block.fragment_count else NO_TABLE]
-        return self.table(block.directory_table, min(self.first_block(i) for i in indexes if i != NO_TABLE))
+        indexes = [
+            block.id_table,
+            block.export_table,
+            block.fragment_table if block.fragment_count else NO_TABLE,
+        ]
+        return self.table(
+            block.directory_table, min(self.first_block(i) for i in indexes if i != NO_TABLE)
+        )
 
     def xattr_sets(self) -> list[Xattrs]:
         head = self.superblock.xattr_table
@@ -105,11 +124,16 @@ class Image:
             return []
         start, count, _ = records.XATTR_TABLE.unpack(self.read(head, records.XATTR_TABLE.size))
         end = self.first_block(head + records.XATTR_TABLE.size)
-        pairs, sets = self.table(start, end), self._rows(self.table(end, head).data, count, records.XATTR_SET)
+        pairs, sets = (
+            self.table(start, end),
+            self._rows(self.table(end, head).data, count, records.XATTR_SET),
+        )
         if sum(length for _, length, _ in sets) > len(pairs.data) // 8:
             raise ImageError("its xattr table is damaged")
         values: dict[int, bytes] = {}
-        return [_xattrs(pairs, pairs.locate(reference), length, values) for reference, length, _ in sets]
+        return [
+            _xattrs(pairs, pairs.locate(reference), length, values) for reference, length, _ in sets
+        ]
 
 
 def _xattrs(table: Table, position: int, count: int, values: dict[int, bytes]) -> Xattrs:

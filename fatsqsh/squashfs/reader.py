@@ -48,10 +48,18 @@ def first_block(image: Image, file: Node) -> bytes:
 
 class _Reader:
     def __init__(self, image: Image, data_shift: int, fragment_shift: int) -> None:
-        self.superblock, self.data_shift, self.fragment_shift = image.superblock, data_shift, fragment_shift
+        self.superblock, self.data_shift, self.fragment_shift = (
+            image.superblock,
+            data_shift,
+            fragment_shift,
+        )
         self.inodes = image.table(self.superblock.inode_table, self.superblock.directory_table)
         self.listings = image.directory_table()
-        self.ids, self.xattrs, self.fragment_count = image.ids(), image.xattr_sets(), len(image.fragments)
+        self.ids, self.xattrs, self.fragment_count = (
+            image.ids(),
+            image.xattr_sets(),
+            len(image.fragments),
+        )
         self.nodes: dict[int, Node] = {}
         self.unlisted: list[tuple[Node, int, int]] = []
         # No two inodes or listings overlap. Holding a damaged image to that bounds the time and memory it can take.
@@ -78,7 +86,13 @@ class _Reader:
                 offset, _, kind, length = records.ENTRY.unpack_from(data, position)
                 name = data[position + 8 : position + 9 + length]
                 position += 9 + length
-                if name <= previous or length > 255 or position > end or b"/" in name or name in (b".", b".."):
+                if (
+                    name <= previous
+                    or length > 255
+                    or position > end
+                    or b"/" in name
+                    or name in (b".", b"..")
+                ):
                     raise ImageError("a directory is damaged")
                 node = directory.children[name] = self.node(block << 16 | offset)
                 if node.kind != kind:
@@ -95,8 +109,16 @@ class _Reader:
         if not DIRECTORY <= kind <= SOCKET + EXTENDED:
             raise ImageError(f"an inode is of the unknown type {kind}")
         large = kind > EXTENDED
-        node = self.nodes[reference] = Node(kind - EXTENDED * large, mode, self.ids[uid], self.ids[gid], mtime)
-        body = self.file if node.kind == FILE else self.directory if node.kind == DIRECTORY else self.special
+        node = self.nodes[reference] = Node(
+            kind - EXTENDED * large, mode, self.ids[uid], self.ids[gid], mtime
+        )
+        body = (
+            self.file
+            if node.kind == FILE
+            else self.directory
+            if node.kind == DIRECTORY
+            else self.special
+        )
         xattrs = body(node, position + records.INODE.size, large)
         if xattrs != NO_INDEX:
             node.xattrs = self.xattrs[xattrs]
@@ -105,9 +127,13 @@ class _Reader:
     def directory(self, node: Node, position: int, large: bool) -> int:
         xattrs = NO_INDEX
         if large:
-            _, size, block, _, _, offset, xattrs = records.LARGE_DIRECTORY.unpack_from(self.inodes.data, position)
+            _, size, block, _, _, offset, xattrs = records.LARGE_DIRECTORY.unpack_from(
+                self.inodes.data, position
+            )
         else:
-            block, _, size, offset, _ = records.SMALL_DIRECTORY.unpack_from(self.inodes.data, position)
+            block, _, size, offset, _ = records.SMALL_DIRECTORY.unpack_from(
+                self.inodes.data, position
+            )
         node.children = {}
         if size > 3:  # the size counts "." and "..", which are not stored
             self.unlisted.append((node, block << 16 | offset, size - 3))
@@ -119,7 +145,9 @@ class _Reader:
             start, node.size, node.sparse, _, fragment, node.offset, xattrs = fields
             position += records.LARGE_FILE.size
         else:
-            start, fragment, node.offset, node.size = records.SMALL_FILE.unpack_from(self.inodes.data, position)
+            start, fragment, node.offset, node.size = records.SMALL_FILE.unpack_from(
+                self.inodes.data, position
+            )
             node.sparse, xattrs = 0, NO_INDEX
             position += records.SMALL_FILE.size
         blocks, tail = divmod(node.size, self.superblock.block_size)
@@ -140,7 +168,9 @@ class _Reader:
         if node.kind == SYMLINK:
             position, length = position + 4, records.U32.unpack_from(self.inodes.data, position)[0]
         node.payload = self.payload(position, length)
-        return records.U32.unpack_from(self.inodes.data, position + length)[0] if large else NO_INDEX
+        return (
+            records.U32.unpack_from(self.inodes.data, position + length)[0] if large else NO_INDEX
+        )
 
     def payload(self, position: int, length: int) -> bytes:
         self.spend(length)

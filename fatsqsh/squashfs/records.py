@@ -17,7 +17,9 @@ LARGE_FILE = Struct("<3Q4I")  # start, size, sparse, links, fragment, offset, xa
 
 DIRECTORY_INDEX = Struct("<3I")  # position in the listing, block, length of the name - 1
 RUN_HEAD = Struct("<3I")  # entries - 1, block of their inodes, first inode number
-ENTRY = Struct("<HhHH")  # offset of the inode, difference of its number, kind, length of the name - 1
+ENTRY = Struct(
+    "<HhHH"
+)  # offset of the inode, difference of its number, kind, length of the name - 1
 
 FRAGMENT = Struct("<QII")  # start, length, unused
 XATTR_TABLE = Struct("<QII")  # start of the pairs, number of sets, unused

@@ -54,7 +54,13 @@ def read_superblock(descriptor: int) -> Superblock:
         raise ImageError(f"it is of squashfs version {block.major}.{block.minor}, not 4.0")
     if size < block.bytes_used:
         raise ImageError(f"it is cut short: {size} of {block.bytes_used} bytes")
-    in_order = LAYOUT.size <= block.inode_table < block.directory_table <= block.id_table < block.bytes_used
+    in_order = (
+        LAYOUT.size
+        <= block.inode_table
+        < block.directory_table
+        <= block.id_table
+        < block.bytes_used
+    )
     if not in_order or not 12 <= block.block_log <= 20 or block.block_size != 1 << block.block_log:
         raise ImageError("its superblock is damaged")
     return block

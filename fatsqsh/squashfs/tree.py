@@ -40,11 +40,21 @@ def merge(lower: Node, upper: Node) -> None:
     pending = [(lower, upper)]
     while pending:
         below, above = pending.pop()
-        below.mode, below.uid, below.gid, below.mtime = above.mode, above.uid, above.gid, above.mtime
+        below.mode, below.uid, below.gid, below.mtime = (
+            above.mode,
+            above.uid,
+            above.gid,
+            above.mtime,
+        )
         below.xattrs = above.xattrs
         for name, node in above.children.items():
             old = below.children.get(name)
-            if node.kind == DIRECTORY and old and old.kind == DIRECTORY and _OPAQUE not in node.xattrs:
+            if (
+                node.kind == DIRECTORY
+                and old
+                and old.kind == DIRECTORY
+                and _OPAQUE not in node.xattrs
+            ):
                 pending.append((old, node))
             else:
                 # A whiteout is a device node. So it takes the name here, and `tidy` then drops it.

@@ -10,7 +10,16 @@ import time
 
 from fatsqsh.squashfs import records
 from fatsqsh.squashfs import superblock as sb
-from fatsqsh.squashfs.tree import DIRECTORY, EXTENDED, FILE, NO_INDEX, SYMLINK, XATTR_PREFIXES, Node, Xattrs
+from fatsqsh.squashfs.tree import (
+    DIRECTORY,
+    EXTENDED,
+    FILE,
+    NO_INDEX,
+    SYMLINK,
+    XATTR_PREFIXES,
+    Node,
+    Xattrs,
+)
 
 
 def make_tables(
@@ -122,8 +131,13 @@ class _TreeWriter:
             node.number, node.reference = len(self.nodes), -1
 
     def write_inode(self, node: Node, large: bool, body: bytes) -> None:
-        uid, gid = self.ids.setdefault(node.uid, len(self.ids)), self.ids.setdefault(node.gid, len(self.ids))
-        head = records.INODE.pack(node.kind + EXTENDED * large, node.mode, uid, gid, node.mtime, node.number)
+        uid, gid = (
+            self.ids.setdefault(node.uid, len(self.ids)),
+            self.ids.setdefault(node.gid, len(self.ids)),
+        )
+        head = records.INODE.pack(
+            node.kind + EXTENDED * large, node.mode, uid, gid, node.mtime, node.number
+        )
         node.reference = self.inodes.write(head + body)
 
     def xattr_index(self, node: Node) -> int:
@@ -133,14 +147,22 @@ class _TreeWriter:
         large = bool(node.links > 1 or node.xattrs or node.sparse or (node.start | node.size) >> 32)
         if large:
             body = records.LARGE_FILE.pack(
-                node.start, node.size, node.sparse, node.links, node.fragment, node.offset, self.xattr_index(node)
+                node.start,
+                node.size,
+                node.sparse,
+                node.links,
+                node.fragment,
+                node.offset,
+                self.xattr_index(node),
             )
         else:
             body = records.SMALL_FILE.pack(node.start, node.fragment, node.offset, node.size)
         self.write_inode(node, large, body + node.payload)
 
     def write_special(self, node: Node) -> None:
-        head = records.U32.pack(node.links) + (records.U32.pack(len(node.payload)) if node.kind == SYMLINK else b"")
+        head = records.U32.pack(node.links) + (
+            records.U32.pack(len(node.payload)) if node.kind == SYMLINK else b""
+        )
         xattrs = records.U32.pack(self.xattr_index(node)) if node.xattrs else b""
         self.write_inode(node, bool(xattrs), head + node.payload + xattrs)
 
@@ -161,7 +183,9 @@ class _TreeWriter:
             )
             self.write_inode(node, True, body + b"".join(index))
         else:
-            self.write_inode(node, False, records.SMALL_DIRECTORY.pack(block, links, size + 3, offset, parent))
+            self.write_inode(
+                node, False, records.SMALL_DIRECTORY.pack(block, links, size + 3, offset, parent)
+            )
 
 
 def _runs(directory: Node) -> list[tuple[bytes, bytes]]:
@@ -170,14 +194,25 @@ def _runs(directory: Node) -> list[tuple[bytes, bytes]]:
     entries: list[bytes] = []
     block = number = -1
     for name, node in directory.children.items():
-        if node.reference >> 16 != block or len(entries) == 256 or not -0x8000 <= node.number - number < 0x8000:
+        if (
+            node.reference >> 16 != block
+            or len(entries) == 256
+            or not -0x8000 <= node.number - number < 0x8000
+        ):
             block, number, entries = node.reference >> 16, node.number, []
             runs.append((name, node, entries))
         entries.append(
-            records.ENTRY.pack(node.reference & 0xFFFF, node.number - number, node.kind, len(name) - 1) + name
+            records.ENTRY.pack(
+                node.reference & 0xFFFF, node.number - number, node.kind, len(name) - 1
+            )
+            + name
         )
     return [
-        (name, records.RUN_HEAD.pack(len(run) - 1, first.reference >> 16, first.number) + b"".join(run))
+        (
+            name,
+            records.RUN_HEAD.pack(len(run) - 1, first.reference >> 16, first.number)
+            + b"".join(run),
+        )
         for name, first, run in runs
     ]
 
@@ -188,5 +223,7 @@ def _write_xattrs(pairs: _Stream, xattrs: Xattrs) -> bytes:
         records.XATTR_NAME.pack(prefix, len(name)) + name + records.U32.pack(len(value)) + value
         for prefix, name, value in xattrs
     )
-    size = sum(len(XATTR_PREFIXES[prefix] + name) + 1 + len(value) for prefix, name, value in xattrs)
+    size = sum(
+        len(XATTR_PREFIXES[prefix] + name) + 1 + len(value) for prefix, name, value in xattrs
+    )
     return records.XATTR_SET.pack(pairs.write(data), len(xattrs), size)

@@ -25,13 +25,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--size", choices=("small", "large"), default="small")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--dir", type=Path, default=BUILD / "bench", help="for the inputs, the images and the results")
+    parser.add_argument(
+        "--dir",
+        type=Path,
+        default=BUILD / "bench",
+        help="for the inputs, the images and the results",
+    )
     parser.add_argument("--only", choices=("builds", "calls", "scaling"), action="append")
     arguments = parser.parse_args()
-    directory, size, parts = arguments.dir.resolve(), arguments.size, arguments.only or ["builds", "calls", "scaling"]
+    directory, size, parts = (
+        arguments.dir.resolve(),
+        arguments.size,
+        arguments.only or ["builds", "calls", "scaling"],
+    )
     directory.mkdir(parents=True, exist_ok=True)
     if shutil.disk_usage(directory).free < inputs.GIGABYTES_NEEDED[size] * 10**9:
-        sys.exit(f"the {size} size needs {inputs.GIGABYTES_NEEDED[size]} GB free in {directory}; choose another --dir")
+        sys.exit(
+            f"the {size} size needs {inputs.GIGABYTES_NEEDED[size]} GB free in {directory}; choose another --dir"
+        )
     site, base = inputs.make_site(directory), inputs.make_base(directory, size)
     cache, work = Path(tempfile.mkdtemp(dir=directory)), Path(tempfile.mkdtemp(dir="/var/tmp"))
     output = directory / f"results-{size}.json"
@@ -42,7 +53,9 @@ def main() -> None:
         with serve(site) as server:
             stage = Stage(size, base, server.url, cache, work)
             runs = {
-                "builds": chain.from_iterable(one_round(stage, packages) for _ in range(arguments.rounds)),
+                "builds": chain.from_iterable(
+                    one_round(stage, packages) for _ in range(arguments.rounds)
+                ),
                 "calls": calls(stage),
                 "scaling": scaling(stage, arguments.rounds),
             }
@@ -55,7 +68,9 @@ def main() -> None:
         remove_tree(work)
     for name, found in packages.items():
         if not found or found != packages["recipe"]:
-            sys.exit(f"{name} and the recipe differ in these packages: {sorted(found ^ packages['recipe'])}")
+            sys.exit(
+                f"{name} and the recipe differ in these packages: {sorted(found ^ packages['recipe'])}"
+            )
     setting["packages in every image"] = len(packages.get("recipe", ()))
     summary = {"setting": setting, **results.summarise(samples), "samples": samples}
     output.write_text(json.dumps(summary, indent=1) + "\n")
@@ -69,7 +84,9 @@ def main() -> None:
 
 def _setting(base: Path, site: Path, cache: Path) -> dict[str, Any]:
     return {
-        "recipes run with": "Enroot" if HAS_ENROOT else "unsquashfs, bubblewrap and mksquashfs (no Enroot here)",
+        "recipes run with": "Enroot"
+        if HAS_ENROOT
+        else "unsquashfs, bubblewrap and mksquashfs (no Enroot here)",
         "user": "root" if os.geteuid() == 0 else "unprivileged",
         "cores": len(os.sched_getaffinity(0)),
         "file system": file_system(cache)[0],

@@ -45,7 +45,12 @@ def one_round(stage: Stage, packages: dict[str, set[str]]) -> Samples:
         image.unlink()
 
     stage.settle()
-    yield "floor", stage.time(["sh", "-c", 'cp "$0" "$1" && sync "$1"', stage.base, stage.cache / "copy.sqsh"])
+    yield (
+        "floor",
+        stage.time(
+            ["sh", "-c", 'cp "$0" "$1" && sync "$1"', stage.base, stage.cache / "copy.sqsh"]
+        ),
+    )
     (stage.cache / "copy.sqsh").unlink()
 
     yield "tuned recipe", _recipe(stage, _UV, FASTEST)
@@ -71,10 +76,23 @@ def one_round(stage: Stage, packages: dict[str, set[str]]) -> Samples:
     shutil.rmtree(stage.cache / "fat")
 
 
-def _build(stage: Stage, name: str, commit: str, options: list[str]) -> Generator[tuple[str, float], None, Path]:
-    words = ["--cache-dir", str(stage.cache / "fat"), "--tarball", f"{stage.url}/{commit}.tar.gz", *options]
+def _build(
+    stage: Stage, name: str, commit: str, options: list[str]
+) -> Generator[tuple[str, float], None, Path]:
+    words = [
+        "--cache-dir",
+        str(stage.cache / "fat"),
+        "--tarball",
+        f"{stage.url}/{commit}.tar.gz",
+        *options,
+    ]
     stage.settle()
-    yield name, stage.time([BIN / "python", "-c", _MEASURED, "build", "--strict", "--method", "graft", *words])
+    yield (
+        name,
+        stage.time(
+            [BIN / "python", "-c", _MEASURED, "build", "--strict", "--method", "graft", *words]
+        ),
+    )
     yield "memory of fatsqsh", int((stage.work / "peak").read_text()) / 1024
     return Path(json.loads(stage.run([FATSQSH, "lookup", "--format", "json", *words]))["image"])
 
@@ -85,7 +103,9 @@ def _recipe(stage: Stage, installer: str, squash_options: str) -> float:
     share.mkdir(exist_ok=True)
     root.parent.mkdir(exist_ok=True)
     shutil.copy(BIN / "uv", share)
-    (share / "install.sh").write_text(_INSTALL.format(installer=installer.format(index=f"{stage.url}/simple/")))
+    (share / "install.sh").write_text(
+        _INSTALL.format(installer=installer.format(index=f"{stage.url}/simple/"))
+    )
     base, image = shlex.quote(str(stage.base)), shlex.quote(str(stage.cache / "recipe.sqsh"))
     if HAS_ENROOT:
         script = f"""enroot create --name recipe {base}
@@ -97,7 +117,9 @@ def _recipe(stage: Stage, installer: str, squash_options: str) -> float:
                 --bind share /mnt --setenv PATH /usr/bin --setenv HOME /root sh -e /mnt/install.sh
             mksquashfs data/recipe {image} -all-root {squash_options}"""
     stage.settle()
-    seconds = stage.time(["sh", "-ec", f"curl -fsS -o share/app.tar.gz {stage.url}/first.tar.gz\n{script}"])
+    seconds = stage.time(
+        ["sh", "-ec", f"curl -fsS -o share/app.tar.gz {stage.url}/first.tar.gz\n{script}"]
+    )
     remove_tree(root)
     return seconds
 
@@ -119,5 +141,7 @@ def _starts(stage: Stage, images: dict[str, Path]) -> Samples:
 
 def _packages(stage: Stage, image: Path) -> set[str]:
     listing = stage.run(["unsquashfs", "-l", image])
-    found = re.findall(r"(?:site|dist)-packages/([^/\n-]+)-([^/\n]+)\.dist-info$", listing, re.MULTILINE)
+    found = re.findall(
+        r"(?:site|dist)-packages/([^/\n-]+)-([^/\n]+)\.dist-info$", listing, re.MULTILINE
+    )
     return {f"{project_name(name)}=={version}" for name, version in found}

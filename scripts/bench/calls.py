@@ -14,9 +14,15 @@ TURNS = 15
 
 def calls(stage: Stage) -> Samples:
     url = ["--tarball", f"{stage.url}/first.tar.gz"]
-    pinned = [*url, "--sha256", stage.run(["sh", "-c", f"curl -fsS {url[1]} | sha256sum"]).split()[0]]
+    pinned = [
+        *url,
+        "--sha256",
+        stage.run(["sh", "-c", f"curl -fsS {url[1]} | sha256sum"]).split()[0],
+    ]
     few, many, empty = (stage.cache / name for name in ("few", "many", "empty"))
-    built = json.loads(stage.run([FATSQSH, "build", "--strict", "--format", "json", "--cache-dir", few, *pinned]))
+    built = json.loads(
+        stage.run([FATSQSH, "build", "--strict", "--format", "json", "--cache-dir", few, *pinned])
+    )
     image = Path(built["image"])
     for cache in (many, empty):
         cache.mkdir()
@@ -33,7 +39,15 @@ def calls(stage: Stage) -> Samples:
         "ls -l": ["ls", "-l", many],
         "prune, start-up": [FATSQSH, "prune", "--dry-run", "--cache-dir", empty],
         "prune, a seventh old": [FATSQSH, "prune", "--dry-run", "--cache-dir", many],
-        "prune, all old": [FATSQSH, "prune", "--dry-run", "--older-than", "1h", "--cache-dir", many],
+        "prune, all old": [
+            FATSQSH,
+            "prune",
+            "--dry-run",
+            "--older-than",
+            "1h",
+            "--cache-dir",
+            many,
+        ],
     }
     os.sync()
     for turn in range(TURNS + 1):
@@ -41,9 +55,14 @@ def calls(stage: Stage) -> Samples:
             seconds = stage.time(command)
             if turn:
                 yield name, seconds
-    stage.run(["env", "SLURM_JOB_ID=1", "strace", "-f", "-e", "%file", "-o", "trace", *commands["lookup"]])
+    stage.run(
+        ["env", "SLURM_JOB_ID=1", "strace", "-f", "-e", "%file", "-o", "trace", *commands["lookup"]]
+    )
     lines = (stage.work / "trace").read_text().splitlines()
-    yield "path calls of a lookup", sum(f'"{few}' in line and "execve" not in line for line in lines)
+    yield (
+        "path calls of a lookup",
+        sum(f'"{few}' in line and "execve" not in line for line in lines),
+    )
     for cache in (few, many, empty):
         shutil.rmtree(cache)
 

@@ -9,7 +9,10 @@ from pathlib import Path
 from scripts.debian import debian_base
 from scripts.wheels import download, pack_commit
 
-IN_THE_BASE = {"small": ["numpy", "scipy", "sympy", "networkx", "opencv-python-headless"], "large": ["torch", "numpy"]}
+IN_THE_BASE = {
+    "small": ["numpy", "scipy", "sympy", "networkx", "opencv-python-headless"],
+    "large": ["torch", "numpy"],
+}
 IMPORTED_FROM_THE_BASE = {"small": "scipy.stats", "large": "torch"}
 GIGABYTES_NEEDED = {"small": 8, "large": 28}
 
@@ -30,7 +33,9 @@ def make_base(directory: Path, size: str) -> Path:
     work = directory / "making"
     shutil.rmtree(work, ignore_errors=True)
     download(work / "wheels", IN_THE_BASE[size])
-    subprocess.run(["unsquashfs", "-quiet", "-no-progress", "-d", work / "root", debian_base()], check=True)
+    subprocess.run(
+        ["unsquashfs", "-quiet", "-no-progress", "-d", work / "root", debian_base()], check=True
+    )
     container = f"--unshare-user --uid 0 --gid 0 --clearenv --bind {work}/root / --dev /dev --bind {work}/wheels /mnt"
     pip = "/usr/bin/python3 -m pip install -q --no-cache-dir --break-system-packages --no-index --find-links /mnt"
     subprocess.run(["bwrap", *container.split(), *pip.split(), *IN_THE_BASE[size]], check=True)

@@ -26,7 +26,15 @@ TARGETS: list[tuple[str, str | None, str, float]] = [
     ("prune, all old, less start-up", "ls -l", "<=", 3),
     ("path calls of a lookup", None, "<=", 10),
 ]
-CHARTED = ("recipe", "tuned recipe", "first build", "first build, uv", "new commit", "new commit, uv", "floor")
+CHARTED = (
+    "recipe",
+    "tuned recipe",
+    "first build",
+    "first build, uv",
+    "new commit",
+    "new commit, uv",
+    "floor",
+)
 
 
 def summarise(samples: dict[str, list[float]]) -> dict[str, Any]:
@@ -41,7 +49,10 @@ def summarise(samples: dict[str, list[float]]) -> dict[str, Any]:
         for name, values in samples.items()
     }
     # Memory is judged by its peak.
-    value = {name: max(values) if _unit(name) == "MB" else median(values) for name, values in samples.items()}
+    value = {
+        name: max(values) if _unit(name) == "MB" else median(values)
+        for name, values in samples.items()
+    }
     for name in ("prune, a seventh old", "prune, all old"):
         if name in value:
             value[f"{name}, less start-up"] = value[name] - value["prune, start-up"]
@@ -50,18 +61,31 @@ def summarise(samples: dict[str, list[float]]) -> dict[str, Any]:
         if top in value and (bottom is None or bottom in value):
             ratio = value[top] / (value[bottom] if bottom else 1)
             met = ratio <= target if relation == "<=" else ratio >= target
-            ratios.append({"of": top, "to": bottom, "value": ratio, "target": f"{relation} {target}", "met": met})
+            ratios.append(
+                {
+                    "of": top,
+                    "to": bottom,
+                    "value": ratio,
+                    "target": f"{relation} {target}",
+                    "met": met,
+                }
+            )
     return {"figures": figures, "ratios": ratios}
 
 
 def print_tables(summary: dict[str, Any]) -> None:
-    figures, ratios = Table("Case", "Median", "Min", "Max", "Runs"), Table("Ratio", "Value", "Target (large base)", "")
+    figures, ratios = (
+        Table("Case", "Median", "Min", "Max", "Runs"),
+        Table("Ratio", "Value", "Target (large base)", ""),
+    )
     for name, figure in summary["figures"].items():
         cells = (f"{figure[column]:.3g} {figure['unit']}" for column in ("median", "min", "max"))
         figures.add_row(name, *cells, str(figure["runs"]))
     for ratio in summary["ratios"]:
         name = " / ".join(filter(None, (ratio["of"], ratio["to"])))
-        ratios.add_row(name, f"{ratio['value']:.2f}", ratio["target"], "met" if ratio["met"] else "MISSED")
+        ratios.add_row(
+            name, f"{ratio['value']:.2f}", ratio["target"], "met" if ratio["met"] else "MISSED"
+        )
     Console(width=100).print(figures, ratios)
 
 

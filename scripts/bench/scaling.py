@@ -24,7 +24,15 @@ def scaling(stage: Stage, rounds: int) -> Samples:
     layer = _image(stage, 100)
     for _ in range(rounds):
         for count, image in images.items():
-            command = ["env", f"PYTHONPATH={_REPOSITORY}", sys.executable, "-m", __name__, str(image), str(layer)]
+            command = [
+                "env",
+                f"PYTHONPATH={_REPOSITORY}",
+                sys.executable,
+                "-m",
+                __name__,
+                str(image),
+                str(layer),
+            ]
             seconds, megabytes = map(float, stage.run(command).split())
             yield f"graft, {count:,} files", seconds
             yield f"memory of a graft, {count:,} files", megabytes
@@ -32,7 +40,11 @@ def scaling(stage: Stage, rounds: int) -> Samples:
 
 def _image(stage: Stage, count: int) -> Path:
     """Small files of different contents, twenty to a directory, with names as long as a Python package's."""
-    tree, image, chance = stage.work / "files", stage.work / f"files-{count}.sqsh", random.Random(count)
+    tree, image, chance = (
+        stage.work / "files",
+        stage.work / f"files-{count}.sqsh",
+        random.Random(count),
+    )
     for number in range(count):
         if number % 20 == 0:
             directory = tree / f"package_{number // 2000}" / f"module_{number}"

@@ -26,7 +26,10 @@ class Stage:
 
     @property
     def env(self) -> dict[str, str]:
-        enroot = {f"ENROOT_{kind}_PATH": str(self.work / kind.lower()) for kind in ("DATA", "RUNTIME", "CACHE")}
+        enroot = {
+            f"ENROOT_{kind}_PATH": str(self.work / kind.lower())
+            for kind in ("DATA", "RUNTIME", "CACHE")
+        }
         return enroot | {
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "HOME": str(self.work),
@@ -50,7 +53,9 @@ class Stage:
     def settle(self) -> None:
         """Give each contender the same start: nothing waiting to be written, and the base in the page cache."""
         os.sync()
-        time.sleep(self.base.stat().st_size / 4e8)  # for a disk that goes on writing after it has answered
+        time.sleep(
+            self.base.stat().st_size / 4e8
+        )  # for a disk that goes on writing after it has answered
         with open(self.base, "rb", buffering=0) as file:
             buffer = bytearray(1 << 20)
             while file.readinto(buffer):

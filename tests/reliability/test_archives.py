@@ -25,10 +25,10 @@ def link(name, target, kind=tarfile.SYMTYPE):
     return member(name, kind, linkname=target)
 
 
-def unpack_bytes(room, data, name="tree"):
-    (room / "archive").write_bytes(data)
-    unpack(room / "archive", room / name, MAX_UNPACKED_SIZE, MAX_MEMBERS)
-    return room / name
+def unpack_bytes(tmp_dir, data, name="tree"):
+    (tmp_dir / "archive").write_bytes(data)
+    unpack(tmp_dir / "archive", tmp_dir / name, MAX_UNPACKED_SIZE, MAX_MEMBERS)
+    return tmp_dir / name
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def unpack_bytes(room, data, name="tree"):
     [
         ["../outside"],
         ["a/../../outside"],
-        ["{room}/outside"],
+        ["{tmp_dir}/outside"],
         [link("up", "..")],
         [link("absolute", "/etc")],
         [link("a/b", ".."), link("chain", "a/b/..")],
@@ -46,16 +46,22 @@ def unpack_bytes(room, data, name="tree"):
         [member("pipe", tarfile.FIFOTYPE)],
     ],
 )
-def test_the_last_member_is_refused_by_name(room, members):
-    members = [member(one.format(room=room)) if isinstance(one, str) else one for one in members]
+def test_the_last_member_is_refused_by_name(tmp_dir, members):
+    members = [
+        member(one.format(tmp_dir=tmp_dir)) if isinstance(one, str) else one for one in members
+    ]
     with pytest.raises(InstallError, match=f"member {members[-1].name!r}"):
-        unpack_bytes(room, tarball(dict.fromkeys(members)))
-    assert sorted(os.listdir(room)) == ["archive", "tree"]
+        unpack_bytes(tmp_dir, tarball(dict.fromkeys(members)))
+    assert sorted(os.listdir(tmp_dir)) == ["archive", "tree"]
 
 
-def test_links_that_stay_inside_are_kept(room):
-    files = {"a/file": "x", link("b/soft", "../a/file"): None, link("hard", "a/file", tarfile.LNKTYPE): None}
-    tree = unpack_bytes(room, tarball(files | {member("program", mode=0o6777): ""}))
+def test_links_that_stay_inside_are_kept(tmp_dir):
+    files = {
+        "a/file": "x",
+        link("b/soft", "../a/file"): None,
+        link("hard", "a/file", tarfile.LNKTYPE): None,
+    }
+    tree = unpack_bytes(tmp_dir, tarball(files | {member("program", mode=0o6777): ""}))
     assert (tree / "b/soft").read_text() == "x" and (tree / "hard").samefile(tree / "a/file")
     assert (tree / "program").stat().st_mode & 0o7777 == 0o755
 
@@ -71,7 +77,11 @@ def test_the_limits_can_be_set_and_need_only_the_header(fat):
 def damaged(data, chance, start=0, end=None):
     data = bytearray(data)
     for _ in range(chance.randint(1, 4)):
-        place = chance.randrange(96) if chance.random() < 0.2 else chance.randrange(start, end or len(data))
+        place = (
+            chance.randrange(96)
+            if chance.random() < 0.2
+            else chance.randrange(start, end or len(data))
+        )
         piece = chance.choice([chance.randbytes(1), b"\xff" * 4, bytes(4), chance.randbytes(8)])
         data[place : place + len(piece)] = piece
     return data
@@ -79,21 +89,27 @@ def damaged(data, chance, start=0, end=None):
 
 @pytest.mark.parametrize("runs", RUNS)
 @pytest.mark.parametrize(
-    "packing", ["-noI -noX -noF", *(f"-comp {name}" for name in ("lzo", "gzip", "zstd", "lz4", "xz"))]
+    "packing",
+    ["-noI -noX -noF", *(f"-comp {name}" for name in ("lzo", "gzip", "zstd", "lz4", "xz"))],
 )
-def test_a_damaged_image_is_read_or_refused_in_bounded_memory(room, packing, runs):
+def test_a_damaged_image_is_read_or_refused_in_bounded_memory(tmp_dir, packing, runs):
     script = "mkdir -p a/b c; seq 9999 >a/f; ln a/f c; ln -s f l; mkfifo p; setfattr -n user.a -v b c; touch $(seq 40)"
-    (room / "tree").mkdir()
-    subprocess.run(["sh", "-ec", script], cwd=room / "tree", check=True)
-    with Image(pack(room / "tree", room / "good", "-b", "4096", "-all-time", "1", *packing.split())) as good:
-        data, span = good.path.read_bytes(), (good.superblock.inode_table, good.superblock.bytes_used)
+    (tmp_dir / "tree").mkdir()
+    subprocess.run(["sh", "-ec", script], cwd=tmp_dir / "tree", check=True)
+    with Image(
+        pack(tmp_dir / "tree", tmp_dir / "good", "-b", "4096", "-all-time", "1", *packing.split())
+    ) as good:
+        data, span = (
+            good.path.read_bytes(),
+            (good.superblock.inode_table, good.superblock.bytes_used),
+        )
     chance, refused = random.Random(packing), 0
     tracemalloc.start()
     try:
         for _ in range(runs):
-            (room / "bad").write_bytes(damaged(data, chance, *span))
+            (tmp_dir / "bad").write_bytes(damaged(data, chance, *span))
             try:
-                with Image(room / "bad") as image, open(os.devnull, "wb") as output:
+                with Image(tmp_dir / "bad") as image, open(os.devnull, "wb") as output:
                     options_like(image)
                     Graft(image).write_tables(output.fileno(), read_tree(image))
             except ImageError:
@@ -104,13 +120,13 @@ def test_a_damaged_image_is_read_or_refused_in_bounded_memory(room, packing, run
 
 
 @pytest.mark.parametrize("runs", RUNS)
-def test_a_damaged_tarball_is_unpacked_or_refused(room, runs):
+def test_a_damaged_tarball_is_unpacked_or_refused(tmp_dir, runs):
     files = {f"a/{'long' * 40}": "x" * 700, "é": "y", link("l", "é"): None}
     chance, refused = random.Random(0), 0
     for run in range(runs):
         data = tarball(files, chance.choice(["", "gz", "bz2", "xz"]))
         try:
-            unpack_bytes(room, damaged(data, chance, 0, min(len(data), 5000)), str(run))
+            unpack_bytes(tmp_dir, damaged(data, chance, 0, min(len(data), 5000)), str(run))
         except InstallError:
             refused += 1
     assert refused > runs / 2

@@ -11,10 +11,10 @@ import pytest
 
 from fatsqsh.cache import events
 from fatsqsh.cache.layout import Cache
-from fatsqsh.cache.totals import add_up
-from fatsqsh.recipe import parse_recipe
-from fatsqsh.refs import LocalFile
-from fatsqsh.request import Request, Settings
+from fatsqsh.model.recipe import parse_recipe
+from fatsqsh.model.references import LocalFile
+from fatsqsh.model.request import Request, Settings
+from fatsqsh.ops.statistics import add_up
 from tests.support.artifacts import read
 from tests.support.driver import REPOSITORY
 from tests.test_key import URL, key
@@ -22,14 +22,19 @@ from tests.test_key import URL, key
 DATA = REPOSITORY / "tests/data"
 
 
-@pytest.mark.parametrize("row", json.loads((DATA / "keys.json").read_text("utf-8")), ids=lambda row: row["key"])
+@pytest.mark.parametrize(
+    "row", json.loads((DATA / "keys.json").read_text("utf-8")), ids=lambda row: row["key"]
+)
 def test_a_request_keeps_its_key(row):
     assert key(**row["request"]) == row["key"]
 
 
 def test_a_local_file_keeps_its_key():
     files = LocalFile("/base.sqsh", (1, 2, 3)), LocalFile("/app.tar.gz", (4, 5, 6))
-    assert Request(*files, None, None, "x86_64", parse_recipe(""), Settings("")).key == "3cbf65cd5fda37ce"
+    assert (
+        Request(*files, None, None, "x86_64", parse_recipe(""), Settings("")).key
+        == "3cbf65cd5fda37ce"
+    )
 
 
 def test_a_cache_of_format_1_opens_whole(fat):
@@ -40,7 +45,10 @@ def test_a_cache_of_format_1_opens_whole(fat):
     hit = fat("lookup")
     assert hit.status == "hit" and read(hit.image, "note") == "format 1"
     assert fat("lookup", "--tarball-id", "other").image.startswith(f"{fat.cache}/base/")
-    assert fat("show", hit.key).packages == {"app": "1.0"} and "requirements" in fat("show", hit.key, "--log").log
+    assert (
+        fat("show", hit.key).packages == {"app": "1.0"}
+        and "requirements" in fat("show", hit.key, "--log").log
+    )
     assert [one["detail"] for one in fat("verify", "--deep").checked] == ["checksum"] * 3
     fat.age(8)
     (listed,) = fat("list").images

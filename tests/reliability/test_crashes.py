@@ -23,15 +23,25 @@ SAMPLES = [2, pytest.param(None, marks=pytest.mark.stress, id="all")]
 @pytest.fixture(autouse=True)
 def with_a_layer(fat):
     fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]')
-    fat.env["FATSQSH_TAKEOVER_AFTER"] = "2s"  # for a claim whose holder died before it could sign it
+    fat.env["FATSQSH_TAKEOVER_AFTER"] = (
+        "2s"  # for a claim whose holder died before it could sign it
+    )
 
 
 def calls_of(fat, command, *words):
     """A plan for each call that the command makes. Calls are counted by kind, which threads reorder less."""
     trace = fat.write("trace", "")
     assert fat(command, *words, faults={"trace": str(trace)}).code == 0
-    kinds = Counter(line.split()[0] for line in trace.read_text().splitlines() if not line.startswith("write logs"))
-    plans = [{"at": f"^(?!write logs){kind} ", "nth": nth} for kind in sorted(kinds) for nth in range(kinds[kind])]
+    kinds = Counter(
+        line.split()[0]
+        for line in trace.read_text().splitlines()
+        if not line.startswith("write logs")
+    )
+    plans = [
+        {"at": f"^(?!write logs){kind} ", "nth": nth}
+        for kind in sorted(kinds)
+        for nth in range(kinds[kind])
+    ]
     return [*plans, {"at": "^write logs", "always": True}] if command == "build" else plans
 
 
@@ -67,7 +77,9 @@ def test_a_build(fat, sandbox, refresh, fault, count):
     prepare()
     mounts = sandbox.mounts()
     plans = [
-        plan for plan in calls_of(fat, "build", *refresh) if fault in ("kill", "EIO") or re.search(WRITES, plan["at"])
+        plan
+        for plan in calls_of(fat, "build", *refresh)
+        if fault in ("kill", "EIO") or re.search(WRITES, plan["at"])
     ]
     for plan in some(plans, count, f"{fault}{refresh}"):
         print(plan)
@@ -96,18 +108,31 @@ def test_a_prune(fat, sandbox, fault, count):
         assert_recovers(fat, sandbox, mounts)
 
 
-STEPS = ["download", "copy base", "setup", "requirements", "pack dependencies", "source", "wheels", "finish", "pack"]
+STEPS = [
+    "download",
+    "copy base",
+    "setup",
+    "requirements",
+    "pack dependencies",
+    "source",
+    "wheels",
+    "finish",
+    "pack",
+]
 STEPS += ["check", "graft", "publish"]
 
 
 @pytest.mark.parametrize(
-    "step", [pytest.param(step, marks=[] if step == "wheels" else pytest.mark.stress) for step in STEPS]
+    "step",
+    [pytest.param(step, marks=[] if step == "wheels" else pytest.mark.stress) for step in STEPS],
 )
 def test_sigkill_during_each_step(fat, sandbox, web, step):
     fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]\ncheck = ["true"]')
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", project() | {"App/note": "one"})
     mounts = sandbox.mounts()
-    call = fat.start("build", faults={"at": "^link .* fat-", "do": "pause", "gate": f"{fat.room}/never"})
+    call = fat.start(
+        "build", faults={"at": "^link .* fat-", "do": "pause", "gate": f"{fat.tmp_dir}/never"}
+    )
     call.wait_for(f"{step}: started").signal(signal.SIGKILL)
     call.wait()
     assert_recovers(fat, sandbox, mounts)
@@ -125,11 +150,13 @@ def test_a_signal_ends_the_children_and_the_daemons(fat, sandbox, runtime, numbe
     if number == signal.SIGKILL:
         assert list(fat.work.iterdir())
         fat("prune")
-    assert not list(fat.work.iterdir()) and not [name for name in fat.files() if "tmp/" in name or "claim" in name]
+    assert not list(fat.work.iterdir()) and not [
+        name for name in fat.files() if "tmp/" in name or "claim" in name
+    ]
 
 
 def test_what_a_finished_program_left_running_ends_with_a_killed_caller(fat, sandbox):
-    caller = """from fatsqsh.process import *
+    caller = """from fatsqsh.support.process import *
 with spawn(["sh", "-c", "sleep 999 &"]) as child:
     child.process.wait()
     os.kill(os.getpid(), signal.SIGKILL)"""
@@ -137,12 +164,14 @@ with spawn(["sh", "-c", "sleep 999 &"]) as child:
     sandbox.wait_until_empty()
 
 
-def test_the_purge_of_any_one_file_or_empty_directory(fat, room):
+def test_the_purge_of_any_one_file_or_empty_directory(fat, tmp_dir):
     answer = fat.built()
     fat("pin", answer.key)
-    whole = shutil.copytree(fat.cache, room / "whole")
+    whole = shutil.copytree(fat.cache, tmp_dir / "whole")
     for path in sorted(
-        path.relative_to(whole) for path in whole.rglob("*") if path.is_file() or not any(path.iterdir())
+        path.relative_to(whole)
+        for path in whole.rglob("*")
+        if path.is_file() or not any(path.iterdir())
     ):
         shutil.rmtree(fat.cache)
         victim = shutil.copytree(whole, fat.cache) / path

@@ -28,7 +28,9 @@ def builds(calls):
 
 
 def assert_one_image(fat, calls, count=1):
-    assert {(call.wait().skip_install, call.image) for call in calls} == {(True, fat("lookup").image)}
+    assert {(call.wait().skip_install, call.image) for call in calls} == {
+        (True, fat("lookup").image)
+    }
     assert count in (None, builds(calls)) and read(calls[0].image, "note") == "one"
     assert fat("verify", "--deep").code == 0
 
@@ -88,7 +90,10 @@ def test_waiting_refreshes_share_one_build(fat):
 def test_a_wait_that_runs_out_deletes_nothing(fat):
     builder = fat.paused(STAGED, "build")
     before = fat.files()
-    assert "pid" in fat.fallback("lock-timeout", "--lock-timeout", "1s").reason and fat.files() == before
+    assert (
+        "pid" in fat.fallback("lock-timeout", "--lock-timeout", "1s").reason
+        and fat.files() == before
+    )
     assert builder.resume().status == "built"
 
 

@@ -18,8 +18,15 @@ SAMPLES = [14, pytest.param(None, marks=pytest.mark.stress, id="all")]
 def number_of_calls(fat, about, *words, until=None):
     trace = fat.write("trace", "")
     fat(*words, faults={"trace": str(trace), **READS})
-    lines = [line for line in trace.read_text().splitlines() if about in line and not line.startswith("write logs")]
-    return next((index + 1 for index, line in enumerate(lines) if until and line.startswith(until)), len(lines))
+    lines = [
+        line
+        for line in trace.read_text().splitlines()
+        if about in line and not line.startswith("write logs")
+    ]
+    return next(
+        (index + 1 for index, line in enumerate(lines) if until and line.startswith(until)),
+        len(lines),
+    )
 
 
 def orders(first, second, count):
@@ -30,27 +37,36 @@ def orders(first, second, count):
 
 
 @pytest.mark.parametrize("count", SAMPLES)
-def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, room, count):
+def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, tmp_dir, count):
     built = fat.built()
     key, image = built.key, Path(built.image)
-    os.link(image, room / "image")
+    os.link(image, tmp_dir / "image")
 
     def restore():
         shutil.rmtree(fat.cache)
         fat.write(f"cache/used/{key}", "")
-        os.link(room / "image", image)
+        os.link(tmp_dir / "image", image)
         fat.age(8)
 
-    counts = [restore() or number_of_calls(fat, key, command, until="rename fat-") for command in ("lookup", "prune")]
+    counts = [
+        restore() or number_of_calls(fat, key, command, until="rename fat-")
+        for command in ("lookup", "prune")
+    ]
     outcomes = set()
     for *places, starts, goes_on in orders(*counts, count):
         restore()
         calls = {}
         for index in (starts, 1 - starts):
-            calls[index] = fat.paused(key, ("lookup", "prune")[index], faults={"nth": places[index], **READS})
+            calls[index] = fat.paused(
+                key, ("lookup", "prune")[index], faults={"nth": places[index], **READS}
+            )
         for index in (goes_on, 1 - goes_on):
             calls[index].resume()
-            assert calls[0].code is None or calls[0].status == "miss" or image.exists(), (places, starts, goes_on)
+            assert calls[0].code is None or calls[0].status == "miss" or image.exists(), (
+                places,
+                starts,
+                goes_on,
+            )
         assert calls[1].code == 0
         outcomes.add(calls[0].status)
     assert outcomes == {"hit", "miss"}
@@ -72,7 +88,11 @@ def test_a_refresh_never_hides_the_image(fat, count):
     print(len(places), "places")
     for place in random.Random(1).sample(places, count) if count else places:
         refresh = fat.paused(
-            f"^(?!write logs).*{built.key}", "build", "--refresh", "--cache-timeout=1m", faults={"nth": place, **READS}
+            f"^(?!write logs).*{built.key}",
+            "build",
+            "--refresh",
+            "--cache-timeout=1m",
+            faults={"nth": place, **READS},
         )
         assert fat("lookup").status == "hit" and fat("prune", "--max-size", "0").code == 0
         assert read(built.image, "note") == "one" and refresh.resume().status == "built", place
@@ -97,9 +117,14 @@ def test_a_first_build_while_another_command_stands_anywhere(fat, count, command
         assert fat.manifest(built)["key"] == key, place
 
 
-@pytest.mark.parametrize("at", ["^fchmod", "^link ", r"^rename tmp/\S+ fat-\w+.sqsh", r"^rename tmp/\S+ fat-\w+.json"])
+@pytest.mark.parametrize(
+    "at", ["^fchmod", "^link ", r"^rename tmp/\S+ fat-\w+.sqsh", r"^rename tmp/\S+ fat-\w+.json"]
+)
 def test_a_builder_that_wakes_never_replaces_newer_content(fat, web, at):
-    fat.env |= {"FATSQSH_TARBALL": web.put("app.tar.gz", {"App/note": "1"}), "FATSQSH_TAKEOVER_AFTER": "1s"}
+    fat.env |= {
+        "FATSQSH_TARBALL": web.put("app.tar.gz", {"App/note": "1"}),
+        "FATSQSH_TAKEOVER_AFTER": "1s",
+    }
     fat.built()
     web.put("app.tar.gz", {"App/note": "2"})
     sleeper = fat.paused(at, "build")
@@ -108,7 +133,11 @@ def test_a_builder_that_wakes_never_replaces_newer_content(fat, web, at):
     newer = fat.built()
     manifest = fat.manifest(newer)
     sleeper.signal(signal.SIGCONT)
-    assert sleeper.resume().skip_install and read(newer.image, "note") == "3" and fat.manifest(newer) == manifest
+    assert (
+        sleeper.resume().skip_install
+        and read(newer.image, "note") == "3"
+        and fat.manifest(newer) == manifest
+    )
 
 
 @pytest.mark.parametrize("seconds", [-600, 600])

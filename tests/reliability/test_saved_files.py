@@ -7,7 +7,7 @@ import pytest
 from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.guest.plan import make_plan
 from fatsqsh.guest.unpack import unpack
-from fatsqsh.recipe import DEFAULTS
+from fatsqsh.model.recipe import DEFAULTS
 from tests.support.artifacts import project, tarball, wheel
 
 SAVED = {
@@ -50,14 +50,16 @@ def test_requirement_files(fat, web, installer):
     fat.tarball(files)
     fat.recipe(f'[install]\ninstaller = "{installer}"')
     answer = fat.built()
-    assert {"bom", "crlf", "wide", "tabs"} < fat.manifest(answer)["packages"].keys() and fat.manifest(answer)["layer"]
+    assert {"bom", "crlf", "wide", "tabs"} < fat.manifest(answer)[
+        "packages"
+    ].keys() and fat.manifest(answer)["layer"]
 
 
-def plan_of(room, name, data):
-    (room / name).write_bytes(data)
-    unpack(room / name, room / f"{name}.d", MAX_UNPACKED_SIZE, MAX_MEMBERS)
-    plan = make_plan(room / f"{name}.d", DEFAULTS)
-    files = sorted(path.name for path in (room / f"{name}.d").rglob("*") if path.is_file())
+def plan_of(tmp_dir, name, data):
+    (tmp_dir / name).write_bytes(data)
+    unpack(tmp_dir / name, tmp_dir / f"{name}.d", MAX_UNPACKED_SIZE, MAX_MEMBERS)
+    plan = make_plan(tmp_dir / f"{name}.d", DEFAULTS)
+    files = sorted(path.name for path in (tmp_dir / f"{name}.d").rglob("*") if path.is_file())
     return plan.lines, [path.rpartition("/")[2] for path in plan.wheels], files
 
 
@@ -66,18 +68,27 @@ def plan_of(room, name, data):
     [
         tarball({f"./{name}": content for name, content in project().items()}),
         tarball({name.removeprefix("App/"): content for name, content in project().items()}),
-        tarball(project() | {"App/._app-1.0-py3-none-any.whl": "x", "__MACOSX/requirements.txt": "x", ".DS_Store": ""}),
+        tarball(
+            project()
+            | {
+                "App/._app-1.0-py3-none-any.whl": "x",
+                "__MACOSX/requirements.txt": "x",
+                ".DS_Store": "",
+            }
+        ),
         *(tarball(project(), compression) for compression in ("", "bz2", "xz")),
         subprocess.run(["zstd"], input=tarball(project(), ""), capture_output=True).stdout,
     ],
     ids=["./", "no top directory", "macOS", "plain", "bz2", "xz", "zst"],
 )
-def test_a_tarball_under_the_wrong_extension(room, data):
-    assert plan_of(room, "app.zip", data) == plan_of(room, "app.tar.gz", tarball(project()))
+def test_a_tarball_under_the_wrong_extension(tmp_dir, data):
+    assert plan_of(tmp_dir, "app.zip", data) == plan_of(tmp_dir, "app.tar.gz", tarball(project()))
 
 
 def test_a_fallback_reads_zstd_with_the_images_own_library(fat):
-    fat.tarball(subprocess.run(["zstd"], input=tarball({"App/note": "one"}, ""), capture_output=True).stdout)
+    fat.tarball(
+        subprocess.run(["zstd"], input=tarball({"App/note": "one"}, ""), capture_output=True).stdout
+    )
     assert fat("run", "--cache-dir", "/proc/none", "--", "cat", "/note").stdout == "one"
 
 
@@ -86,4 +97,7 @@ def test_an_escaped_wheel_name_and_a_url_with_a_line_end(fat, web):
     fat.recipe(None)
     url = web.put("app.tar.gz", {name.replace("+", "%2B"): data})
     answer = fat.built("--tarball", url + "\r\n")
-    assert fat.manifest(answer)["packages"]["app"] == "1.0+cu12" and fat("lookup", "--tarball", url).status == "hit"
+    assert (
+        fat.manifest(answer)["packages"]["app"] == "1.0+cu12"
+        and fat("lookup", "--tarball", url).status == "hit"
+    )

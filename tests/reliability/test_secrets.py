@@ -9,7 +9,9 @@ from tests.support.artifacts import project, tarball, wheel
 SOURCE = {
     "built-1.0/pyproject.toml": '[build-system]\nrequires = ["extra"]\nbuild-backend = "backend"\nbackend-path = ["."]',
     "built-1.0/backend.py": "def build_wheel(directory, *_, **__):\n"
-    "    name, data = {!r}\n    open(directory + '/' + name, 'wb').write(data)\n    return name".format(wheel("built")),
+    "    name, data = {!r}\n    open(directory + '/' + name, 'wb').write(data)\n    return name".format(
+        wheel("built")
+    ),
 }
 
 
@@ -35,20 +37,46 @@ def test_no_secret_is_printed_stored_or_passed_as_an_argument(fat, web, runtime,
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "execve", "-s", "9999", "-o", "arguments"]
     if outcome == "fallback installs":
         fat.recipe(None)
-        assert fat("run", "--cache-dir", "/proc/none", "--", "python3", "-c", "import built", prefix=trace).code == 0
+        assert (
+            fat(
+                "run",
+                "--cache-dir",
+                "/proc/none",
+                "--",
+                "python3",
+                "-c",
+                "import built",
+                prefix=trace,
+            ).code
+            == 0
+        )
     else:
         answer = fat("build", prefix=trace)
         assert answer.skip_install == (outcome == "built"), answer
         if answer.skip_install:
             assert fat.spawn("unsquashfs", "-d", "cache/unpacked", answer.image).wait().code == 0
-        for words in (["list"], ["explain"], ["show", answer.key], ["show", answer.key, "--log"], ["install-script"]):
+        for words in (
+            ["list"],
+            ["explain"],
+            ["show", answer.key],
+            ["show", answer.key, "--log"],
+            ["install-script"],
+        ):
             fat(*words)
-    assert not [line for call in fat.calls for line in (call.stdout + call.stderr).splitlines() if "MARKER-" in line]
-    assert "execve" in (fat.room / "arguments").read_text()
+    assert not [
+        line
+        for call in fat.calls
+        for line in (call.stdout + call.stderr).splitlines()
+        if "MARKER-" in line
+    ]
+    assert "execve" in (fat.tmp_dir / "arguments").read_text()
     assert fat.spawn("grep", "-rs", "MARKER-", "cache", "arguments").wait().stdout == ""
 
 
 def test_a_remembered_failure_masks_a_url_in_the_recipe(fat):
     fat.recipe('[install]\nsetup = ["false https://me:MARKER-1@files.invalid/a?token=MARKER-2"]')
     assert "files.invalid" in fat.fallback("recipe").reason
-    assert list(fat.cache.glob("logs/*.failed")) and fat.spawn("grep", "-r", "MARKER-", "cache").wait().code == 1
+    assert (
+        list(fat.cache.glob("logs/*.failed"))
+        and fat.spawn("grep", "-r", "MARKER-", "cache").wait().code == 1
+    )

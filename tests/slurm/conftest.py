@@ -6,20 +6,27 @@ from tests.support.web import web_server
 
 
 @pytest.fixture(scope="session")
-def running_cluster(hall):
+def running_cluster(session_dir):
     if reason := missing():
         pytest.skip(reason)
-    with slurm_cluster(hall / "slurm") as cluster:
+    with slurm_cluster(session_dir / "slurm") as cluster:
         yield cluster
 
 
 @pytest.fixture
 def cluster(running_cluster, fat, installed):
     """`fat` then runs as an ordinary user on the cluster's login node."""
-    fat.prefix = [*running_cluster.sandbox.enter, f"--wdns={fat.room}", *accounts.as_user("first")]
+    fat.prefix = [
+        *running_cluster.sandbox.enter,
+        f"--wdns={fat.tmp_dir}",
+        *accounts.as_user("first"),
+    ]
     fat.program = [str(installed / "fatsqsh")]
-    fat.env |= {"SLURM_CONF": running_cluster.conf, "PATH": f"{installed}:/usr/local/bin:/usr/bin:/bin"}
-    for directory in (fat.room, fat.cache, fat.work):
+    fat.env |= {
+        "SLURM_CONF": running_cluster.conf,
+        "PATH": f"{installed}:/usr/local/bin:/usr/bin:/bin",
+    }
+    for directory in (fat.tmp_dir, fat.cache, fat.work):
         accounts.give_to_group(directory, 0o2775)
     yield running_cluster
     running_cluster.run("scancel", "--user=first")
@@ -27,7 +34,9 @@ def cluster(running_cluster, fat, installed):
 
 @pytest.fixture
 def web(cluster, fat):
-    with cluster.on_its_network(web_server(fat.room / "site")) as server:
+    with cluster.on_its_network(web_server(fat.tmp_dir / "site")) as server:
         fat.env |= {"PIP_NO_INDEX": None, "PIP_INDEX_URL": f"{server.url}/simple/"}
-        fat.env["FATSQSH_TARBALL"] = server.put("note.tar.gz", artifacts.tarball({"App/note": "one"}))
+        fat.env["FATSQSH_TARBALL"] = server.put(
+            "note.tar.gz", artifacts.tarball({"App/note": "one"})
+        )
         yield server

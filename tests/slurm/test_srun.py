@@ -9,7 +9,10 @@ import pytest
 from tests.support.cluster import PYXIS
 from tests.support.driver import QUICK, REPOSITORY
 
-pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.skipif(not PYXIS, reason="pyxis is not installed")]
+pytestmark = [
+    pytest.mark.xdist_group("slurm"),
+    pytest.mark.skipif(not PYXIS, reason="pyxis is not installed"),
+]
 
 DESCRIBE = """
 import importlib.metadata as m, json, os, pathlib, re
@@ -25,19 +28,29 @@ os.write(1, (json.dumps({
 
 
 def in_a_job(fat, *words, **env):
-    return fat.spawn("salloc", "-Q", "-p", "gpu", "-N2", "-n4", *fat.program, "srun", *words, **env).wait()
+    return fat.spawn(
+        "salloc", "-Q", "-p", "gpu", "-N2", "-n4", *fat.program, "srun", *words, **env
+    ).wait()
 
 
-@pytest.mark.parametrize("shape, tasks", [(["-N1", "-n1"], 1), (["-N", "2", "--ntasks-per-node=2"], 4)])
+@pytest.mark.parametrize(
+    "shape, tasks", [(["-N1", "-n1"], 1), (["-N", "2", "--ntasks-per-node=2"], 4)]
+)
 def test_every_task_sees_the_same_on_a_hit_and_on_a_fallback(fat, cluster, app, shape, tasks):
     fat.recipe('[install]\nsource-dir = "/tmp/src"\n[job-env]\nJIT = "/tmp/jit-{job}-{rank}"')
     seen = []
     for skip, cache in (("1", fat.cache), ("0", "/proc/none")):
-        done = in_a_job(fat, *shape, "--", "python3", "-c", DESCRIBE, FATSQSH_CACHE_DIR=cache, SKIP_INSTALL="1")
+        done = in_a_job(
+            fat, *shape, "--", "python3", "-c", DESCRIBE, FATSQSH_CACHE_DIR=cache, SKIP_INSTALL="1"
+        )
         assert done.code == 0, done
         views = [json.loads(line) for line in done.stdout.splitlines()]
         nodes, directories, made = zip(*(view.pop("own") for view in views), strict=True)
-        assert len(set(directories)) == tasks and all(made) and {view.pop("skip") for view in views} == {skip}
+        assert (
+            len(set(directories)) == tasks
+            and all(made)
+            and {view.pop("skip") for view in views} == {skip}
+        )
         assert done.stderr.count("is not baked") == (0 if skip == "1" else len(set(nodes)))
         seen += views
     for view in seen:
@@ -47,21 +60,27 @@ def test_every_task_sees_the_same_on_a_hit_and_on_a_fallback(fat, cluster, app, 
 
 def test_outside_an_allocation_a_cpu_job_builds_first(fat, cluster):
     command = ["sh", "-c", 'cat /note; echo " $1"; exit 5', "sh", "a $b"]
-    done = fat("srun", "--builder-partition=cpu", "-p", "gpu", "--gpus=1", "-J", "after", "--", *command)
+    done = fat(
+        "srun", "--builder-partition=cpu", "-p", "gpu", "--gpus=1", "-J", "after", "--", *command
+    )
     assert (done.code, done.stdout) == (5, "one a $b\n")
     (builder,) = cluster.jobs(f"fatsqsh-{fat('key').stdout.strip()}", "%i %P")
     assert builder.endswith("cpu") and int(builder.split()[0]) < int(cluster.jobs("after")[0])
 
 
 def test_signals_reach_the_command(fat, cluster):
-    call = fat.start("srun", "--", "sh", "-c", "trap 'exit 9' USR1; echo ready; while :; do sleep 0.1; done")
+    call = fat.start(
+        "srun", "--", "sh", "-c", "trap 'exit 9' USR1; echo ready; while :; do sleep 0.1; done"
+    )
     call.wait_for("ready").signal(signal.SIGUSR1)
     assert call.wait().code == 9
 
 
 def test_an_install_that_fails_on_one_node_ends_the_step_on_all(fat, cluster):
     # The recipe is in that environment too, and the brackets keep the pattern from matching itself.
-    fat.recipe('[install]\nfinish = ["case $(cat /proc/$PPID/environ) in *NODENAME=n[2]*) false; esac"]')
+    fat.recipe(
+        '[install]\nfinish = ["case $(cat /proc/$PPID/environ) in *NODENAME=n[2]*) false; esac"]'
+    )
     done = in_a_job(fat, "-N2", "-n4", "--cache-dir=/proc/none", "--", "sleep", "3000")
     assert done.code != 0 and done.stderr.count("failed with status") == 1
 
@@ -69,26 +88,38 @@ def test_an_install_that_fails_on_one_node_ends_the_step_on_all(fat, cluster):
 def test_the_users_own_pyxis_options_and_export_none(fat, cluster):
     fat.tarball({"App/note": "one"}, "odd,name:$x/app.tgz")
     fat.write("my files/mine", "two")
-    options = ["--container-mounts", f"{fat.room}/my files:/ci", "--container-env=HOME", "--cache-dir=/proc/none"]
-    done = in_a_job(fat, "-N1", "-n1", *options, "--", "cat", "/note", "/ci/mine", SLURM_EXPORT_ENV="NONE")
+    options = [
+        "--container-mounts",
+        f"{fat.tmp_dir}/my files:/ci",
+        "--container-env=HOME",
+        "--cache-dir=/proc/none",
+    ]
+    done = in_a_job(
+        fat, "-N1", "-n1", *options, "--", "cat", "/note", "/ci/mine", SLURM_EXPORT_ENV="NONE"
+    )
     assert done.stdout == "onetwo", done
 
 
 def test_a_container_of_the_same_name_is_never_reused(fat, cluster):
     fat.built()
     left = "srun --container-image=$FATSQSH_BASE --container-name=ci true"
-    done = fat.spawn("salloc", "-Q", "sh", "-ec", f"{left}; fatsqsh srun --container-name=ci -- cat /note").wait()
+    done = fat.spawn(
+        "salloc", "-Q", "sh", "-ec", f"{left}; fatsqsh srun --container-name=ci -- cat /note"
+    ).wait()
     assert done.stdout == "one" and "not baked" not in done.stderr
 
 
-@pytest.mark.parametrize("case, expected", [("hit", "1 one"), ("fallback", "0 one"), ("missing", "0 own")])
+@pytest.mark.parametrize(
+    "case, expected", [("hit", "1 one"), ("fallback", "0 one"), ("missing", "0 own")]
+)
 def test_the_example_job(fat, cluster, web, case, expected):
-    directory = shutil.copytree(REPOSITORY / "scripts/slurm", fat.room / "my ci")
+    directory = shutil.copytree(REPOSITORY / "scripts/slurm", fat.tmp_dir / "my ci")
     (directory / "install.sh").write_text("echo own > /note")
     fat.recipe(QUICK)
-    fat.env |= {"fallback": {"FATSQSH_CACHE_DIR": "/proc/none"}, "missing": {"PATH": "/usr/local/bin:/usr/bin"}}.get(
-        case, {}
-    )
+    fat.env |= {
+        "fallback": {"FATSQSH_CACHE_DIR": "/proc/none"},
+        "missing": {"PATH": "/usr/local/bin:/usr/bin"},
+    }.get(case, {})
     submit = """cd 'my ci'; sbatch --wait -p gpu -o ../out example.sbatch sh -c 'echo $SKIP_INSTALL $(cat /note)'"""
     code = fat.shell(submit).code
-    assert (code, (fat.room / "out").read_text().splitlines()[-1]) == (0, expected)
+    assert (code, (fat.tmp_dir / "out").read_text().splitlines()[-1]) == (0, expected)

@@ -49,17 +49,42 @@ def test_callers_at_the_same_moment_start_one_job(fat, cluster):
 def test_the_builder_gets_a_snapshot_no_gpus_and_shows_no_secrets(fat, cluster, web):
     fat.recipe(QUICK + "[profiles.\"it's\"]\nfinish = ['''echo '$HOME `x`\nEND\n' > /more''']")
     fat.env |= {"FATSQSH_PROFILE": "it's", "FATSQSH_CACHE_DIR": fat.cache / "100%j of $it"}
-    fat.env["FATSQSH_TARBALL"] = fat.env["FATSQSH_TARBALL"].replace("//", "//me:SECRET1@") + "?token=SECRET2"
-    inside_a_job = {"SBATCH_GRES": "gpu:2", "SBATCH_GPUS": 2, "SLURM_GPUS": 2, "SBATCH_EXPORT": "NIL"}
-    inside_a_job |= {"SBATCH_PARTITION": "gpu", "SLURM_JOB_ID": 999, "PYXIS_CONTAINER_IMAGE": "/none.sqsh"}
-    options = ["--no-wait", "--sbatch-arg=--hold", "--cpus=3", "--time=9", "--mem=1G", "--partition=cpu", "--account=a"]
+    fat.env["FATSQSH_TARBALL"] = (
+        fat.env["FATSQSH_TARBALL"].replace("//", "//me:SECRET1@") + "?token=SECRET2"
+    )
+    inside_a_job = {
+        "SBATCH_GRES": "gpu:2",
+        "SBATCH_GPUS": 2,
+        "SLURM_GPUS": 2,
+        "SBATCH_EXPORT": "NIL",
+    }
+    inside_a_job |= {
+        "SBATCH_PARTITION": "gpu",
+        "SLURM_JOB_ID": 999,
+        "PYXIS_CONTAINER_IMAGE": "/none.sqsh",
+    }
+    options = [
+        "--no-wait",
+        "--sbatch-arg=--hold",
+        "--cpus=3",
+        "--time=9",
+        "--mem=1G",
+        "--partition=cpu",
+        "--account=a",
+    ]
     answer = fat("submit", *options, **inside_a_job)
     assert (answer.status, answer.dependency) == ("miss", f"afterany:{answer.job_id}")
     shown = cluster.run(
-        "sh", "-c", "scontrol show job $0; scontrol write batch_script $0 -; squeue -o %all", answer.job_id
+        "sh",
+        "-c",
+        "scontrol show job $0; scontrol write batch_script $0 -; squeue -o %all",
+        answer.job_id,
     )
     assert "SECRET" not in shown and "gres/gpu" not in shown and "gres:gpu" not in shown
-    assert all(part in shown for part in ("CPUs/Task=3", "TimeLimit=00:09:00", "mem=1G", "Partition=cpu", "Account=a"))
+    assert all(
+        part in shown
+        for part in ("CPUs/Task=3", "TimeLimit=00:09:00", "mem=1G", "Partition=cpu", "Account=a")
+    )
 
     recipe = Path(fat.env["FATSQSH_RECIPE"]).read_text()
     fat.recipe("edited since")
@@ -81,7 +106,11 @@ def test_a_job_can_depend_on_the_builder(fat, cluster):
 def test_a_failing_recipe_is_relayed_and_then_remembered(fat, cluster):
     fat.recipe('[install]\nfinish = ["echo it broke; false"]')
     answer = fat("submit")
-    assert (answer.code, answer.status, answer.cause) == (0, "fallback", "recipe") and "it broke" in answer.stderr
+    assert (answer.code, answer.status, answer.cause) == (
+        0,
+        "fallback",
+        "recipe",
+    ) and "it broke" in answer.stderr
     assert fat("submit", "--strict").cause == "remembered" and len(builders(fat, cluster)) == 1
 
 
@@ -89,7 +118,9 @@ def test_a_cancelled_builder_cleans_up_and_gives_the_state(fat, cluster, gate):
     call = fat.start("submit").wait_for("download: started")
     cluster.run("scancel", *builders(fat, cluster))
     assert call.wait().status == "fallback" and "CANCELLED" in call.reason
-    assert not list(fat.work.iterdir()) and not [name for name in fat.files() if name.startswith("tmp/")]
+    assert not list(fat.work.iterdir()) and not [
+        name for name in fat.files() if name.startswith("tmp/")
+    ]
 
 
 def test_a_requeue_is_followed(fat, cluster, gate):
@@ -133,7 +164,9 @@ def test_leases_hold_while_a_job_is_pending_or_running(fat, cluster):
     keys = [fat.built("--tarball-id", name).key for name in "abc"]
     held = fat.shell("sbatch --parsable --hold --wrap true").stdout
     assert fat("lease", keys[0][:8], "--job", held).cluster == "tests"
-    running = fat.shell("sbatch --parsable --wrap 'fatsqsh lookup --tarball-id b; sleep 600'").stdout.strip()
+    running = fat.shell(
+        "sbatch --parsable --wrap 'fatsqsh lookup --tarball-id b; sleep 600'"
+    ).stdout.strip()
     wait_until(lambda: list(fat.cache.glob(f"used/*.tests.{running}")))
     fat("lease", keys[2], "--job", "5", "--cluster", "elsewhere")
 
@@ -152,13 +185,28 @@ def test_the_scrontab_entry_as_a_job(fat, cluster, installed):
     """Debian's Slurm has no scrontab, which would make the same batch script of it."""
     fat.built()
     fat.age(8)
-    text = (REPOSITORY / "scripts/cron/scrontab").read_text().replace("/opt/fatsqsh/bin", str(installed))
-    text = text.replace("/scratch/fat", str(fat.cache)).replace("#SCRON", "#SBATCH").replace("17 * * * * ", "")
+    text = (
+        (REPOSITORY / "scripts/cron/scrontab")
+        .read_text()
+        .replace("/opt/fatsqsh/bin", str(installed))
+    )
+    text = (
+        text.replace("/scratch/fat", str(fat.cache))
+        .replace("#SCRON", "#SBATCH")
+        .replace("17 * * * * ", "")
+    )
     text = text.replace("free 10", "free 0")  # this disk may be fuller
-    assert fat.spawn("sbatch", "--wait", "--export=NONE", fat.write("job", f"#!/bin/sh\n{text}")).wait().code == 0
-    assert (fat.room / "fatsqsh-prune.log").read_text() == "" and fat.files() == []
+    assert (
+        fat.spawn("sbatch", "--wait", "--export=NONE", fat.write("job", f"#!/bin/sh\n{text}"))
+        .wait()
+        .code
+        == 0
+    )
+    assert (fat.tmp_dir / "fatsqsh-prune.log").read_text() == "" and fat.files() == []
 
 
 def test_doctor_says_whether_pyxis_mounts_images(fat, cluster):
     (finding,) = [finding for finding in fat("doctor").findings if finding["check"] == "pyxis"]
-    assert finding["state"] == "warning" and re.search("use_squashfuse=1|install pyxis", finding["fix"])
+    assert finding["state"] == "warning" and re.search(
+        "use_squashfuse=1|install pyxis", finding["fix"]
+    )

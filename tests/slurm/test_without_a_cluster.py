@@ -8,29 +8,40 @@ import pytest
 
 from tests.support.driver import REPOSITORY, wait_until
 
-PROLOGUE = (
-    f'set -eu; . {REPOSITORY}/scripts/slurm/prologue.sh; echo "$SKIP_INSTALL $FATSQSH_IMAGE ${{#FATSQSH_SCRIPT}}"'
-)
+PROLOGUE = f'set -eu; . {REPOSITORY}/scripts/slurm/prologue.sh; echo "$SKIP_INSTALL $FATSQSH_IMAGE ${{#FATSQSH_SCRIPT}}"'
 
 
 @pytest.mark.parametrize(
     "state",
-    ["CANCELLED by 1234", "OUT_OF_MEMORY", "NODE_FAIL", "PREEMPTED", "TIMEOUT", "BOOT_FAIL", "REQUEUE_HOLD", ""],
+    [
+        "CANCELLED by 1234",
+        "OUT_OF_MEMORY",
+        "NODE_FAIL",
+        "PREEMPTED",
+        "TIMEOUT",
+        "BOOT_FAIL",
+        "REQUEUE_HOLD",
+        "",
+    ],
 )
 def test_every_end_state_gives_the_fallback(fat, state):
     fat.fake("sbatch", "echo 12")
     fat.fake("scontrol", "echo 'ClusterName = fake'")
-    fat.fake("squeue", f"echo '{state}|None|'" if state else "echo Invalid job id specified >&2; exit 1")
+    fat.fake(
+        "squeue", f"echo '{state}|None|'" if state else "echo Invalid job id specified >&2; exit 1"
+    )
     answer = fat("submit")
-    assert (answer.code, answer.status) == (0, "fallback") and (state or "FORGOTTEN") in answer.reason
+    assert (answer.code, answer.status) == (0, "fallback") and (
+        state or "FORGOTTEN"
+    ) in answer.reason
 
 
 def test_a_controller_that_does_not_answer_is_asked_gently(fat):
     fat.fake("sbatch", "echo 12")
     fat.fake("scontrol", "exit 1")
-    fat.fake("squeue", f"echo >>{fat.room}/asked; exit 1")
+    fat.fake("squeue", f"echo >>{fat.tmp_dir}/asked; exit 1")
     assert fat("submit", "--timeout", "4s").cause == "timeout"
-    assert len((fat.room / "asked").read_text()) <= 3
+    assert len((fat.tmp_dir / "asked").read_text()) <= 3
 
 
 def test_the_srun_line(fat, base):
@@ -41,13 +52,16 @@ def test_the_srun_line(fat, base):
     assert done.code == 3 and words[0] == f"--container-image={fat('lookup').image}"
     assert {"--container-writable", "--container-remap-root", "--kill-on-bad-exit=1"} < set(words)
     assert words[4].startswith("--container-env=A,B,") and "SKIP_INSTALL" in words[4]
-    assert words[5:9] == ["--gpus=8", "-N", "2", "--comment=a b"] and words[-2:] == ["echo", "--base"]
+    assert words[5:9] == ["--gpus=8", "-N", "2", "--comment=a b"] and words[-2:] == [
+        "echo",
+        "--base",
+    ]
     assert fat("srun", "--container-image=x", "--", "true").code == fat("srun", "true").code == 2
 
 
 def test_an_image_stays_in_use_while_srun_waits(fat, sandbox):
     key = fat.built().key
-    waiting = f"""from fatsqsh.slurm.keeper import *; keep_in_use("{fat.cache}", "{key}", 0.05)
+    waiting = f"""from fatsqsh.slurm.keepalive import *; keep_in_use("{fat.cache}", "{key}", 0.05)
 os.execvp("sleep", ["sleep", "600"])"""
     call, mark = fat.spawn(sys.executable, "-c", waiting), fat.cache / "used" / key
     for _ in range(2):
@@ -59,33 +73,41 @@ os.execvp("sleep", ["sleep", "600"])"""
 
 @pytest.mark.parametrize("shell", ["bash", "sh"])
 def test_the_prologue(fat, shell):
-    fat.env["FATSQSH_CACHE_DIR"] = fat.room / "my cache"
+    fat.env["FATSQSH_CACHE_DIR"] = fat.tmp_dir / "my cache"
     assert fat.shell(PROLOGUE, shell, FATSQSH_PROLOGUE="lookup").stdout.startswith("0 ")
     assert re.fullmatch(r"1 .*/my cache/fat-\w+\.sqsh \d{5}\n", fat.shell(PROLOGUE, shell).stdout)
     assert fat.shell(PROLOGUE, shell, FATSQSH_PROFILE="none").code == 2
     assert fat.shell(PROLOGUE, shell, FATSQSH_BASE="/none.sqsh", FATSQSH_STRICT=1).code == 1
 
 
-@pytest.mark.parametrize("crash", [None, "exit 1", "exit 2", "exit 0", "echo export FATSQSH_IMAGE=/ha; kill -9 $$"])
+@pytest.mark.parametrize(
+    "crash", [None, "exit 1", "exit 2", "exit 0", "echo export FATSQSH_IMAGE=/ha; kill -9 $$"]
+)
 def test_the_prologue_without_a_working_fatsqsh(fat, crash):
     fat.env |= {"PATH": "/usr/bin:/bin", "SKIP_INSTALL": 1}
     if crash:
         fat.fake("fatsqsh", crash)
     bases = {
-        "my base.sqsh": f"{fat.room}/my base.sqsh",
+        "my base.sqsh": f"{fat.tmp_dir}/my base.sqsh",
         "docker://r.example/a/b:1": "r.example#a/b:1",
         "a/b:1": "a/b:1",
     }
     for base, image in (bases | {"h:5#a/b": "h:5#a/b", "a:1.2": "a:1.2"}).items():
-        assert fat.shell(f"set -o pipefail; {PROLOGUE}", FATSQSH_BASE=base).stdout == f"0 {image} 0\n"
+        assert (
+            fat.shell(f"set -o pipefail; {PROLOGUE}", FATSQSH_BASE=base).stdout == f"0 {image} 0\n"
+        )
 
 
-@pytest.mark.parametrize("file, start", [("crontab", "17 * * * * "), ("fatsqsh-prune.service", "ExecStart=")])
+@pytest.mark.parametrize(
+    "file, start", [("crontab", "17 * * * * "), ("fatsqsh-prune.service", "ExecStart=")]
+)
 def test_prune_as_cron_and_systemd_run_it(fat, file, start):
     fat.built()
     fat.age(8)
     text = (REPOSITORY / "scripts/cron" / file).read_text().replace("/scratch/fat", str(fat.cache))
-    text = text.replace("/opt/fatsqsh/bin", fat.program[0].removesuffix("/fatsqsh")).replace("free 10", "free 0")
+    text = text.replace("/opt/fatsqsh/bin", fat.program[0].removesuffix("/fatsqsh")).replace(
+        "free 10", "free 0"
+    )
     command = text.partition(start)[2].splitlines()[0].replace("%%", "%").replace("\\%", "%")
     bare = ["env", "-i", *re.findall(r"^[A-Z_]+=.*", text, re.MULTILINE), "/bin/sh", "-c", command]
     calls = [fat.spawn(*bare) for _ in range(2)]
@@ -97,5 +119,7 @@ def test_prune_as_cron_and_systemd_run_it(fat, file, start):
 def test_systemd_accepts_the_units(fat):
     for unit in (REPOSITORY / "scripts/cron").glob("fatsqsh-prune.*"):
         fat.write(unit.name, unit.read_text().replace("/opt/fatsqsh/bin/fatsqsh", fat.program[0]))
-    done = fat.spawn("systemd-analyze", "verify", "./fatsqsh-prune.timer", "./fatsqsh-prune.service").wait()
+    done = fat.spawn(
+        "systemd-analyze", "verify", "./fatsqsh-prune.timer", "./fatsqsh-prune.service"
+    ).wait()
     assert done.code == 0 and "fatsqsh" not in done.stderr

@@ -12,8 +12,13 @@ def add_accounts(sandbox, directory):
     directory.mkdir()
     sandbox.mount("tmpfs", directory)
     here = sandbox.view(directory)
-    users = "".join(f"{name}:x:{uid}:{uid}::{directory}/{name}:/bin/sh\n" for name, uid in USERS.items())
-    groups = "".join(f"{name}:x:{uid}:\n" for name, uid in USERS.items()) + f"team:x:{GROUP}:{','.join(USERS)}\n"
+    users = "".join(
+        f"{name}:x:{uid}:{uid}::{directory}/{name}:/bin/sh\n" for name, uid in USERS.items()
+    )
+    groups = (
+        "".join(f"{name}:x:{uid}:\n" for name, uid in USERS.items())
+        + f"team:x:{GROUP}:{','.join(USERS)}\n"
+    )
     for name, lines in (("passwd", users), ("group", groups)):
         (here / name).write_text(Path("/etc", name).read_text() + lines)
         sandbox.run("mount", "--bind", directory / name, f"/etc/{name}")

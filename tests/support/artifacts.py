@@ -15,14 +15,32 @@ from fatsqsh.runtime.workdir import remove_tree
 from scripts.debian import BUILD, debian_base
 
 _TOOLS = "bash cat chmod chown cp dash echo env false id ln ls mkdir mkfifo mv rm sh sleep touch true uname python3*"
-_KEPT = ["etc", "lib", "lib64", "bin", "root", "tmp", "usr/lib64", "usr/lib/python3*", "usr/lib/ssl", "usr/local"]
+_KEPT = [
+    "etc",
+    "lib",
+    "lib64",
+    "bin",
+    "root",
+    "tmp",
+    "usr/lib64",
+    "usr/lib/python3*",
+    "usr/lib/ssl",
+    "usr/local",
+]
 
 
 def wheel(name, version="1.0", requires=(), code="", tag="py3-none-any"):
     """Its file name and its bytes."""
     info = f"{name}-{version}.dist-info"
-    extras = [f"Provides-Extra: {extra}" for extra in re.findall(r"extra == '(\w+)'", " ".join(requires))]
-    metadata = [f"Name: {name}", f"Version: {version}", *extras, *(f"Requires-Dist: {line}" for line in requires)]
+    extras = [
+        f"Provides-Extra: {extra}" for extra in re.findall(r"extra == '(\w+)'", " ".join(requires))
+    ]
+    metadata = [
+        f"Name: {name}",
+        f"Version: {version}",
+        *extras,
+        *(f"Requires-Dist: {line}" for line in requires),
+    ]
     files = {
         f"{name}/__init__.py": f"VERSION = {version!r}\n{code}",
         f"{info}/METADATA": "\n".join(["Metadata-Version: 2.1", *metadata, ""]),
@@ -59,11 +77,19 @@ def tarball(files, compression="gz"):
 def project(version="1.0", requirements="left\n", requires=("right",), **more):
     """The files of a commit: sources, a requirements file and a wheel."""
     name, data = wheel("app", version, requires)
-    return {"App/src/requirements.txt": requirements, "App/src/main.py": f"# {version}\n", f"App/{name}": data, **more}
+    return {
+        "App/src/requirements.txt": requirements,
+        "App/src/main.py": f"# {version}\n",
+        f"App/{name}": data,
+        **more,
+    }
 
 
 def pack(directory, image, *options):
-    subprocess.run(["mksquashfs", directory, image, "-noappend", "-quiet", "-no-progress", *options], check=True)
+    subprocess.run(
+        ["mksquashfs", directory, image, "-noappend", "-quiet", "-no-progress", *options],
+        check=True,
+    )
     return image
 
 
@@ -100,7 +126,9 @@ def slim_base():
             for path in [*wanted, *_libraries(full, wanted)]:
                 (slim / path.relative_to(full)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, slim / path.relative_to(full))
-            pack(slim, Path(name, "image"), "-all-root", "-comp", "zstd", "-Xcompression-level", "3")
+            pack(
+                slim, Path(name, "image"), "-all-root", "-comp", "zstd", "-Xcompression-level", "3"
+            )
             shutil.move(Path(name, "image"), image)
     return image
 

@@ -14,7 +14,12 @@ from tests.support.driver import wait_until
 from tests.support.sandbox import Sandbox
 
 PYXIS = next(
-    (path for top in ("/usr/local/lib", "/usr/lib") for path in Path(top).glob("**/slurm*/spank_pyxis.so")), None
+    (
+        path
+        for top in ("/usr/local/lib", "/usr/lib")
+        for path in Path(top).glob("**/slurm*/spank_pyxis.so")
+    ),
+    None,
 )
 _SETTINGS = """
 ClusterName=tests
@@ -57,13 +62,17 @@ class Cluster:
         return self.sandbox.run("env", f"SLURM_CONF={self.conf}", *command).strip()
 
     def jobs(self, name, field="%i"):
-        return self.run("squeue", "--noheader", "--states=all", f"--name={name}", f"--format={field}").splitlines()
+        return self.run(
+            "squeue", "--noheader", "--states=all", f"--name={name}", f"--format={field}"
+        ).splitlines()
 
     def state(self, job):
         return self.run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T")
 
     def wait_for_end(self, job):
-        return wait_until(lambda: (state := self.state(job)) not in ("PENDING", "RUNNING", "COMPLETING") and state)
+        return wait_until(
+            lambda: (state := self.state(job)) not in ("PENDING", "RUNNING", "COMPLETING") and state
+        )
 
     @contextmanager
     def on_its_network(self, server):
@@ -80,7 +89,9 @@ class Cluster:
 
 def missing():
     """Why there can be no cluster here, or nothing."""
-    absent = [name for name in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(name)]
+    absent = [
+        name for name in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(name)
+    ]
     return f"{absent[0]} is not installed" if absent else "Slurm needs root" if os.geteuid() else ""
 
 
@@ -90,7 +101,9 @@ def slurm_cluster(here):
         (here / name).mkdir(parents=True)
     (here / "munge.key").write_bytes(os.urandom(128))
     (here / "munge.key").chmod(0o600)
-    (here / "slurm.conf").write_text(_SETTINGS.format(here=here, host=socket.gethostname().partition(".")[0]))
+    (here / "slurm.conf").write_text(
+        _SETTINGS.format(here=here, host=socket.gethostname().partition(".")[0])
+    )
     (here / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
     (here / "plugstack.conf").write_text(f"required {PYXIS}\n" if PYXIS else "")
     with ExitStack() as daemons, Sandbox(network=True) as sandbox:
@@ -99,14 +112,42 @@ def slurm_cluster(here):
         sandbox.run("sh", "-c", "ip link set lo up && ip addr add 127.0.0.2/8 dev lo")
 
         def start(*command):
-            words = [*sandbox.enter, "env", "-i", f"PATH={os.environ['PATH']}", f"SLURM_CONF={cluster.conf}", *command]
-            daemons.enter_context(subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+            words = [
+                *sandbox.enter,
+                "env",
+                "-i",
+                f"PATH={os.environ['PATH']}",
+                f"SLURM_CONF={cluster.conf}",
+                *command,
+            ]
+            daemons.enter_context(
+                subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            )
 
         files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
-        start("munged", "--foreground", "--force", *(f"--{name}={here}/munge.{end}" for name, end in files.items()))
+        start(
+            "munged",
+            "--foreground",
+            "--force",
+            *(f"--{name}={here}/munge.{end}" for name, end in files.items()),
+        )
         wait_until((here / "munge.sock").exists)
         start("slurmctld", "-D")
         for node in ("n1", "n2"):
-            start("unshare", "--mount", "sh", "-ec", _NODE, node, str(USERS["first"]), f"{here}/accounts/first")
-        wait_until(lambda: cluster.run("sh", "-c", "sinfo -h -N -p cpu -o %T || true").split() == ["idle", "idle"])
+            start(
+                "unshare",
+                "--mount",
+                "sh",
+                "-ec",
+                _NODE,
+                node,
+                str(USERS["first"]),
+                f"{here}/accounts/first",
+            )
+        wait_until(
+            lambda: (
+                cluster.run("sh", "-c", "sinfo -h -N -p cpu -o %T || true").split()
+                == ["idle", "idle"]
+            )
+        )
         yield cluster

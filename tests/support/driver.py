@@ -41,7 +41,9 @@ class Call:
     def __init__(self, command, env, cwd, forks):
         self._streams = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115
         out, err = self._streams
-        self.process = subprocess.Popen(command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+        self.process = subprocess.Popen(
+            command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+        )
         self._forks = forks
 
     def _text(self, index):
@@ -53,7 +55,9 @@ class Call:
     json = property(lambda self: json.loads(self.stdout))
 
     def __getattr__(self, name):
-        assert self.stdout.startswith("{") and name in self.json, f"no {name} in: {self.stdout}{self.stderr}"
+        assert self.stdout.startswith("{") and name in self.json, (
+            f"no {name} in: {self.stdout}{self.stderr}"
+        )
         return self.json[name]
 
     def __repr__(self):
@@ -81,12 +85,12 @@ class Call:
 class Fat:
     """A directory with a cache, and a request that is quick to build."""
 
-    def __init__(self, room, base):
-        self.room, self.cache, self.work = room, room / "cache", room / "work"
+    def __init__(self, tmp_dir, base):
+        self.tmp_dir, self.cache, self.work = tmp_dir, tmp_dir / "cache", tmp_dir / "work"
         self.program, self.prefix, self.calls = [str(BIN / "fatsqsh")], [], []
         self.env = {
             "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin:/usr/sbin",
-            "HOME": str(room),
+            "HOME": str(tmp_dir),
             "PIP_NO_INDEX": "1",
             "FATSQSH_BASE": str(base),
             "FATSQSH_CACHE_DIR": str(self.cache),
@@ -97,7 +101,7 @@ class Fat:
         self.recipe(QUICK)
 
     def write(self, name, content):
-        path = self.room / name
+        path = self.tmp_dir / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
@@ -112,28 +116,36 @@ class Fat:
     def fake(self, program, script):
         """Put a fake of a program first on PATH."""
         self.write(f"fakes/{program}", f"#!/bin/sh\n{script}\n").chmod(0o755)
-        self.env["PATH"] = f"{self.room}/fakes:{self.env['PATH']}"
+        self.env["PATH"] = f"{self.tmp_dir}/fakes:{self.env['PATH']}"
 
     def spawn(self, *command, prefix=(), **env):
-        variables = {name: str(value) for name, value in (self.env | env).items() if value is not None}
+        variables = {
+            name: str(value) for name, value in (self.env | env).items() if value is not None
+        }
         words = [*self.prefix, *prefix, *map(str, command)]
-        self.calls.append(Call(words, variables, self.room, forks=words[0] == "nsenter"))
+        self.calls.append(Call(words, variables, self.tmp_dir, forks=words[0] == "nsenter"))
         return self.calls[-1]
 
     def start(self, command, *words, faults=None, **env):
         """`faults` is a plan for tests/support/faulty.py. What has a JSON format is asked for it."""
         program = (
-            [sys.executable, Path(__file__).with_name("faulty.py"), json.dumps(faults)] if faults else self.program
+            [sys.executable, Path(__file__).with_name("faulty.py"), json.dumps(faults)]
+            if faults
+            else self.program
         )
-        plain = command in ("run", "srun", "key", "install-script", "completion") or "--format" in words
-        return self.spawn(*program, command, *([] if plain else ["--format", "json"]), *words, **env)
+        plain = (
+            command in ("run", "srun", "key", "install-script", "completion") or "--format" in words
+        )
+        return self.spawn(
+            *program, command, *([] if plain else ["--format", "json"]), *words, **env
+        )
 
     def __call__(self, command, *words, **options):
         return self.start(command, *words, **options).wait()
 
     def paused(self, at, command, *words, faults=None, **env):
         """Start a command, and return once it stands before the call that `at` matches."""
-        gate = self.room / f"gate-{len(self.calls)}"
+        gate = self.tmp_dir / f"gate-{len(self.calls)}"
         plan = {"at": at, "do": "pause", "gate": str(gate), **(faults or {})}
         call = self.start(command, *words, faults=plan, **env)
         wait_until(lambda: gate.exists() or call.code is not None)
@@ -162,7 +174,9 @@ class Fat:
 
     def files(self):
         """The cache's files, apart from its statistics."""
-        paths = [path.relative_to(self.cache) for path in self.cache.rglob("*") if not path.is_dir()]
+        paths = [
+            path.relative_to(self.cache) for path in self.cache.rglob("*") if not path.is_dir()
+        ]
         return sorted(str(path) for path in paths if path.parts[0] != "stats")
 
     def age(self, days, pattern="*"):

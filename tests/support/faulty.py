@@ -28,7 +28,8 @@ PLAN = json.loads(sys.argv.pop(1))
 CACHE = os.environ["FATSQSH_CACHE_DIR"]
 # The positions of each call's paths or descriptors.
 WRITES = {"link": (0, 1), "rename": (0, 1), "copy_file_range": (1,)} | dict.fromkeys(
-    ("write", "pwrite", "fsync", "fdatasync", "ftruncate", "fchmod", "mkdir", "rmdir", "unlink"), (0,)
+    ("write", "pwrite", "fsync", "fdatasync", "ftruncate", "fchmod", "mkdir", "rmdir", "unlink"),
+    (0,),
 )
 READS = dict.fromkeys(("lstat", "listdir"), (0,)) if PLAN.get("reads") else {}
 matches, real_open = itertools.count(), open
@@ -39,7 +40,10 @@ def fail(name):
 
 
 def before(name, *files):
-    paths = [os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else os.fsdecode(file) for file in files]
+    paths = [
+        os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else os.fsdecode(file)
+        for file in files
+    ]
     if not paths[0].startswith(CACHE):
         return
     line = " ".join([name, *(os.path.relpath(path, CACHE) for path in paths)])
@@ -81,7 +85,11 @@ class WatchedFile(io.FileIO):
 def watched_open(file, mode="r", *arguments, **options):
     if not isinstance(file, int) or mode not in ("wb", "ab"):
         return real_open(file, mode, *arguments, **options)
-    return WatchedFile(file, mode) if options.get("buffering") == 0 else io.BufferedWriter(WatchedFile(file, mode))
+    return (
+        WatchedFile(file, mode)
+        if options.get("buffering") == 0
+        else io.BufferedWriter(WatchedFile(file, mode))
+    )
 
 
 for call, places in (WRITES | READS).items():

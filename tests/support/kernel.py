@@ -27,7 +27,9 @@ def kernel_snapshot(image):
     """Debian builds this kernel without xattrs for squashfs."""
     here = Path(f"{image}.kernel")
     (here / "mounted").mkdir(parents=True)
-    (here / "init").write_text(_INIT.format(here=here, repository=REPOSITORY, python=sys.executable))
+    (here / "init").write_text(
+        _INIT.format(here=here, repository=REPOSITORY, python=sys.executable)
+    )
     (here / "init").chmod(0o755)
     boot = f"mem=256M rootfstype=hostfs rootflags=/ rw quiet con=null con0=null,fd:1 uml_dir={here} init={here}/init"
     command = [UML, *boot.split(), f"ubd0r={image}"]

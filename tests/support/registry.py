@@ -30,10 +30,32 @@ class Registry:
 
     def push(self, name, *settings):
         """`settings` are options of `umoci config`."""
-        _run("umoci", "config", "--image", self.image, "--tag", "next", "--config.env", "PATH=/usr/bin", *settings)
+        _run(
+            "umoci",
+            "config",
+            "--image",
+            self.image,
+            "--tag",
+            "next",
+            "--config.env",
+            "PATH=/usr/bin",
+            *settings,
+        )
         # With a plain login, Enroot cannot import a manifest in OCI's format from this registry.
-        options = ["--quiet", "--format=v2s2", "--dest-tls-verify=false", "--dest-creds", ":".join(LOGIN)]
-        _run("skopeo", "copy", *options, f"oci:{self.directory}/oci:next", f"docker://{self.host}/{name}")
+        options = [
+            "--quiet",
+            "--format=v2s2",
+            "--dest-tls-verify=false",
+            "--dest-creds",
+            ":".join(LOGIN),
+        ]
+        _run(
+            "skopeo",
+            "copy",
+            *options,
+            f"oci:{self.directory}/oci:next",
+            f"docker://{self.host}/{name}",
+        )
         return f"{self.host}/{name}"
 
 
@@ -51,7 +73,9 @@ def registry_server(directory, base):
             return client.connect_ex(address) == 0
 
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(["docker-registry", "serve", directory / "config.yml"], **quiet) as server:
+    with subprocess.Popen(
+        ["docker-registry", "serve", directory / "config.yml"], **quiet
+    ) as server:
         try:
             wait_until(answers)
             yield Registry(directory, host, base)

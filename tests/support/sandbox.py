@@ -15,7 +15,17 @@ class Sandbox:
     def __init__(self, network=False):
         kinds = ["--pid", "--mount", *(["--net"] if network else [])]
         mapped = ["--map-root-user"] if os.geteuid() else []
-        command = ["unshare", *kinds, *mapped, "--fork", "--kill-child", "--mount-proc", sys.executable, "-c", _INIT]
+        command = [
+            "unshare",
+            *kinds,
+            *mapped,
+            "--fork",
+            "--kill-child",
+            "--mount-proc",
+            sys.executable,
+            "-c",
+            _INIT,
+        ]
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self._holder.stdout.readline(), "cannot make a PID namespace"
         (self.init,) = children(self._holder.pid)
@@ -23,7 +33,9 @@ class Sandbox:
         self.enter = ["nsenter", *kinds, *user, "--target", str(self.init)]
 
     def run(self, *command):
-        return subprocess.run([*self.enter, *map(str, command)], check=True, stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.run(
+            [*self.enter, *map(str, command)], check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
 
     def mount(self, kind, directory, options="rw"):
         directory.mkdir(parents=True, exist_ok=True)
@@ -37,7 +49,9 @@ class Sandbox:
         return Path(f"/proc/{self.init}/mounts").read_text()
 
     def wait_until_empty(self):
-        wait_until(lambda: [name for name in os.listdir(self.view("/proc")) if name.isdecimal()] == ["1"])
+        wait_until(
+            lambda: [name for name in os.listdir(self.view("/proc")) if name.isdecimal()] == ["1"]
+        )
 
     def __enter__(self):
         return self

@@ -34,7 +34,14 @@ def snapshot(root):
             with open(path, "rb") as file:
                 content = (status.st_size, hashlib.file_digest(file, "sha1").hexdigest())
         owner = (status.st_uid, status.st_gid)
-        found[name] = Facts(status.st_mode, owner, int(status.st_mtime), content, _xattrs(path), (root, status.st_ino))
+        found[name] = Facts(
+            status.st_mode,
+            owner,
+            int(status.st_mtime),
+            content,
+            _xattrs(path),
+            (root, status.st_ino),
+        )
     return found
 
 
@@ -50,7 +57,11 @@ def _xattrs(path):
         names = os.listxattr(path, follow_symlinks=False)
     except OSError:  # an image without any
         return {}
-    return {name: os.getxattr(path, name, follow_symlinks=False) for name in names if name != "security.selinux"}
+    return {
+        name: os.getxattr(path, name, follow_symlinks=False)
+        for name in names
+        if name != "security.selinux"
+    }
 
 
 @contextmanager

@@ -26,12 +26,19 @@ def web_server(directory, host="127.0.0.1"):
     class Scripted(Handler):
         def do_GET(self):
             web.requests.append((self.path, dict(self.headers)))
-            trick = web.tricks.get(self.path.partition("?")[0].rpartition("/")[2]) or web.tricks.get("*")
+            trick = web.tricks.get(
+                self.path.partition("?")[0].rpartition("/")[2]
+            ) or web.tricks.get("*")
             trick(self) if trick else super().do_GET()
 
     directory.mkdir()
     with serve(directory, Scripted, host) as server:
         web = Web(server)
-        for name, version in (("left", "1.0"), ("right", "1.0"), ("right", "2.0"), ("extra", "1.0")):
+        for name, version in (
+            ("left", "1.0"),
+            ("right", "1.0"),
+            ("right", "2.0"),
+            ("extra", "1.0"),
+        ):
             web.put(*artifacts.wheel(name, version))
         yield web

@@ -1,0 +1,1 @@
+"""Turns a recipe's steps into layers, and the layers into an image."""

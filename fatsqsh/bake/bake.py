@@ -1,0 +1,169 @@
+"""Builds one image and publishes it, with its manifest and log."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import traceback
+from contextlib import suppress
+from typing import Any
+
+from fatsqsh.bake.base import Base, open_base
+from fatsqsh.bake.graft import build_by_graft
+from fatsqsh.bake.plain import build_plainly
+from fatsqsh.bake.step_runner import BuildOutput, StepRunner
+from fatsqsh.bake.tarball import fetch_tarball
+from fatsqsh.cache import events, failures
+from fatsqsh.cache.claim import Claim
+from fatsqsh.cache.entry import Entry, has_newer_format
+from fatsqsh.cache.layout import remove
+from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
+from fatsqsh.model.key import FORMAT
+from fatsqsh.model.references import LocalFile
+from fatsqsh.model.request import Request
+from fatsqsh.runtime.choose import choose_runtime
+from fatsqsh.runtime.workdir import work_directory
+from fatsqsh.squashfs.superblock import ImageError
+from fatsqsh.support import report, tasks
+from fatsqsh.support.errors import Failure, NeedsPlainBuild, Superseded
+from fatsqsh.support.units import MIB, show_duration, show_size, show_time
+from fatsqsh.support.version import __version__
+
+_CLEAN_UP_SECONDS = 15
+# What a job on the base image would spend, and so what each hit saves.
+_INSTALL_STEPS = (
+    "download",
+    "unpack tarball",
+    "setup",
+    "source",
+    "requirements",
+    "wheels",
+    "finish",
+)
+
+
+def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
+    cache, key, seconds = claim.cache, request.key, request.settings.build_timeout
+    sys.setswitchinterval(
+        0.0002
+    )  # or each system call of a download waits 5 ms behind a thread that computes
+    log = cache.new_log(key)
+    late = Failure(
+        "timeout", f"the build took more than {show_duration(seconds)}; see --build-timeout"
+    )
+    with report.recording(
+        cache.with_timeout(lambda: cache.open(log, os.O_EXCL | os.O_APPEND))
+    ) as journal:
+        report.note(f"building {key} from {request.base} and {request.tarball}")
+        build = _Build(request, claim, replaces, journal)
+        try:
+            entry = tasks.within(seconds, late, build.run, _CLEAN_UP_SECONDS)
+        except Superseded:
+            cache.with_timeout(lambda: remove(log))
+            raise
+        except Exception as error:
+            failure = Failure.of(error)
+            failure.log = str(log)
+            ending = traceback.format_exc() if failure.cause == "internal" else f"failed: {failure}"
+            with suppress(Failure):
+                cache.with_timeout(lambda: report.log(ending))
+                if failure.cause == "recipe":
+                    cache.with_timeout(
+                        lambda: failures.remember(cache, key, failure, build.validators)
+                    )
+            raise failure from None
+    with suppress(OSError, Failure):
+        cache.with_timeout(lambda: os.rename(log, cache.log(key)))
+    return entry
+
+
+class _Build:
+    def __init__(
+        self, request: Request, claim: Claim, replaces: Entry | None, journal: report.Journal
+    ) -> None:
+        self.request, self.claim, self.replaces, self.journal = request, claim, replaces, journal
+        self.cache, self.slot = claim.cache, claim.cache.image(request.key)
+        self.validators: dict[str, Any] = {}
+        self.began = time.monotonic()
+
+    def run(self) -> Entry:
+        if has_newer_format(self.slot):
+            raise Failure("format", f"{self.slot.path} is of a newer format; upgrade fatsqsh")
+        events.expire(self.cache)
+        runtime = choose_runtime(self.request.settings.runtime)
+        with (
+            work_directory(self.request.settings.work_dir) as work,
+            tasks.Task(lambda: fetch_tarball(self.request, work, self.validators)) as tarball,
+            open_base(self.request, self.cache, runtime, work) as base,
+        ):
+            self.validators["base"] = base.digest
+            self.require_room(base)
+            runner = StepRunner(self.request, runtime, work, tarball)
+            why_plain = "asked for with --method"
+            if self.request.settings.method != "plain":
+                try:
+                    with staging(self.claim) as staged:
+                        return self.publish(staged, build_by_graft(runner, base, staged), runner)
+                except (NeedsPlainBuild, ImageError) as error:
+                    why_plain = (
+                        f"cannot graft onto the base: {error}"
+                        if isinstance(error, ImageError)
+                        else str(error)
+                    )
+                    if self.request.settings.method == "graft":
+                        raise Failure(
+                            "runtime", f"{why_plain}; --method auto would build the plain way"
+                        ) from None
+            report.note(f"building the plain way ({why_plain})")
+            with staging(self.claim) as staged:
+                return self.publish(staged, build_plainly(runner, base, staged, why_plain), runner)
+
+    def require_room(self, base: Base) -> None:
+        status = os.statvfs(self.cache.root)
+        free, needed = status.f_bavail * status.f_frsize, base.image.superblock.bytes_used + MIB
+        if status.f_blocks and free < needed:
+            raise Failure(
+                "space",
+                f"the image would not fit: it needs over {show_size(needed)} and {self.cache.root} has "
+                f"{show_size(free)} of free space; make room with `fatsqsh prune --min-free`",
+            )
+
+    def publish(self, staged: Staged, output: BuildOutput, runner: StepRunner) -> Entry:
+        for file in (self.request.base, self.request.tarball):
+            if isinstance(file, LocalFile) and LocalFile.at(file.path) != file:
+                raise Failure(
+                    "changed", f"{file} changed during the build; try again once it is complete"
+                )
+        install_seconds = round(report.seconds_in(*_INSTALL_STEPS) + output.reused_seconds, 1)
+        with report.step("publish"):
+            stamp = {"validators": self.validators, "install-seconds": install_seconds}
+            staged.seal(self.slot, stamp, output.checksum)
+            entry = publish(staged, self.slot, self.replaces)
+        seconds = time.monotonic() - self.began
+        manifest = {
+            "format": FORMAT,
+            "key": self.request.key,
+            "id": entry.id,
+            "fatsqsh": __version__,
+            "built": show_time(time.time()),
+            "host": os.uname().nodename,
+            "job": os.environ.get("SLURM_JOB_ID"),
+            "runtime": runner.runtime.name,
+            **output.manifest_fields,
+            "seconds": round(seconds, 3),
+            "install-seconds": install_seconds,
+            "steps": self.journal.steps,
+            "inputs": self.request.inputs(),
+            "validators": self.validators,
+            "tarball-sha256": runner.tarball.result().sha256,
+            "size": entry.size,
+            "checksum": entry.stamp.get("checksum"),
+            "packages": runner.packages,
+        }
+        publish_manifest(self.claim, entry, manifest)
+        failures.forget(self.cache, self.request.key)
+        report.note(
+            f"built {entry.path} in {show_duration(seconds)} (method: {output.manifest_fields['method']})"
+        )
+        return entry

@@ -1,0 +1,102 @@
+"""The dependency layer: the result of `setup`, `requirements` and `packages`, shared between commits."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from fatsqsh.bake.base import Base
+from fatsqsh.bake.step_runner import StepRunner
+from fatsqsh.cache.claim import Claim, one_at_a_time
+from fatsqsh.cache.entry import Entry
+from fatsqsh.cache.layout import Cache, Slot, modified, names_in, unique
+from fatsqsh.cache.marks import use
+from fatsqsh.cache.publish import publish, staging
+from fatsqsh.guest.variables import INDEXES, INDEXES_OF_UV
+from fatsqsh.model.key import FORMAT, digest
+from fatsqsh.runtime import mksquashfs
+from fatsqsh.runtime.roots import Root, overlay
+from fatsqsh.squashfs.options import options_like
+from fatsqsh.support import report
+from fatsqsh.support.masking import mask_urls
+
+
+class Layer(NamedTuple):
+    entry: Entry
+    reused: bool
+
+
+def dependency_layer(runner: StepRunner, base: Base, cache: Cache) -> Layer | None:
+    """A layer that is young enough, or a new one. None if this build has no dependencies that it can share."""
+    if not runner.steps("setup", "requirements"):
+        return None
+    if runner.plan.unshareable:
+        report.note(f"not sharing the dependencies: {runner.plan.unshareable}")
+        return None
+    settings, key = runner.request.settings, _layer_key(runner, base)
+
+    def slots() -> list[Slot]:
+        """Each layer has a name of its own, so none is ever replaced under another builder."""
+        names = [
+            name.removesuffix(".sqsh")
+            for name in names_in(cache.root / "deps")
+            if name.startswith(key)
+        ]
+        return sorted(
+            (cache.part("deps", name) for name in names), key=lambda slot: -modified(slot.path)
+        )
+
+    oldest = cache.now() - settings.deps_max_age
+    expired = {slot for slot in slots() if settings.refresh or modified(slot.path) <= oldest}
+
+    def look() -> Layer | None:
+        entries = (use(cache, slot) for slot in slots() if slot not in expired)
+        return next((Layer(entry, reused=True) for entry in entries if entry), None)
+
+    def make(claim: Claim) -> Layer:
+        slot = cache.part("deps", f"{key}-{unique()}")
+        with (
+            overlay([base.image.path], runner.work, runner.namespaces) as root,
+            staging(claim) as staged,
+        ):
+            runner.install_dependencies(root)
+            staged.require_ours()
+            with report.step("pack dependencies"):
+                pack_changes(runner, base, root, staged.path)
+                staged.seal(slot, {"install-seconds": report.seconds_in("setup", "requirements")})
+                entry = publish(staged, slot)
+        runner.discard(root)
+        return Layer(entry, reused=False)
+
+    layer = look() or one_at_a_time(cache, f"deps-{key}", settings, look, make)
+    if layer.reused:
+        report.note(f"reusing the dependency layer {layer.entry.path.stem}")
+    return layer
+
+
+def pack_changes(runner: StepRunner, base: Base, root: Root, output: Path) -> None:
+    options = [
+        *options_like(base.image),
+        "-noI",
+        "-noX",
+        "-no-exports",
+    ]  # the graft writes its own tables
+    mksquashfs.pack(root.changes, output, options, runner.namespaces.as_root)
+
+
+def _layer_key(runner: StepRunner, base: Base) -> str:
+    recipe = {
+        name: runner.request.recipe.install[name]
+        for name in ("setup", "installer", "salt", "pass-env")
+    }
+    indexes = {
+        name: mask_urls(os.environ[name])
+        for name in (*INDEXES, *INDEXES_OF_UV)
+        if os.environ.get(name)
+    }
+    # One registry image, imported twice, may be packed in two ways.
+    packing = options_like(base.image)
+    return digest(
+        [FORMAT, base.identity, packing, runner.request.arch, recipe, indexes, runner.plan.lines]
+    )

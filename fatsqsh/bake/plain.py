@@ -1,0 +1,30 @@
+"""The plain build: unpack the base, install, pack everything. It is the fallback, and the reference for the graft."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from fatsqsh.bake.base import Base
+from fatsqsh.bake.step_runner import BuildOutput, StepRunner
+from fatsqsh.cache.publish import Staged
+from fatsqsh.runtime import mksquashfs
+from fatsqsh.runtime.roots import unpacked
+from fatsqsh.squashfs.options import options_like
+from fatsqsh.squashfs.superblock import ImageError
+from fatsqsh.support import report
+
+
+def build_plainly(runner: StepRunner, base: Base, staged: Staged, why: str) -> BuildOutput:
+    with suppress(ImageError):  # unsquashfs may read what we cannot
+        base.read_tree(runner.request.arch)
+    runner.tarball.result()  # a bad tarball should not cost minutes of unpacking
+    with report.step("unpack base"):
+        root = unpacked(base.image.path, runner.work, runner.namespaces)
+    runner.install_rest(root, has_dependencies=False)
+    staged.require_ours()
+    with report.step("pack"):
+        mksquashfs.pack(
+            root.changes, staged.path, options_like(base.image), runner.namespaces.as_root
+        )
+    runner.check(root)
+    return BuildOutput({"method": "plain", "method-reason": why}, [])

@@ -1,1 +1,0 @@
-"""A build, in reading order: bake, tarball, base, importer, workshop, fast, layers, plain."""

@@ -1,0 +1,1 @@
+"""What is asked for and what is answered: requests, recipes, keys, results and manifests."""

@@ -1,0 +1,70 @@
+"""What a caller asks for, and how patient it is."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
+from fatsqsh.model.key import FORMAT, digest
+from fatsqsh.model.recipe import Recipe
+from fatsqsh.model.references import LocalFile, RegistryImage, Url
+from fatsqsh.support.masking import mask_json
+from fatsqsh.support.units import DAY, HOUR, MINUTE
+
+
+class Settings(NamedTuple):
+    """Everything that has no part in the key. Times are in seconds."""
+
+    cache_dir: str
+    work_dir: str | None = None
+    runtime: str = "auto"
+    method: str = "auto"
+    refresh: bool = False
+    lock_timeout: float = 45 * MINUTE
+    build_timeout: float = 2 * HOUR
+    cache_timeout: float = 10
+    network_timeout: float = 30
+    takeover_after: float = MINUTE
+    retry_after: float = 10 * MINUTE
+    deps_max_age: float = DAY
+    max_unpacked_size: int = MAX_UNPACKED_SIZE
+    max_members: int = MAX_MEMBERS
+
+
+class Request(NamedTuple):
+    base: LocalFile | RegistryImage
+    tarball: LocalFile | Url
+    tarball_id: str | None
+    sha256: str | None
+    arch: str
+    recipe: Recipe
+    settings: Settings
+
+    @property
+    def key(self) -> str:
+        return digest(self._keyed())
+
+    @property
+    def tarball_address(self) -> str:
+        """The path, or the URL with its secrets. For a child's environment, never for its arguments."""
+        return self.tarball.secret if isinstance(self.tarball, Url) else self.tarball.path
+
+    def inputs(self) -> dict[str, Any]:
+        """The key's inputs as a manifest may show them. A hash stands in for the query values that are masked."""
+        keyed = self._keyed()
+        shown: dict[str, Any] = mask_json(keyed)
+        if shown["tarball"] != keyed["tarball"]:
+            shown["tarball"]["query-hash"] = digest(keyed["tarball"])[:8]
+        del shown["format"]
+        return shown | {"profiles": self.recipe.profiles}
+
+    def _keyed(self) -> dict[str, Any]:
+        document = {
+            "format": FORMAT,
+            "base": self.base.identity(),
+            "tarball": {"id": self.tarball_id} if self.tarball_id else self.tarball.identity(),
+            "sha256": self.sha256,
+            "arch": self.arch,
+            "install": self.recipe.keyed(),
+        }
+        return {name: value for name, value in document.items() if value}

@@ -1,0 +1,1 @@
+"""What describes and maintains a cache: listings, explanations, statistics and checks."""

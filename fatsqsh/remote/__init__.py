@@ -1,1 +1,0 @@
-"""Everything that uses the network from the host. A lookup imports none of it."""

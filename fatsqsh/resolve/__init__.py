@@ -1,0 +1,1 @@
+"""Answers a request: hit, lock, look again, bake, fall back."""

@@ -1,0 +1,47 @@
+"""The whole protocol: hit, lock, look again, build, publish, fall back."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from fatsqsh.cache.claim import Claim, one_at_a_time
+from fatsqsh.cache.entry import Entry
+from fatsqsh.cache.layout import Cache
+from fatsqsh.model.request import Request
+from fatsqsh.model.result import Result
+from fatsqsh.resolve.freshness import FreshnessCheck
+from fatsqsh.resolve.lookup import base_result, cache_of, fat_result
+from fatsqsh.support.errors import Failure
+
+
+def ensure(request: Request) -> Result:
+    """The fat image, built if nobody has built it. Whatever goes wrong, the base."""
+    cache, began = cache_of(request), time.monotonic()
+    try:
+        status, entry = _find_or_build(request, cache)
+        return fat_result(request, cache, status, entry, waited=time.monotonic() - began)
+    except Exception as error:
+        return base_result(request, cache, Failure.of(error))
+
+
+def _find_or_build(request: Request, cache: Cache) -> tuple[str, Entry]:
+    freshness = FreshnessCheck(request, cache)
+
+    def look() -> tuple[str, Entry] | None:
+        return ("hit", entry) if (entry := freshness.look()) else None
+
+    def build(claim: Claim) -> tuple[str, Entry]:
+        from fatsqsh.bake.bake import bake
+
+        return "built", bake(request, claim, replaces=freshness.outdated)
+
+    if hit := look():
+        return hit
+    if request.arch != (here := os.uname().machine):
+        raise Failure(
+            "architecture",
+            f"this {here} node cannot build for {request.arch}; use `fatsqsh submit`",
+        )
+    cache.with_timeout(cache.create)
+    return one_at_a_time(cache, request.key, request.settings, look, build)

@@ -1,0 +1,102 @@
+"""Answers from what the cache holds. This runs at the start of every job, so it imports little."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+
+from fatsqsh.cache import events
+from fatsqsh.cache.bases import Imports
+from fatsqsh.cache.entry import Entry
+from fatsqsh.cache.layout import Cache
+from fatsqsh.cache.marks import lease_to_this_job, use
+from fatsqsh.model.references import LocalFile, RegistryImage
+from fatsqsh.model.request import Request
+from fatsqsh.model.result import Result
+from fatsqsh.support import tasks
+from fatsqsh.support.errors import Failure
+
+_BOOKKEEPING_SECONDS = 2
+
+
+def cache_of(request: Request) -> Cache:
+    return Cache(request.settings.cache_dir, request.settings.cache_timeout)
+
+
+def find(request: Request, cache: Cache) -> Entry | None:
+    def look() -> Entry | None:
+        with suppress(FileNotFoundError):  # no cache yet
+            return use(cache, cache.image(request.key))
+        return None
+
+    return cache.with_timeout(look)
+
+
+def lookup(request: Request) -> Result:
+    """The fat image if it is there, else the base. It never builds, waits, locks or uses the network."""
+    cache = cache_of(request)
+    try:
+        entry = find(request, cache)
+    except Exception as error:
+        return base_result(request, cache, Failure.of(error))
+    return fat_result(request, cache, "hit", entry) if entry else base_result(request, cache)
+
+
+def fat_result(
+    request: Request, cache: Cache, status: str, entry: Entry, waited: float = 0
+) -> Result:
+    """`status` is hit or built. The time for which the caller `waited` is taken off what a hit saved."""
+
+    def keep_books() -> None:
+        lease_to_this_job(cache, request.key)
+        saved = (
+            round(max(0, entry.stamp.get("install-seconds", 0) - waited), 1)
+            if status == "hit"
+            else 0
+        )
+        events.record(cache, status, request.key, image=entry.id, saved=saved, **_this_job())
+
+    with tasks.Task(keep_books, grace=_BOOKKEEPING_SECONDS):
+        return Result(status, request.key, str(entry.path))
+
+
+def base_result(request: Request, cache: Cache, failure: Failure | None = None) -> Result:
+    """A miss, or with `failure` a fallback. It needs nothing of the cache, and waits only briefly for it."""
+    images = [base_name(request.base)]
+    status = "fallback" if failure else "miss"
+
+    def consult() -> None:
+        if isinstance(request.base, RegistryImage) and (
+            best := Imports(cache, request.base, request.arch).best()
+        ):
+            images.append(str(best[0].path))
+            lease_to_this_job(cache, best[0].name)
+        events.record(
+            cache,
+            status,
+            request.key,
+            **_this_job(),
+            **({"cause": failure.cause} if failure else {}),
+        )
+
+    with tasks.Task(consult, grace=_BOOKKEEPING_SECONDS):
+        pass
+    return Result(status, request.key, images[-1], failure)
+
+
+def base_name(base: LocalFile | RegistryImage) -> str:
+    return base.path if isinstance(base, LocalFile) else base.for_pyxis()
+
+
+def _this_job() -> dict[str, str | int]:
+    def count(name: str) -> int:
+        match = re.search(r"[0-9]{1,9}$", os.environ.get(name, ""))
+        return int(match[0]) if match else 0
+
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return {}
+    return {
+        "job": job[:20],
+        "gpus": count("SLURM_GPUS") or count("SLURM_GPUS_ON_NODE") * (count("SLURM_NNODES") or 1),
+    }

@@ -1,0 +1,88 @@
+"""Imports a registry image into the cache, once for all the builds that need it."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from fatsqsh.cache.bases import Imports
+from fatsqsh.cache.claim import Claim, one_at_a_time
+from fatsqsh.cache.entry import Entry
+from fatsqsh.cache.layout import Cache
+from fatsqsh.cache.marks import use
+from fatsqsh.cache.publish import publish, staging
+from fatsqsh.model.references import RegistryImage
+from fatsqsh.model.request import Request
+from fatsqsh.runtime.protocol import Pull, Runtime
+from fatsqsh.runtime.workdir import remove_tree
+from fatsqsh.sources.registry import Registry
+from fatsqsh.support import report, tasks
+from fatsqsh.support.errors import Failure
+
+_PAUSES = (1, 3)
+
+
+class Importer:
+    def __init__(self, request: Request, image: RegistryImage, runtime: Runtime) -> None:
+        self.request, self.image, self.runtime = request, image, runtime
+        self.registry = Registry(image, request.arch, request.settings.network_timeout)
+        self.digest: str | None = None
+        self.problem = ""
+
+    def imported(self, cache: Cache, work: Path) -> Entry:
+        imports = Imports(cache, self.image, self.request.arch)
+        if not self.image.pinned:
+            self._resolve()
+            if self.digest:
+                imports.note_digest(self.digest)
+            elif best := imports.best():
+                report.note(f"{self.problem}; using the earlier import")
+                return best[1]
+        digest = self.image.version if self.image.pinned else self.digest
+        slot = imports.slot(digest)
+
+        def make(claim: Claim) -> Entry:
+            with staging(claim) as staged:
+                self.pull(staged.path, work)
+                staged.seal(slot, {"image": str(self.image), "digest": digest})
+                return publish(staged, slot)
+
+        return use(cache, slot) or one_at_a_time(
+            cache, slot.name, self.request.settings, lambda: use(cache, slot), make
+        )
+
+    def pull(self, output: Path, work: Path) -> None:
+        """Three tries. They go by digest where it is known, so that a tag that moves meanwhile does no harm."""
+        with report.step("import"):
+            for pause in (*_PAUSES, None):
+                if not self.digest:
+                    self._resolve()
+                image = self.image._replace(version=self.digest or self.image.version)
+                private = Path(tempfile.mkdtemp(prefix="import-", dir=work))
+                try:
+                    pull = Pull(
+                        image, self.request.arch, self.registry.login, self.registry.plain_http
+                    )
+                    self.runtime.pull(pull, output, private)
+                    return
+                except Failure as failure:
+                    if failure.cause != "import":
+                        raise
+                    if pause is None:
+                        message = (
+                            f"cannot import {self.image} in three tries: {self.problem or failure}"
+                        )
+                        raise Failure("import", message, failure.output) from None
+                    report.note(f"{failure}; trying again")
+                    tasks.sleep(pause)
+                finally:
+                    remove_tree(private)
+
+    def _resolve(self) -> None:
+        """The runtime may get through where we cannot, by a mirror that the site set up, so this is not the end."""
+        try:
+            self.digest, self.problem = self.registry.digest(), ""
+        except Failure as failure:
+            if failure.cause != "registry":
+                raise
+            self.problem = str(failure)

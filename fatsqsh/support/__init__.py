@@ -1,0 +1,1 @@
+"""What any program needs: errors, processes, threads, units and masking."""

@@ -1,0 +1,63 @@
+"""The ways a call can go wrong."""
+
+from __future__ import annotations
+
+import errno
+import signal
+
+from fatsqsh.support.masking import mask
+
+
+class UsageError(Exception):
+    """A mistake in the call or the recipe. It exits with 2 and never falls back."""
+
+
+class Failure(Exception):
+    """Anything that leaves a job with the base image.
+
+    `cause` is one word, for scripts and statistics. `output` is the end of what the failing program printed.
+    """
+
+    def __init__(self, cause: str, message: str, output: str = "") -> None:
+        super().__init__(
+            mask(message)
+        )  # it is stored in the cache, and may quote a line of the recipe
+        self.cause = cause
+        self.output = output
+        self.log = ""
+
+    @classmethod
+    def of(cls, error: Exception) -> Failure:
+        """Describe any exception as a failure."""
+        if isinstance(error, Failure):
+            return error
+        if not isinstance(error, OSError):
+            return cls(
+                "internal", f"internal error ({error!r}); please report it with the build's log"
+            )
+        what = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return cls(
+                "space",
+                f"{what}; free some space there, for example with `fatsqsh prune --max-size`",
+            )
+        return cls("filesystem", f"{what}; `fatsqsh doctor` checks the cache and work directories")
+
+
+class NeedsPlainBuild(Failure):
+    """The overlay or the graft cannot be used here. Unpacking the base may still work."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("runtime", message)
+
+
+class Superseded(Exception):
+    """Another builder took over or published first, so this one's work must not be published."""
+
+
+class Interrupted(BaseException):
+    """A signal asked the process to end."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"interrupted by {signal.Signals(number).name}")
+        self.status = 128 + number
