@@ -17,6 +17,7 @@ lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	shellcheck .ci/run scripts/*.sh scripts/slurm/*
 
 bench:

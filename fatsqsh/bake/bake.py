@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 import traceback
 from contextlib import suppress
@@ -19,13 +18,14 @@ from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.entry import Entry, has_newer_format
 from fatsqsh.cache.layout import remove
 from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.key import FORMAT
 from fatsqsh.model.references import LocalFile
 from fatsqsh.model.request import Request
 from fatsqsh.runtime.choose import choose_runtime
 from fatsqsh.runtime.workdir import work_directory
 from fatsqsh.squashfs.superblock import ImageError
-from fatsqsh.support import report, tasks
+from fatsqsh.support import context, report, tasks
 from fatsqsh.support.errors import Failure, NeedsPlainBuild, Superseded
 from fatsqsh.support.units import MIB, show_duration, show_size, show_time
 from fatsqsh.support.version import __version__
@@ -45,12 +45,9 @@ _INSTALL_STEPS = (
 
 def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
     cache, key, seconds = claim.cache, request.key, request.settings.build_timeout
-    sys.setswitchinterval(
-        0.0002
-    )  # or each system call of a download waits 5 ms behind a thread that computes
     log = cache.new_log(key)
     late = Failure(
-        "timeout", f"the build took more than {show_duration(seconds)}; see --build-timeout"
+        Cause.TIMEOUT, f"the build took more than {show_duration(seconds)}; see --build-timeout"
     )
     with report.recording(
         cache.with_timeout(lambda: cache.open(log, os.O_EXCL | os.O_APPEND))
@@ -65,10 +62,12 @@ def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
         except Exception as error:
             failure = Failure.of(error)
             failure.log = str(log)
-            ending = traceback.format_exc() if failure.cause == "internal" else f"failed: {failure}"
+            ending = (
+                traceback.format_exc() if failure.cause == Cause.INTERNAL else f"failed: {failure}"
+            )
             with suppress(Failure):
                 cache.with_timeout(lambda: report.log(ending))
-                if failure.cause == "recipe":
+                if failure.cause == Cause.RECIPE:
                     cache.with_timeout(
                         lambda: failures.remember(cache, key, failure, build.validators)
                     )
@@ -89,7 +88,7 @@ class _Build:
 
     def run(self) -> Entry:
         if has_newer_format(self.slot):
-            raise Failure("format", f"{self.slot.path} is of a newer format; upgrade fatsqsh")
+            raise Failure(Cause.FORMAT, f"{self.slot.path} is of a newer format; upgrade fatsqsh")
         events.expire(self.cache)
         runtime = choose_runtime(self.request.settings.runtime)
         with (
@@ -113,7 +112,7 @@ class _Build:
                     )
                     if self.request.settings.method == "graft":
                         raise Failure(
-                            "runtime", f"{why_plain}; --method auto would build the plain way"
+                            Cause.RUNTIME, f"{why_plain}; --method auto would build the plain way"
                         ) from None
             report.note(f"building the plain way ({why_plain})")
             with staging(self.claim) as staged:
@@ -124,7 +123,7 @@ class _Build:
         free, needed = status.f_bavail * status.f_frsize, base.image.superblock.bytes_used + MIB
         if status.f_blocks and free < needed:
             raise Failure(
-                "space",
+                Cause.SPACE,
                 f"the image would not fit: it needs over {show_size(needed)} and {self.cache.root} has "
                 f"{show_size(free)} of free space; make room with `fatsqsh prune --min-free`",
             )
@@ -133,7 +132,7 @@ class _Build:
         for file in (self.request.base, self.request.tarball):
             if isinstance(file, LocalFile) and LocalFile.at(file.path) != file:
                 raise Failure(
-                    "changed", f"{file} changed during the build; try again once it is complete"
+                    Cause.CHANGED, f"{file} changed during the build; try again once it is complete"
                 )
         install_seconds = round(report.seconds_in(*_INSTALL_STEPS) + output.reused_seconds, 1)
         with report.step("publish"):
@@ -148,7 +147,7 @@ class _Build:
             "fatsqsh": __version__,
             "built": show_time(time.time()),
             "host": os.uname().nodename,
-            "job": os.environ.get("SLURM_JOB_ID"),
+            "job": context.environ().get("SLURM_JOB_ID"),
             "runtime": runner.runtime.name,
             **output.manifest_fields,
             "seconds": round(seconds, 3),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fatsqsh.cache.layout import Cache
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.references import LocalFile
 from fatsqsh.model.request import Request
 from fatsqsh.runtime.protocol import Runtime
@@ -43,7 +44,7 @@ class Base(NamedTuple):
             (machine,) = struct.unpack_from("<H" if head[5] == 1 else ">H", head, 18)
             if (found := _ELF_MACHINES.get(machine, arch)) != arch:
                 raise Failure(
-                    "architecture",
+                    Cause.ARCHITECTURE,
                     f"the base is for the architecture {found}, not {arch}; choose another",
                 )
         return root
@@ -67,11 +68,11 @@ def open_base(request: Request, cache: Cache, runtime: Runtime, work: Path) -> I
         image = Image(path)
     except OSError as error:
         raise Failure(
-            "base", f"cannot read the base {path}: {error.strerror}; check --base"
+            Cause.BASE, f"cannot read the base {path}: {error.strerror}; check --base"
         ) from None
     except ImageError as error:
         raise Failure(
-            "base", f"the base {path} is damaged: {error}; import or copy it again"
+            Cause.BASE, f"the base {path} is damaged: {error}; import or copy it again"
         ) from None
     with image:
         yield Base(image, digest, identity)

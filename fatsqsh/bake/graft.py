@@ -73,15 +73,14 @@ class _Copy(tasks.Task[checksum.Part]):
         def work() -> checksum.Part:
             try:
                 with tasks.Task(hash_source) as hashing:
-                    with (
-                        report.step(step),
-                        report.listener.progress(step, extent.length) as advance,
-                    ):
+                    with report.step(step):
+                        done = 0
                         for count in copy_start(
                             source, extent.length, output, extent.offset, is_local(cache.root)
                         ):
                             tasks.checkpoint()
-                            advance(count)
+                            done += count
+                            report.progress(step, done, extent.length)
                         os.fdatasync(output)  # now, while the installer runs, it costs no time
                     return hashing.result()._replace(offset=extent.offset + start)
             finally:

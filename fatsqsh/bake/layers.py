@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from fatsqsh.model.key import FORMAT, digest
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.roots import Root, overlay
 from fatsqsh.squashfs.options import options_like
-from fatsqsh.support import report
+from fatsqsh.support import context, report
 from fatsqsh.support.masking import mask_urls
 
 
@@ -91,9 +90,9 @@ def _layer_key(runner: StepRunner, base: Base) -> str:
         for name in ("setup", "installer", "salt", "pass-env")
     }
     indexes = {
-        name: mask_urls(os.environ[name])
+        name: mask_urls(context.environ()[name])
         for name in (*INDEXES, *INDEXES_OF_UV)
-        if os.environ.get(name)
+        if context.environ().get(name)
     }
     # One registry image, imported twice, may be packed in two ways.
     packing = options_like(base.image)

@@ -13,6 +13,7 @@ from fatsqsh.bake.tarball import Tarball
 from fatsqsh.cache.checksum import Part
 from fatsqsh.cache.files import read_json
 from fatsqsh.guest.common import HOST_MOUNT_DIR, STEP_PREFIX
+from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.install import steps_for
 from fatsqsh.guest.plan import Plan
 from fatsqsh.model.request import Request
@@ -144,9 +145,10 @@ class StepRunner:
             return answer
         if not (lent / "started").exists():
             failure = child.failure(
-                "runtime", f"{self.runtime.name} did not start the container; try `fatsqsh doctor`"
+                Cause.RUNTIME,
+                f"{self.runtime.name} did not start the container; try `fatsqsh doctor`",
             )
-            if on_overlay and failure.cause == "runtime":
+            if on_overlay and failure.cause == Cause.RUNTIME:
                 raise NeedsPlainBuild(f"{self.runtime.name} did not start on the overlay")
             raise failure
         if on_overlay and any("Invalid cross-device link" in line for line in child.tail):
@@ -154,6 +156,6 @@ class StepRunner:
                 "a step renamed a directory of the base, which fails across devices on an overlay"
             )
         raise child.failure(
-            answer.get("cause", "runtime"),
+            answer.get("cause", Cause.RUNTIME),
             answer.get("error", "the install ended without an answer"),
         )

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fatsqsh.cache.checksum import hash_range
-from fatsqsh.guest.common import InstallError
 from fatsqsh.guest.download import require_sha256
+from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.plan import Plan, make_plan
 from fatsqsh.guest.unpack import unpack
 from fatsqsh.model.references import LocalFile
@@ -55,7 +55,7 @@ def fetch_tarball(request: Request, work: Path, validators: dict[str, Any]) -> T
 def _hash_local(path: Path) -> str:
     if not path.is_file():
         raise Failure(
-            "download", f"the tarball {path} does not exist or is not a file; check --tarball"
+            Cause.DOWNLOAD, f"the tarball {path} does not exist or is not a file; check --tarball"
         )
     with open(path, "rb") as file:
         return hash_range(file.fileno(), 0, os.fstat(file.fileno()).st_size).sha256

@@ -8,6 +8,7 @@ from typing import Any
 from fatsqsh.cache.entry import is_newer
 from fatsqsh.cache.files import read_json
 from fatsqsh.cache.layout import Cache, names_in
+from fatsqsh.guest.errors import Cause
 from fatsqsh.support.errors import Failure, UsageError
 
 _KINDS: dict[str, Any] = {
@@ -50,7 +51,7 @@ def full_key(cache: Cache, text: str, must_exist: bool = True, logs_too: bool = 
         )
     if not keys:
         raise Failure(
-            "missing", f"no image in {cache.directory} has the key {text}; see `fatsqsh list`"
+            Cause.MISSING, f"no image in {cache.directory} has the key {text}; see `fatsqsh list`"
         )
     return keys[0]
 

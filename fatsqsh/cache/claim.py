@@ -19,8 +19,9 @@ from typing import Any, TypeVar
 
 from fatsqsh.cache.files import read_json
 from fatsqsh.cache.layout import Cache, names_in, remove, unique
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Settings
-from fatsqsh.support import report, tasks
+from fatsqsh.support import context, report, tasks
 from fatsqsh.support.errors import Failure, Superseded
 from fatsqsh.support.owner import has_ended, this_process
 from fatsqsh.support.units import show_duration
@@ -46,7 +47,7 @@ def one_at_a_time(
                 if time.monotonic() >= end:
                     waited = show_duration(settings.lock_timeout)
                     raise Failure(
-                        "lock-timeout", f"waited {waited} for {claim.rival}; see --lock-timeout"
+                        Cause.LOCK_TIMEOUT, f"waited {waited} for {claim.rival}; see --lock-timeout"
                     )
                 if awaited != claim.rival and pause > 0.1:
                     report.note(f"waiting for {(awaited := claim.rival)}, which holds {name}")
@@ -76,7 +77,7 @@ class Claim:
         self._holder_info = {
             "host": socket.gethostname(),
             "pid": os.getpid(),
-            "job": os.environ.get("SLURM_JOB_ID", ""),
+            "job": context.environ().get("SLURM_JOB_ID", ""),
             "since": int(time.time()),
             "process": this_process(),
             "token": unique(),

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.support import tasks
 from fatsqsh.support.errors import Failure
 from fatsqsh.support.owner import this_process
@@ -35,7 +36,7 @@ class Cache:
     def with_timeout(self, work: Callable[[], T]) -> T:
         """Do something brief in the cache, giving up if its file system does not answer."""
         message = f"the cache directory {self.directory} did not answer in {self.timeout:g}s (see --cache-timeout)"
-        return tasks.within(self.timeout, Failure("timeout", message), work)
+        return tasks.within(self.timeout, Failure(Cause.TIMEOUT, message), work)
 
     def exists(self) -> bool:
         return self.directory.is_dir()
@@ -63,7 +64,7 @@ class Cache:
             or status.st_mode & 0o022
         ):
             raise Failure(
-                "filesystem",
+                Cause.FILESYSTEM,
                 f"{private} is not a private directory of yours; choose another --cache-dir",
             )
         return private, status

@@ -23,6 +23,7 @@ from pathlib import Path
 from fatsqsh.cache.entry import Entry, peek
 from fatsqsh.cache.files import replace_file
 from fatsqsh.cache.layout import Cache, Slot, names_in, remove, unique
+from fatsqsh.support import context
 from fatsqsh.support.owner import this_process
 
 
@@ -103,7 +104,7 @@ def cluster_label(cluster: str) -> str:
 
 
 def lease_to_this_job(cache: Cache, name: str) -> None:
-    job = os.environ.get("SLURM_JOB_ID", "")
+    job = context.environ().get("SLURM_JOB_ID", "")
     if job.isdecimal():
         with suppress(OSError):
-            lease(cache, name, os.environ.get("SLURM_CLUSTER_NAME", ""), job)
+            lease(cache, name, context.environ().get("SLURM_CLUSTER_NAME", ""), job)

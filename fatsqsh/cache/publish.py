@@ -15,6 +15,7 @@ from fatsqsh.cache.entry import Entry, peek, stamp_bytes
 from fatsqsh.cache.files import json_bytes
 from fatsqsh.cache.layout import Slot, remove, unique
 from fatsqsh.cache.marks import mark
+from fatsqsh.guest.errors import Cause
 from fatsqsh.squashfs.copy import write_all
 from fatsqsh.squashfs.superblock import page_aligned, read_superblock
 from fatsqsh.support import tasks
@@ -79,7 +80,7 @@ def publish(staged: Staged, slot: Slot, replaces: Entry | None = None) -> Entry:
     _sync_directory(slot.path.parent)
     if not (entry := peek(slot)):
         raise Failure(
-            "filesystem",
+            Cause.FILESYSTEM,
             f"{slot.path} went missing as it was published; check the site's purge policy",
         )
     return entry

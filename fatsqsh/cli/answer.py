@@ -13,9 +13,9 @@ from fatsqsh.cli.console import say_failure
 from fatsqsh.cli.options import output_format
 from fatsqsh.model.references import is_local_base, parse_base
 from fatsqsh.model.request import Request
-from fatsqsh.model.result import Result
+from fatsqsh.model.result import Result, Status
 from fatsqsh.resolve.lookup import base_name
-from fatsqsh.support import report
+from fatsqsh.support import context
 from fatsqsh.support.errors import Failure, UsageError
 
 OPTIONS = (*REQUEST, output_format("sh", "env", "json"))
@@ -27,7 +27,7 @@ def answer(arguments: Namespace, ask: Callable[[Request], Result], with_job: boo
     except Failure as failure:  # the inputs' file system hangs, so there is not even a key
         name = arguments.base.strip()
         base = os.path.abspath(name) if is_local_base(name) else base_name(parse_base(name))
-        result = Result("fallback", "", base, failure)
+        result = Result(Status.FALLBACK, "", base, failure)
     else:
         if arguments.format == "env" and "\n" in request.settings.cache_dir + base_name(
             request.base
@@ -61,7 +61,7 @@ def answer(arguments: Namespace, ask: Callable[[Request], Result], with_job: boo
 
 def tell(result: Result, strict: bool) -> int:
     """Explain a fallback on standard error, and return the exit status."""
-    report.listener.close()
+    context.listener().close()
     if result.failure:
         say_failure(result.failure, "falling back to the base image")
     return int(strict and not result.skip_install)

@@ -9,10 +9,11 @@ from typing import Any
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cli.console import say
 from fatsqsh.cli.options import Option, absolute, one_of
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.recipe import load_recipe
 from fatsqsh.model.references import parse_arch, parse_base, parse_sha256, parse_tarball
 from fatsqsh.model.request import Request, Settings
-from fatsqsh.support import tasks
+from fatsqsh.support import context, tasks
 from fatsqsh.support.errors import Failure, UsageError
 from fatsqsh.support.units import parse_count, parse_duration, parse_size
 
@@ -73,7 +74,7 @@ def settings_from(arguments: Namespace) -> Settings:
     for name in ("cache_timeout", "network_timeout", "takeover_after", "build_timeout"):
         if given.get(name) == 0:
             raise UsageError(f"--{name.replace('_', '-')} must be more than 0")
-    default = absolute(f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/fatsqsh")
+    default = absolute(f"{context.environ().get('XDG_CACHE_HOME') or '~/.cache'}/fatsqsh")
     return Settings(default)._replace(**given)
 
 
@@ -107,4 +108,4 @@ def request_from(arguments: Namespace) -> Request:
 
     # These files often lie on the same scratch as the cache, and hang with it.
     message = f"the base, tarball or recipe did not answer in {settings.cache_timeout:g}s (see --cache-timeout)"
-    return tasks.within(settings.cache_timeout, Failure("timeout", message), read)
+    return tasks.within(settings.cache_timeout, Failure(Cause.TIMEOUT, message), read)

@@ -6,9 +6,10 @@ import sys
 import time
 from contextlib import suppress
 
-from fatsqsh.support import report
 from fatsqsh.support.errors import Failure
+from fatsqsh.support.listener import Listener, Outcome
 from fatsqsh.support.masking import mask
+from fatsqsh.support.units import show_duration
 
 
 def say(text: str) -> None:
@@ -25,24 +26,23 @@ def say_failure(failure: Failure, lead: str) -> None:
     say("\n".join([*lines, *([f"fatsqsh: full log: {failure.log}"] if failure.log else [])]))
 
 
-class Plain(report.Listener):
+class Plain(Listener):
     def note(self, text: str) -> None:
         say(f"fatsqsh: {time.strftime('%T')} {text}")
 
     def began(self, step: str) -> None:
         self.note(f"{step}: started")
 
-    def ended(self, step: str, outcome: str) -> None:
-        self.note(f"{step}: {outcome}")
+    def ended(self, step: str, outcome: Outcome, seconds: float) -> None:
+        self.note(f"{step}: {outcome} {show_duration(seconds)}")
 
     def relay(self, line: str) -> None:
         say(line)
 
 
-def listen() -> None:
+def choose_listener() -> Listener:
     if sys.stderr.isatty():
         from fatsqsh.cli.terminal import Terminal
 
-        report.listener = Terminal()
-    else:
-        report.listener = Plain()
+        return Terminal()
+    return Plain()

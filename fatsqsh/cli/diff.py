@@ -12,6 +12,7 @@ from fatsqsh.cache.layout import Cache
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import cache_from
 from fatsqsh.cli.options import Parser
+from fatsqsh.guest.errors import Cause
 from fatsqsh.ops.compare import differences, input_differences
 from fatsqsh.support.errors import Failure
 
@@ -49,7 +50,7 @@ def _manifest(cache: Cache, key: str) -> dict[str, Any]:
     manifest = manifest_of(cache, key)
     if not {"inputs", "packages"} <= manifest.keys():
         raise Failure(
-            "missing",
+            Cause.MISSING,
             f"{cache.manifest(key)} is gone or damaged; `fatsqsh build --refresh` writes it again",
         )
     return manifest

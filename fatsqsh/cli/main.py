@@ -11,9 +11,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import NoReturn
 
-from fatsqsh.cli.console import listen, say, say_failure
+from fatsqsh.cli.console import choose_listener, say, say_failure
 from fatsqsh.cli.options import Parser, resolve
-from fatsqsh.support import report
+from fatsqsh.guest.errors import Cause
+from fatsqsh.support import context
 from fatsqsh.support.errors import Failure, Interrupted, UsageError
 from fatsqsh.support.version import __version__
 
@@ -51,7 +52,10 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
-    status = _guarded(sys.argv[1:])
+    # By default, each system call of a download waits 5 ms behind a thread that computes.
+    sys.setswitchinterval(0.0002)
+    with context.using(context.Context(choose_listener())):
+        status = _guarded(sys.argv[1:])
     try:
         sys.stdout.flush()
     except OSError as error:
@@ -106,7 +110,6 @@ def _dispatch(words: list[str]) -> int:
         )
     arguments.command, arguments.unknown = operands, unknown
     resolve(arguments, module.OPTIONS)
-    listen()
     status: int = module.run(arguments)
     return status
 
@@ -119,12 +122,12 @@ def _guarded(words: list[str]) -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except UsageError as error:
-        failure, status = Failure("usage", str(error)), 2
+        failure, status = Failure(Cause.USAGE, str(error)), 2
     except Interrupted as error:
-        failure, status = Failure("signal", str(error)), error.status
+        failure, status = Failure(Cause.SIGNAL, str(error)), error.status
     except Exception as error:
         failure, status = Failure.of(error), 1
-    report.listener.close()
+    context.listener().close()
     say_failure(failure, "error")
     if words[0] in _EVALUATED or (words[0] not in COMMANDS and not sys.stdout.isatty()):
         from fatsqsh.cli.answer import print_refusal

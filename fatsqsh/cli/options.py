@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
+from fatsqsh.support import context
 from fatsqsh.support.errors import UsageError
 
 
@@ -81,7 +82,11 @@ def resolve(arguments: argparse.Namespace, options: Iterable[Option]) -> None:
     for option in options:
         given, source = getattr(arguments, option.attribute), f"--{option.name}"
         try:
-            if given is None and option.has_variable and (text := os.environ.get(option.variable)):
+            if (
+                given is None
+                and option.has_variable
+                and (text := context.environ().get(option.variable))
+            ):
                 source = option.variable
                 given = (
                     option.split(text) if option.split else text if option.value else _switch(text)

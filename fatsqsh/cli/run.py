@@ -16,6 +16,7 @@ from fatsqsh.launch import run as local
 from fatsqsh.model.recipe import VARIABLE
 from fatsqsh.resolve.ensure import ensure
 from fatsqsh.runtime.protocol import Mount
+from fatsqsh.support import context
 from fatsqsh.support.errors import UsageError
 
 
@@ -23,7 +24,13 @@ def _variable(text: str) -> dict[str, str]:
     name, has_value, value = text.partition("=")
     if not VARIABLE.fullmatch(name):
         raise UsageError(f"{name!r} is not a variable's name")
-    return {name: value} if has_value else {name: os.environ[name]} if name in os.environ else {}
+    return (
+        {name: value}
+        if has_value
+        else {name: context.environ()[name]}
+        if name in context.environ()
+        else {}
+    )
 
 
 def _mount(text: str) -> Mount:

@@ -14,6 +14,7 @@ from fatsqsh.cli import tables
 from fatsqsh.cli.asking import cache_from
 from fatsqsh.cli.console import say
 from fatsqsh.cli.options import Option, Parser
+from fatsqsh.guest.errors import Cause
 from fatsqsh.ops.compare import flatten, show
 from fatsqsh.support.errors import Failure
 from fatsqsh.support.units import show_size
@@ -80,7 +81,7 @@ def _print_log(cache: Cache, key: str, output_format: str) -> int:
     ]
     if not logs:
         raise Failure(
-            "missing",
+            Cause.MISSING,
             f"the log of {key} has been purged; `fatsqsh build --refresh` writes a new one",
         )
     log = max(logs, key=modified)

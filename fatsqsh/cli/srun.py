@@ -13,11 +13,12 @@ from argparse import ArgumentParser, Namespace
 from fatsqsh.cli.answer import tell
 from fatsqsh.cli.asking import REQUEST, request_from
 from fatsqsh.cli.submit import BUILDER, RESOURCES, builder_from, timeout_from
+from fatsqsh.guest.errors import Cause
 from fatsqsh.resolve.ensure import ensure
 from fatsqsh.slurm.keepalive import keep_in_use
 from fatsqsh.slurm.step import check_options, step
 from fatsqsh.slurm.submit import submit
-from fatsqsh.support import process
+from fatsqsh.support import context, process
 from fatsqsh.support.errors import Failure
 
 OPERANDS = "[srun options] -- CMD..."
@@ -32,8 +33,8 @@ def run(arguments: Namespace) -> int:
     check_options(arguments.unknown)
     request = request_from(arguments)
     if not (srun := process.which("srun")):
-        raise Failure("slurm", "srun is not on PATH; `fatsqsh run` works without Slurm")
-    allocated = bool(os.environ.get("SLURM_JOB_ID"))
+        raise Failure(Cause.SLURM, "srun is not on PATH; `fatsqsh run` works without Slurm")
+    allocated = bool(context.environ().get("SLURM_JOB_ID"))
     if allocated and request.arch == os.uname().machine:
         result = ensure(request)
     else:

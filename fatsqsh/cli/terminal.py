@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from fatsqsh.support import report
+from fatsqsh.support.listener import Listener, Outcome
 from fatsqsh.support.masking import mask
-from fatsqsh.support.units import show_size
+from fatsqsh.support.units import show_duration, show_size
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 
-class Terminal(report.Listener):
+class Terminal(Listener):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._display: Progress | None = None
@@ -59,34 +57,28 @@ class Terminal(report.Listener):
             self._running[step] = self.display.add_task(step, total=None, amount="")
             self.display.start()
 
-    def ended(self, step: str, outcome: str) -> None:
+    def ended(self, step: str, outcome: Outcome, seconds: float) -> None:
         from rich.text import Text
 
-        sign = ("✓", "green") if outcome.startswith("done") else ("✗", "red")
+        sign = ("✓", "green") if outcome is Outcome.DONE else ("✗", "red")
         with self._lock:
             if (task := self._running.pop(step, None)) is not None:
                 self.display.remove_task(task)
             self.display.console.print(
-                Text.assemble(sign, f" {step:<18} ", (outcome.removeprefix("done in "), "cyan"))
+                Text.assemble(
+                    sign,
+                    f" {step:<18} ",
+                    (f"{outcome} {show_duration(seconds)}".removeprefix("done in "), "cyan"),
+                )
             )
             if not self._running:
                 self.close()
 
-    @contextmanager
-    def progress(self, step: str, total: int | None) -> Iterator[report.Advance]:
-        done = 0
-
-        def advance(size: int) -> None:
-            nonlocal done
-            done += size
-            amount = f"{show_size(done)} of {show_size(total)}" if total else show_size(done)
-            with self._lock:
-                if step in self._running:
-                    self.display.update(
-                        self._running[step], total=total, completed=done, amount=amount
-                    )
-
-        yield advance
+    def advanced(self, step: str, done: int, total: int | None) -> None:
+        amount = f"{show_size(done)} of {show_size(total)}" if total else show_size(done)
+        with self._lock:
+            if step in self._running:
+                self.display.update(self._running[step], total=total, completed=done, amount=amount)
 
     def close(self) -> None:
         if self._display and self._display.live.is_started:

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fatsqsh.guest.common import HOST_MOUNT_DIR, MARKER, InstallError
+from fatsqsh.guest.common import HOST_MOUNT_DIR, MARKER
+from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.install import Installer
 from fatsqsh.guest.packages import versions
 from fatsqsh.guest.plan import Plan
@@ -33,6 +34,6 @@ def build_main() -> None:
         answer.update(cause=error.cause, error=str(error))
     except OSError as error:
         print(error)
-        answer.update(cause="filesystem", error=f"step {installer.step}: {error}")
+        answer.update(cause=Cause.FILESYSTEM, error=f"step {installer.step}: {error}")
     (lent / "answer.json").write_text(json.dumps(answer))
     sys.exit("error" in answer)

@@ -18,14 +18,6 @@ MAX_UNPACKED_SIZE = 200 << 30
 MAX_MEMBERS = 2_000_000
 
 
-class InstallError(Exception):
-    """The tarball or a step of the recipe is at fault. `cause` becomes the cause of the fallback."""
-
-    def __init__(self, cause: str, message: str) -> None:
-        super().__init__(message)
-        self.cause = cause
-
-
 def is_hidden(path: str) -> bool:
     """Whether Enroot's tmpfs on /tmp hides this path of the image."""
     return (path + "/").startswith("/tmp/")

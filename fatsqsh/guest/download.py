@@ -15,19 +15,19 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from fatsqsh.guest.common import InstallError
+from fatsqsh.guest.errors import Cause, InstallError
 
 
 def obtain(address: str, target: Path) -> Path:
     if not address:
         raise InstallError(
-            "download", "FATSQSH_TARBALL is not set in the container; export it before srun"
+            Cause.DOWNLOAD, "FATSQSH_TARBALL is not set in the container; export it before srun"
         )
     if urlsplit(address).scheme not in ("http", "https"):
         path = Path(unquote(urlsplit(address).path) if address.startswith("file://") else address)
         if not path.is_file():
             raise InstallError(
-                "download",
+                Cause.DOWNLOAD,
                 f"the tarball {path} is not in the container; add it to --container-mounts",
             )
         return path
@@ -46,7 +46,7 @@ def obtain(address: str, target: Path) -> Path:
                 break
             time.sleep(pause)
     raise InstallError(
-        "download", f"cannot download the tarball from {urlsplit(address).hostname}: {problem}"
+        Cause.DOWNLOAD, f"cannot download the tarball from {urlsplit(address).hostname}: {problem}"
     )
 
 
@@ -89,6 +89,6 @@ def check_sha256(path: Path, expected: str) -> None:
 def require_sha256(found: str, expected: str | None) -> None:
     if expected and found != expected:
         raise InstallError(
-            "checksum",
+            Cause.CHECKSUM,
             f"the tarball's sha256 is {found}, not {expected}; check the URL and --sha256",
         )

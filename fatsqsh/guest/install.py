@@ -14,9 +14,9 @@ from fatsqsh.guest.common import (
     HOME_IN_IMAGE,
     HOST_MOUNT_DIR,
     STEP_PREFIX,
-    InstallError,
     is_hidden,
 )
+from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.packages import compile_bytecode, forget_queries, records
 from fatsqsh.guest.plan import Plan
 from fatsqsh.guest.variables import installer_environment, uv_environment
@@ -158,10 +158,12 @@ class Installer:
         status = subprocess.call(command, cwd=directory, env=env, stdin=subprocess.DEVNULL)
         if status < 0 or status in (129, 130, 137, 143):
             raise InstallError(
-                "signal", f"step {self.step}: {what} was killed by signal {abs(status) % 128}"
+                Cause.SIGNAL, f"step {self.step}: {what} was killed by signal {abs(status) % 128}"
             )
         if status:
-            raise InstallError("recipe", f"step {self.step}: {what} failed with status {status}")
+            raise InstallError(
+                Cause.RECIPE, f"step {self.step}: {what} failed with status {status}"
+            )
 
     def write(self, name: str, text: str) -> Path:
         (self.scratch / name).write_text(text + "\n", "utf-8")

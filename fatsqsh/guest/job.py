@@ -14,10 +14,10 @@ from fatsqsh.guest.common import (
     BAKED_SOURCE,
     HOME_IN_IMAGE,
     HOST_MOUNT_DIR,
-    InstallError,
     is_hidden,
 )
 from fatsqsh.guest.download import check_sha256, obtain
+from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.install import Installer, copy_tree, steps_for
 from fatsqsh.guest.plan import make_plan
 from fatsqsh.guest.unpack import unpack
@@ -39,7 +39,8 @@ def job_main(order: dict[str, Any]) -> None:
         if sys.argv[1] != "1":
             if not os.access("/", os.W_OK):
                 raise InstallError(
-                    "runtime", f"cannot install: the container's root is read-only; pass {FLAGS}"
+                    Cause.RUNTIME,
+                    f"cannot install: the container's root is read-only; pass {FLAGS}",
                 )
             # The record lies beside what it describes: a root and its /tmp may each outlive the other.
             os.makedirs(HOME_IN_IMAGE, exist_ok=True)
@@ -81,7 +82,7 @@ def once(record: Path, what: str, work: Callable[[], None]) -> None:
             return
         if state == f"began {what} {step}" and (waited or step.strip()):
             raise InstallError(
-                "recipe", "the install failed in another task of this container; see its output"
+                Cause.RECIPE, "the install failed in another task of this container; see its output"
             )
         file.truncate(0)
         file.write(f"began {what} {step}")

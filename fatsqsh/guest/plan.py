@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fatsqsh.guest.common import DETECT, InstallError
+from fatsqsh.guest.common import DETECT
+from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.requirements import Requirements, wheel_requirements
 
 
@@ -27,7 +28,7 @@ def make_plan(tree: Path, recipe: dict[str, Any]) -> Plan:
     wheels = resolve(tree, recipe, "wheels")
     if not (files or wheels or recipe["packages"] or recipe["setup"] or recipe["finish"]):
         raise InstallError(
-            "recipe",
+            Cause.RECIPE,
             "the tarball has no requirements.txt, requirements-dev.txt or wheel; name its files in a recipe",
         )
     packages = recipe["packages"] + (wheel_requirements(wheels) if recipe["wheel-deps"] else [])
@@ -61,7 +62,7 @@ def resolve(tree: Path, recipe: dict[str, Any], key: str) -> list[Path]:
         if not matches:
             top = ", ".join(sorted(os.listdir(tree))[:8])
             raise InstallError(
-                "recipe",
+                Cause.RECIPE,
                 f"{key}: {pattern!r} matches no file in the tarball, whose top holds: {top}",
             )
         found += matches
@@ -73,7 +74,7 @@ def detect_requirements(tree: Path) -> list[Path]:
     if len(found) > 1:
         names = " and ".join(str(path.relative_to(tree)) for path in found)
         raise InstallError(
-            "recipe",
+            Cause.RECIPE,
             f"the tarball has {names} at the same depth; choose with requirements in a recipe",
         )
     return found

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Iterable
 from urllib.parse import unquote
 
-from fatsqsh.guest.common import InstallError, decode_text
+from fatsqsh.guest.common import decode_text
+from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.unpack import wheel_file
 
 NESTED = re.compile(r"(-r|-c|--requirement|--constraint)[ =]*(.+)")
@@ -32,7 +33,7 @@ class Requirements:
         real = os.path.realpath(path)
         if real in parents:
             raise InstallError(
-                "recipe", f"{path.name} includes itself through -r or -c; remove that line"
+                Cause.RECIPE, f"{path.name} includes itself through -r or -c; remove that line"
             )
         if not real.startswith(os.path.realpath(self.tree) + "/") or not path.is_file():
             self.unshareable = f"{path.name} is not in the tarball"
@@ -106,7 +107,7 @@ def wheel_requirements(wheels: list[Path]) -> list[str]:
             metadata = HeaderParser().parsestr(wheel_file(wheel, "METADATA")[1])
         except Exception as error:
             raise InstallError(
-                "tarball", f"the wheel {wheel.name} cannot be read ({error}); make it again"
+                Cause.TARBALL, f"the wheel {wheel.name} cannot be read ({error}); make it again"
             ) from None
         name = project_name(unquote(wheel.name).split("-")[0])
         declared[name] = [

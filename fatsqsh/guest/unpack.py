@@ -10,8 +10,8 @@ import zipfile
 from pathlib import Path
 from typing import Any, Callable
 
-from fatsqsh.guest.common import InstallError
 from fatsqsh.guest.compressed import decompressed
+from fatsqsh.guest.errors import Cause, InstallError
 
 PIECE = 1 << 20
 MACOS_LITTER = re.compile(r"(^|/)(\._[^/]*|\.DS_Store|__MACOSX(/.*)?)$")
@@ -30,12 +30,12 @@ def unpack(
         head = file.read(512)
         file.seek(0)
         if not head:
-            raise InstallError("tarball", "the tarball is empty; check the job that uploads it")
+            raise InstallError(Cause.TARBALL, "the tarball is empty; check the job that uploads it")
         if re.match(
             rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)", head, re.IGNORECASE
         ):
             raise InstallError(
-                "tarball",
+                Cause.TARBALL,
                 "the tarball is an HTML page, probably a login page; check the credentials",
             )
         try:
@@ -49,7 +49,7 @@ def unpack(
             if isinstance(error, OSError) and error.errno:
                 raise
             raise InstallError(
-                "tarball",
+                Cause.TARBALL,
                 f"the tarball is damaged, cut short, or not a tar archive or wheel ({error}); make it again",
             ) from None
 
@@ -63,7 +63,7 @@ def wheel_file(wheel: Path, name: str) -> tuple[str, str]:
                 with archive.open(member) as file:
                     return match[1], file.read(16 * PIECE).decode("utf-8", "replace")
     raise InstallError(
-        "tarball", f"{wheel.name} is a zip file but not a wheel; give a tar archive or a .whl"
+        Cause.TARBALL, f"{wheel.name} is a zip file but not a wheel; give a tar archive or a .whl"
     )
 
 
@@ -230,5 +230,6 @@ class TarUnpacker:
 
     def refuse(self, member: str, why: str) -> InstallError:
         return InstallError(
-            "tarball", f"the tarball is refused: its member {member!r} {why}; pack it without that"
+            Cause.TARBALL,
+            f"the tarball is refused: its member {member!r} {why}; pack it without that",
         )

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fatsqsh.guest.common import HOST_MOUNT_DIR
+from fatsqsh.guest.errors import Cause
 from fatsqsh.launch.job import START, job_inputs
 from fatsqsh.model.references import RegistryImage
 from fatsqsh.model.request import Request
@@ -19,7 +20,7 @@ from fatsqsh.runtime.namespace import Namespaces, probe_namespaces
 from fatsqsh.runtime.protocol import Container, Mount
 from fatsqsh.runtime.roots import Root, overlay, unpacked
 from fatsqsh.runtime.workdir import work_directory
-from fatsqsh.support import process, report
+from fatsqsh.support import context, process, report
 from fatsqsh.support.errors import Failure, NeedsPlainBuild
 
 # As pyxis does by default, skip the image's entry point but keep its working directory.
@@ -46,7 +47,9 @@ def run(
     runtime = choose_runtime(request.settings.runtime)
     ours, lent_mounts = job_inputs(request, result)
     variables = (
-        {name: os.environ[name] for name in _FROM_CALLER if name in os.environ} | variables | ours
+        {name: context.environ()[name] for name in _FROM_CALLER if name in context.environ()}
+        | variables
+        | ours
     )
     with work_directory(request.settings.work_dir) as work:
         lent, private, image = work / "lent", work / "runtime", Path(result.image)
@@ -61,7 +64,7 @@ def run(
 
             Importer(request, request.base, runtime).pull(image := work / "base.sqsh", work)
         if not image.is_file():
-            raise Failure("base", f"there is no image to run: {image} does not exist")
+            raise Failure(Cause.BASE, f"there is no image to run: {image} does not exist")
 
         def command_pid() -> int | None:
             with suppress(OSError, ValueError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
@@ -12,13 +13,25 @@ from fatsqsh.support.masking import mask_json
 from fatsqsh.support.units import DAY, HOUR, MINUTE
 
 
+class RuntimeName(StrEnum):
+    AUTO = "auto"
+    ENROOT = "enroot"
+    BWRAP = "bwrap"
+
+
+class Method(StrEnum):
+    AUTO = "auto"
+    GRAFT = "graft"
+    PLAIN = "plain"
+
+
 class Settings(NamedTuple):
     """Everything that has no part in the key. Times are in seconds."""
 
     cache_dir: str
     work_dir: str | None = None
-    runtime: str = "auto"
-    method: str = "auto"
+    runtime: RuntimeName = RuntimeName.AUTO
+    method: Method = Method.AUTO
     refresh: bool = False
     lock_timeout: float = 45 * MINUTE
     build_timeout: float = 2 * HOUR

@@ -1,12 +1,20 @@
 """The answer to a request."""
 
+from enum import StrEnum
 from typing import NamedTuple
 
 from fatsqsh.support.errors import Failure
 
 
+class Status(StrEnum):
+    HIT = "hit"
+    BUILT = "built"
+    MISS = "miss"
+    FALLBACK = "fallback"
+
+
 class Result(NamedTuple):
-    status: str  # hit, built, miss or fallback
+    status: Status
     key: str
     image: str
     failure: Failure | None = None
@@ -14,7 +22,7 @@ class Result(NamedTuple):
 
     @property
     def skip_install(self) -> bool:
-        return self.status in ("hit", "built")
+        return self.status in (Status.HIT, Status.BUILT)
 
     def variables(self) -> dict[str, str]:
         return {

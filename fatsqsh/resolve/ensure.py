@@ -8,8 +8,9 @@ import time
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Cache
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
-from fatsqsh.model.result import Result
+from fatsqsh.model.result import Result, Status
 from fatsqsh.resolve.freshness import FreshnessCheck
 from fatsqsh.resolve.lookup import base_result, cache_of, fat_result
 from fatsqsh.support.errors import Failure
@@ -25,22 +26,22 @@ def ensure(request: Request) -> Result:
         return base_result(request, cache, Failure.of(error))
 
 
-def _find_or_build(request: Request, cache: Cache) -> tuple[str, Entry]:
+def _find_or_build(request: Request, cache: Cache) -> tuple[Status, Entry]:
     freshness = FreshnessCheck(request, cache)
 
-    def look() -> tuple[str, Entry] | None:
-        return ("hit", entry) if (entry := freshness.look()) else None
+    def look() -> tuple[Status, Entry] | None:
+        return (Status.HIT, entry) if (entry := freshness.look()) else None
 
-    def build(claim: Claim) -> tuple[str, Entry]:
+    def build(claim: Claim) -> tuple[Status, Entry]:
         from fatsqsh.bake.bake import bake
 
-        return "built", bake(request, claim, replaces=freshness.outdated)
+        return Status.BUILT, bake(request, claim, replaces=freshness.outdated)
 
     if hit := look():
         return hit
     if request.arch != (here := os.uname().machine):
         raise Failure(
-            "architecture",
+            Cause.ARCHITECTURE,
             f"this {here} node cannot build for {request.arch}; use `fatsqsh submit`",
         )
     cache.with_timeout(cache.create)

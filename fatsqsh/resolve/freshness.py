@@ -5,6 +5,7 @@ from __future__ import annotations
 from fatsqsh.cache import failures
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Cache
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
 from fatsqsh.resolve.lookup import find
 from fatsqsh.sources.upstream import change_since
@@ -60,7 +61,7 @@ class FreshnessCheck:
         if expired or change_since(self.request, self.cache, record.get("validators", {})):
             return
         failure = Failure(
-            "remembered",
+            Cause.REMEMBERED,
             f"this build failed {show_duration(age)} ago: {record['reason']}. It is tried again after "
             f"--retry-after ({show_duration(settings.retry_after)}), or now with --refresh",
             record.get("output", ""),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from contextlib import suppress
 
@@ -13,8 +12,8 @@ from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import lease_to_this_job, use
 from fatsqsh.model.references import LocalFile, RegistryImage
 from fatsqsh.model.request import Request
-from fatsqsh.model.result import Result
-from fatsqsh.support import tasks
+from fatsqsh.model.result import Result, Status
+from fatsqsh.support import context, tasks
 from fatsqsh.support.errors import Failure
 
 _BOOKKEEPING_SECONDS = 2
@@ -40,11 +39,11 @@ def lookup(request: Request) -> Result:
         entry = find(request, cache)
     except Exception as error:
         return base_result(request, cache, Failure.of(error))
-    return fat_result(request, cache, "hit", entry) if entry else base_result(request, cache)
+    return fat_result(request, cache, Status.HIT, entry) if entry else base_result(request, cache)
 
 
 def fat_result(
-    request: Request, cache: Cache, status: str, entry: Entry, waited: float = 0
+    request: Request, cache: Cache, status: Status, entry: Entry, waited: float = 0
 ) -> Result:
     """`status` is hit or built. The time for which the caller `waited` is taken off what a hit saved."""
 
@@ -52,7 +51,7 @@ def fat_result(
         lease_to_this_job(cache, request.key)
         saved = (
             round(max(0, entry.stamp.get("install-seconds", 0) - waited), 1)
-            if status == "hit"
+            if status == Status.HIT
             else 0
         )
         events.record(cache, status, request.key, image=entry.id, saved=saved, **_this_job())
@@ -64,7 +63,7 @@ def fat_result(
 def base_result(request: Request, cache: Cache, failure: Failure | None = None) -> Result:
     """A miss, or with `failure` a fallback. It needs nothing of the cache, and waits only briefly for it."""
     images = [base_name(request.base)]
-    status = "fallback" if failure else "miss"
+    status = Status.FALLBACK if failure else Status.MISS
 
     def consult() -> None:
         if isinstance(request.base, RegistryImage) and (
@@ -91,10 +90,10 @@ def base_name(base: LocalFile | RegistryImage) -> str:
 
 def _this_job() -> dict[str, str | int]:
     def count(name: str) -> int:
-        match = re.search(r"[0-9]{1,9}$", os.environ.get(name, ""))
+        match = re.search(r"[0-9]{1,9}$", context.environ().get(name, ""))
         return int(match[0]) if match else 0
 
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+    if not (job := context.environ().get("SLURM_JOB_ID")):
         return {}
     return {
         "job": job[:20],

@@ -1,5 +1,6 @@
 """Picks the container runtime of this node."""
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.runtime.bwrap import Bwrap
 from fatsqsh.runtime.enroot import Enroot
 from fatsqsh.runtime.protocol import Runtime
@@ -12,7 +13,7 @@ def choose_runtime(name: str) -> Runtime:
         name = "enroot" if process.which("enroot") else "bwrap"
         if not process.which(name):
             raise Failure(
-                "runtime", "neither enroot nor bwrap is installed; install Enroot or bubblewrap"
+                Cause.RUNTIME, "neither enroot nor bwrap is installed; install Enroot or bubblewrap"
             )
     process.require(name)
     return Enroot() if name == "enroot" else Bwrap()

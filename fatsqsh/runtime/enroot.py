@@ -7,13 +7,14 @@ import re
 import shutil
 from pathlib import Path
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.variables import passed_variables
 from fatsqsh.model.references import DOCKER_HUB
 from fatsqsh.runtime.mksquashfs import limits
 from fatsqsh.runtime.protocol import Container, Launch, Mount, Pull
 from fatsqsh.runtime.site import enroot_setting
 from fatsqsh.squashfs.options import LIKE_ENROOT
-from fatsqsh.support import allocation, process
+from fatsqsh.support import allocation, context, process
 
 _BUILD_FSTAB = """\
 /proc /proc none x-create=dir,rbind,rw,nosuid,nodev,noexec,rslave 0 -1
@@ -35,7 +36,7 @@ class Enroot:
 
     def launch(self, container: Container, private: Path) -> Launch:
         env = (
-            dict(os.environ)
+            dict(context.environ())
             if container.for_job
             else _kept("ENROOT_LOGIN_SHELL", "ENROOT_LIBRARY_PATH")
         )
@@ -59,8 +60,8 @@ class Enroot:
         )
 
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
-        env = passed_variables(os.environ, ()) | {
-            k: v for k, v in os.environ.items() if k.startswith("ENROOT_")
+        env = passed_variables(context.environ(), ()) | {
+            k: v for k, v in context.environ().items() if k.startswith("ENROOT_")
         }
         squash = enroot_setting("ENROOT_SQUASH_OPTIONS") or " ".join(
             [*LIKE_ENROOT, "-exit-on-error"]
@@ -88,7 +89,7 @@ class Enroot:
         image, uri = private / "image.sqsh", f"docker://{pull.image._replace(user='').for_pyxis()}"
         process.run(
             ["enroot", "import", "--arch", pull.arch, "-o", image, uri],
-            "import",
+            Cause.IMPORT,
             "enroot import",
             env,
         )
@@ -96,7 +97,7 @@ class Enroot:
 
 
 def _kept(*names: str) -> dict[str, str]:
-    return {name: os.environ[name] for name in names if name in os.environ}
+    return {name: context.environ()[name] for name in names if name in context.environ()}
 
 
 def _private_paths(private: Path) -> dict[str, str]:

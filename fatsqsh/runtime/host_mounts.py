@@ -11,13 +11,13 @@ from fatsqsh.guest.common import HOST_MOUNT_DIR
 from fatsqsh.guest.variables import CERTIFICATES, INDEXES, INDEXES_OF_UV, passed_variables
 from fatsqsh.model.recipe import Recipe
 from fatsqsh.runtime.protocol import Mount
-from fatsqsh.support import process
+from fatsqsh.support import context, process
 from fatsqsh.support.masking import hide, hide_passwords
 
 
 def mount_variables(pass_env: Collection[str]) -> tuple[dict[str, str], list[Mount]]:
     """The installer's variables with each host path replaced by where the container sees it, and those mounts."""
-    variables = passed_variables(os.environ, pass_env)
+    variables = passed_variables(context.environ(), pass_env)
     mounts: list[Mount] = []
 
     def lend(word: str) -> str:

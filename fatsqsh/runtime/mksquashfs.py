@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.support import allocation, process
 from fatsqsh.support.units import MIB
 
@@ -40,7 +41,7 @@ def pack(
     command += ["-noappend", "-all-root", "-exit-on-error", "-no-progress", "-quiet"]
     if corrupts_sparse_files():
         command.append("-no-sparse")
-    process.run(command, "filesystem", f"packing into {output.parent}")
+    process.run(command, Cause.FILESYSTEM, f"packing into {output.parent}")
 
 
 def unpack(image: Path, directory: Path) -> None:
@@ -59,5 +60,5 @@ def unpack(image: Path, directory: Path) -> None:
     ]
     if child.process.returncode not in (0, 2) or (child.process.returncode and others):
         raise child.failure(
-            "base", f"cannot unpack {image}; if it is damaged, import or copy it again"
+            Cause.BASE, f"cannot unpack {image}; if it is damaged, import or copy it again"
         )

@@ -10,12 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.variables import passed_variables
 from fatsqsh.model.references import docker_arch
 from fatsqsh.runtime.mksquashfs import pack
 from fatsqsh.runtime.protocol import Pull
 from fatsqsh.squashfs.options import LIKE_ENROOT
-from fatsqsh.support import process
+from fatsqsh.support import context, process
 from fatsqsh.support.errors import Failure
 
 
@@ -32,18 +33,18 @@ def pull(pull: Pull, output: Path, private: Path) -> None:
         "--remove-signatures",
     ]
     command += ["--authfile", str(auth), *(["--src-tls-verify=false"] if pull.plain_http else [])]
-    env = passed_variables(os.environ, ["HOME", "XDG_CONFIG_HOME"]) | {
+    env = passed_variables(context.environ(), ["HOME", "XDG_CONFIG_HOME"]) | {
         "XDG_DATA_HOME": str(private)
     }
     process.run(
-        [*command, f"docker://{pull.image}", f"oci:{layout}:base"], "import", "skopeo copy", env
+        [*command, f"docker://{pull.image}", f"oci:{layout}:base"], Cause.IMPORT, "skopeo copy", env
     )
     process.run(
         ["umoci", "raw", "unpack", "--rootless", "--image", f"{layout}:base", root],
-        "import",
+        Cause.IMPORT,
         "umoci",
     )
-    process.run(["chmod", "-R", "u+rwX", root], "import", "chmod")
+    process.run(["chmod", "-R", "u+rwX", root], Cause.IMPORT, "chmod")
     _tidy(root)
     _configure(root, _image_config(layout))
     pack(root, output, LIKE_ENROOT)
@@ -73,7 +74,7 @@ def _configure(root: Path, config: dict[str, Any]) -> None:
     """Enroot keeps an image's settings in files. pyxis overwrites rc.local to skip the entry point."""
     if (root / "etc").is_symlink():
         raise Failure(
-            "import",
+            Cause.IMPORT,
             "the image's /etc is a symbolic link, which Enroot cannot use; choose another base",
         )
     entrypoint = config.get("Entrypoint") or []

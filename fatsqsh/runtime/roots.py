@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.namespace import Namespaces
 from fatsqsh.squashfs.image import Image
@@ -105,7 +106,7 @@ def unpacked(image: Path, work: Path, namespaces: Namespaces) -> Root:
     path = Path(tempfile.mkdtemp(prefix="unpacked-", dir=work)) / "root"
     mksquashfs.unpack(image, path)
     if namespaces.refusal:  # then nothing can read past a file's mode
-        process.run(["chmod", "-R", "u+rX", path], "filesystem", "chmod")
+        process.run(["chmod", "-R", "u+rX", path], Cause.FILESYSTEM, "chmod")
     return Root(path, namespaces.as_root, path)
 
 

@@ -11,6 +11,7 @@ from fatsqsh.model.recipe import PLACEHOLDER, PLACEHOLDERS
 from fatsqsh.model.request import Request
 
 _MODULES = (
+    "errors",
     "common",
     "variables",
     "compressed",

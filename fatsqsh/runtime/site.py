@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
-from fatsqsh.support import process
+from fatsqsh.support import context, process
 
 
 def enroot_setting(name: str) -> str:
     """As Enroot has it: from the environment, else from the first configuration file that sets it."""
-    if value := os.environ.get(name):
+    if value := context.environ().get(name):
         return value
     if not (program := process.which("enroot")):
         return ""
@@ -23,7 +22,9 @@ def enroot_setting(name: str) -> str:
         main = match[1] if match else "/etc/enroot/enroot.conf"
         for file in [Path(main), *sorted(Path(f"{main}.d").glob("*.conf"))]:
             if match := re.search(rf"^\s*{name}[ \t=]+(.*)", file.read_text(), re.MULTILINE):
-                return process.capture(["bash"], os.environ, f"echo {match[1]}").stdout.strip()
+                return process.capture(
+                    ["bash"], context.environ(), f"echo {match[1]}"
+                ).stdout.strip()
     return ""
 
 

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fatsqsh.support import report
+from fatsqsh.guest.errors import Cause
+from fatsqsh.support import context, report
 from fatsqsh.support.errors import Failure
 from fatsqsh.support.owner import has_ended, is_here, this_process
 from fatsqsh.support.units import HOUR
@@ -68,7 +69,7 @@ def choose_parent(wanted: str | None) -> Path:
         )
         return Path(best).resolve()
     reasons = "; ".join(f"{place} {objection}" for place, objection in objections.items())
-    raise Failure("filesystem", f"there is no work directory: {reasons}. Set --work-dir")
+    raise Failure(Cause.FILESYSTEM, f"there is no work directory: {reasons}. Set --work-dir")
 
 
 @contextmanager
@@ -136,7 +137,12 @@ def _prefix() -> str:
 def _usual_places() -> list[str]:
     return [
         place
-        for place in (os.environ.get("SLURM_TMPDIR"), os.environ.get("TMPDIR"), "/tmp", "/var/tmp")
+        for place in (
+            context.environ().get("SLURM_TMPDIR"),
+            context.environ().get("TMPDIR"),
+            "/tmp",
+            "/var/tmp",
+        )
         if place
     ]
 

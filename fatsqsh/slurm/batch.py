@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
 from fatsqsh.resolve.lookup import base_name
 from fatsqsh.slurm.control import client_environment
@@ -83,7 +84,7 @@ def start(request: Request, builder: Builder, log: Path) -> str:
     if answer.returncode or not job.isdecimal():
         problem = " ".join(answer.stderr.split()) or "sbatch printed no job id"
         raise Failure(
-            "slurm",
+            Cause.SLURM,
             f"cannot submit the builder: {problem}; check its partition, account and limits",
         )
     return job

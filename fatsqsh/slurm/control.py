@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from fatsqsh.cache.marks import cluster_label
-from fatsqsh.support import process
+from fatsqsh.support import context, process
 
 ENDED = frozenset(
     "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED FORGOTTEN LAUNCH_FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED "  # noqa: SIM905
@@ -55,7 +55,7 @@ class JobState(NamedTuple):
 def client_environment() -> dict[str, str]:
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in context.environ().items()
         if name in _KEPT or not _INHERITED.match(name)
     }
 
@@ -68,7 +68,7 @@ def configuration() -> dict[str, str]:
 
 
 def cluster_name() -> str:
-    return os.environ.get("SLURM_CLUSTER_NAME") or configuration().get("ClusterName", "")
+    return context.environ().get("SLURM_CLUSTER_NAME") or configuration().get("ClusterName", "")
 
 
 def job_state(job: str, name: str) -> JobState | None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from fatsqsh.cache.files import parse_json
 from fatsqsh.cache.layout import Cache
+from fatsqsh.guest.errors import Cause
 from fatsqsh.slurm.control import JobState, job_state
 from fatsqsh.support import report, tasks
 from fatsqsh.support.errors import Failure
@@ -27,12 +28,12 @@ class Job(NamedTuple):
         state = job_state(self.id, self.name)
         if state and state.stuck:
             raise self.failure(
-                "slurm",
+                Cause.SLURM,
                 f"cannot start: it is {state}; scancel it, and check its partition and limits",
             )
         return state
 
-    def failure(self, cause: str, what: str) -> Failure:
+    def failure(self, cause: Cause, what: str) -> Failure:
         failure = Failure(cause, f"the builder job {self.id} {what}")
         failure.log = str(self.log)
         return failure
@@ -52,17 +53,17 @@ def follow(job: Job, cache: Cache, timeout: float) -> None:
         if log.answer.get("skip_install") or (state and state.state == "COMPLETED"):
             return
         if state and state.ended:
-            cause, reason = log.answer.get("cause", "signal"), log.answer.get("reason")
-            if state.state == "FAILED" and cause != "signal":
+            cause, reason = log.answer.get("cause", Cause.SIGNAL), log.answer.get("reason")
+            if state.state == "FAILED" and cause != Cause.SIGNAL:
                 raise job.failure(cause, f"failed: {reason}")
             raise job.failure(
-                "slurm", f"ended as {state}; see its log, and its limits on time and memory"
+                Cause.SLURM, f"ended as {state}; see its log, and its limits on time and memory"
             )
         if state and state != known:
             report.note(f"the builder job {job.id} is {(known := state)}")
         if time.monotonic() >= end:
             raise job.failure(
-                "timeout",
+                Cause.TIMEOUT,
                 f"is still {known or 'unseen'} after {show_duration(timeout)}; see --timeout",
             )
         tasks.sleep(0.5)
@@ -88,5 +89,5 @@ class _Log:
                 if line.startswith(b'{"status"'):
                     self.answer = parse_json(line)
                 else:
-                    report.listener.relay(line.decode(errors="replace").rstrip())
+                    report.relay(line.decode(errors="replace").rstrip())
         return self.answer is not before

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from fatsqsh.cache.layout import unique
 from fatsqsh.launch.job import START, job_inputs
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Result
+from fatsqsh.support import context
 from fatsqsh.support.errors import UsageError
 
 _REFUSED = {
@@ -56,7 +56,7 @@ def step(request: Request, result: Result, options: Sequence[str], command: Sequ
         "--kill-on-bad-exit=1",
         *(f"{flag}={','.join(items)}" for flag, items in lists.items() if items),
     ]
-    env = {name: value for name, value in os.environ.items() if name not in _OVERRULED}
+    env = {name: value for name, value in context.environ().items() if name not in _OVERRULED}
     return Step(
         ["srun", *ours, *theirs, "/bin/sh", "-c", START, "fatsqsh", *command], env | variables
     )
@@ -70,5 +70,5 @@ def _take(options: list[str], flag: str, *variables: str) -> list[str]:
         values.append(value if joined or found[0] == len(options) else options.pop(found[0]))
     return (
         list(filter(None, values))
-        or [os.environ[name] for name in variables if os.environ.get(name)][:1]
+        or [context.environ()[name] for name in variables if context.environ().get(name)][:1]
     )

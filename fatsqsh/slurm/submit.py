@@ -13,8 +13,9 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.files import read_json, write_json
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import cluster_label
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
-from fatsqsh.model.result import Result
+from fatsqsh.model.result import Result, Status
 from fatsqsh.resolve.freshness import FreshnessCheck
 from fatsqsh.resolve.lookup import base_result, cache_of, fat_result
 from fatsqsh.slurm import batch
@@ -35,7 +36,7 @@ def submit(
     try:
         found = submission.freshness.look() or submission.join_or_start()
         if isinstance(found, Entry):
-            return fat_result(request, cache, "hit", found, waited)
+            return fat_result(request, cache, Status.HIT, found, waited)
         if timeout is None:
             found.state()
             return base_result(request, cache)._replace(job=found.id)
@@ -74,20 +75,20 @@ class _Submission:
             cache, f"submit-{key}", self.request.settings, self._look, self._start
         )
 
-    def wait_for(self, job: Job, timeout: float) -> tuple[str, Entry]:
+    def wait_for(self, job: Job, timeout: float) -> tuple[Status, Entry]:
         try:
             follow(job, self.cache, timeout)
         except Failure:
             with suppress(Failure):  # a job that did not go through `submit` may have built it
                 if entry := self.freshness.look():
-                    return "hit", entry
+                    return Status.HIT, entry
             raise
         for _ in range(_VISIBLE_SECONDS):
             if entry := self.freshness.look():
-                return "built" if self._started else "hit", entry
+                return Status.BUILT if self._started else Status.HIT, entry
             tasks.sleep(1)
         raise job.failure(
-            "slurm",
+            Cause.SLURM,
             "has ended, but its image is not here; the cache must be on a shared file system",
         )
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from fatsqsh.cache.files import parse_json
 from fatsqsh.model.references import DOCKER_HUB, DOCKER_HUB_NAMES, RegistryImage
 from fatsqsh.runtime.site import enroot_setting
-from fatsqsh.support import process
+from fatsqsh.support import context, process
 from fatsqsh.support.masking import hide
 
 Login = tuple[str, str]
@@ -28,7 +28,7 @@ def find_login(image: RegistryImage) -> Login | None:
 
 
 def _config_home() -> str:
-    return os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return context.environ().get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
 
 
 def _enroot_logins(image: RegistryImage) -> Iterator[Login]:
@@ -46,19 +46,21 @@ def _enroot_logins(image: RegistryImage) -> Iterator[Login]:
             if password.startswith(
                 "$"
             ):  # Enroot has the shell expand these: $TOKEN, $(aws ecr get-login-password)
-                password = process.capture(["sh"], os.environ, f"echo {password}").stdout.strip()
+                password = process.capture(
+                    ["sh"], context.environ(), f"echo {password}"
+                ).stdout.strip()
             yield user, password
 
 
 def _container_logins(image: RegistryImage) -> Iterator[Login]:
-    runtime_dir = os.environ.get("XDG_RUNTIME_DIR")
+    runtime_dir = context.environ().get("XDG_RUNTIME_DIR")
     files = [
-        os.environ.get("REGISTRY_AUTH_FILE", ""),
+        context.environ().get("REGISTRY_AUTH_FILE", ""),
         f"{runtime_dir}/containers/auth.json"
         if runtime_dir
         else f"/run/containers/{os.getuid()}/auth.json",
         f"{_config_home()}/containers/auth.json",
-        f"{os.environ.get('DOCKER_CONFIG') or os.path.expanduser('~/.docker')}/config.json",
+        f"{context.environ().get('DOCKER_CONFIG') or os.path.expanduser('~/.docker')}/config.json",
     ]
     hosts = DOCKER_HUB_NAMES if image.host == DOCKER_HUB else (image.host,)
     for config in (parse_json(_read(file)) for file in files):
@@ -72,7 +74,7 @@ def _container_logins(image: RegistryImage) -> Iterator[Login]:
             if helper := helpers.get(scope) or config.get("credsStore"):
                 answer = parse_json(
                     process.capture(
-                        [f"docker-credential-{helper}", "get"], os.environ, scope
+                        [f"docker-credential-{helper}", "get"], context.environ(), scope
                     ).stdout
                 )
                 if "Secret" in answer:

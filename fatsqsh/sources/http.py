@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import re
 import ssl
 from pathlib import Path
@@ -13,8 +12,9 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.references import Url
-from fatsqsh.support import report, tasks
+from fatsqsh.support import context, report, tasks
 from fatsqsh.support.errors import Failure
 from fatsqsh.support.masking import hide, hide_passwords, mask
 from fatsqsh.support.version import __version__
@@ -33,10 +33,10 @@ def new_session() -> requests.Session:
     """It uses proxies and .netrc, and drops credentials on a redirect to another host."""
     session = requests.Session()
     session.headers["User-Agent"] = f"fatsqsh/{__version__}"
-    if not (os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")):
+    if not (context.environ().get("REQUESTS_CA_BUNDLE") or context.environ().get("CURL_CA_BUNDLE")):
         # requests would trust only certifi's list, and a site's own CA is in the system's.
         session.verify = (
-            ssl.get_default_verify_paths().cafile or os.environ.get("SSL_CERT_DIR") or True
+            ssl.get_default_verify_paths().cafile or context.environ().get("SSL_CERT_DIR") or True
         )
     for proxy in requests.utils.getproxies().values():  # type: ignore[attr-defined]
         hide_passwords(proxy)
@@ -125,14 +125,12 @@ class Download:
                     f"{status}; {_ADVICE.get(response.status_code, 'check the URL')}"
                 )
             size = self.validators.get("size")
-            with report.listener.progress("download", size) as advance:
-                advance(file.tell())
-                # Undecoded: some servers label a .tar.gz as gzip-encoded, and the checksum is of the file.
-                while data := response.raw.read1(1 << 20, decode_content=False):
-                    tasks.checkpoint()
-                    file.write(data)
-                    self.digest.update(data)
-                    advance(len(data))
+            # Undecoded: some servers label a .tar.gz as gzip-encoded, and the checksum is of the file.
+            while data := response.raw.read1(1 << 20, decode_content=False):
+                tasks.checkpoint()
+                file.write(data)
+                self.digest.update(data)
+                report.progress("download", file.tell(), size)
             if size is not None and file.tell() != size:
                 raise requests.ConnectionError(f"cut short at {file.tell()} of {size} bytes")
 
@@ -148,7 +146,7 @@ class Download:
         )
 
     def _failure(self, problem: str) -> Failure:
-        return Failure("download", f"cannot download {self.url}: {problem}")
+        return Failure(Cause.DOWNLOAD, f"cannot download {self.url}: {problem}")
 
 
 def _get(

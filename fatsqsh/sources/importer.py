@@ -11,6 +11,7 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.references import RegistryImage
 from fatsqsh.model.request import Request
 from fatsqsh.runtime.protocol import Pull, Runtime
@@ -66,13 +67,13 @@ class Importer:
                     self.runtime.pull(pull, output, private)
                     return
                 except Failure as failure:
-                    if failure.cause != "import":
+                    if failure.cause != Cause.IMPORT:
                         raise
                     if pause is None:
                         message = (
                             f"cannot import {self.image} in three tries: {self.problem or failure}"
                         )
-                        raise Failure("import", message, failure.output) from None
+                        raise Failure(Cause.IMPORT, message, failure.output) from None
                     report.note(f"{failure}; trying again")
                     tasks.sleep(pause)
                 finally:
@@ -83,6 +84,6 @@ class Importer:
         try:
             self.digest, self.problem = self.registry.digest(), ""
         except Failure as failure:
-            if failure.cause != "registry":
+            if failure.cause != Cause.REGISTRY:
                 raise
             self.problem = str(failure)

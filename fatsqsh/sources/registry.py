@@ -9,6 +9,7 @@ from typing import Any
 
 import requests
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.references import RegistryImage, docker_arch
 from fatsqsh.runtime.site import enroot_setting, is_on
 from fatsqsh.sources.credentials import find_login
@@ -56,15 +57,15 @@ class Registry:
                     offered = {config.get("architecture") or wanted: digest}
         except (*NETWORK_ERRORS, OSError) as error:
             raise Failure(
-                "registry", f"cannot ask the registry for {self.image}: {explain(error)}"
+                Cause.REGISTRY, f"cannot ask the registry for {self.image}: {explain(error)}"
             ) from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Failure(
-                "registry", f"the registry's answer for {self.image} is not an image manifest"
+                Cause.REGISTRY, f"the registry's answer for {self.image} is not an image manifest"
             ) from None
         if wanted not in offered:
             raise Failure(
-                "architecture",
+                Cause.ARCHITECTURE,
                 f"the base {self.image} is for {', '.join(offered)}, not the architecture {wanted}; choose another",
             )
         return offered[wanted]

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from fatsqsh.cache.bases import Imports
 from fatsqsh.cache.layout import Cache
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.references import LocalFile, RegistryImage
 from fatsqsh.model.request import Request
 from fatsqsh.support import tasks
@@ -78,6 +79,6 @@ def _digest_now(request: Request, cache: Cache) -> str | None:
 
 def _briefly(ask: Callable[[], T]) -> T | None:
     try:
-        return tasks.within(PROBE_SECONDS, Failure("timeout", "no answer"), ask)
+        return tasks.within(PROBE_SECONDS, Failure(Cause.TIMEOUT, "no answer"), ask)
     except Failure:
         return None

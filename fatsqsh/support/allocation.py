@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from fatsqsh.support import context
 from fatsqsh.support.units import MIB
 
 
@@ -30,7 +31,7 @@ def memory() -> int:
 
 
 def _number(variable: str) -> int:
-    value = os.environ.get(variable, "")
+    value = context.environ().get(variable, "")
     return int(value) if value.isdecimal() else 0
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import signal
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.support.masking import mask
 
 
@@ -18,7 +19,7 @@ class Failure(Exception):
     `cause` is one word, for scripts and statistics. `output` is the end of what the failing program printed.
     """
 
-    def __init__(self, cause: str, message: str, output: str = "") -> None:
+    def __init__(self, cause: Cause, message: str, output: str = "") -> None:
         super().__init__(
             mask(message)
         )  # it is stored in the cache, and may quote a line of the recipe
@@ -33,22 +34,24 @@ class Failure(Exception):
             return error
         if not isinstance(error, OSError):
             return cls(
-                "internal", f"internal error ({error!r}); please report it with the build's log"
+                Cause.INTERNAL, f"internal error ({error!r}); please report it with the build's log"
             )
         what = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return cls(
-                "space",
+                Cause.SPACE,
                 f"{what}; free some space there, for example with `fatsqsh prune --max-size`",
             )
-        return cls("filesystem", f"{what}; `fatsqsh doctor` checks the cache and work directories")
+        return cls(
+            Cause.FILESYSTEM, f"{what}; `fatsqsh doctor` checks the cache and work directories"
+        )
 
 
 class NeedsPlainBuild(Failure):
     """The overlay or the graft cannot be used here. Unpacking the base may still work."""
 
     def __init__(self, message: str) -> None:
-        super().__init__("runtime", message)
+        super().__init__(Cause.RUNTIME, message)
 
 
 class Superseded(Exception):

@@ -4,18 +4,21 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
+from fatsqsh.support import context
+
 MASK = "***"
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _QUERY = re.compile(r"(?<=[\w/]\?)[^\s'\"<>]+")
 # Masking a shorter word wherever it stands would garble logs. Inside a URL it is masked all the same.
 _SHORTEST_SECRET = 6
-_known: set[str] = set()
 
 
 def hide(secret: str) -> None:
     """Mask `secret` from now on, also where a program prints it outside a URL."""
-    _known.update(form for form in (secret, unquote(secret)) if len(form) >= _SHORTEST_SECRET)
+    context.current().secrets.update(
+        form for form in (secret, unquote(secret)) if len(form) >= _SHORTEST_SECRET
+    )
 
 
 def hide_passwords(text: str) -> None:
@@ -29,7 +32,7 @@ def mask_urls(text: str) -> str:
 
 
 def mask(text: str) -> str:
-    for secret in sorted(_known, key=len, reverse=True):
+    for secret in sorted(context.current().secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return mask_urls(text)
 

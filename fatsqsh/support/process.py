@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fatsqsh.support import report, tasks
+from fatsqsh.guest.errors import Cause
+from fatsqsh.support import context, report, tasks
 from fatsqsh.support.errors import Failure
 from fatsqsh.support.masking import mask
 
@@ -61,22 +62,22 @@ class Child:
             report.log(f"   {line}")
             self.tail.append(mask(line))
 
-    def failure(self, cause: str, message: str) -> Failure:
+    def failure(self, cause: Cause, message: str) -> Failure:
         """Describe its failure. A full disk or a signal outranks `cause`: neither says anything about the recipe."""
         if any(phrase in line for line in self.tail for phrase in _FULL):
             cause, message = (
-                "space",
+                Cause.SPACE,
                 f"{message}; the disk is full: free some space, or set --work-dir",
             )
         elif self.process.returncode < 0 or 128 < self.process.returncode < 160:
-            cause, message = "signal", f"{message}; it was killed, perhaps for lack of memory"
+            cause, message = Cause.SIGNAL, f"{message}; it was killed, perhaps for lack of memory"
         return Failure(cause, message, "\n".join(list(self.tail)[-20:]))
 
 
 def clean_environment() -> dict[str, str]:
     """What a host program needs and no more. SOURCE_DATE_EPOCH, for one, would make mksquashfs rewrite all times."""
     return {
-        "PATH": f"{os.environ.get('PATH') or os.defpath}:/usr/local/bin:/usr/sbin:/sbin",
+        "PATH": f"{context.environ().get('PATH') or os.defpath}:/usr/local/bin:/usr/sbin:/sbin",
         "LC_ALL": "C",
     }
 
@@ -88,7 +89,7 @@ def which(program: str) -> str | None:
 def require(program: str) -> str:
     if not (path := which(program)):
         raise Failure(
-            "runtime", f"{program} is not installed; install {_PACKAGES.get(program, program)}"
+            Cause.RUNTIME, f"{program} is not installed; install {_PACKAGES.get(program, program)}"
         )
     return path
 
@@ -123,7 +124,7 @@ def attempt(command: Command, env: Mapping[str, str] | None = None) -> Child:
     return child
 
 
-def run(command: Command, cause: str, what: str, env: Mapping[str, str] | None = None) -> None:
+def run(command: Command, cause: Cause, what: str, env: Mapping[str, str] | None = None) -> None:
     child = attempt(command, env)
     if child.process.returncode:
         raise child.failure(cause, f"{what} failed")

@@ -9,7 +9,8 @@ import tracemalloc
 
 import pytest
 
-from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE, InstallError
+from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
+from fatsqsh.guest.errors import InstallError
 from fatsqsh.guest.unpack import unpack
 from fatsqsh.squashfs.graft import Graft
 from fatsqsh.squashfs.image import Image

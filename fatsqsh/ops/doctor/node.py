@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Settings
 from fatsqsh.ops.doctor.finding import Finding, room
 from fatsqsh.runtime import mksquashfs
@@ -17,7 +18,7 @@ from fatsqsh.runtime.namespace import Namespaces, probe_namespaces
 from fatsqsh.runtime.protocol import Runtime
 from fatsqsh.runtime.roots import overlay
 from fatsqsh.runtime.workdir import file_system, is_local, work_directory
-from fatsqsh.support import process
+from fatsqsh.support import context, process
 from fatsqsh.support.errors import Failure
 
 _SLOW = "builds unpack the base, which is slow"
@@ -77,7 +78,7 @@ def _program(name: str) -> Finding:
     if not process.which(name):
         detail = f"not installed, so {loss or 'nothing can be built'}"
         return Finding(name, "warning" if loss else "failure", detail, f"install {package}")
-    answer = process.capture([name, option], os.environ | process.clean_environment())
+    answer = process.capture([name, option], {**context.environ(), **process.clean_environment()})
     found = re.search(r"\d+(\.\d+)+", answer.stdout + answer.stderr)
     version = tuple(map(int, found[0].split("."))) if found else ()
     if version and version < {"enroot": (3, 4), "mksquashfs": (4, 4)}.get(name, ()):
@@ -137,7 +138,7 @@ def _overlay(work: Path, namespaces: Namespaces) -> Finding:
         mksquashfs.pack(work / "tree", work / "trial.sqsh", [])
         with overlay([work / "trial.sqsh"], work, namespaces) as root:
             replace = ["sh", "-c", 'rm -r "$0" && mkdir "$0"', str(root.path / "directory")]
-            process.run([*root.enter, *replace], "runtime", "replacing a directory")
+            process.run([*root.enter, *replace], Cause.RUNTIME, "replacing a directory")
     except Failure as failure:
         fix = "fix the findings above; it also needs Linux 5.11, and a --work-dir on ext4, XFS or Btrfs"
         return Finding("overlay", "warning", f"{failure}; so {_SLOW}", fix)
