@@ -3,7 +3,7 @@
 import pytest
 
 from fatsqsh.guest.plan import make_plan
-from fatsqsh.model.recipe import DEFAULTS
+from fatsqsh.guest.recipe import Install
 from tests.support.artifacts import read, wheel
 
 RANDOM = '[install]\nsetup = ["cat /proc/sys/kernel/random/uuid > /layer"]\n'
@@ -71,4 +71,4 @@ def test_requirements_that_point_into_the_tarball_are_not_shared(fat):
 )
 def test_which_lines_allow_sharing(tmp_dir, line, shared):
     (tmp_dir / "requirements.txt").write_text(line)
-    assert bool(make_plan(tmp_dir, DEFAULTS).unshareable) != shared
+    assert bool(make_plan(tmp_dir, Install()).unshareable) != shared

@@ -12,8 +12,10 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Cache, Slot, modified, names_in, unique
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
+from fatsqsh.guest.steps import Stage
 from fatsqsh.guest.variables import INDEXES, INDEXES_OF_UV
 from fatsqsh.model.key import FORMAT, digest
+from fatsqsh.model.recipe import as_table
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.roots import Root, overlay
 from fatsqsh.squashfs.options import options_like
@@ -28,10 +30,10 @@ class Layer(NamedTuple):
 
 def dependency_layer(runner: StepRunner, base: Base, cache: Cache) -> Layer | None:
     """A layer that is young enough, or a new one. None if this build has no dependencies that it can share."""
-    if not runner.steps("setup", "requirements"):
-        return None
     if runner.plan.unshareable:
         report.note(f"not sharing the dependencies: {runner.plan.unshareable}")
+        return None
+    if not runner.plan.steps_of(Stage.LAYER):
         return None
     settings, key = runner.request.settings, _layer_key(runner, base)
 
@@ -86,7 +88,7 @@ def pack_changes(runner: StepRunner, base: Base, root: Root, output: Path) -> No
 
 def _layer_key(runner: StepRunner, base: Base) -> str:
     recipe = {
-        name: runner.request.recipe.install[name]
+        name: as_table(runner.request.recipe.install)[name]
         for name in ("setup", "installer", "salt", "pass-env")
     }
     indexes = {

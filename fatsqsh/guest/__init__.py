@@ -1,5 +1,5 @@
 """The code that runs inside the container, in a build and in a job that fell back.
 
-`fatsqsh.runtime.script` joins these modules into one file for the image's Python. So they use only the standard library of
-Python 3.8, import each other by `from fatsqsh.guest.<module> import <names>`, and share one space of names.
+It travels as a zip file and runs on the image's Python. So it uses only the standard library of
+Python 3.8 and `packaging`, which travels with it.
 """

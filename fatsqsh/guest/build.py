@@ -1,39 +1,43 @@
-"""The entry point in a build's container. It reads order.json and answers in answer.json."""
+"""The entry point in a build's container."""
 
 from __future__ import annotations
 
-import json
+import pickle
 import sys
 from pathlib import Path
-from typing import Any
 
 from fatsqsh.guest.common import HOST_MOUNT_DIR, MARKER
 from fatsqsh.guest.errors import Cause, InstallError
-from fatsqsh.guest.install import Installer
 from fatsqsh.guest.packages import versions
-from fatsqsh.guest.plan import Plan
+from fatsqsh.guest.request import ANSWER_FILE, REQUEST_FILE, BuildAnswer, BuildRequest
+from fatsqsh.guest.steps import perform
+from fatsqsh.guest.trees import keep_hidden_source
+from fatsqsh.guest.workspace import Workspace
 
 
-def build_main() -> None:
-    lent = Path(HOST_MOUNT_DIR)
-    order = json.loads((lent / "order.json").read_text())
-    (lent / "scratch").mkdir(exist_ok=True)
-    installer = Installer(
-        order["recipe"], Plan(*order["plan"]), lent / "tree", lent / "scratch", order["variables"]
-    )
-    installer.workers = order["workers"]
-    answer: dict[str, Any] = {}
+def main() -> None:
+    mounted = Path(HOST_MOUNT_DIR)
+    request: BuildRequest = pickle.loads((mounted / REQUEST_FILE).read_bytes())
     try:
-        installer.perform(order["steps"])
-        if order["last"]:
-            installer.keep_source()
-            Path(MARKER).parent.mkdir(exist_ok=True)
-            Path(MARKER).write_text(order["key"] + "\n")
-            answer["packages"] = versions(installer.env)
+        answer = _build(request, mounted)
     except InstallError as error:
-        answer.update(cause=error.cause, error=str(error))
+        answer = BuildAnswer(cause=error.cause, error=str(error))
     except OSError as error:
         print(error)
-        answer.update(cause=Cause.FILESYSTEM, error=f"step {installer.step}: {error}")
-    (lent / "answer.json").write_text(json.dumps(answer))
-    sys.exit("error" in answer)
+        answer = BuildAnswer(cause=Cause.FILESYSTEM, error=str(error))
+    (mounted / ANSWER_FILE).write_text(answer.dumps())
+    sys.exit(answer.cause is not None)
+
+
+def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
+    scratch = mounted / "scratch"
+    scratch.mkdir(exist_ok=True)
+    tree = mounted / "tree"
+    workspace = Workspace(request.install, tree, scratch, request.variables, request.workers)
+    perform(request.steps, workspace)
+    if not request.completes_image:
+        return BuildAnswer()
+    keep_hidden_source(workspace.source_dir)
+    Path(MARKER).parent.mkdir(exist_ok=True)
+    Path(MARKER).write_text(request.key + "\n")
+    return BuildAnswer(packages=versions(workspace.env))

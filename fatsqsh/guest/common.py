@@ -11,7 +11,9 @@ BAKED_SOURCE = HOME_IN_IMAGE + "/source"
 HOST_MOUNT_DIR = "/tmp/.fatsqsh"
 STEP_PREFIX = "fatsqsh: step "
 
-DETECT = ":detect:"
+WRITABLE_FLAGS = "--container-writable --container-remap-root to srun (--rw --root to enroot start)"
+
+# An import that starts MPI hangs when it finds these variables outside a task.
 NEVER_PASSED = ("SLURM_", "PMI_", "PMIX_", "OMPI_", "MPI_")
 
 MAX_UNPACKED_SIZE = 200 << 30

@@ -8,52 +8,49 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
 
 from fatsqsh.guest.common import (
     BAKED_SOURCE,
     HOME_IN_IMAGE,
     HOST_MOUNT_DIR,
+    WRITABLE_FLAGS,
     is_hidden,
 )
 from fatsqsh.guest.download import check_sha256, obtain
 from fatsqsh.guest.errors import Cause, InstallError
-from fatsqsh.guest.install import Installer, copy_tree, steps_for
 from fatsqsh.guest.plan import make_plan
+from fatsqsh.guest.request import JobRequest
+from fatsqsh.guest.steps import Stage, perform
+from fatsqsh.guest.trees import copy_tree, keep_hidden_source
 from fatsqsh.guest.unpack import unpack
 from fatsqsh.guest.variables import passed_variables
+from fatsqsh.guest.workspace import Workspace
 
-FLAGS = "--container-writable --container-remap-root to srun (--rw --root to enroot start)"
 
-
-def job_main(order: dict[str, Any]) -> None:
-    source_dir = Path(order["recipe"]["source-dir"])
+def main(request: JobRequest, is_baked: bool) -> None:
+    source_dir = Path(request.install.source_dir)
     copied = Path(HOST_MOUNT_DIR + "-source")
 
     def install_here() -> None:
-        install_in_job(order)
+        install_in_job(request)
         if is_hidden(str(source_dir)):
-            once(copied, source_version(order["key"]), lambda: None)
+            once(copied, source_version(request.key), lambda: None)
 
     try:
-        if sys.argv[1] != "1":
-            if not os.access("/", os.W_OK):
-                raise InstallError(
-                    Cause.RUNTIME,
-                    f"cannot install: the container's root is read-only; pass {FLAGS}",
-                )
+        if not is_baked:
             # The record lies beside what it describes: a root and its /tmp may each outlive the other.
             os.makedirs(HOME_IN_IMAGE, exist_ok=True)
-            once(Path(HOME_IN_IMAGE, "installed"), order["key"], install_here)
+            once(Path(HOME_IN_IMAGE, "installed"), request.key, install_here)
         if is_hidden(str(source_dir)):
             once(
                 copied,
-                source_version(order["key"]),
+                source_version(request.key),
                 lambda: copy_tree(Path(BAKED_SOURCE), source_dir),
             )
     except (InstallError, OSError) as error:
         hint = (
-            f"; if that needed root, pass {FLAGS}"
+            f"; if that needed root, pass {WRITABLE_FLAGS}"
             if os.geteuid() and "step setup" in str(error)
             else ""
         )
@@ -92,8 +89,7 @@ def once(record: Path, what: str, work: Callable[[], None]) -> None:
         file.write(f"done {what}")
 
 
-def install_in_job(order: dict[str, Any]) -> None:
-    recipe = order["recipe"]
+def install_in_job(request: JobRequest) -> None:
     # `fatsqsh run` and `srun` mount the host's files under other names, and say so here.
     os.environ.update(json.loads(os.environ.get("FATSQSH_INSTALLER_ENV") or "{}"))
     scratch = Path(HOME_IN_IMAGE, "scratch")  # not /tmp, which is memory
@@ -102,21 +98,15 @@ def install_in_job(order: dict[str, Any]) -> None:
     try:
         print("fatsqsh: this image is not baked; installing", flush=True)
         archive = obtain(os.environ["FATSQSH_TARBALL"].strip(), scratch / "tarball")
-        if order["sha256"]:
-            check_sha256(archive, order["sha256"])
-        unpack(archive, scratch / "tree", order["max_size"], order["max_members"])
+        if request.sha256:
+            check_sha256(archive, request.sha256)
+        unpack(archive, scratch / "tree", request.max_unpacked_size, request.max_members)
         (scratch / "tarball").unlink(missing_ok=True)
-        plan = make_plan(scratch / "tree", recipe)
-        installer = Installer(
-            recipe,
-            plan,
-            scratch / "tree",
-            scratch,
-            passed_variables(os.environ, recipe["pass-env"]),
-        )
-        installer.perform(
-            steps_for(recipe, plan, "setup", "source", "requirements", "wheels", "finish")
-        )
-        installer.keep_source()
+        plan = make_plan(scratch / "tree", request.install)
+        passed = passed_variables(os.environ, request.install.pass_env)
+        workers = len(os.sched_getaffinity(0))
+        workspace = Workspace(request.install, scratch / "tree", scratch, passed, workers)
+        perform(plan.steps_of(Stage.LAYER, Stage.COMMIT), workspace)
+        keep_hidden_source(workspace.source_dir)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -5,52 +5,79 @@ from __future__ import annotations
 import os
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fatsqsh.guest.common import DETECT
 from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.recipe import DETECT, Install
 from fatsqsh.guest.requirements import Requirements, wheel_requirements
+from fatsqsh.guest.steps import (
+    InstallRequirements,
+    InstallWheels,
+    PlaceSource,
+    RunCommands,
+    Stage,
+    Step,
+)
 
 
 class Plan(NamedTuple):
-    """Paths are relative to the top of the tarball."""
-
-    requirement_files: list[str]
-    packages: list[str]  # the recipe's, then the wheels' dependencies
-    wheels: list[str]
-    directory: str  # where pip runs: it resolves local paths from there
+    steps: tuple[Step, ...]
+    wheels: tuple[str, ...]
     lines: list[str]
     unshareable: str
 
+    def steps_of(self, *stages: Stage) -> tuple[Step, ...]:
+        return tuple(step for step in self.steps if step.stage in stages)
 
-def make_plan(tree: Path, recipe: dict[str, Any]) -> Plan:
-    files = resolve(tree, recipe, "requirements")
-    wheels = resolve(tree, recipe, "wheels")
-    if not (files or wheels or recipe["packages"] or recipe["setup"] or recipe["finish"]):
+
+def make_plan(tree: Path, install: Install) -> Plan:
+    files = resolve(tree, install.requirements, "requirements")
+    wheels = resolve(tree, install.wheels, "wheels")
+    if not (files or wheels or install.packages or install.setup or install.finish):
         raise InstallError(
             Cause.RECIPE,
-            "the tarball has no requirements.txt, requirements-dev.txt or wheel; name its files in a recipe",
+            "the tarball has no requirements.txt, requirements-dev.txt or wheel; "
+            "name its files in a recipe",
         )
-    packages = recipe["packages"] + (wheel_requirements(wheels) if recipe["wheel-deps"] else [])
+    packages = install.packages
+    if install.wheel_deps:
+        packages += tuple(wheel_requirements(wheels))
     requirements = Requirements(tree)
     for file in files:
         requirements.read(file)
     requirements.lines.append("[packages]")
     requirements.add(packages, tree)
     directory = pip_directory(tree, files[0].parent if files else tree, requirements.local_paths)
-    return Plan(
-        [str(file.relative_to(tree)) for file in files],
-        packages,
-        [str(wheel.relative_to(tree)) for wheel in wheels],
-        str(directory.relative_to(tree)),
-        requirements.lines,
-        requirements.unshareable,
+    wheel_paths = tuple(str(wheel.relative_to(tree)) for wheel in wheels)
+    dependencies = InstallRequirements(
+        files=tuple(str(file.relative_to(tree)) for file in files),
+        packages=packages,
+        directory=str(directory.relative_to(tree)),
+        has_hashes=any("--hash" in line for line in requirements.lines),
+        in_source_dir=bool(requirements.unshareable),
     )
+    early = Stage.COMMIT if requirements.unshareable else Stage.LAYER
+    has_dependencies = bool(files or packages)
+    # The order of an install. Each row is whether the step has anything to do, and the step.
+    table = [
+        (install.setup, Step("setup", early, RunCommands(install.setup, "/"), sees_tarball=False)),
+        (has_dependencies and early is Stage.LAYER, Step("requirements", early, dependencies)),
+        (True, Step("source", Stage.COMMIT, PlaceSource(wheel_paths))),
+        (has_dependencies and early is Stage.COMMIT, Step("requirements", early, dependencies)),
+        (wheels, Step("wheels", Stage.COMMIT, InstallWheels(wheel_paths))),
+        (
+            install.finish,
+            Step("finish", Stage.COMMIT, RunCommands(install.finish, install.source_dir)),
+        ),
+        (install.check, Step("check", Stage.CHECK, RunCommands(install.check, install.source_dir))),
+    ]
+    steps = tuple(step for has_work, step in table if has_work)
+    return Plan(steps, wheel_paths, requirements.lines, requirements.unshareable)
 
 
-def resolve(tree: Path, recipe: dict[str, Any], key: str) -> list[Path]:
+def resolve(tree: Path, patterns: tuple[str, ...], key: str) -> list[Path]:
     found = []
-    for pattern in recipe[key]:
+    for pattern in patterns:
         if pattern == DETECT:
             found += nearest(tree, "*.whl") if key == "wheels" else detect_requirements(tree)
             continue

@@ -22,7 +22,7 @@ def job_inputs(request: Request, result: Result) -> tuple[dict[str, str], list[M
     variables = result.variables() | {"FATSQSH_SCRIPT": install_script(request)}
     if result.skip_install:
         return variables, []
-    installer, mounts = mount_variables(request.recipe.install["pass-env"])
+    installer, mounts = mount_variables(request.recipe.install.pass_env)
     if isinstance(request.tarball, Url):
         login = netrc_login(urlsplit(request.tarball.secret).hostname or "")
         installer |= {"FATSQSH_TARBALL": request.tarball.secret, "FATSQSH_TARBALL_LOGIN": login}

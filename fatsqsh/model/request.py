@@ -69,7 +69,7 @@ class Request(NamedTuple):
         if shown["tarball"] != keyed["tarball"]:
             shown["tarball"]["query-hash"] = digest(keyed["tarball"])[:8]
         del shown["format"]
-        return shown | {"profiles": self.recipe.profiles}
+        return shown | {"profiles": list(self.recipe.profiles)}
 
     def _keyed(self) -> dict[str, Any]:
         document = {

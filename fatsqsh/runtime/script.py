@@ -1,101 +1,125 @@
-"""Turns a request into the program that installs it, for the build and for a job's shell alike."""
+"""The shell script that a job sources in its container: it installs unless the image is baked."""
 
-import json
+from __future__ import annotations
+
 import re
-from importlib.resources import files
+from collections.abc import Mapping
 from shlex import quote
-from typing import Any
 
-from fatsqsh.guest.common import MARKER, is_hidden
+from fatsqsh.guest.common import MARKER, WRITABLE_FLAGS, is_hidden
 from fatsqsh.model.recipe import PLACEHOLDER, PLACEHOLDERS
 from fatsqsh.model.request import Request
 
-_MODULES = (
-    "errors",
-    "common",
-    "variables",
-    "compressed",
-    "unpack",
-    "requirements",
-    "plan",
-    "packages",
-    "install",
-)
-_IMPORT = re.compile(
-    r"^from (fatsqsh\.guest\.\w+|__future__) import (\([^)]*\)|.*)\n", re.MULTILINE
-)
-
-
-def build_program() -> str:
-    return _program("build_main()", "build")
-
-
-def order(request: Request) -> dict[str, Any]:
-    """What the guest program needs to know. It never includes the tarball's address."""
-    return {
-        "key": request.key,
-        "recipe": request.recipe.install,
-        "sha256": request.sha256,
-        "max_size": request.settings.max_unpacked_size,
-        "max_members": request.settings.max_members,
-    }
-
-
-def install_script(request: Request) -> str:
-    """Shell text to source in the job's container. Its status is that of the install."""
-    program = _program(f"job_main(json.loads({json.dumps(order(request))!r}))", "download", "job")
-    # A source tree under /tmp has to be copied in even when nothing is installed.
-    needed = (
-        "true" if is_hidden(request.recipe.install["source-dir"]) else '[ "$fatsqsh_baked" = 0 ]'
-    )
-    job_env = "".join(_export(name, value) for name, value in request.recipe.job_env.items())
-    return f"""\
-# The install script of fatsqsh key {request.key}. Source it in the job's container.
+_SCRIPT = """\
+# The install script of fatsqsh key {key}. Source it in the job's container.
 fatsqsh_install() {{
     fatsqsh_baked=0
-    if [ "${{SKIP_INSTALL:-0}}" = 1 ] && [ -r {MARKER} ] && read -r fatsqsh_marker <{MARKER} &&
-        [ "$fatsqsh_marker" = {request.key} ]; then
+    if [ "${{SKIP_INSTALL:-0}}" = 1 ] && [ -r {marker} ] && read -r fatsqsh_marker <{marker} &&
+        [ "$fatsqsh_marker" = {key} ]; then
         fatsqsh_baked=1
     fi
-    if {needed}; then
-        if ! command -v python3 >/dev/null; then
-            echo 'fatsqsh: the image has no python3 on its PATH; use a base with Python 3.8 or later' >&2
-            return 1
-        fi
-        FATSQSH_TARBALL="${{FATSQSH_TARBALL:-}}" python3 -I -B - "$fatsqsh_baked" >&2 <<'FATSQSH_PYTHON' || return 1
-{program}FATSQSH_PYTHON
+    if {condition}; then
+{install}
     fi
     unset fatsqsh_baked fatsqsh_marker
 {job_env}}}
 fatsqsh_install
 """
+_NOT_BAKED = '[ "$fatsqsh_baked" = 0 ]'
+
+_INSTALL = """\
+        if ! command -v python3 >/dev/null; then
+            echo 'fatsqsh: the image has no python3 on its PATH; it needs Python 3.8 or later' >&2
+            return 1
+        fi
+        if [ "$fatsqsh_baked" = 0 ] && [ ! -w / ]; then
+            echo "fatsqsh: cannot install: the container's root is read-only; pass {flags}" >&2
+            return 1
+        fi
+        FATSQSH_TARBALL="${{FATSQSH_TARBALL:-}}" \\
+            python3 -I -S -B - "$fatsqsh_baked" >&2 <<'FATSQSH_PYTHON' || return 1
+import base64, pickle, sys, tempfile, zlib
+archive = tempfile.TemporaryFile()
+archive.write(base64.b64decode('''
+{archive}'''))
+archive.flush()
+sys.path.insert(0, "/proc/self/fd/%d" % archive.fileno())
+from fatsqsh.guest.job import main
+main(pickle.loads(zlib.decompress(base64.b64decode('''
+{request}'''))), is_baked=sys.argv[1] == "1")
+FATSQSH_PYTHON"""
+
+_WRONG_IMAGE = """\
+        echo 'fatsqsh: this container does not hold the image that fatsqsh answered with' >&2
+        return 1"""
 
 
-def _program(call: str, *modules: str) -> str:
-    """The guest package as one file."""
-    sources = [
-        files("fatsqsh.guest").joinpath(f"{name}.py").read_text("utf-8")
-        for name in (*_MODULES, *modules)
-    ]
-    return "\n".join(
-        [
-            "from __future__ import annotations",
-            *(_IMPORT.sub("", text) for text in sources),
-            call,
-            "",
-        ]
+def install_script(request: Request) -> str:
+    """Shell text for any image, baked or not. Its status is that of the install."""
+    condition = _NOT_BAKED
+    if is_hidden(request.recipe.install.source_dir):
+        # A source tree under /tmp has to be put in place even when nothing is installed.
+        condition = "true"
+    return _script(request, condition, _install(request))
+
+
+def job_script(request: Request, baked: bool) -> str:
+    """The install script for a caller that knows the image. On a baked one it is a few lines."""
+    if baked and not is_hidden(request.recipe.install.source_dir):
+        return _script(request, _NOT_BAKED, _WRONG_IMAGE)
+    return install_script(request)
+
+
+def _script(request: Request, condition: str, install: str) -> str:
+    return _SCRIPT.format(
+        key=request.key,
+        marker=MARKER,
+        condition=condition,
+        install=install,
+        job_env=_exports(request.recipe.job_env),
     )
 
 
-def _export(name: str, value: str) -> str:
-    """Set one variable of [job-env], and make the directory that it names for this job or rank."""
-    pieces = PLACEHOLDER.split(value)
-    word = "".join(
-        f'"{PLACEHOLDERS[piece]}"' if index % 2 else quote(piece)
-        for index, piece in enumerate(pieces)
+def _install(request: Request) -> str:
+    # Imported here, so that a hit does not wait for them.
+    import base64
+    import zlib
+
+    from fatsqsh.guest.request import JobRequest, dump_request
+    from fatsqsh.runtime.guest_archive import guest_archive
+
+    job_request = JobRequest(
+        key=request.key,
+        install=request.recipe.install,
+        sha256=request.sha256,
+        max_unpacked_size=request.settings.max_unpacked_size,
+        max_members=request.settings.max_members,
     )
-    line = f"    export {name}={word}\n"
-    if len(pieces) > 1 and value.startswith("/") and ":" not in value:
-        is_file = name.endswith("FILE") or re.search(r"\.[A-Za-z]\w*$", value)
-        line += f'    mkdir -p "${{{name}{"%/*" if is_file else ""}}}/" || :\n'
-    return line
+    return _INSTALL.format(
+        flags=WRITABLE_FLAGS,
+        archive=base64.encodebytes(guest_archive()).decode(),
+        request=base64.encodebytes(zlib.compress(dump_request(job_request))).decode(),
+    )
+
+
+def _exports(job_env: Mapping[str, str]) -> str:
+    """Set the variables of [job-env], and make the directories that are for one job or rank."""
+    lines = []
+    for name, value in job_env.items():
+        lines.append(f"export {name}={_shell_word(value)}")
+        if not (PLACEHOLDER.search(value) and value.startswith("/") and ":" not in value):
+            continue
+        if name.endswith("FILE") or re.search(r"\.[A-Za-z]\w*$", value):
+            lines.append(f'mkdir -p "${{{name}%/*}}/" || :')
+        else:
+            lines.append(f'mkdir -p "${name}/" || :')
+    return "".join(f"    {line}\n" for line in lines)
+
+
+def _shell_word(value: str) -> str:
+    """Only the placeholders are expanded. The rest stays text."""
+    word = ""
+    for index, piece in enumerate(PLACEHOLDER.split(value)):
+        is_placeholder = index % 2 == 1
+        word += f'"{PLACEHOLDERS[piece]}"' if is_placeholder else quote(piece)
+    return word

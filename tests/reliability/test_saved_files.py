@@ -6,8 +6,8 @@ import pytest
 
 from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.guest.plan import make_plan
+from fatsqsh.guest.recipe import Install
 from fatsqsh.guest.unpack import unpack
-from fatsqsh.model.recipe import DEFAULTS
 from tests.support.artifacts import project, tarball, wheel
 
 SAVED = {
@@ -58,7 +58,7 @@ def test_requirement_files(fat, web, installer):
 def plan_of(tmp_dir, name, data):
     (tmp_dir / name).write_bytes(data)
     unpack(tmp_dir / name, tmp_dir / f"{name}.d", MAX_UNPACKED_SIZE, MAX_MEMBERS)
-    plan = make_plan(tmp_dir / f"{name}.d", DEFAULTS)
+    plan = make_plan(tmp_dir / f"{name}.d", Install())
     files = sorted(path.name for path in (tmp_dir / f"{name}.d").rglob("*") if path.is_file())
     return plan.lines, [path.rpartition("/")[2] for path in plan.wheels], files
 

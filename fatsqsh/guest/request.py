@@ -1,0 +1,66 @@
+"""What the host asks of the guest, and what it hears back.
+
+The two sides import these same classes, so a request travels as a pickle. An answer comes back as
+JSON, because the host runs no code that a container wrote.
+"""
+
+from __future__ import annotations
+
+import json
+import pickle
+from typing import TYPE_CHECKING, Mapping, NamedTuple
+
+from fatsqsh.guest.errors import Cause
+from fatsqsh.guest.recipe import Install
+
+if TYPE_CHECKING:
+    from fatsqsh.guest.steps import Step
+
+# The files of a build, in the directory that the host mounts for them.
+ARCHIVE_FILE = "guest.zip"
+REQUEST_FILE = "request.pickle"
+ANSWER_FILE = "answer.json"
+STARTED_FILE = "started"
+
+_PICKLE_PROTOCOL = 5  # the newest that Python 3.8 reads
+
+
+class JobRequest(NamedTuple):
+    """A job on the base image installs this. It never holds the tarball's address or a secret."""
+
+    key: str
+    install: Install
+    sha256: str | None
+    max_unpacked_size: int
+    max_members: int
+
+
+class BuildRequest(NamedTuple):
+    """One container of a build performs these steps."""
+
+    key: str
+    install: Install
+    steps: tuple[Step, ...]
+    completes_image: bool
+    variables: Mapping[str, str]
+    workers: int
+
+
+class BuildAnswer(NamedTuple):
+    packages: Mapping[str, str] = {}  # names and versions, once the image is complete
+    cause: Cause | None = None  # None stands for success
+    error: str = ""
+
+    def dumps(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def loads(cls, text: str) -> BuildAnswer:
+        answer = cls(**json.loads(text))
+        if answer.cause is None:
+            return answer
+        return answer._replace(cause=Cause(answer.cause))
+
+
+def dump_request(request: JobRequest | BuildRequest) -> bytes:
+    return pickle.dumps(request, _PICKLE_PROTOCOL)
