@@ -1,10 +1,10 @@
-"""What `--base` and `--tarball` name, with every spelling of one thing reduced to one value."""
+"""What `--base` and `--tarball` name. Every spelling of one thing gives one value."""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 from urllib.parse import unquote, urlsplit
 
 from fatsqsh.support.errors import UsageError
@@ -20,30 +20,67 @@ _NAME = re.compile(
     re.ASCII,
 )
 
-_TOKENS = r"access_token|private_token|job_token"
-# A vendor's signing parameters are dropped only where its signature is present: elsewhere `se` or `expires` may
-# well pick the file. Each row is the names that must be present, and the names that are then dropped.
+_TOKENS = "access_token|private_token|job_token"
+
+
+class _Signature(NamedTuple):
+    """A vendor's way of signing URLs.
+
+    Its parameters are dropped only where the signature is present, because elsewhere `se` or
+    `expires` may well pick the file.
+    """
+
+    present: str  # names, with spaces between them
+    dropped: str  # a pattern
+
+
 _SIGNATURES = (
-    (
-        {"x-amz-signature"},
-        r"x-amz-(algorithm|credential|date|expires|signedheaders|signature|security-token|content-sha256|region-set)",
+    _Signature(
+        "x-amz-signature",
+        "x-amz-(algorithm|credential|date|expires|signedheaders|signature|security-token"
+        "|content-sha256|region-set)",
     ),
-    ({"signature", "awsaccesskeyid"}, r"signature|awsaccesskeyid|expires|x-amz-security-token"),
-    ({"x-goog-signature"}, r"x-goog-(algorithm|credential|date|expires|signedheaders|signature)"),
-    ({"signature", "googleaccessid"}, r"signature|googleaccessid|expires"),
-    (
-        {"sig", "sv"},
-        r"sig|sv|ss|srt|sr|sp|st|se|sip|spr|si|sdd|ses|skoid|sktid|skt|ske|sks|skv|saoid|suoid|scid",
+    _Signature("signature awsaccesskeyid", "signature|awsaccesskeyid|expires|x-amz-security-token"),
+    _Signature(
+        "x-goog-signature", "x-goog-(algorithm|credential|date|expires|signedheaders|signature)"
     ),
-    ({"signature", "key-pair-id"}, r"signature|key-pair-id|expires|policy|hash-algorithm"),
+    _Signature("signature googleaccessid", "signature|googleaccessid|expires"),
+    _Signature(
+        "sig sv",
+        "sig|sv|ss|srt|sr|sp|st|se|sip|spr|si|sdd|ses|skoid|sktid|skt|ske|sks|skv|saoid|suoid|scid",
+    ),
+    _Signature("signature key-pair-id", "signature|key-pair-id|expires|policy|hash-algorithm"),
 )
+
+Identity = dict[str, str | int]
+
+
+class Reference(Protocol):
+    """The name of a base or a tarball. Printing it shows no secret."""
+
+    @property
+    def address(self) -> str:
+        """How to name it to another program. It may hold secrets: never make it an argument."""
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether it was known not to exist when the call began."""
+
+    def identity(self) -> Identity:
+        """What it contributes to the key."""
+
+
+class FileState(NamedTuple):
+    size: int
+    mtime: int  # in nanoseconds
+    ctime: int
 
 
 class LocalFile(NamedTuple):
-    """A file as it was when the call began. `state` is its size, mtime and ctime, or None if it was not there."""
+    """A file as it was when the call began."""
 
     path: str
-    state: tuple[int, int, int] | None
+    state: FileState | None  # None if it was not there
 
     @classmethod
     def at(cls, path: str) -> LocalFile:
@@ -52,13 +89,21 @@ class LocalFile(NamedTuple):
             status = os.stat(path)
         except OSError:
             return cls(path, None)
-        return cls(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return cls(path, FileState(status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
-    def identity(self) -> dict[str, Any]:
-        return {
-            "path": self.path,
-            **dict(zip(("size", "mtime", "ctime"), self.state or (), strict=False)),
-        }
+    @property
+    def address(self) -> str:
+        return self.path
+
+    @property
+    def is_missing(self) -> bool:
+        return self.state is None
+
+    def identity(self) -> Identity:
+        if self.state is None:
+            return {"path": self.path}
+        size, mtime, ctime = self.state
+        return {"path": self.path, "size": size, "mtime": mtime, "ctime": ctime}
 
     def __str__(self) -> str:
         return self.path
@@ -74,7 +119,15 @@ class RegistryImage(NamedTuple):
     def pinned(self) -> bool:
         return self.version.startswith("sha256:")
 
-    def identity(self) -> dict[str, Any]:
+    @property
+    def address(self) -> str:
+        return self.for_pyxis()
+
+    @property
+    def is_missing(self) -> bool:
+        return False
+
+    def identity(self) -> Identity:
         return {"image": str(self)}
 
     def for_pyxis(self) -> str:
@@ -96,29 +149,40 @@ class Url(NamedTuple):
     def location(self) -> str:
         """Scheme, host and path."""
         parts = urlsplit(self.secret)
-        host = (
-            parts.netloc.rpartition("@")[2]
-            .lower()
-            .removesuffix(":443" if parts.scheme == "https" else ":80")
-        )
+        default_port = ":443" if parts.scheme == "https" else ":80"
+        host = parts.netloc.rpartition("@")[2].lower().removesuffix(default_port)
+        # Tools disagree on whether to escape + - . _ ~ and the space.
         path = re.sub(r"%(2[BbDdEe]|5[Ff]|7[Ee]|20)", lambda escape: unquote(escape[0]), parts.path)
         return f"{parts.scheme}://{host}{path or '/'}"
 
-    def identity(self) -> dict[str, Any]:
+    @property
+    def address(self) -> str:
+        return self.secret
+
+    @property
+    def is_missing(self) -> bool:
+        return False
+
+    def identity(self) -> Identity:
+        return {"url": self._without_credentials()}
+
+    def _without_credentials(self) -> str:
+        def name_of(parameter: str) -> str:
+            return unquote(parameter.partition("=")[0]).lower()
+
         parameters = [part for part in urlsplit(self.secret).query.split("&") if part]
-        names = [unquote(part.partition("=")[0]).lower() for part in parameters]
-        dropped = "|".join(
-            [_TOKENS, *(pattern for needed, pattern in _SIGNATURES if needed <= set(names))]
-        )
-        query = "&".join(
-            part
-            for part, name in zip(parameters, names, strict=True)
-            if not re.fullmatch(dropped, name)
-        )
-        return {"url": f"{self.location}?{query}" if query else self.location}
+        names = set(map(name_of, parameters))
+        dropped = _TOKENS
+        for signature in _SIGNATURES:
+            if names.issuperset(signature.present.split()):
+                dropped += f"|{signature.dropped}"
+        kept = [part for part in parameters if not re.fullmatch(dropped, name_of(part))]
+        if not kept:
+            return self.location
+        return f"{self.location}?{'&'.join(kept)}"
 
     def __str__(self) -> str:
-        return mask_urls(self.identity()["url"])
+        return mask_urls(self._without_credentials())
 
     def __repr__(self) -> str:
         return f"Url({str(self)!r})"
@@ -132,28 +196,37 @@ def parse_base(text: str) -> LocalFile | RegistryImage:
     text = _clean(text)
     if is_local_base(text):
         return LocalFile.at(text)
-    name, user = text.removeprefix("docker://"), ""
+    name = text.removeprefix("docker://")
+    user = ""
     if match := re.fullmatch(r"([^@/#]+)@(?!sha256:)(.+)", name):
         user, name = match.groups()
     if ":" in user:
         raise UsageError("the base must not hold a password; put it in Enroot's .credentials file")
-    first, slash, rest = name.partition("/")
-    if "#" in name:
-        host, name = name.split("#", 1)
-    elif slash and (first == "localhost" or "." in first or ":" in first):
-        host, name = first, rest
-    else:
-        host = DOCKER_HUB
-    host, match = host.lower(), _NAME.fullmatch(name)
+    host, name = _split_host(name)
+    match = _NAME.fullmatch(name)
     if not match or not _HOST.fullmatch(host) or not re.fullmatch(r"[\w.$+%-]*", user):
         raise UsageError(
-            f"the base {text!r} is neither a registry image (host/repository:tag, in lower case) "
+            f"the base {text!r} is neither a registry image "
+            "(host/repository:tag, in lower case) "
             "nor a local image (a path that starts with / or . or ends in .sqsh)"
         )
     repository = match["repository"]
     if host in DOCKER_HUB_NAMES:
-        host, repository = DOCKER_HUB, repository if "/" in repository else f"library/{repository}"
+        host = DOCKER_HUB
+        if "/" not in repository:
+            repository = f"library/{repository}"
     return RegistryImage(host, repository, match["digest"] or match["tag"] or "latest", user)
+
+
+def _split_host(name: str) -> tuple[str, str]:
+    """Enroot writes host#repository. Docker takes a first part that looks like a host for one."""
+    if "#" in name:
+        host, _, rest = name.partition("#")
+        return host.lower(), rest
+    first, slash, rest = name.partition("/")
+    if slash and (first == "localhost" or "." in first or ":" in first):
+        return first.lower(), rest
+    return DOCKER_HUB, name
 
 
 def parse_tarball(text: str) -> LocalFile | Url:
@@ -171,8 +244,9 @@ def parse_tarball(text: str) -> LocalFile | Url:
         pass
     # A URL that cannot be parsed cannot be masked either, so only its scheme is shown.
     raise UsageError(
-        f"the tarball's {text.partition(':')[0]}:// address cannot be used; give an http(s):// URL "
-        "(with / ? # in a password percent-encoded), a file:/// URL or a path"
+        f"the tarball's {text.partition(':')[0]}:// address cannot be used; "
+        "give an http(s):// URL (with / ? # in a password percent-encoded), "
+        "a file:/// URL or a path"
     )
 
 
@@ -204,6 +278,7 @@ def _clean(text: str) -> str:
     text = text.strip()
     if not text or re.search(r"[\x00-\x1f\ud800-\udc7f\udd00-\udfff]", text):
         raise UsageError(
-            "the base or the tarball is blank or holds a control character; give one name on one line"
+            "the base or the tarball is blank or holds a control character; "
+            "give one name on one line"
         )
     return text

@@ -31,11 +31,11 @@ def guest_archive() -> bytes:
     """Running it starts a build's entry point. The same sources always give the same bytes."""
     sources = {"__main__.py": _MAIN, "fatsqsh/__init__.py": ""}
     for name, file in _files():
-        sources[name] = _without_docstrings(file.read_text("utf-8"))
+        sources[name] = _without_prose(file.read_text("utf-8"))
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, text in sorted(sources.items()):
-            archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
+            archive.writestr(zipfile.ZipInfo(name), text)
     return buffer.getvalue()
 
 
@@ -53,10 +53,10 @@ def _modules_in(package: Traversable, prefix: str) -> Iterator[tuple[str, Traver
             yield f"{prefix}/{entry.name}", entry
 
 
-def _without_docstrings(source: str) -> str:
+def _without_prose(source: str) -> str:
     """Job scripts keep the install script in a variable, and Linux limits one to 128 KiB.
 
-    Docstrings are a third of the archive. Line numbers stay as they are, for tracebacks.
+    Docstrings and comments are half of the archive. Line numbers stay, for tracebacks.
     """
     lines = source.split("\n")
     pending: list[ast.Module | ast.ClassDef | ast.FunctionDef] = [ast.parse(source)]
@@ -68,4 +68,4 @@ def _without_docstrings(source: str) -> str:
             for number in span:
                 lines[number] = ""
             lines[span[0]] = " " * docstring.col_offset + '""'
-    return "\n".join(lines)
+    return "\n".join("" if line.lstrip().startswith("# ") else line for line in lines)

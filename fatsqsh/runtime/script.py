@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import re
+import zlib
 from collections.abc import Mapping
 from shlex import quote
 
@@ -39,14 +41,16 @@ _INSTALL = """\
         FATSQSH_TARBALL="${{FATSQSH_TARBALL:-}}" \\
             python3 -I -S -B - "$fatsqsh_baked" >&2 <<'FATSQSH_PYTHON' || return 1
 import base64, pickle, sys, tempfile, zlib
+def decode(text):
+    return zlib.decompress(base64.b85decode("".join(text.split())))
 archive = tempfile.TemporaryFile()
-archive.write(base64.b64decode('''
+archive.write(decode('''
 {archive}'''))
 archive.flush()
 sys.path.insert(0, "/proc/self/fd/%d" % archive.fileno())
 from fatsqsh.guest.job import main
-main(pickle.loads(zlib.decompress(base64.b64decode('''
-{request}'''))), is_baked=sys.argv[1] == "1")
+main(pickle.loads(decode('''
+{request}''')), is_baked=sys.argv[1] == "1")
 FATSQSH_PYTHON"""
 
 _WRONG_IMAGE = """\
@@ -82,9 +86,6 @@ def _script(request: Request, condition: str, install: str) -> str:
 
 def _install(request: Request) -> str:
     # Imported here, so that a hit does not wait for them.
-    import base64
-    import zlib
-
     from fatsqsh.guest.request import JobRequest, dump_request
     from fatsqsh.runtime.guest_archive import guest_archive
 
@@ -97,9 +98,15 @@ def _install(request: Request) -> str:
     )
     return _INSTALL.format(
         flags=WRITABLE_FLAGS,
-        archive=base64.encodebytes(guest_archive()).decode(),
-        request=base64.encodebytes(zlib.compress(dump_request(job_request))).decode(),
+        archive=_encode(guest_archive()),
+        request=_encode(dump_request(job_request)),
     )
+
+
+def _encode(data: bytes) -> str:
+    """As short as text can be. Base85 has no quote and no backslash."""
+    text = base64.b85encode(zlib.compress(data, 9)).decode()
+    return "\n".join(text[start : start + 100] for start in range(0, len(text), 100))
 
 
 def _exports(job_env: Mapping[str, str]) -> str:
