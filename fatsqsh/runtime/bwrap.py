@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from fatsqsh.model.request import RuntimeName
 from fatsqsh.runtime import oci
-from fatsqsh.runtime.protocol import Container, Launch, Pull
+from fatsqsh.runtime.protocol import Container, Launch, Mount, Pull
 from fatsqsh.runtime.seccomp import pretend_filter
 from fatsqsh.runtime.site import enroot_setting, is_on
 
@@ -22,7 +23,8 @@ export HOME=/root USER=root PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/b
 done </etc/environment
 unset name value line
 """
-# Enroot's login shell lets the image's profile replace PATH, and so decide which Python gets the packages.
+# Enroot starts a login shell. So the image's profile may replace PATH, and thereby decide which
+# Python gets the packages.
 _LOGIN = """
 shell=/bin/sh
 [ -r /etc/passwd ] && while IFS=: read -r _ _ id _ _ _ program; do
@@ -30,69 +32,61 @@ shell=/bin/sh
 done </etc/passwd
 exec "${SHELL:-$shell}" -l -c "$0" fatsqsh "$@"
 """
+_NO_LOGIN = 'exec /bin/sh -c "$0" fatsqsh "$@"'
+
+_AS_ROOT = ("--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL")
+_SYSTEM_MOUNTS = (
+    ("--bind", "/proc", "/proc"),
+    ("--ro-bind-try", "/sys", "/sys"),
+    ("--dev-bind", "/dev", "/dev"),
+    ("--tmpfs", "/run"),
+    ("--dir", "/run/lock"),
+    ("--tmpfs", "/tmp"),
+    ("--ro-bind-try", "/etc/hosts", "/etc/hosts"),
+    ("--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"),
+)
+
+# bwrap reads its seccomp filter from a descriptor. A shell opens it, and then becomes bwrap.
+_FILTER_DESCRIPTOR = "8"
+_BWRAP_WITH_FILTER = f'exec bwrap "$@" {_FILTER_DESCRIPTOR}<"$0"'
 
 
 class Bwrap:
-    name = "bwrap"
+    name = RuntimeName.BWRAP
 
     def namespace(self) -> list[str]:
         return ["unshare", "--user", "--map-root-user", "--mount"]
 
     def launch(self, container: Container, private: Path) -> Launch:
-        words = [
-            "--unshare-user",
-            "--uid",
-            "0",
-            "--gid",
-            "0",
-            "--cap-add",
-            "ALL",
-            "--die-with-parent",
-        ]
-        words += [
-            "--bind",
-            str(container.root),
-            "/",
-            "--bind",
-            "/proc",
-            "/proc",
-            "--ro-bind-try",
-            "/sys",
-            "/sys",
-        ]
-        words += [
-            "--dev-bind",
-            "/dev",
-            "/dev",
-            "--tmpfs",
-            "/run",
-            "--dir",
-            "/run/lock",
-            "--tmpfs",
-            "/tmp",
-        ]
-        for file in ("/etc/hosts", "/etc/resolv.conf"):
-            words += ["--ro-bind-try", file, file]
+        seccomp_filter = pretend_filter(os.uname().machine)
+        filter_file = private / "seccomp"
+        filter_file.write_bytes(seccomp_filter)
+
+        command = ["/bin/sh", "-c", _BWRAP_WITH_FILTER, str(filter_file)]
+        command += [*_AS_ROOT, "--die-with-parent"]
+        command += ["--bind", str(container.root), "/"]
+        for option in _SYSTEM_MOUNTS:
+            command += option
         for mount in container.mounts:
-            words += ["--bind" if mount.writable else "--ro-bind", mount.source, mount.target]
-        program = pretend_filter(os.uname().machine)
-        (private / "seccomp").write_bytes(program)
-        words += ["--seccomp", "8"] if program else []
-        login = is_on(enroot_setting("ENROOT_LOGIN_SHELL") or "yes")
-        start = _ENVIRONMENT + (_LOGIN if login else 'exec /bin/sh -c "$0" fatsqsh "$@"')
-        words += [
-            "--chdir",
-            "/",
-            "--",
-            "/bin/sh",
-            "-c",
-            start,
-            container.script,
-            *container.arguments,
-        ]
-        return Launch(
-            ["/bin/sh", "-c", 'exec bwrap "$@" 8<"$0"', str(private / "seccomp"), *words], {}
-        )
+            command += _bind_option(mount)
+        if seccomp_filter:
+            command += ["--seccomp", _FILTER_DESCRIPTOR]
+        command += ["--chdir", "/", "--"]
+        command += ["/bin/sh", "-c", _start_script(), container.script, *container.arguments]
+        return Launch(command, env={})
 
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
         oci.pull(pull, output, private)
+
+
+def _bind_option(mount: Mount) -> list[str]:
+    if mount.writable:
+        return ["--bind", mount.source, mount.target]
+    return ["--ro-bind", mount.source, mount.target]
+
+
+def _start_script() -> str:
+    """Sets the container up as Enroot would, and then runs the shell text in `$0`."""
+    if is_on(enroot_setting("ENROOT_LOGIN_SHELL") or "yes"):
+        return _ENVIRONMENT + _LOGIN
+    return _ENVIRONMENT + _NO_LOGIN

@@ -1,19 +1,24 @@
 """Picks the container runtime of this node."""
 
-from fatsqsh.guest.errors import Cause
+from fatsqsh.model.request import RuntimeName
 from fatsqsh.runtime.bwrap import Bwrap
 from fatsqsh.runtime.enroot import Enroot
 from fatsqsh.runtime.protocol import Runtime
 from fatsqsh.support import process
-from fatsqsh.support.errors import Failure
+from fatsqsh.support.errors import NotInstalled
 
 
-def choose_runtime(name: str) -> Runtime:
-    if name == "auto":
-        name = "enroot" if process.which("enroot") else "bwrap"
-        if not process.which(name):
-            raise Failure(
-                Cause.RUNTIME, "neither enroot nor bwrap is installed; install Enroot or bubblewrap"
-            )
+def choose_runtime(name: RuntimeName) -> Runtime:
+    if name == RuntimeName.AUTO:
+        name = _installed_runtime()
     process.require(name)
-    return Enroot() if name == "enroot" else Bwrap()
+    if name == RuntimeName.ENROOT:
+        return Enroot()
+    return Bwrap()
+
+
+def _installed_runtime() -> RuntimeName:
+    for name in (RuntimeName.ENROOT, RuntimeName.BWRAP):
+        if process.which(name):
+            return name
+    raise NotInstalled("neither enroot nor bwrap is installed", fix="install Enroot or bubblewrap")

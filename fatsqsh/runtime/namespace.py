@@ -15,13 +15,14 @@ class Namespaces(NamedTuple):
 
     as_root: list[str]
     own_pids: list[str]  # after `as_root`: daemons that a recipe starts then end with the build
-    refusal: str
+    refusal: str  # why there is no user namespace, or empty
 
 
 def probe_namespaces(runtime: Runtime) -> Namespaces:
     as_root = runtime.namespace()
     for own_pids in (_OWN_PIDS, []):
-        answer = process.capture([*as_root, *own_pids, "true"])
-        if not answer.returncode:
-            return Namespaces(as_root, own_pids, "")
-    return Namespaces([], [], answer.stderr.strip() or f"{as_root[0]} failed")
+        trial = process.capture([*as_root, *own_pids, "true"])
+        if trial.returncode == 0:
+            return Namespaces(as_root, own_pids, refusal="")
+    refusal = trial.stderr.strip() or f"{as_root[0]} failed"
+    return Namespaces(as_root=[], own_pids=[], refusal=refusal)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from fatsqsh.model.references import RegistryImage
+from fatsqsh.model.request import RuntimeName
 
 
 class Mount(NamedTuple):
@@ -21,31 +22,34 @@ class Container(NamedTuple):
     script: str  # shell text that runs in place of the image's entry point, with `arguments`
     arguments: list[str]
     mounts: list[Mount]
-    for_job: (
-        bool  # with the site's hooks, GPUs among them. A build gets none, since they leave traces
-    )
+    # A job gets the site's hooks, which bring the GPUs. A build gets none: they leave traces.
+    for_job: bool
 
 
 class Launch(NamedTuple):
+    """What starts a container."""
+
     command: list[str]
     env: dict[str, str]
 
 
 class Pull(NamedTuple):
+    """An image to import, and how to reach its registry."""
+
     image: RegistryImage
     arch: str
-    login: tuple[str, str] | None
+    login: tuple[str, str] | None  # user and password
     plain_http: bool
 
 
 class Runtime(Protocol):
-    name: str
+    name: RuntimeName
 
     def namespace(self) -> list[str]:
         """The words that run a command as root of new user and mount namespaces."""
 
     def launch(self, container: Container, private: Path) -> Launch:
-        """How to start a container. `private` is an empty directory for the runtime's own files."""
+        """How to start a container. `private` is an empty directory for the runtime's files."""
 
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
         """Write a registry image to the file `output` as Enroot's squashfs."""

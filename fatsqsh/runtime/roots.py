@@ -17,8 +17,10 @@ from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.support import process
 from fatsqsh.support.errors import NeedsPlainBuild
 
-# Holds the mounts in a namespace that containers then join. Relative paths keep commas and colons out of the options.
-# `volatile` keeps the unmount from syncing the whole file system.
+# Takes a directory, and then a driver and a path for each image. It mounts the overlay, prints its
+# own id, and stays to hold the namespace that containers then join.
+# Relative paths keep commas and colons out of the options. `volatile` keeps the unmount from
+# syncing the whole file system.
 _MOUNT = """
 cd "$1" && shift || exit
 lower= count=0
@@ -29,11 +31,15 @@ while [ "$#" -gt 0 ]; do
     until mountpoint -q "lower$count"; do kill -0 $! 2>/dev/null && sleep 0.005 || exit; done
     lower=lower$count${lower:+:}$lower
 done
-chmod --reference="lower$count" upper &&
-    mount -t overlay -o "lowerdir=$lower,upperdir=upper,workdir=work,userxattr,volatile" overlay root || exit
+chmod --reference="lower$count" upper || exit
+options=lowerdir=$lower,upperdir=upper,workdir=work,userxattr,volatile
+mount -t overlay -o "$options" overlay root || exit
 echo "mounted $$"
 wait
 """
+
+# An image never changes, so the kernel may remember everything that it has read of one.
+_CACHING = "kernel_cache,entry_timeout=86400,attr_timeout=86400,negative_timeout=86400"
 
 # Mount points and login records that a runtime may add to a root.
 _TRACES = (
@@ -61,62 +67,81 @@ def overlay(images: Sequence[Path], work: Path, namespaces: Namespaces) -> Itera
     """Stack `images`, the lowest first, under a new upper directory."""
     if namespaces.refusal:
         raise NeedsPlainBuild(f"no user namespace: {namespaces.refusal}")
-    if missing := [program for program in ("squashfuse", "nsenter") if not process.which(program)]:
-        raise NeedsPlainBuild(f"{missing[0]} is not installed")
+    for program in ("squashfuse", "nsenter"):
+        if not process.which(program):
+            raise NeedsPlainBuild(f"{program} is not installed")
+    directory = _overlay_directory(work)
+    command = [*namespaces.as_root, "/bin/sh", "-c", _MOUNT, "mount", str(directory)]
+    for image in images:
+        command += [_driver(image), str(image)]
+    with process.spawn(command) as holder:
+        pid = _wait_until_mounted(holder)
+        enter = ["nsenter", "--user", "--mount", "--preserve-credentials", "--target", pid]
+        yield Root(directory / "root", enter, changes=directory / "upper")
+
+
+def _overlay_directory(work: Path) -> Path:
     directory = Path(tempfile.mkdtemp(prefix="overlay-", dir=work))
     for name in ("upper", "work", "root"):
         (directory / name).mkdir()
-    try:  # without xattrs the mount succeeds, and removing a directory fails much later
+    # Without xattrs the mount would succeed, and removing a directory would fail much later.
+    try:
         os.setxattr(directory / "work", "user.fatsqsh", b"")
     except OSError as error:
-        raise NeedsPlainBuild(
-            f"{work.parent} cannot hold an overlay's xattrs: {error.strerror}"
-        ) from None
-    lowers = [word for image in images for word in (_driver(image), str(image))]
-    with process.spawn(
-        [*namespaces.as_root, "/bin/sh", "-c", _MOUNT, "mount", directory, *lowers]
-    ) as holder:
-        for line in holder.lines():
-            if line.startswith("mounted "):
-                enter = [
-                    "nsenter",
-                    "--user",
-                    "--mount",
-                    "--preserve-credentials",
-                    "--target",
-                    line.split()[1],
-                ]
-                yield Root(directory / "root", enter, directory / "upper")
-                return
-            holder.record(line)
-    raise NeedsPlainBuild(
-        f"cannot mount the overlay: {' '.join(holder.tail[0].split()) if holder.tail else 'no reason'}"
-    )
+        reason = f"{work.parent} cannot hold an overlay's xattrs: {error.strerror}"
+        raise NeedsPlainBuild(reason) from None
+    return directory
+
+
+def _wait_until_mounted(holder: process.Child) -> str:
+    """The id of the process whose namespace has the mounts."""
+    for line in holder.lines():
+        if line.startswith("mounted "):
+            return line.split()[1]
+        holder.record(line)
+    reason = "no reason"
+    if holder.tail:
+        reason = " ".join(holder.tail[0].split())
+    raise NeedsPlainBuild(f"cannot mount the overlay: {reason}")
 
 
 def _driver(image: Path) -> str:
-    """squashfuse_ll is twice as fast. But only squashfuse can show other users' files as ours, to be changed."""
+    """The command that mounts `image`.
+
+    squashfuse_ll is twice as fast. But a build can change only files that are root's, and only
+    squashfuse can show other users' files as root's.
+    """
     with suppress(OSError, ImageError), Image(image) as opened:
         if opened.ids() == [0] and process.which("squashfuse_ll"):
             return "squashfuse_ll"
-    return "squashfuse -o uid=0,gid=0,kernel_cache,entry_timeout=86400,attr_timeout=86400,negative_timeout=86400"
+    return f"squashfuse -o uid=0,gid=0,{_CACHING}"
 
 
 def unpacked(image: Path, work: Path, namespaces: Namespaces) -> Root:
     path = Path(tempfile.mkdtemp(prefix="unpacked-", dir=work)) / "root"
     mksquashfs.unpack(image, path)
-    if namespaces.refusal:  # then nothing can read past a file's mode
+    if namespaces.refusal:
+        # Outside a user namespace we are not root, and could not pack a file of mode 000.
         process.run(["chmod", "-R", "u+rX", path], Cause.FILESYSTEM, "chmod")
-    return Root(path, namespaces.as_root, path)
+    return Root(path, enter=namespaces.as_root, changes=path)
 
 
 @contextmanager
 def without_traces(root: Root) -> Iterator[None]:
     """Afterwards, take out of the changes what starting containers put there."""
-    absent = [root.changes / name for name in _TRACES if not os.path.lexists(root.changes / name)]
+    traces = [root.changes / name for name in _TRACES]
+    absent = [path for path in traces if not os.path.lexists(path)]
     yield
     for path in absent:
         with suppress(OSError):
-            # A recipe may have made one of the parents a link, which would lead to the host.
-            if path.parent.resolve() == path.parent and not path.is_symlink():
-                path.rmdir() if path.is_dir() else path.unlink()
+            _remove_trace(path)
+
+
+def _remove_trace(path: Path) -> None:
+    # A recipe may have made the path or one of its parents a link, which would lead to the host.
+    if path.parent.resolve() != path.parent or path.is_symlink():
+        return
+    if path.is_dir():
+        path.rmdir()
+    else:
+        path.unlink()

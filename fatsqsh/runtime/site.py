@@ -10,22 +10,34 @@ from fatsqsh.support import context, process
 
 
 def enroot_setting(name: str) -> str:
-    """As Enroot has it: from the environment, else from the first configuration file that sets it."""
-    if value := context.environ().get(name):
+    """As Enroot has it: from the environment, else from the first file that sets it."""
+    value = context.environ().get(name)
+    if value:
         return value
-    if not (program := process.which("enroot")):
-        return ""
     with suppress(OSError):
-        match = re.search(
-            r'^config::init "(.*)"', Path(program).read_text(errors="replace"), re.MULTILINE
-        )
-        main = match[1] if match else "/etc/enroot/enroot.conf"
-        for file in [Path(main), *sorted(Path(f"{main}.d").glob("*.conf"))]:
-            if match := re.search(rf"^\s*{name}[ \t=]+(.*)", file.read_text(), re.MULTILINE):
-                return process.capture(
-                    ["bash"], context.environ(), f"echo {match[1]}"
-                ).stdout.strip()
+        for file in _configuration_files():
+            match = re.search(rf"^\s*{name}[ \t=]+(.*)", file.read_text(), re.MULTILINE)
+            if match:
+                return _expand(match[1])
     return ""
+
+
+def _configuration_files() -> list[Path]:
+    program = process.which("enroot")
+    if not program:
+        return []
+    # `enroot` is a shell script, into which its installation writes the main file's path.
+    script = Path(program).read_text(errors="replace")
+    match = re.search(r'^config::init "(.*)"', script, re.MULTILINE)
+    main = "/etc/enroot/enroot.conf"
+    if match:
+        main = match[1]
+    return [Path(main), *sorted(Path(f"{main}.d").glob("*.conf"))]
+
+
+def _expand(value: str) -> str:
+    """Enroot lets bash expand a value, which may hold variables and commands such as $(id -u)."""
+    return process.capture(["bash"], context.environ(), f"echo {value}").stdout.strip()
 
 
 def is_on(setting: str) -> bool:

@@ -19,6 +19,7 @@ from fatsqsh.support.errors import Failure
 from fatsqsh.support.owner import has_ended, is_here, this_process
 from fatsqsh.support.units import HOUR
 
+# How their types begin: nfs4 and fuse.sshfs count too.
 NETWORK_FILE_SYSTEMS = (
     "nfs",
     "lustre",
@@ -36,40 +37,54 @@ NETWORK_FILE_SYSTEMS = (
 
 def file_system(path: Path | str) -> tuple[str, list[str]]:
     """The type and options of the mount that holds `path`."""
-    real, found = os.path.realpath(path) + "/", ("", "unknown", "")
+    real = Path(os.path.realpath(path))
+    found = ("unknown", [""])
+    depth = 0
     with suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as mounts:
         for line in mounts:
-            _, point, kind, options = line.split(" ")[:4]
-            point = (
-                re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point).rstrip("/")
-                + "/"
-            )
-            if real.startswith(point) and len(point) >= len(found[0]):
-                found = (point, kind, options)
-    return found[1], found[2].split(",")
+            _, escaped, kind, options = line.split(" ")[:4]
+            mount_point = Path(_unescape(escaped))
+            # The deepest mount point wins, and of two mounts on the same point, the later.
+            if len(mount_point.parts) >= depth and real.is_relative_to(mount_point):
+                found = (kind, options.split(","))
+                depth = len(mount_point.parts)
+    return found
+
+
+def _unescape(mount_point: str) -> str:
+    """The kernel spells white space and backslashes in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), mount_point)
 
 
 def is_local(path: Path | str) -> bool:
-    return not file_system(path)[0].startswith(NETWORK_FILE_SYSTEMS)
+    kind, _ = file_system(path)
+    return not kind.startswith(NETWORK_FILE_SYSTEMS)
 
 
 def choose_parent(wanted: str | None) -> Path:
-    """`wanted` if it can be used at all. Otherwise the first usual place, preferring a local disk."""
+    """`wanted` if it can be used at all. Otherwise the best of the usual places."""
     if wanted:
         with suppress(OSError):
             os.makedirs(wanted, exist_ok=True)
-        if not (objection := _objection(wanted)):
+        objection = _objection(wanted)
+        if not objection:
             return Path(wanted).resolve()
         report.note(f"the work directory {wanted} {objection}; choosing another")
     objections = {place: _objection(place) for place in _usual_places()}
-    if usable := [place for place, objection in objections.items() if not objection]:
-        best = min(
-            usable,
-            key=lambda place: (not is_local(place), file_system(place)[0] in ("tmpfs", "overlay")),
-        )
-        return Path(best).resolve()
+    usable = [place for place, objection in objections.items() if not objection]
+    if usable:
+        return Path(min(usable, key=_drawbacks)).resolve()
     reasons = "; ".join(f"{place} {objection}" for place, objection in objections.items())
     raise Failure(Cause.FILESYSTEM, f"there is no work directory: {reasons}. Set --work-dir")
+
+
+def _drawbacks(place: str) -> tuple[bool, bool]:
+    """Sorts a local disk first, and the network last.
+
+    Between them come tmpfs, which takes the job's memory, and an overlay, which cannot hold ours.
+    """
+    kind, _ = file_system(place)
+    return not is_local(place), kind in ("tmpfs", "overlay")
 
 
 @contextmanager
@@ -82,7 +97,8 @@ def work_directory(wanted: str | None) -> Iterator[Path]:
     try:
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        # A parent's group has no id in a user namespace, and its default ACL would change the modes in the image.
+        # Shed what the parent handed down. Its group has no id in a user namespace, and its
+        # default ACL would change the modes of the files in the image.
         with suppress(OSError):
             os.chown(path, -1, os.getegid())
             os.chmod(path, 0o700)
@@ -95,9 +111,13 @@ def work_directory(wanted: str | None) -> Iterator[Path]:
 
 def sweep(wanted: str | None) -> None:
     """Remove this user's work directories whose processes are gone."""
-    for place in {*_usual_places(), *([wanted] if wanted else [])}:
+    places = set(_usual_places())
+    if wanted:
+        places.add(wanted)
+    pattern = _prefix() + "[0-9a-f]" * 16 + "-*.*"  # as `work_directory` names them
+    for place in places:
         with suppress(OSError):
-            for path in Path(place).glob(f"{_prefix()}{'[0-9a-f]' * 16}-*.*"):
+            for path in Path(place).glob(pattern):
                 with suppress(OSError):
                     _remove_if_abandoned(path)
 
@@ -108,9 +128,10 @@ def _remove_if_abandoned(path: Path) -> None:
         status = os.fstat(descriptor)
         if status.st_uid != os.geteuid():
             return
-        owner = path.name.removeprefix(_prefix()).partition(".")[0]
+        owner, _, _ = path.name.removeprefix(_prefix()).partition(".")
         if not has_ended(owner):
-            # For a process of another boot or PID namespace, the flock is all that there is to go by.
+            # The owner may be of another boot or PID namespace. Then we can only go by its flock,
+            # which makes this call raise, and by the directory's age.
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if is_here(owner) or time.time() - status.st_mtime < HOUR:
                 return
@@ -121,33 +142,35 @@ def _remove_if_abandoned(path: Path) -> None:
 
 def remove_tree(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
-    if os.path.lexists(path):  # images have directories that not even their owner may write
-        for directory, subdirectories, _ in os.walk(path):
-            for name in subdirectories:
-                with suppress(OSError):
-                    if stat.S_ISDIR(os.lstat(f"{directory}/{name}").st_mode):
-                        os.chmod(f"{directory}/{name}", 0o700)
+    if os.path.lexists(path):
+        # Images have directories that not even their owner may write.
+        _make_directories_writable(path)
         shutil.rmtree(path, ignore_errors=True)
 
 
+def _make_directories_writable(top: Path) -> None:
+    for directory, subdirectories, _ in os.walk(top):
+        for name in subdirectories:
+            path = f"{directory}/{name}"
+            with suppress(OSError):
+                # os.walk lists links to directories too, and those may lead to the host.
+                if stat.S_ISDIR(os.lstat(path).st_mode):
+                    os.chmod(path, 0o700)
+
+
 def _prefix() -> str:
-    return f"fatsqsh-{re.sub(r'[^A-Za-z0-9.-]', '_', os.uname().nodename)}-"
+    node = re.sub(r"[^A-Za-z0-9.-]", "_", os.uname().nodename)
+    return f"fatsqsh-{node}-"
 
 
 def _usual_places() -> list[str]:
-    return [
-        place
-        for place in (
-            context.environ().get("SLURM_TMPDIR"),
-            context.environ().get("TMPDIR"),
-            "/tmp",
-            "/var/tmp",
-        )
-        if place
-    ]
+    environ = context.environ()
+    places = [environ.get("SLURM_TMPDIR"), environ.get("TMPDIR"), "/tmp", "/var/tmp"]
+    return [place for place in places if place]
 
 
 def _objection(place: str) -> str:
+    """Why `place` cannot hold a work directory, or nothing."""
     if not os.path.isdir(place) or not os.access(place, os.W_OK | os.X_OK):
         return "cannot be written"
     if os.statvfs(place).f_flag & os.ST_NOEXEC:

@@ -7,11 +7,16 @@ The context travels in a context variable, which `tasks.Task` hands on to the th
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
+from typing import ParamSpec, TypeVar, cast
 
 from fatsqsh.support.listener import Listener
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Context:
@@ -20,6 +25,7 @@ class Context:
         self.environ: Mapping[str, str] = dict(os.environ)  # noqa: TID251
         self.listener = listener or Listener()
         self.secrets: set[str] = set()
+        self.answers: dict[Hashable, object] = {}  # kept by `once_per_call`
 
 
 _current: ContextVar[Context] = ContextVar("context")
@@ -46,3 +52,17 @@ def environ() -> Mapping[str, str]:
 
 def listener() -> Listener:
     return current().listener
+
+
+def once_per_call(function: Callable[P, T]) -> Callable[P, T]:
+    """Like `functools.cache`, for answers that may have changed by the next call of the API."""
+
+    @wraps(function)
+    def remembering(*arguments: P.args, **options: P.kwargs) -> T:
+        answers = current().answers
+        question = (function, arguments, tuple(options.items()))
+        if question not in answers:
+            answers[question] = function(*arguments, **options)
+        return cast(T, answers[question])
+
+    return remembering

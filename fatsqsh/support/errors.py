@@ -16,13 +16,13 @@ class UsageError(Exception):
 class Failure(Exception):
     """Anything that leaves a job with the base image.
 
-    `cause` is one word, for scripts and statistics. `output` is the end of what the failing program printed.
+    `cause` is one word, for scripts and statistics.
+    `output` is the end of what the failing program printed.
     """
 
     def __init__(self, cause: Cause, message: str, output: str = "") -> None:
-        super().__init__(
-            mask(message)
-        )  # it is stored in the cache, and may quote a line of the recipe
+        # The message is stored in the cache, and may quote a line of the recipe with a password.
+        super().__init__(mask(message))
         self.cause = cause
         self.output = output
         self.log = ""
@@ -33,18 +33,25 @@ class Failure(Exception):
         if isinstance(error, Failure):
             return error
         if not isinstance(error, OSError):
-            return cls(
-                Cause.INTERNAL, f"internal error ({error!r}); please report it with the build's log"
-            )
-        what = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            advice = "please report it with the build's log"
+            return cls(Cause.INTERNAL, f"internal error ({error!r}); {advice}")
+        problem = str(error)
+        if error.filename:
+            problem = f"{error.filename}: {error.strerror}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return cls(
-                Cause.SPACE,
-                f"{what}; free some space there, for example with `fatsqsh prune --max-size`",
-            )
-        return cls(
-            Cause.FILESYSTEM, f"{what}; `fatsqsh doctor` checks the cache and work directories"
-        )
+            advice = "free some space there, for example with `fatsqsh prune --max-size`"
+            return cls(Cause.SPACE, f"{problem}; {advice}")
+        advice = "`fatsqsh doctor` checks the cache and work directories"
+        return cls(Cause.FILESYSTEM, f"{problem}; {advice}")
+
+
+class NotInstalled(Failure):
+    """This node lacks a program."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(Cause.RUNTIME, f"{problem}; {fix}")
+        self.problem = problem
+        self.fix = fix
 
 
 class NeedsPlainBuild(Failure):

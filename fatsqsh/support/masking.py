@@ -10,21 +10,23 @@ MASK = "***"
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _QUERY = re.compile(r"(?<=[\w/]\?)[^\s'\"<>]+")
-# Masking a shorter word wherever it stands would garble logs. Inside a URL it is masked all the same.
+# Masking a shorter word wherever it stands would garble logs. Inside a URL it is still masked.
 _SHORTEST_SECRET = 6
+_LONGEST_URL = 2048
 
 
 def hide(secret: str) -> None:
-    """Mask `secret` from now on, also where a program prints it outside a URL."""
-    context.current().secrets.update(
-        form for form in (secret, unquote(secret)) if len(form) >= _SHORTEST_SECRET
-    )
+    """Mask `secret` for the rest of this call, also where a program prints it outside a URL."""
+    for spelling in (secret, unquote(secret)):
+        if len(spelling) >= _SHORTEST_SECRET:
+            context.current().secrets.add(spelling)
 
 
 def hide_passwords(text: str) -> None:
-    """Hide the password of each URL in `text`, or its user name where that is all there is: then it is a token."""
+    """Hide the password of each URL in `text`. A user name with no password is a token."""
     for userinfo in _USERINFO.findall(text):
-        hide(userinfo.partition(":")[2] or userinfo)
+        _, _, password = userinfo.partition(":")
+        hide(password or userinfo)
 
 
 def mask_urls(text: str) -> str:
@@ -32,25 +34,44 @@ def mask_urls(text: str) -> str:
 
 
 def mask(text: str) -> str:
+    # The longest go first, since one secret may contain another.
     for secret in sorted(context.current().secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return mask_urls(text)
 
 
 def mask_json(value: Any) -> Any:
+    """A copy of a JSON value, with the URLs in its strings masked."""
     if isinstance(value, dict):
         return {name: mask_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [mask_json(item) for item in value]
-    return mask_urls(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return mask_urls(value)
+    return value
 
 
 def _mask_query(match: re.Match[str]) -> str:
-    before = match.string[max(0, match.start() - 2048) : match.start()]
-    if "=" not in match[0] and not re.search(r"(://|url: /)\S*$", before):
-        return match[0]  # a glob such as app-?.whl
+    if not _is_query(match):
+        return match[0]
     query = match[0].rstrip(":;,.)")
-    masked = (
-        f"{part.partition('=')[0]}={MASK}" if "=" in part else MASK for part in query.split("&")
-    )
-    return "&".join(masked) + match[0][len(query) :]
+    punctuation = match[0].removeprefix(query)  # of the sentence around the URL
+    parameters = [_mask_parameter(parameter) for parameter in query.split("&")]
+    return "&".join(parameters) + punctuation
+
+
+def _is_query(match: re.Match[str]) -> bool:
+    """Whether the text after a question mark belongs to a URL, and not to a glob like app-?.whl."""
+    if "=" in match[0]:
+        return True
+    start = max(0, match.start() - _LONGEST_URL)
+    before = match.string[start : match.start()]
+    # urllib3's errors give only the path, as in "with url: /app.tar.gz?token".
+    return re.search(r"(://|url: /)\S*$", before) is not None
+
+
+def _mask_parameter(parameter: str) -> str:
+    name, equals, _ = parameter.partition("=")
+    if equals:
+        return f"{name}={MASK}"
+    return MASK

@@ -1,4 +1,4 @@
-"""Names a process so that another one on the same node can tell for certain that it has ended."""
+"""Names a process, so that another on the same node can tell for certain that it has ended."""
 
 import os
 import zlib
@@ -6,31 +6,38 @@ from functools import cache
 
 
 @cache
-def _space() -> str:
-    """Process ids mean the same only within one boot and one PID namespace."""
+def _pid_space() -> str:
+    """Names this boot and PID namespace, outside which a process id means nothing.
+
+    Neither changes while a process lives.
+    """
     try:
         with open("/proc/sys/kernel/random/boot_id", "rb") as file:
             boot = file.read(8).decode()
-        return f"{boot}{zlib.crc32(os.readlink('/proc/self/ns/pid').encode()):08x}"
+        namespace = zlib.crc32(os.readlink("/proc/self/ns/pid").encode())
     except OSError:
+        # A name that nobody shares, so that no other process draws conclusions from our id.
         return os.urandom(8).hex()
+    return f"{boot}{namespace:08x}"
 
 
 def this_process() -> str:
-    return f"{_space()}-{os.getpid()}"
+    return f"{_pid_space()}-{os.getpid()}"
 
 
 def is_here(process: str) -> bool:
-    space, _, number = process.partition("-")
-    return space == _space() and number.isdecimal() and len(number) < 10
+    """Whether `process` is of our boot and PID namespace, so that we can look for it."""
+    space, _, pid = process.partition("-")
+    return space == _pid_space() and pid.isdecimal() and len(pid) < 10
 
 
 def has_ended(process: str) -> bool:
     """False also where it cannot be known."""
     if not is_here(process):
         return False
+    _, _, pid = process.partition("-")
     try:
-        os.kill(int(process.partition("-")[2]), 0)
+        os.kill(int(pid), 0)
     except OSError as error:
         return isinstance(error, ProcessLookupError)
     return False

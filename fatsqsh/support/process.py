@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,71 +16,111 @@ from pathlib import Path
 
 from fatsqsh.guest.errors import Cause
 from fatsqsh.support import context, report, tasks
-from fatsqsh.support.errors import Failure
+from fatsqsh.support.errors import Failure, NotInstalled
 from fatsqsh.support.masking import mask
 
 Command = Sequence[str | Path]
 
-# We hold the other end of the guard's standard input. If we die, even of SIGKILL, it kills its process group.
-# It outlasts the program, which may have left children behind.
+# A shell that runs the program, and kills the whole process group once its standard input closes.
+# We hold the other end of that pipe, so this happens even if we die of SIGKILL. The watcher in the
+# background outlasts the program, which may have left children behind.
 _GUARD = """exec 9<&0 </dev/null
 { read -r _ <&9; kill -s KILL 0; } >/dev/null 2>&1 &
 "$@" 9<&-
 exit"""
 
 _PACKAGES = {"mksquashfs": "squashfs-tools", "unsquashfs": "squashfs-tools", "bwrap": "bubblewrap"}
-_FULL = ("No space left on device", "Disk quota exceeded")
+_DISK_FULL = ("No space left on device", "Disk quota exceeded")
 _LONGEST_LINE = 1 << 16
+_LINES_KEPT = 200
+_LINES_SHOWN = 20
+
+# Exit statuses, as shells and timeout(1) give them.
+_TIMED_OUT = 124
+_CANNOT_RUN = 127
+_SIGNALLED = 128  # plus the signal's number
+
+_KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
+_OTHER_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Child:
+    """A program that was started, and the last lines that were recorded of it."""
+
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.process = process
-        self.tail: deque[str] = deque(maxlen=200)
+        self.tail: deque[str] = deque(maxlen=_LINES_KEPT)
 
     def lines(self) -> Iterator[str]:
-        """Its output as it comes, until it exits. A daemon that it left behind is not waited for."""
-        assert self.process.stdout
-        pipe, pending = self.process.stdout.fileno(), b""
-        while True:
-            tasks.checkpoint()
-            exited = self.process.poll() is not None
-            if not select.select([pipe], [], [], 0 if exited else tasks.TICK)[0]:
-                if exited:
-                    break
-                continue
-            if not (data := os.read(pipe, _LONGEST_LINE)):
-                break
-            *whole, pending = (pending + data).split(b"\n")
-            pending = pending[-_LONGEST_LINE:]
-            yield from (line.decode(errors="replace") for line in whole)
-        if pending:
-            yield pending.decode(errors="replace")
+        """Its output as it comes, until it exits."""
+        unfinished = b""
+        for chunk in self._chunks():
+            *lines, unfinished = (unfinished + chunk).split(b"\n")
+            unfinished = unfinished[-_LONGEST_LINE:]
+            for line in lines:
+                yield line.decode(errors="replace")
+        if unfinished:
+            yield unfinished.decode(errors="replace")
         self.process.wait()
 
+    def _chunks(self) -> Iterator[bytes]:
+        """A daemon that the program left behind holds the pipe open, so its end may never come."""
+        assert self.process.stdout
+        pipe = self.process.stdout.fileno()
+        while True:
+            tasks.checkpoint()
+            if self.process.poll() is None:
+                if not _is_readable(pipe, within=tasks.TICK):
+                    continue
+            elif not _is_readable(pipe, within=0):
+                return
+            chunk = os.read(pipe, _LONGEST_LINE)
+            if not chunk:
+                return
+            yield chunk
+
     def record(self, line: str) -> None:
+        """Put a line of its output in the build's log, and keep it for `failure`."""
         if line.strip():
             report.log(f"   {line}")
             self.tail.append(mask(line))
 
     def failure(self, cause: Cause, message: str) -> Failure:
-        """Describe its failure. A full disk or a signal outranks `cause`: neither says anything about the recipe."""
-        if any(phrase in line for line in self.tail for phrase in _FULL):
-            cause, message = (
-                Cause.SPACE,
-                f"{message}; the disk is full: free some space, or set --work-dir",
-            )
-        elif self.process.returncode < 0 or 128 < self.process.returncode < 160:
-            cause, message = Cause.SIGNAL, f"{message}; it was killed, perhaps for lack of memory"
-        return Failure(cause, message, "\n".join(list(self.tail)[-20:]))
+        """Describe its failure.
+
+        A full disk or a signal outranks `cause`, since neither says anything about the recipe.
+        """
+        if self._ran_out_of_space():
+            cause = Cause.SPACE
+            message += "; the disk is full: free some space, or set --work-dir"
+        elif self._was_killed():
+            cause = Cause.SIGNAL
+            message += "; it was killed, perhaps for lack of memory"
+        last_lines = list(self.tail)[-_LINES_SHOWN:]
+        return Failure(cause, message, "\n".join(last_lines))
+
+    def _ran_out_of_space(self) -> bool:
+        output = "\n".join(self.tail)
+        return any(phrase in output for phrase in _DISK_FULL)
+
+    def _was_killed(self) -> bool:
+        """Python reports a signal as a negative status; a shell in between adds it to 128."""
+        status = self.process.returncode
+        return status < 0 or _SIGNALLED < status < _SIGNALLED + 32
+
+
+def _is_readable(descriptor: int, within: float) -> bool:
+    readable, _, _ = select.select([descriptor], [], [], within)
+    return bool(readable)
 
 
 def clean_environment() -> dict[str, str]:
-    """What a host program needs and no more. SOURCE_DATE_EPOCH, for one, would make mksquashfs rewrite all times."""
-    return {
-        "PATH": f"{context.environ().get('PATH') or os.defpath}:/usr/local/bin:/usr/sbin:/sbin",
-        "LC_ALL": "C",
-    }
+    """What a host program needs and no more.
+
+    The caller's SOURCE_DATE_EPOCH, for one, would make mksquashfs rewrite all times.
+    """
+    path = context.environ().get("PATH") or os.defpath
+    return {"PATH": f"{path}:/usr/local/bin:/usr/sbin:/sbin", "LC_ALL": "C"}
 
 
 def which(program: str) -> str | None:
@@ -87,18 +128,20 @@ def which(program: str) -> str | None:
 
 
 def require(program: str) -> str:
-    if not (path := which(program)):
-        raise Failure(
-            Cause.RUNTIME, f"{program} is not installed; install {_PACKAGES.get(program, program)}"
-        )
+    """The path of `program`, or a failure that names the package to install."""
+    path = which(program)
+    if not path:
+        package = _PACKAGES.get(program, program)
+        raise NotInstalled(f"{program} is not installed", fix=f"install {package}")
     return path
 
 
 @contextmanager
 def spawn(command: Command, env: Mapping[str, str] | None = None) -> Iterator[Child]:
     """Start a program. It and all its descendants are killed when the block ends."""
-    words = [require(str(command[0])), *map(str, command[1:])]
-    report.log("$ " + shlex.join("…" if "\n" in word else word for word in words))
+    program, *arguments = map(str, command)
+    words = [require(program), *arguments]
+    report.log("$ " + shlex.join(map(_elide_script, words)))
     with subprocess.Popen(
         ["/bin/sh", "-c", _GUARD, "fatsqsh-guard", *words],
         stdin=subprocess.PIPE,
@@ -112,8 +155,18 @@ def spawn(command: Command, env: Mapping[str, str] | None = None) -> Iterator[Ch
         try:
             yield Child(process)
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill_group(process)
+
+
+def _elide_script(word: str) -> str:
+    if "\n" in word:
+        return "…"
+    return word
+
+
+def _kill_group(leader: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(leader.pid, signal.SIGKILL)
 
 
 def attempt(command: Command, env: Mapping[str, str] | None = None) -> Child:
@@ -125,6 +178,7 @@ def attempt(command: Command, env: Mapping[str, str] | None = None) -> Child:
 
 
 def run(command: Command, cause: Cause, what: str, env: Mapping[str, str] | None = None) -> None:
+    """Run a program that has to succeed. `what` names the work in the failure's message."""
     child = attempt(command, env)
     if child.process.returncode:
         raise child.failure(cause, f"{what} failed")
@@ -133,55 +187,69 @@ def run(command: Command, cause: Cause, what: str, env: Mapping[str, str] | None
 def capture(
     command: Command, env: Mapping[str, str] | None = None, text: str = "", seconds: float = 30
 ) -> subprocess.CompletedProcess[str]:
-    """Run a short query, given `text` as input, and keep its answer out of the log. `env` is its whole environment."""
-    words = [which(str(command[0])) or str(command[0]), *map(str, command[1:])]
+    """Run a short query with `text` as its input, and keep its output out of the log.
+
+    `env` is its whole environment. A program that is missing or hangs gives a status, as in a
+    shell, and raises nothing.
+    """
+    program, *arguments = map(str, command)
+    words = [which(program) or program, *arguments]
+    if env is None:
+        env = clean_environment()
     try:
         return subprocess.run(
             words,
             input=text,
             capture_output=True,
             errors="surrogateescape",
-            env=clean_environment() if env is None else env,
+            env=env,
             timeout=seconds,
         )
     except subprocess.TimeoutExpired:
-        return subprocess.CompletedProcess(
-            words, 124, "", f"{command[0]} did not answer in {seconds:g}s"
-        )
+        problem = f"{program} did not answer in {seconds:g}s"
+        return subprocess.CompletedProcess(words, _TIMED_OUT, stdout="", stderr=problem)
     except OSError as error:
-        return subprocess.CompletedProcess(
-            words, 127, "", f"cannot run {command[0]}: {error.strerror}"
-        )
+        problem = f"cannot run {program}: {error.strerror}"
+        return subprocess.CompletedProcess(words, _CANNOT_RUN, stdout="", stderr=problem)
 
 
 def foreground(command: Command, env: Mapping[str, str], target: Callable[[], int | None]) -> int:
-    """Run a program on our own streams, pass signals on to the process that `target` names, and return its status."""
-    # On a terminal it must stay in the foreground group, and the terminal itself delivers the keyboard's signals.
-    shared = os.isatty(0)
+    """Run a program on our own streams, and return its status.
+
+    Signals are passed on to the process whose id `target` gives, or else to the program.
+    """
+    # On a terminal the program must stay in our process group, or it could not read the keyboard.
+    on_terminal = os.isatty(0)
     process = subprocess.Popen(
-        list(command), env={**clean_environment(), **env}, start_new_session=not shared
+        list(command), env={**clean_environment(), **env}, start_new_session=not on_terminal
     )
 
     def forward(number: int, _: object) -> None:
-        if not (shared and number in (signal.SIGINT, signal.SIGQUIT)):
-            with suppress(ProcessLookupError):
-                os.kill(target() or process.pid, number)
+        if on_terminal and number in _KEYBOARD_SIGNALS:
+            return  # the terminal has sent it to the whole group
+        with suppress(ProcessLookupError):
+            os.kill(target() or process.pid, number)
 
-    numbers = (
-        signal.SIGINT,
-        signal.SIGQUIT,
-        signal.SIGTERM,
-        signal.SIGHUP,
-        signal.SIGUSR1,
-        signal.SIGUSR2,
-    )
-    before = {number: signal.signal(number, forward) for number in numbers}
     try:
-        status = process.wait()
+        with _handling_signals(forward):
+            status = process.wait()
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        if not shared:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    return 128 - status if status < 0 else status
+        if not on_terminal:
+            _kill_group(process)
+    if status < 0:
+        return _SIGNALLED - status
+    return status
+
+
+@contextmanager
+def _handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Python lets only the main thread set handlers. In any other, the caller's stay in force."""
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (*_KEYBOARD_SIGNALS, *_OTHER_SIGNALS):
+            previous[number] = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        for number, restored in previous.items():
+            signal.signal(number, restored)

@@ -1,26 +1,28 @@
 """Work in threads that can be timed out and stopped.
 
-A call into a dead network file system ignores every signal but SIGKILL, so the only way to give up on one is to
-make it in another thread and stop waiting. Stopping is cooperative: long loops call `checkpoint`, so that clean-up
-code is never cut short.
+A call into a dead network file system ignores every signal but SIGKILL. The only way to give up
+on one is to make it in another thread, and to stop waiting for that thread.
+
+Stopping is cooperative: long loops call `checkpoint`, so that clean-up code is never cut short.
 """
 
 from __future__ import annotations
 
-import contextvars
+import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from contextvars import ContextVar, copy_context
+from typing import Generic, TypeVar
 
 from fatsqsh.support.errors import Failure
 
 T = TypeVar("T")
 
-TICK = 0.05
-_stop_flags: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
-    "stop_flags", default=()
-)
+TICK = 0.05  # seconds between two checks of whether to stop
+
+# The flags of the running task and of those that started it: stopping a task stops its subtasks.
+_stop_flags: ContextVar[tuple[threading.Event, ...]] = ContextVar("stop_flags", default=())
 
 
 class Stopped(BaseException):
@@ -28,16 +30,21 @@ class Stopped(BaseException):
 
 
 class Task(Generic[T]):
-    """Runs `work` at once. Leaving the `with` block stops it, and gives it `grace` seconds to clean up."""
+    """Starts `work` at once, in a thread.
+
+    Leaving the `with` block stops it, and gives it `grace` seconds to clean up.
+    """
+
+    _value: T
 
     def __init__(self, work: Callable[[], T], grace: float = 1) -> None:
         self._grace = grace
-        self._stop, self._done = threading.Event(), threading.Event()
-        self._value: Any = None
+        self._stop = threading.Event()
+        self._done = threading.Event()
         self._error: BaseException | None = None
-        threading.Thread(
-            target=contextvars.copy_context().run, args=(self._run, work), daemon=True
-        ).start()
+        # A daemon, so that a thread that is stuck for good does not keep the process alive.
+        thread = threading.Thread(target=copy_context().run, args=(self._run, work), daemon=True)
+        thread.start()
 
     def _run(self, work: Callable[[], T]) -> None:
         _stop_flags.set((*_stop_flags.get(), self._stop))
@@ -48,8 +55,11 @@ class Task(Generic[T]):
         finally:
             self._done.set()
 
-    def wait(self, seconds: float = float("inf")) -> bool:
-        """Whether the task ended in time. Counting ticks leaves out the time for which the job was suspended."""
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Whether the task ended in time.
+
+        This counts ticks and reads no clock, so the time for which Slurm suspends a job is free.
+        """
         while not self._done.wait(min(TICK, seconds)):
             checkpoint()
             seconds -= TICK
@@ -61,8 +71,7 @@ class Task(Generic[T]):
         self.wait()
         if self._error:
             raise self._error
-        value: T = self._value
-        return value
+        return self._value
 
     def __enter__(self) -> Task[T]:
         return self
@@ -81,12 +90,15 @@ def within(seconds: float, late: Failure, work: Callable[[], T], grace: float = 
 
 
 def checkpoint() -> None:
+    """Raise `Stopped` if the task that calls this has been told to stop."""
     if any(flag.is_set() for flag in _stop_flags.get()):
         raise Stopped
 
 
 def sleep(seconds: float) -> None:
-    end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0:
+    """Like `time.sleep`, but a task can be stopped meanwhile."""
+    deadline = time.monotonic() + seconds
+    while seconds > 0:
         checkpoint()
-        time.sleep(min(TICK, left))
+        time.sleep(min(TICK, seconds))
+        seconds = deadline - time.monotonic()

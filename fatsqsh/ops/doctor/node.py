@@ -8,9 +8,10 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from fatsqsh.guest.errors import Cause
-from fatsqsh.model.request import Settings
+from fatsqsh.model.request import RuntimeName, Settings
 from fatsqsh.ops.doctor.finding import Finding, room
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.choose import choose_runtime
@@ -19,94 +20,129 @@ from fatsqsh.runtime.protocol import Runtime
 from fatsqsh.runtime.roots import overlay
 from fatsqsh.runtime.workdir import file_system, is_local, work_directory
 from fatsqsh.support import context, process
-from fatsqsh.support.errors import Failure
+from fatsqsh.support.errors import Failure, NotInstalled
 
 _SLOW = "builds unpack the base, which is slow"
 _NO_IMPORT = "registry images cannot be imported"
-# The option that prints its version, its package, and what goes wrong without it, unless that is everything.
-_PROGRAMS = {
-    "enroot": ("version", "enroot", ""),
-    "bwrap": ("--version", "bubblewrap", ""),
-    "mksquashfs": ("-version", "squashfs-tools", ""),
-    "unsquashfs": ("-version", "squashfs-tools", "there is no plain build to fall back on"),
-    "squashfuse": ("--help", "squashfuse", _SLOW),
-    "nsenter": ("--version", "util-linux", _SLOW),
-    "skopeo": ("--version", "skopeo", _NO_IMPORT),
-    "umoci": ("--version", "umoci", _NO_IMPORT),
-}
-# A setting under /proc/sys, the value with which it forbids user namespaces, and the fix.
-_FORBIDDING = {
-    "kernel/apparmor_restrict_unprivileged_userns": (
+_NO_PLAIN_BUILD = "there is no plain build to fall back on"
+
+
+class _Program(NamedTuple):
+    name: str
+    version_option: str
+    package: str
+    loss: str = ""  # what goes wrong without it. Empty if nothing can be built at all
+    oldest: tuple[int, ...] = ()
+    only_for: RuntimeName | None = None
+
+
+_MKSQUASHFS = _Program("mksquashfs", "-version", "squashfs-tools", oldest=(4, 4))
+_PROGRAMS = (
+    _Program("enroot", "version", "enroot", oldest=(3, 4), only_for=RuntimeName.ENROOT),
+    _Program("bwrap", "--version", "bubblewrap", only_for=RuntimeName.BWRAP),
+    _MKSQUASHFS,
+    _Program("unsquashfs", "-version", "squashfs-tools", _NO_PLAIN_BUILD),
+    _Program("squashfuse", "--help", "squashfuse", _SLOW),
+    _Program("nsenter", "--version", "util-linux", _SLOW),
+    _Program("skopeo", "--version", "skopeo", _NO_IMPORT, only_for=RuntimeName.BWRAP),
+    _Program("umoci", "--version", "umoci", _NO_IMPORT, only_for=RuntimeName.BWRAP),
+)
+
+
+class _Restriction(NamedTuple):
+    """A setting under /proc/sys, and the value with which it forbids user namespaces."""
+
+    setting: str
+    value: str
+    fix: str
+
+
+# Where several apply, the first is reported.
+_RESTRICTIONS = (
+    _Restriction("user/max_user_namespaces", "0", "sysctl -w user.max_user_namespaces=65536"),
+    _Restriction(
+        "kernel/unprivileged_userns_clone", "0", "sysctl -w kernel.unprivileged_userns_clone=1"
+    ),
+    _Restriction(
+        "kernel/apparmor_restrict_unprivileged_userns",
         "1",
         "AppArmor restricts them: install Enroot's AppArmor profile",
     ),
-    "kernel/unprivileged_userns_clone": ("0", "sysctl -w kernel.unprivileged_userns_clone=1"),
-    "user/max_user_namespaces": ("0", "sysctl -w user.max_user_namespaces=65536"),
-}
+)
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
     try:
         runtime = choose_runtime(settings.runtime)
-    except Failure as failure:
-        yield Finding("runtime", "failure", *str(failure).split("; ", 1))
-        yield _program("mksquashfs")
+    except NotInstalled as missing:
+        yield Finding("runtime", "failure", missing.problem, missing.fix)
+        yield _program(_MKSQUASHFS)
         return
-    unused = ("bwrap", "skopeo", "umoci") if runtime.name == "enroot" else ("enroot",)
-    yield from (_program(name) for name in _PROGRAMS if name not in unused)
+    for program in _PROGRAMS:
+        if program.only_for in (None, runtime.name):
+            yield _program(program)
     namespaces = probe_namespaces(runtime)
     yield _namespaces(runtime, namespaces)
     yield _fuse()
     try:
         with work_directory(settings.work_dir) as work:
             yield _work_directory(work.parent, settings.work_dir)
-            yield room(
-                "work space", shutil.disk_usage(work).free, "set --work-dir to a larger local disk"
-            )
+            free = shutil.disk_usage(work).free
+            yield room("work space", free, "set --work-dir to a larger local disk")
             yield _overlay(work, namespaces)
     except (Failure, OSError) as error:
-        yield Finding(
-            "work directory",
-            "failure",
-            str(error),
-            "set --work-dir to a local disk that you can write",
-        )
+        fix = "set --work-dir to a local disk that you can write"
+        yield Finding("work directory", "failure", str(error), fix)
 
 
-def _program(name: str) -> Finding:
-    option, package, loss = _PROGRAMS[name]
+def _program(program: _Program) -> Finding:
+    name = program.name
     if not process.which(name):
-        detail = f"not installed, so {loss or 'nothing can be built'}"
-        return Finding(name, "warning" if loss else "failure", detail, f"install {package}")
-    answer = process.capture([name, option], {**context.environ(), **process.clean_environment()})
-    found = re.search(r"\d+(\.\d+)+", answer.stdout + answer.stderr)
-    version = tuple(map(int, found[0].split("."))) if found else ()
-    if version and version < {"enroot": (3, 4), "mksquashfs": (4, 4)}.get(name, ()):
-        return Finding(name, "failure", f"{found and found[0]} is too old", f"upgrade {package}")
-    if name == "mksquashfs" and mksquashfs.corrupts_sparse_files():
-        return Finding(
-            name,
-            "warning",
-            "4.7 to 4.7.4 corrupt sparse files, so holes are stored",
-            f"upgrade {package}",
-        )
-    return Finding(name, "ok", found[0] if found else "installed")
+        fix = f"install {program.package}"
+        if program.loss:
+            return Finding(name, "warning", f"not installed, so {program.loss}", fix)
+        return Finding(name, "failure", "not installed, so nothing can be built", fix)
+    version = _version(program)
+    fix = f"upgrade {program.package}"
+    if version and tuple(map(int, version.split("."))) < program.oldest:
+        return Finding(name, "failure", f"{version} is too old", fix)
+    if program is _MKSQUASHFS and mksquashfs.corrupts_sparse_files():
+        detail = "4.7 to 4.7.4 corrupt sparse files, so holes are stored"
+        return Finding(name, "warning", detail, fix)
+    return Finding(name, "ok", version or "installed")
+
+
+def _version(program: _Program) -> str | None:
+    env = {**context.environ(), **process.clean_environment()}
+    output = process.capture([program.name, program.version_option], env)
+    match = re.search(r"\d+(\.\d+)+", output.stdout + output.stderr)
+    if not match:
+        return None
+    return match[0]
 
 
 def _namespaces(runtime: Runtime, namespaces: Namespaces) -> Finding:
+    check = "user namespaces"
     if not namespaces.refusal:
-        return Finding("user namespaces", "ok", f"allowed to {namespaces.as_root[0]}")
-    fix = "allow user namespaces to ordinary users on this node"
-    for setting, (value, remedy) in _FORBIDDING.items():
+        return Finding(check, "ok", f"allowed to {namespaces.as_root[0]}")
+    fix = _namespace_fix()
+    if runtime.name == RuntimeName.BWRAP and _bwrap_starts():
+        return Finding(check, "warning", f"{namespaces.refusal}; so {_SLOW}", fix)
+    return Finding(check, "failure", f"{namespaces.refusal}; so no container can start", fix)
+
+
+def _namespace_fix() -> str:
+    for restriction in _RESTRICTIONS:
         with suppress(OSError):
-            fix = remedy if Path("/proc/sys", setting).read_text().strip() == value else fix
-    # AppArmor may allow them to bwrap, though not to unshare.
-    own = (
-        runtime.name == "bwrap"
-        and not process.capture(["bwrap", "--unshare-user", "--bind", "/", "/", "true"]).returncode
-    )
-    detail = f"{namespaces.refusal}; so {_SLOW if own else 'no container can start'}"
-    return Finding("user namespaces", "warning" if own else "failure", detail, fix)
+            if Path("/proc/sys", restriction.setting).read_text().strip() == restriction.value:
+                return restriction.fix
+    return "allow user namespaces to ordinary users on this node"
+
+
+def _bwrap_starts() -> bool:
+    """AppArmor may allow user namespaces to bwrap, though not to unshare."""
+    trial = process.capture(["bwrap", "--unshare-user", "--bind", "/", "/", "true"])
+    return trial.returncode == 0
 
 
 def _fuse() -> Finding:
@@ -119,27 +155,28 @@ def _fuse() -> Finding:
 
 
 def _work_directory(chosen: Path, wanted: str | None) -> Finding:
-    kind, fix = (
-        file_system(chosen)[0],
-        "set --work-dir to a local disk that you can write and run programs from",
-    )
+    check = "work directory"
+    fix = "set --work-dir to a local disk that you can write and run programs from"
     if wanted and chosen != Path(wanted).resolve():
-        return Finding("work directory", "warning", f"{wanted} cannot be used, so {chosen} is", fix)
+        return Finding(check, "warning", f"{wanted} cannot be used, so {chosen} is", fix)
+    kind, _ = file_system(chosen)
     if not is_local(chosen) or kind == "tmpfs":
-        return Finding(
-            "work directory", "warning", f"{chosen} is on {kind}, not on a local disk", fix
-        )
-    return Finding("work directory", "ok", f"{chosen} ({kind})")
+        return Finding(check, "warning", f"{chosen} is on {kind}, not on a local disk", fix)
+    return Finding(check, "ok", f"{chosen} ({kind})")
 
 
 def _overlay(work: Path, namespaces: Namespaces) -> Finding:
-    (work / "tree/directory/inner").mkdir(parents=True)
+    """Replacing a directory of the lower image is the change that needs the overlay's xattrs."""
+    tree = work / "tree"
+    image = work / "trial.sqsh"
+    (tree / "directory/inner").mkdir(parents=True)
     try:
-        mksquashfs.pack(work / "tree", work / "trial.sqsh", [])
-        with overlay([work / "trial.sqsh"], work, namespaces) as root:
+        mksquashfs.pack(tree, image, options=[])
+        with overlay([image], work, namespaces) as root:
             replace = ["sh", "-c", 'rm -r "$0" && mkdir "$0"', str(root.path / "directory")]
             process.run([*root.enter, *replace], Cause.RUNTIME, "replacing a directory")
     except Failure as failure:
-        fix = "fix the findings above; it also needs Linux 5.11, and a --work-dir on ext4, XFS or Btrfs"
+        needs = "Linux 5.11, and a --work-dir on ext4, XFS or Btrfs"
+        fix = f"fix the findings above; it also needs {needs}"
         return Finding("overlay", "warning", f"{failure}; so {_SLOW}", fix)
     return Finding("overlay", "ok", "mounted over a squashfs, and changed")
