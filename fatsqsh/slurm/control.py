@@ -4,17 +4,34 @@ from __future__ import annotations
 
 import os
 import re
-from functools import cache
+from enum import StrEnum
 from typing import NamedTuple
 
 from fatsqsh.cache.marks import cluster_label
 from fatsqsh.support import context, process
 
-ENDED = frozenset(
-    "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED FORGOTTEN LAUNCH_FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED "  # noqa: SIM905
-    "TIMEOUT".split()
-)
-_HOPELESS = (
+
+class Ending(StrEnum):
+    """The states in which a job has ended."""
+
+    BOOT_FAIL = "BOOT_FAIL"
+    CANCELLED = "CANCELLED"
+    COMPLETED = "COMPLETED"
+    DEADLINE = "DEADLINE"
+    FAILED = "FAILED"
+    LAUNCH_FAILED = "LAUNCH_FAILED"
+    NODE_FAIL = "NODE_FAIL"
+    OUT_OF_MEMORY = "OUT_OF_MEMORY"
+    PREEMPTED = "PREEMPTED"
+    REVOKED = "REVOKED"
+    TIMEOUT = "TIMEOUT"
+    # Not one of Slurm's states: the controller has dropped the job, as it does minutes after.
+    FORGOTTEN = "FORGOTTEN"
+
+
+# The states, and the reasons for pending, that a job does not leave by itself.
+_HELD_STATES = ("REQUEUE_HOLD", "SPECIAL_EXIT")
+_HOPELESS_REASONS = (
     "BadConstraints",
     "DependencyNeverSatisfied",
     "JobHoldMaxRequeue",
@@ -25,46 +42,52 @@ _HOPELESS = (
     "launch failed requeued held",
 )
 
-# These would filter a query, or give a builder the caller's GPUs or container.
-_INHERITED = re.compile(
+# The caller may itself be in a job. That job's variables would filter a query, or give a builder
+# the caller's GPUs or container.
+_JOB_VARIABLE = re.compile(
     r"(SLURM|SBATCH|SRUN|SALLOC|SQUEUE|SCONTROL|PYXIS|PMI|PMIX|OMPI|_SLURM)_|SLURMD_|CUDA_VISIBLE_"
 )
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_ACCOUNT")
+_NEEDED_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_ACCOUNT")
 
 
 class JobState(NamedTuple):
-    state: str  # FORGOTTEN once the controller has dropped the job
+    """In Slurm's own words, to which each of its releases may add."""
+
+    state: str
     reason: str = ""
 
     @property
     def ended(self) -> bool:
-        return self.state.partition(" ")[0].rstrip("+") in ENDED  # as in "CANCELLED by 1234"
+        word, _, _ = self.state.partition(" ")  # as in "CANCELLED by 1234"
+        return word.rstrip("+") in tuple(Ending)
 
     @property
     def stuck(self) -> bool:
         """Whether it will wait until somebody steps in."""
-        return (
-            self.state in ("REQUEUE_HOLD", "SPECIAL_EXIT")
-            or self.reason.replace("_", " ") in _HOPELESS
-        )
+        if self.state in _HELD_STATES:
+            return True
+        return self.reason.replace("_", " ") in _HOPELESS_REASONS
 
     def __str__(self) -> str:
-        return f"{self.state} ({self.reason})" if self.reason else self.state
+        if self.reason:
+            return f"{self.state} ({self.reason})"
+        return str(self.state)
 
 
 def client_environment() -> dict[str, str]:
+    """The environment for Slurm's commands."""
     return {
         name: value
         for name, value in context.environ().items()
-        if name in _KEPT or not _INHERITED.match(name)
+        if name in _NEEDED_VARIABLES or not _JOB_VARIABLE.match(name)
     }
 
 
-@cache
+@context.once_per_call
 def configuration() -> dict[str, str]:
     """Empty where there is no Slurm, or it does not answer."""
-    answer = process.capture(["scontrol", "show", "config"], client_environment())
-    return dict(re.findall(r"^(\w+)[ \t]*= (.*)$", answer.stdout, re.MULTILINE))
+    scontrol = process.capture(["scontrol", "show", "config"], client_environment())
+    return dict(re.findall(r"^(\w+)[ \t]*= (.*)$", scontrol.stdout, re.MULTILINE))
 
 
 def cluster_name() -> str:
@@ -72,28 +95,35 @@ def cluster_name() -> str:
 
 
 def job_state(job: str, name: str) -> JobState | None:
-    """None if the controller does not answer. Ids are reused, so the job must also have its name."""
+    """None if the controller does not answer."""
     command = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%r|%j"]
-    answer = process.capture(command, client_environment())
-    if answer.returncode and "Invalid job id" not in answer.stderr:
+    squeue = process.capture(command, client_environment())
+    if squeue.returncode and "Invalid job id" not in squeue.stderr:
         return None
-    state, reason, found = [*answer.stdout.strip().split("|", 2), "", ""][:3]
-    return (
-        JobState(state, "" if reason == "None" else reason)
-        if state and found in (name, "")
-        else JobState("FORGOTTEN")
-    )
+    state, _, rest = squeue.stdout.strip().partition("|")
+    reason, _, actual_name = rest.partition("|")
+    # Slurm reuses ids, so a job of another name is not the one that is meant.
+    if not state or actual_name not in (name, ""):
+        return JobState(Ending.FORGOTTEN)
+    if reason == "None":
+        return JobState(state)
+    return JobState(state, reason)
 
 
-@cache
+@context.once_per_call
 def active_jobs(cluster: str) -> set[str] | None:
-    """The jobs of `cluster` that have not ended, or None if it is not ours, does not answer, or hides some."""
+    """The ids of the jobs of `cluster` that have not ended.
+
+    None if that cannot be known: the cluster is not ours, does not answer, or hides some jobs.
+    """
     config = configuration()
     if "ClusterName" not in config or cluster_label(config["ClusterName"]) != cluster:
         return None
-    if "jobs" in config.get("PrivateData", "") and os.geteuid():
+    if "jobs" in config.get("PrivateData", "") and os.geteuid() != 0:
         return None
-    answer = process.capture(
-        ["squeue", "--noheader", "--all", "--format=%A %F"], client_environment()
-    )
-    return None if answer.returncode else set(answer.stdout.split())
+    # A task of an array has an id of its own (%A), and its array's (%F). A lease may name either.
+    command = ["squeue", "--noheader", "--all", "--format=%A %F"]
+    squeue = process.capture(command, client_environment())
+    if squeue.returncode:
+        return None
+    return set(squeue.stdout.split())

@@ -1,4 +1,7 @@
-"""Keeps an image in use while `srun` waits in the queue. Its job has no id yet that a lease could name."""
+"""Keeps an image in use while `srun` waits in the queue.
+
+Its job has no id yet that a lease could name. So a small process marks the image now and then.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,28 @@ from fatsqsh.support.units import MINUTE
 
 
 def keep_in_use(cache_dir: str, key: str, interval: float = 10 * MINUTE) -> None:
-    """Until this process ends, or the program that it becomes."""
-    theirs, ours = os.pipe()
-    os.set_inheritable(ours, True)
-    command = [sys.executable, "-P", "-m", __name__, cache_dir, key, str(interval)]
+    """Until this process ends, or the program that it becomes by `exec`."""
+    # Nothing is ever written to the pipe. It closes when we end, which tells the child to end too.
+    read_end, write_end = os.pipe()
+    os.set_inheritable(write_end, True)
     with suppress(OSError):
-        quiet = subprocess.DEVNULL
-        subprocess.Popen(command, stdin=theirs, stdout=quiet, stderr=quiet, start_new_session=True)
-    os.close(theirs)
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, cache_dir, key, str(interval)],
+            stdin=read_end,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    os.close(read_end)
+
+
+def _mark_until_input_closes(cache_dir: str, key: str, interval: str) -> None:
+    while True:
+        closed, _, _ = select.select([sys.stdin], [], [], float(interval))
+        if closed:
+            return
+        mark(Cache(cache_dir), key)
 
 
 if __name__ == "__main__":
-    while not select.select([sys.stdin], [], [], float(sys.argv[3]))[0]:
-        mark(Cache(sys.argv[1]), sys.argv[2])
+    _mark_until_input_closes(*sys.argv[1:])

@@ -1,0 +1,46 @@
+"""What is asked of Slurm, and what a builder job is told, within one process."""
+
+import os
+
+import pytest
+
+from fatsqsh.model.request import Settings
+from fatsqsh.slurm.batch import settings_variables
+from fatsqsh.slurm.control import active_jobs, cluster_name
+from fatsqsh.support.context import Context, using
+
+
+@pytest.fixture
+def fake(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("SLURM_CLUSTER_NAME", raising=False)
+
+    def write(program, output):
+        (tmp_path / program).write_text(f"#!/bin/sh\necho '{output}'\n")
+        (tmp_path / program).chmod(0o755)
+
+    return write
+
+
+def test_the_jobs_are_listed_once_in_each_call(fake):
+    fake("scontrol", "ClusterName = one")
+    fake("squeue", "1 1")
+    with using(Context()):
+        assert active_jobs("one") == {"1"}
+        fake("squeue", "2 2")
+        assert active_jobs("one") == {"1"}
+        assert active_jobs("another") is None
+    with using(Context()):
+        assert active_jobs("one") == {"2"}
+
+
+def test_the_configuration_is_read_again_in_the_next_call(fake):
+    for name in ("one", "two"):
+        fake("scontrol", f"ClusterName = {name}")
+        with using(Context()):
+            assert cluster_name() == name
+
+
+def test_every_setting_reaches_the_builder():
+    expected = {f"FATSQSH_{name.upper()}" for name in Settings._fields}
+    assert settings_variables(Settings("/cache")).keys() == expected
