@@ -10,10 +10,14 @@ from functools import cache
 
 from fatsqsh.squashfs.superblock import COMPRESSORS, ImageError
 
+_XZ_MEMORY = 64 << 20
+
 
 def decompress(compressor: int, data: bytes, limit: int) -> bytes:
+    """Expand a block that may hold `limit` bytes at most."""
     expand = _expander(compressor)
     try:
+        # One byte more is asked for, so that a block that is too large shows itself.
         block = expand(data, limit + 1)
     except Exception as error:  # each library has errors of its own
         raise ImageError(f"a compressed block is damaged ({error})") from None
@@ -24,13 +28,12 @@ def decompress(compressor: int, data: bytes, limit: int) -> bytes:
 
 @cache
 def _expander(compressor: int) -> Callable[[bytes, int], bytes]:
+    """Third-party libraries are imported only for an image that needs them."""
     match COMPRESSORS.get(compressor):
         case "gzip":
             return lambda data, limit: zlib.decompressobj().decompress(data, limit)
         case "xz":
-            return lambda data, limit: lzma.LZMADecompressor(memlimit=1 << 26).decompress(
-                data, limit
-            )
+            return _expand_xz
         case "lzo":
             from lzallright import LZOCompressor
 
@@ -48,3 +51,7 @@ def _expander(compressor: int) -> Callable[[bytes, int], bytes]:
             return lambda data, limit: zstd.ZstdDecompressor().decompress(data, limit)
         case name:
             raise ImageError(f"its compressor, {name or compressor}, is not supported")
+
+
+def _expand_xz(data: bytes, limit: int) -> bytes:
+    return lzma.LZMADecompressor(memlimit=_XZ_MEMORY).decompress(data, limit)

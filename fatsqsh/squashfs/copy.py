@@ -24,20 +24,25 @@ _UNSUPPORTED = (
     errno.ENODEV,
 )
 
-# Each way copies what it can from `start` up to `stop`, and yields the size of each piece.
+# A way to copy takes `source, output, start, stop, shift`. It copies what it can of the source's
+# bytes from `start` to `stop`, to `shift` bytes further on in the output. It yields the size of
+# each piece, and the next way carries on where it left off.
 Way = Callable[[int, int, int, int, int], Iterator[int]]
 
 
 def copy_start(
     source: int, length: int, output: int, offset: int, local: bool = False
 ) -> Iterator[int]:
-    """Copy the first `length` bytes of `source` to `offset` in `output`, yielding the size of each piece.
+    """Copy the first `length` bytes of `source` to `offset` in `output`. Yields each piece's size.
 
-    `local` says that `output` is on a local disk. On a network file system, the server may be able to do the copy.
+    `local` says that `output` is on a local disk. On a network file system the copy is left to the
+    kernel, which may have the server do it.
     """
-    ways: list[Way] = [_clone, _direct] if local and mmap.PAGESIZE == PAGE else []
+    ways: list[Way] = [_in_kernel, _by_reading]
+    if local and mmap.PAGESIZE == PAGE:
+        ways = [_clone, _direct, *ways]
     position = 0
-    for way in [*ways, _in_kernel, _by_reading]:
+    for way in ways:
         try:
             for count in way(source, output, position, length, offset):
                 position += count
@@ -57,29 +62,36 @@ def write_all(output: int, data: bytes, offset: int) -> None:
     view = memoryview(data)
     while view:
         written = os.pwrite(output, view, offset)
-        view, offset = view[written:], offset + written
+        view = view[written:]
+        offset += written
 
 
 def _clone(source: int, output: int, start: int, stop: int, shift: int) -> Iterator[int]:
+    whole_pages = stop - stop % PAGE
+    if not whole_pages:
+        return
     with suppress(OSError):  # a real fault will show in the next way too
-        if length := stop - stop % PAGE:
-            reflink(source, output, length, shift)
-            yield length
+        reflink(source, output, whole_pages, shift)
+        yield whole_pages
 
 
 def _direct(source: int, output: int, start: int, stop: int, shift: int) -> Iterator[int]:
-    """From the source's page cache straight to the disk. It takes a quarter of the CPU, which the installer needs."""
-    stop = min(stop, os.fstat(source).st_size) // PAGE * PAGE
+    """From the source's page cache straight to the disk.
+
+    This takes a quarter of the CPU time of a plain copy, and leaves the rest to the installer.
+    """
+    # O_DIRECT takes only whole pages, and a mapping must not reach past the end of its file.
+    stop = min(stop, os.fstat(source).st_size)
+    stop -= stop % PAGE
     try:
         direct = os.open(f"/proc/self/fd/{output}", os.O_WRONLY | os.O_DIRECT)
     except OSError:
         return
     try:
-        while start < stop and not start % PAGE:
+        while start < stop and start % PAGE == 0:
+            length = min(CHUNK, stop - start)
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            with mmap.mmap(
-                source, min(CHUNK, stop - start), flags, mmap.PROT_READ, offset=start
-            ) as piece:
+            with mmap.mmap(source, length, flags, mmap.PROT_READ, offset=start) as piece:
                 count = os.pwrite(direct, piece, start + shift)
             start += count
             yield count
@@ -88,12 +100,12 @@ def _direct(source: int, output: int, start: int, stop: int, shift: int) -> Iter
 
 
 def _in_kernel(source: int, output: int, start: int, stop: int, shift: int) -> Iterator[int]:
-    while start < stop and hasattr(os, "copy_file_range"):
-        if not (
-            count := os.copy_file_range(
-                source, output, min(4 * CHUNK, stop - start), start, start + shift
-            )
-        ):
+    if not hasattr(os, "copy_file_range"):  # a Python that was built for an old glibc
+        return
+    while start < stop:
+        length = min(4 * CHUNK, stop - start)
+        count = os.copy_file_range(source, output, length, start, start + shift)
+        if not count:
             return
         # This starts the write-back, which would otherwise wait for the final fsync.
         os.posix_fadvise(output, start + shift, count, os.POSIX_FADV_DONTNEED)

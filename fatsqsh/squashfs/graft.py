@@ -2,7 +2,7 @@
 
     superblock | the base's blocks | each layer's blocks | new tables for the merged tree
 
-The base's blocks keep their offsets, and every copied range is page-aligned, so that it can be a reflink.
+The base's blocks keep their offsets. Every copied range is page-aligned, so it can be a reflink.
 """
 
 from __future__ import annotations
@@ -27,7 +27,11 @@ class Extent(NamedTuple):
 
 
 class Graft:
-    """The caller copies the extents, in any order and as early as it likes, and writes the superblock last."""
+    """The plan of the result.
+
+    The caller copies the extents, in any order and as early as it likes, and writes the superblock
+    last.
+    """
 
     def __init__(self, base: Image) -> None:
         self.base = base
@@ -36,22 +40,26 @@ class Graft:
         self.add(base)
 
     def add(self, layer: Image) -> Extent:
-        """`layer` is an overlay's upper directory, packed with the base's compressor and block size."""
-        ours, theirs = self.base.superblock, layer.superblock
-        if (ours.compressor, ours.block_size) != (theirs.compressor, theirs.block_size):
+        """`layer` is an overlay's upper directory, packed with `options_like` the base."""
+        ours = self.base.superblock
+        theirs = layer.superblock
+        if ours.compressor != theirs.compressor or ours.block_size != theirs.block_size:
             raise ImageError("a layer's compressor or block size is not the base's")
+        # An image's data blocks end where its first table begins.
         length = min(page_aligned(theirs.inode_table), os.fstat(layer.descriptor).st_size)
-        self.extents.append(Extent(layer, self.end, length))
+        extent = Extent(layer, self.end, length)
+        self.extents.append(extent)
         self.end += page_aligned(length)
-        return self.extents[-1]
+        return extent
 
     def write_tables(self, output: int, root: Node) -> bytes:
-        """Merge the layers into `root`, the base's tree, and write its tables. Returns the superblock."""
+        """Merge the layers into the base's tree and write its tables. Returns the superblock."""
         fragments = list(self.base.fragments)
         for layer, offset, _ in self.extents[1:]:
-            merge(root, read_tree(layer, offset, len(fragments)))
+            merge(root, read_tree(layer, data_shift=offset, fragment_shift=len(fragments)))
             fragments += [(start + offset, length) for start, length in layer.fragments]
         tidy(root)
         superblock, tables = make_tables(root, fragments, self.end, self.base.superblock)
-        write_all(output, tables.ljust(page_aligned(len(tables)), b"\0"), self.end)
+        padded = tables.ljust(page_aligned(len(tables)), b"\0")
+        write_all(output, padded, self.end)
         return LAYOUT.pack(*superblock)

@@ -6,22 +6,29 @@ import os
 import struct
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fatsqsh.squashfs import records
 from fatsqsh.squashfs.codecs import decompress
 from fatsqsh.squashfs.superblock import NO_TABLE, ImageError, read_superblock
 from fatsqsh.squashfs.tree import XATTR_PREFIXES, Xattrs
 
-# A table of this size holds some five million files. A damaged image must not ask for more memory than that.
+# A table of this size holds some five million files. A damaged image must not claim more memory.
 LARGEST_TABLE = 256 << 20
+# The limits of Linux.
+_LONGEST_XATTR_NAME = 255
+_LARGEST_XATTR = 1 << 16
 
 
 class Table(NamedTuple):
-    """Consecutive metadata blocks, expanded. A reference is a block's stored offset << 16 | an offset within it."""
+    """Consecutive metadata blocks, expanded.
+
+    The format points into a table by a reference. Its low 16 bits are an offset within an expanded
+    block, and the rest say where that block is stored, counting from the table's start.
+    """
 
     data: bytes
-    blocks: dict[int, int]
+    blocks: dict[int, int]  # from where each block is stored to where it begins in `data`
 
     def locate(self, reference: int) -> int:
         return self.blocks[reference >> 16] + (reference & 0xFFFF)
@@ -30,6 +37,7 @@ class Table(NamedTuple):
 class Image:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
+        # Without O_NONBLOCK, a path that names a pipe would wait for a writer.
         self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             self.superblock = read_superblock(self.descriptor)
@@ -41,7 +49,9 @@ class Image:
         return self
 
     def __exit__(self, *_: object) -> None:
-        descriptor, self.descriptor = self.descriptor, -1
+        descriptor = self.descriptor
+        # A thread that is still reading must fail, and not use a number that has been reused.
+        self.descriptor = -1
         os.close(descriptor)
 
     def _expand(self, data: bytes, limit: int) -> bytes:
@@ -52,108 +62,128 @@ class Image:
             raise ImageError("a table or block lies outside the image")
         return os.pread(self.descriptor, length, offset)
 
+    def read_number(self, offset: int, layout: struct.Struct) -> int:
+        (number,) = layout.unpack(self.read(offset, layout.size))
+        return int(number)
+
     def data_block(self, start: int, length: int) -> bytes:
+        """`length` is as the tables store it: 0 for a hole, and with a flag for a plain block."""
         if not length:
             return bytes(self.superblock.block_size)
         stored = self.read(start, length & (records.PLAIN_BLOCK - 1))
-        return (
-            stored
-            if length & records.PLAIN_BLOCK
-            else self._expand(stored, self.superblock.block_size)
-        )
+        if length & records.PLAIN_BLOCK:
+            return stored
+        return self._expand(stored, self.superblock.block_size)
 
     def table(self, start: int, end: int) -> Table:
-        stored, position = self.read(start, end - start), 0
-        data, blocks = bytearray(), {}
+        stored = self.read(start, end - start)
+        data = bytearray()
+        blocks = {}
+        position = 0
         while position < len(stored):
-            header = int.from_bytes(stored[position : position + 2], "little")
-            block = stored[position + 2 : position + 2 + (header & ~records.PLAIN_METADATA)]
+            body = position + records.U16.size
+            header = int.from_bytes(stored[position:body], "little")
+            length = header & ~records.PLAIN_METADATA
+            block = stored[body : body + length]
             if not block or len(data) > LARGEST_TABLE:
                 raise ImageError("a table is damaged or too large")
             blocks[position] = len(data)
-            data += (
-                block
-                if header & records.PLAIN_METADATA
-                else self._expand(block, records.METADATA_BLOCK)
-            )
-            position += 2 + len(block)
+            if header & records.PLAIN_METADATA:
+                data += block
+            else:
+                data += self._expand(block, records.METADATA_BLOCK)
+            position = body + length
         return Table(bytes(data), blocks)
 
     def first_block(self, index: int) -> int:
-        """Where the table begins whose list of blocks is at `index`. That list follows the table's last block."""
-        return int(records.U64.unpack(self.read(index, 8))[0])
+        """Where a table begins, given `index`, the place of the list of its blocks.
 
-    def rows(self, index: int, count: int, row: struct.Struct) -> list[tuple[Any, ...]]:
-        data = self.table(self.first_block(index), index).data if count else b""
-        return self._rows(data, count, row)
+        The superblock points at that list, which follows the table's last block.
+        """
+        return self.read_number(index, records.U64)
 
-    def _rows(self, data: bytes, count: int, row: struct.Struct) -> list[tuple[Any, ...]]:
+    def rows(self, index: int, count: int, row: struct.Struct) -> list[tuple[int, ...]]:
+        if not count:
+            return []
+        table = self.table(self.first_block(index), index)
+        return self._rows(table.data, count, row)
+
+    def _rows(self, data: bytes, count: int, row: struct.Struct) -> list[tuple[int, ...]]:
         if len(data) != count * row.size or count > self.superblock.bytes_used:
             raise ImageError("a table's size disagrees with the superblock")
         return list(row.iter_unpack(data))
 
     def ids(self) -> list[int]:
         """Every uid and gid that the image uses."""
-        return [
-            row[0]
-            for row in self.rows(self.superblock.id_table, self.superblock.id_count, records.U32)
-        ]
+        rows = self.rows(self.superblock.id_table, self.superblock.id_count, records.U32)
+        return [number for (number,) in rows]
 
     @cached_property
     def fragments(self) -> list[tuple[int, int]]:
-        rows = self.rows(
-            self.superblock.fragment_table, self.superblock.fragment_count, records.FRAGMENT
-        )
+        """The start and length of each block that holds the tails of several files."""
+        block = self.superblock
+        rows = self.rows(block.fragment_table, block.fragment_count, records.FRAGMENT)
         return [(start, length) for start, length, _ in rows]
 
     def directory_table(self) -> Table:
         """Nothing records its end but the start of whichever table comes next."""
         block = self.superblock
-        indexes = [
-            block.id_table,
-            block.export_table,
-            block.fragment_table if block.fragment_count else NO_TABLE,
-        ]
-        return self.table(
-            block.directory_table, min(self.first_block(i) for i in indexes if i != NO_TABLE)
-        )
+        indexes = [block.id_table, block.export_table]
+        if block.fragment_count:
+            indexes.append(block.fragment_table)
+        end = min(self.first_block(index) for index in indexes if index != NO_TABLE)
+        return self.table(block.directory_table, end)
 
     def xattr_sets(self) -> list[Xattrs]:
+        """Inodes name their xattrs by an index into this list."""
+        # In the image: the pairs of names and values, a row for each set, a head, and the list of
+        # the blocks that hold the rows.
         head = self.superblock.xattr_table
         if head == NO_TABLE:
             return []
-        start, count, _ = records.XATTR_TABLE.unpack(self.read(head, records.XATTR_TABLE.size))
-        end = self.first_block(head + records.XATTR_TABLE.size)
-        pairs, sets = (
-            self.table(start, end),
-            self._rows(self.table(end, head).data, count, records.XATTR_SET),
-        )
-        if sum(length for _, length, _ in sets) > len(pairs.data) // 8:
+        head_bytes = self.read(head, records.XATTR_TABLE.size)
+        pairs_start, set_count, _ = records.XATTR_TABLE.unpack(head_bytes)
+        rows_start = self.first_block(head + records.XATTR_TABLE.size)
+        pairs = self.table(pairs_start, rows_start)
+        rows = self._rows(self.table(rows_start, head).data, set_count, records.XATTR_SET)
+        smallest_pair = records.XATTR_NAME.size + records.U32.size
+        if sum(count for _, count, _ in rows) * smallest_pair > len(pairs.data):
             raise ImageError("its xattr table is damaged")
-        values: dict[int, bytes] = {}
-        return [
-            _xattrs(pairs, pairs.locate(reference), length, values) for reference, length, _ in sets
-        ]
+        reader = _XattrReader(pairs)
+        return [reader.read_set(reference, count) for reference, count, _ in rows]
 
 
-def _xattrs(table: Table, position: int, count: int, values: dict[int, bytes]) -> Xattrs:
-    def value_at(start: int) -> bytes:
-        if start not in values:
-            (length,) = records.U32.unpack_from(table.data, start)
-            if length > 1 << 16:
+class _XattrReader:
+    def __init__(self, pairs: Table) -> None:
+        self.pairs = pairs
+        # Many sets may point at one large value, which must take memory only once.
+        self.values: dict[int, bytes] = {}
+
+    def read_set(self, reference: int, count: int) -> Xattrs:
+        data = self.pairs.data
+        position = self.pairs.locate(reference)
+        xattrs = []
+        for _ in range(count):
+            flagged_prefix, length = records.XATTR_NAME.unpack_from(data, position)
+            position += records.XATTR_NAME.size
+            prefix = flagged_prefix & ~records.XATTR_ELSEWHERE
+            if prefix >= len(XATTR_PREFIXES) or length > _LONGEST_XATTR_NAME:
+                raise ImageError("an xattr is of an unknown kind")
+            name = data[position : position + length]
+            position += length
+            value = self.value_at(position)
+            position += records.U32.size + len(value)
+            if flagged_prefix & records.XATTR_ELSEWHERE:
+                (elsewhere,) = records.U64.unpack(value)
+                value = self.value_at(self.pairs.locate(elsewhere))
+            xattrs.append((prefix, name, value))
+        return tuple(xattrs)
+
+    def value_at(self, position: int) -> bytes:
+        if position not in self.values:
+            (length,) = records.U32.unpack_from(self.pairs.data, position)
+            if length > _LARGEST_XATTR:
                 raise ImageError("an xattr is too large")
-            values[start] = table.data[start + 4 : start + 4 + length]
-        return values[start]
-
-    pairs = []
-    for _ in range(count):
-        prefix, length = records.XATTR_NAME.unpack_from(table.data, position)
-        if prefix & ~records.XATTR_ELSEWHERE >= len(XATTR_PREFIXES) or length > 255:
-            raise ImageError("an xattr is of an unknown kind")
-        name = table.data[position + 4 : position + 4 + length]
-        value = value_at(position + 4 + length)
-        position += 8 + length + len(value)
-        if prefix & records.XATTR_ELSEWHERE:
-            value = value_at(table.locate(records.U64.unpack(value)[0]))
-        pairs.append((prefix & ~records.XATTR_ELSEWHERE, name, value))
-    return tuple(pairs)
+            start = position + records.U32.size
+            self.values[position] = self.pairs.data[start : start + length]
+        return self.values[position]

@@ -22,7 +22,16 @@ def options_like(image: Image) -> list[str]:
         return LIKE_ENROOT
     options = ["-b", str(block.block_size), "-comp", name, *_FAST.get(name, [])]
     if name == "xz" and block.flags & sb.HAS_COMPRESSOR_OPTIONS:
-        # The kernel allocates the dictionary that the image's options name, and refuses a block that needs more.
-        options += ["-Xdict-size", str(records.U32.unpack(image.read(sb.LAYOUT.size + 2, 4))[0])]
-    flags = {"-noD": sb.PLAIN_DATA, "-noF": sb.PLAIN_FRAGMENTS}
-    return options + [option for option, flag in flags.items() if block.flags & flag]
+        # The kernel allocates the dictionary that the image's options name, and refuses a block
+        # that needs a larger one.
+        options += ["-Xdict-size", str(_xz_dictionary_size(image))]
+    if block.flags & sb.PLAIN_DATA:
+        options.append("-noD")
+    if block.flags & sb.PLAIN_FRAGMENTS:
+        options.append("-noF")
+    return options
+
+
+def _xz_dictionary_size(image: Image) -> int:
+    """It is the first of the compressor's options, in a metadata block after the superblock."""
+    return image.read_number(sb.LAYOUT.size + records.U16.size, records.U32)

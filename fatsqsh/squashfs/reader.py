@@ -1,4 +1,8 @@
-"""Reads an image's inode and directory tables into a tree."""
+"""Reads an image's inode and directory tables into a tree.
+
+This runs for every file of a base, in every build. So the checks of an entry stand in the loop
+itself, where a function of their own would cost a call each.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,15 @@ from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.squashfs.tree import DIRECTORY, EXTENDED, FIFO, FILE, NO_INDEX, SOCKET, SYMLINK, Node
 
+_MOST_SYMLINKS = 40  # in one path, as in Linux
+_SLASH = ord("/")
+
 
 def read_tree(image: Image, data_shift: int = 0, fragment_shift: int = 0) -> Node:
-    """The root directory. The shifts say where the image's data and fragments will lie in a larger image."""
+    """The root directory.
+
+    The shifts say where the image's data and fragments will lie in a larger image.
+    """
     try:
         return _Reader(image, data_shift, fragment_shift).read()
     except (struct.error, LookupError):
@@ -20,49 +30,57 @@ def read_tree(image: Image, data_shift: int = 0, fragment_shift: int = 0) -> Nod
 
 def find(root: Node, path: bytes) -> Node | None:
     """The node at `path`, following symbolic links within the image."""
-    trail, ahead, hops = [root], path.split(b"/"), 0
+    trail = [root]  # from the root down to where the walk stands
+    ahead = path.split(b"/")
+    symlinks = 0
     while ahead:
         name = ahead.pop(0)
-        if trail[-1].kind != DIRECTORY or hops > 40:
+        if trail[-1].kind != DIRECTORY or symlinks > _MOST_SYMLINKS:
             return None
+        if name in (b"", b"."):
+            continue
         if name == b"..":
             trail = trail[:-1] or [root]
-        elif name not in (b"", b"."):
-            if not (node := trail[-1].children.get(name)):
-                return None
-            if node.kind == SYMLINK:
-                ahead, hops = node.payload.split(b"/") + ahead, hops + 1
-                trail = [root] if node.payload.startswith(b"/") else trail
-            else:
-                trail.append(node)
+            continue
+        node = trail[-1].children.get(name)
+        if not node:
+            return None
+        if node.kind == SYMLINK:
+            symlinks += 1
+            ahead = node.payload.split(b"/") + ahead
+            if node.payload.startswith(b"/"):
+                trail = [root]
+        else:
+            trail.append(node)
     return trail[-1]
 
 
 def first_block(image: Image, file: Node) -> bytes:
+    """The beginning of a file's content, or all of a small file's."""
     if file.payload:
-        return image.data_block(file.start, records.U32.unpack_from(file.payload)[0])[: file.size]
+        (length,) = records.U32.unpack_from(file.payload)
+        return image.data_block(file.start, length)[: file.size]
     if file.fragment == NO_INDEX:
         return b""
-    return image.data_block(*image.fragments[file.fragment])[file.offset : file.offset + file.size]
+    start, length = image.fragments[file.fragment]
+    return image.data_block(start, length)[file.offset : file.offset + file.size]
 
 
 class _Reader:
     def __init__(self, image: Image, data_shift: int, fragment_shift: int) -> None:
-        self.superblock, self.data_shift, self.fragment_shift = (
-            image.superblock,
-            data_shift,
-            fragment_shift,
-        )
+        self.superblock = image.superblock
+        self.data_shift = data_shift
+        self.fragment_shift = fragment_shift
         self.inodes = image.table(self.superblock.inode_table, self.superblock.directory_table)
         self.listings = image.directory_table()
-        self.ids, self.xattrs, self.fragment_count = (
-            image.ids(),
-            image.xattr_sets(),
-            len(image.fragments),
-        )
-        self.nodes: dict[int, Node] = {}
+        self.ids = image.ids()
+        self.xattrs = image.xattr_sets()
+        self.fragment_count = len(image.fragments)
+        self.nodes: dict[int, Node] = {}  # by reference, so that hard links share a Node
+        # Directories whose entries are still to be read, with each listing's reference and size.
         self.unlisted: list[tuple[Node, int, int]] = []
-        # No two inodes or listings overlap. Holding a damaged image to that bounds the time and memory it can take.
+        # No two inodes or listings overlap, so no byte is read twice. Holding a damaged image to
+        # that bounds the time and memory that it can take.
         self.unread = len(self.inodes.data) + len(self.listings.data)
 
     def read(self) -> Node:
@@ -77,100 +95,117 @@ class _Reader:
 
     def list_directory(self, directory: Node, reference: int, size: int) -> None:
         self.spend(size)
-        data, position, previous = self.listings.data, self.listings.locate(reference), b""
+        data = self.listings.data
+        position = self.listings.locate(reference)
         end = position + size
+        entry_size = records.ENTRY.size
+        previous = b""
         while position < end:
+            # The format stores a run's count and a name's length less one.
             count, block, _ = records.RUN_HEAD.unpack_from(data, position)
             position += records.RUN_HEAD.size
             for _ in range(count + 1):
                 offset, _, kind, length = records.ENTRY.unpack_from(data, position)
-                name = data[position + 8 : position + 9 + length]
-                position += 9 + length
-                if (
-                    name <= previous
-                    or length > 255
-                    or position > end
-                    or b"/" in name
-                    or name in (b".", b"..")
-                ):
+                name_start = position + entry_size
+                position = name_start + length + 1
+                name = data[name_start:position]
+                if position > end or length >= records.LONGEST_NAME:
                     raise ImageError("a directory is damaged")
-                node = directory.children[name] = self.node(block << 16 | offset)
+                # Names are sorted, and none may lead out of its directory.
+                if name <= previous or _SLASH in name or name in (b".", b".."):
+                    raise ImageError("a directory is damaged")
+                node = self.node(block << 16 | offset)
                 if node.kind != kind:
                     raise ImageError("a directory disagrees with an inode")
+                directory.children[name] = node
                 previous = name
 
     def node(self, reference: int) -> Node:
-        if node := self.nodes.get(reference):
+        if reference in self.nodes:
+            node = self.nodes[reference]
             if node.kind == DIRECTORY:
                 raise ImageError("a directory has two names")
             return node
-        data, position = self.inodes.data, self.inodes.locate(reference)
-        kind, mode, uid, gid, mtime, _ = records.INODE.unpack_from(data, position)
+        position = self.inodes.locate(reference)
+        kind, mode, uid, gid, mtime, _ = records.INODE.unpack_from(self.inodes.data, position)
+        position += records.INODE.size
         if not DIRECTORY <= kind <= SOCKET + EXTENDED:
             raise ImageError(f"an inode is of the unknown type {kind}")
         large = kind > EXTENDED
-        node = self.nodes[reference] = Node(
-            kind - EXTENDED * large, mode, self.ids[uid], self.ids[gid], mtime
-        )
-        body = (
-            self.file
-            if node.kind == FILE
-            else self.directory
-            if node.kind == DIRECTORY
-            else self.special
-        )
-        xattrs = body(node, position + records.INODE.size, large)
+        if large:
+            kind -= EXTENDED
+        node = Node(kind, mode, self.ids[uid], self.ids[gid], mtime)
+        self.nodes[reference] = node
+        # Each of these reads the rest of the inode into `node`, and returns its xattrs' index.
+        if kind == FILE:
+            xattrs = self.file(node, position, large)
+        elif kind == DIRECTORY:
+            xattrs = self.directory(node, position, large)
+        else:
+            xattrs = self.special(node, position, large)
         if xattrs != NO_INDEX:
             node.xattrs = self.xattrs[xattrs]
         return node
 
     def directory(self, node: Node, position: int, large: bool) -> int:
+        data = self.inodes.data
         xattrs = NO_INDEX
         if large:
-            _, size, block, _, _, offset, xattrs = records.LARGE_DIRECTORY.unpack_from(
-                self.inodes.data, position
-            )
+            fields = records.LARGE_DIRECTORY.unpack_from(data, position)
+            _, size, block, _, _, offset, xattrs = fields
         else:
-            block, _, size, offset, _ = records.SMALL_DIRECTORY.unpack_from(
-                self.inodes.data, position
-            )
+            block, _, size, offset, _ = records.SMALL_DIRECTORY.unpack_from(data, position)
         node.children = {}
-        if size > 3:  # the size counts "." and "..", which are not stored
-            self.unlisted.append((node, block << 16 | offset, size - 3))
+        size -= records.UNSTORED_ENTRIES
+        if size > 0:
+            self.unlisted.append((node, block << 16 | offset, size))
         return xattrs
 
     def file(self, node: Node, position: int, large: bool) -> int:
+        data = self.inodes.data
+        xattrs = NO_INDEX
         if large:
-            fields = records.LARGE_FILE.unpack_from(self.inodes.data, position)
+            fields = records.LARGE_FILE.unpack_from(data, position)
             start, node.size, node.sparse, _, fragment, node.offset, xattrs = fields
             position += records.LARGE_FILE.size
         else:
-            start, fragment, node.offset, node.size = records.SMALL_FILE.unpack_from(
-                self.inodes.data, position
-            )
-            node.sparse, xattrs = 0, NO_INDEX
+            start, fragment, node.offset, node.size = records.SMALL_FILE.unpack_from(data, position)
+            node.sparse = 0
             position += records.SMALL_FILE.size
         blocks, tail = divmod(node.size, self.superblock.block_size)
         if fragment == NO_INDEX:
-            node.fragment, blocks = NO_INDEX, blocks + bool(tail)
+            node.fragment = NO_INDEX
+            if tail:  # with no fragment to hold it, the tail has a block of its own
+                blocks += 1
         elif fragment < self.fragment_count:
             node.fragment = fragment + self.fragment_shift
         else:
             raise ImageError("a file names a fragment that does not exist")
-        if blocks and start > self.superblock.inode_table:
+        if not blocks:
+            node.start = 0
+            node.payload = b""
+            return xattrs
+        if start > self.superblock.inode_table:
             raise ImageError("a file's data lies outside the data area")
-        node.start = start + self.data_shift if blocks else 0
-        node.payload = self.payload(position, 4 * blocks) if blocks else b""
-        return int(xattrs)
+        node.start = start + self.data_shift
+        node.payload = self.payload(position, blocks * records.U32.size)
+        return xattrs
 
     def special(self, node: Node, position: int, large: bool) -> int:
-        position, length = position + 4, 0 if node.kind >= FIFO else 4
+        data = self.inodes.data
+        position += records.U32.size  # past the number of links, which the writer counts anew
         if node.kind == SYMLINK:
-            position, length = position + 4, records.U32.unpack_from(self.inodes.data, position)[0]
+            (length,) = records.U32.unpack_from(data, position)
+            position += records.U32.size
+        elif node.kind in (FIFO, SOCKET):
+            length = 0
+        else:
+            length = records.U32.size  # a device's number
         node.payload = self.payload(position, length)
-        return (
-            records.U32.unpack_from(self.inodes.data, position + length)[0] if large else NO_INDEX
-        )
+        xattrs = NO_INDEX
+        if large:
+            (xattrs,) = records.U32.unpack_from(data, position + length)
+        return xattrs
 
     def payload(self, position: int, length: int) -> bytes:
         self.spend(length)

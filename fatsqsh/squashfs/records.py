@@ -7,7 +7,13 @@ PLAIN_METADATA = 0x8000  # in a metadata block's length
 PLAIN_BLOCK = 1 << 24  # in a data block's length
 XATTR_ELSEWHERE = 0x100  # in an xattr's prefix: the value is a reference to another's
 
-U16, U32, U64 = Struct("<H"), Struct("<I"), Struct("<Q")
+LONGEST_NAME = 256
+LONGEST_RUN = 256  # a listing is made of runs of entries, each under one RUN_HEAD
+UNSTORED_ENTRIES = 3  # added to a directory's size for "." and "..", which its listing omits
+
+U16 = Struct("<H")
+U32 = Struct("<I")
+U64 = Struct("<Q")
 
 INODE = Struct("<4H2I")  # type, mode, uid index, gid index, mtime, number
 SMALL_DIRECTORY = Struct("<IIHHI")  # block, links, size, offset, parent
@@ -17,9 +23,7 @@ LARGE_FILE = Struct("<3Q4I")  # start, size, sparse, links, fragment, offset, xa
 
 DIRECTORY_INDEX = Struct("<3I")  # position in the listing, block, length of the name - 1
 RUN_HEAD = Struct("<3I")  # entries - 1, block of their inodes, first inode number
-ENTRY = Struct(
-    "<HhHH"
-)  # offset of the inode, difference of its number, kind, length of the name - 1
+ENTRY = Struct("<HhHH")  # inode's offset, its number less the run's, kind, length of the name - 1
 
 FRAGMENT = Struct("<QII")  # start, length, unused
 XATTR_TABLE = Struct("<QII")  # start of the pairs, number of sets, unused

@@ -1,4 +1,7 @@
-"""The first 96 bytes of an image. A hit reads nothing more of the format, so this module imports no codec."""
+"""The first 96 bytes of an image.
+
+A hit reads nothing more of the format, so this module imports no codec.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,14 @@ PAGE = 4096
 
 COMPRESSORS = {1: "gzip", 2: "lzma", 3: "lzo", 4: "xz", 5: "lz4", 6: "zstd"}
 
-PLAIN_INODES, PLAIN_DATA, PLAIN_FRAGMENTS, PLAIN_XATTRS = 0x1, 0x2, 0x8, 0x100
-NO_FRAGMENTS, NO_XATTRS, HAS_COMPRESSOR_OPTIONS = 0x10, 0x200, 0x400
+# The flags. Here and in the rest of the package, "plain" means stored without compression.
+PLAIN_INODES = 0x1
+PLAIN_DATA = 0x2
+PLAIN_FRAGMENTS = 0x8
+NO_FRAGMENTS = 0x10
+PLAIN_XATTRS = 0x100
+NO_XATTRS = 0x200
+HAS_COMPRESSOR_OPTIONS = 0x400
 
 
 class ImageError(Exception):
@@ -44,7 +53,7 @@ class Superblock(NamedTuple):
 
 
 def read_superblock(descriptor: int) -> Superblock:
-    """Check it against the file's size too, which catches a truncated image where `unsquashfs -s` does not."""
+    """Check it against the file's size too. `unsquashfs -s` would miss a truncated image."""
     data = os.pread(descriptor, LAYOUT.size, 0)
     if len(data) < LAYOUT.size or data[:4] != b"hsqs":
         raise ImageError("it is not a squashfs image")
@@ -54,17 +63,22 @@ def read_superblock(descriptor: int) -> Superblock:
         raise ImageError(f"it is of squashfs version {block.major}.{block.minor}, not 4.0")
     if size < block.bytes_used:
         raise ImageError(f"it is cut short: {size} of {block.bytes_used} bytes")
-    in_order = (
-        LAYOUT.size
-        <= block.inode_table
-        < block.directory_table
-        <= block.id_table
-        < block.bytes_used
-    )
-    if not in_order or not 12 <= block.block_log <= 20 or block.block_size != 1 << block.block_log:
+    if not _tables_are_in_order(block) or not _block_size_is_valid(block):
         raise ImageError("its superblock is damaged")
     return block
 
 
+def _tables_are_in_order(block: Superblock) -> bool:
+    if not LAYOUT.size <= block.inode_table < block.directory_table:
+        return False
+    return block.directory_table <= block.id_table < block.bytes_used
+
+
+def _block_size_is_valid(block: Superblock) -> bool:
+    """A power of two from 4 KiB to 1 MiB."""
+    return 12 <= block.block_log <= 20 and block.block_size == 1 << block.block_log
+
+
 def page_aligned(offset: int) -> int:
-    return -(-offset // PAGE) * PAGE
+    """Rounded up to a whole number of pages."""
+    return (offset + PAGE - 1) // PAGE * PAGE

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-DIRECTORY, FILE, SYMLINK, BLOCK_DEVICE, CHARACTER_DEVICE, FIFO, SOCKET = range(1, 8)
+# The kinds of inode. They are plain numbers and not an enum, since the reader and the writer would
+# have to convert or look one up several times for each of an image's files.
+DIRECTORY = 1
+FILE = 2
+SYMLINK = 3
+BLOCK_DEVICE = 4
+CHARACTER_DEVICE = 5
+FIFO = 6
+SOCKET = 7
 EXTENDED = 7  # added to a kind for the larger form of its inode
 NO_INDEX = 2**32 - 1  # of a fragment or a set of xattrs
 
 XATTR_PREFIXES = (b"user.", b"trusted.", b"security.")
 Xattrs = tuple[tuple[int, bytes, bytes], ...]  # index of the prefix, rest of the name, value
 
-_OPAQUE = (0, b"overlay.opaque", b"y")
+_USER = XATTR_PREFIXES.index(b"user.")
+_SECURITY = XATTR_PREFIXES.index(b"security.")
+# An overlay puts this on a directory that replaces the lower one, rather than adding to it.
+_OPAQUE = (_USER, b"overlay.opaque", b"y")
 
 
 class Node:
@@ -23,16 +34,24 @@ class Node:
 
     children: dict[bytes, Node]  # of a directory
     payload: bytes  # a file's list of block sizes, a link's target, or a device's number
-    start: int  # this and the next four are for a file
+    # The rest are for a file.
+    start: int  # where its first block lies in the image
     size: int
-    sparse: int
-    fragment: int
-    offset: int
+    sparse: int  # how many of its bytes are holes
+    fragment: int  # the index of the shared block that holds its tail
+    offset: int  # of the tail in that block
 
     def __init__(self, kind: int, mode: int, uid: int, gid: int, mtime: int) -> None:
-        self.kind, self.mode, self.uid, self.gid, self.mtime = kind, mode, uid, gid, mtime
+        self.kind = kind
+        self.mode = mode
+        self.uid = uid
+        self.gid = gid
+        self.mtime = mtime
         self.xattrs: Xattrs = ()
-        self.links = self.number = self.reference = 0  # for the writer
+        # The writer fills these in.
+        self.links = 0
+        self.number = 0
+        self.reference = 0
 
 
 def merge(lower: Node, upper: Node) -> None:
@@ -40,30 +59,28 @@ def merge(lower: Node, upper: Node) -> None:
     pending = [(lower, upper)]
     while pending:
         below, above = pending.pop()
-        below.mode, below.uid, below.gid, below.mtime = (
-            above.mode,
-            above.uid,
-            above.gid,
-            above.mtime,
-        )
+        below.mode = above.mode
+        below.uid = above.uid
+        below.gid = above.gid
+        below.mtime = above.mtime
         below.xattrs = above.xattrs
-        for name, node in above.children.items():
+        for name, new in above.children.items():
             old = below.children.get(name)
-            if (
-                node.kind == DIRECTORY
-                and old
-                and old.kind == DIRECTORY
-                and _OPAQUE not in node.xattrs
-            ):
-                pending.append((old, node))
+            if old and _adds_to(old, new):
+                pending.append((old, new))
             else:
-                # A whiteout is a device node. So it takes the name here, and `tidy` then drops it.
-                below.children[name] = node
+                # An overlay records a removal as a device node, a whiteout. It takes the name
+                # here like any other file, and `tidy` then drops it.
+                below.children[name] = new
+
+
+def _adds_to(old: Node, new: Node) -> bool:
+    return old.kind == DIRECTORY and new.kind == DIRECTORY and _OPAQUE not in new.xattrs
 
 
 def tidy(root: Node) -> None:
-    """Drop what the overlay and the builder's SELinux left, and device nodes, which an ordinary user cannot unpack."""
-    directories = [root]
+    """Drop the builder's xattrs, and device nodes, which an ordinary user could not unpack."""
+    directories = [root]  # it grows as the loop goes
     for directory in directories:
         for name, node in list(directory.children.items()):
             if node.kind == DIRECTORY:
@@ -71,13 +88,17 @@ def tidy(root: Node) -> None:
             elif node.kind in (BLOCK_DEVICE, CHARACTER_DEVICE):
                 del directory.children[name]
             elif node.xattrs:
-                node.xattrs = _own(node.xattrs)
-        directory.xattrs = _own(directory.xattrs)
+                node.xattrs = _without_builders(node.xattrs)
+        directory.xattrs = _without_builders(directory.xattrs)
 
 
-def _own(xattrs: Xattrs) -> Xattrs:
-    return tuple(
-        (prefix, name, value)
-        for prefix, name, value in xattrs
-        if not (prefix == 0 and name.startswith(b"overlay.")) and (prefix, name) != (2, b"selinux")
-    )
+def _without_builders(xattrs: Xattrs) -> Xattrs:
+    """Leave out the overlay's bookkeeping, and the labels of the build node's SELinux."""
+    kept = []
+    for prefix, name, value in xattrs:
+        if prefix == _USER and name.startswith(b"overlay."):
+            continue
+        if prefix == _SECURITY and name == b"selinux":
+            continue
+        kept.append((prefix, name, value))
+    return tuple(kept)

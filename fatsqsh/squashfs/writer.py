@@ -1,12 +1,15 @@
 """Writes the tables of a tree whose data blocks are already in place.
 
-They are not compressed, which any block of a table may choose. squashfuse caches only a few blocks and would expand
-them again and again, so a few more megabytes buy a faster start of every container.
+The tables are not compressed, which the format allows for any block. squashfuse caches only a few
+blocks and would expand them again and again, so a few more megabytes buy every container a faster
+start.
 """
 
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
+from typing import NamedTuple
 
 from fatsqsh.squashfs import records
 from fatsqsh.squashfs import superblock as sb
@@ -21,64 +24,90 @@ from fatsqsh.squashfs.tree import (
     Xattrs,
 )
 
+_UNWRITTEN = -1  # as a node's reference
+_LARGEST_U16 = 0xFFFF
+_LARGEST_U32 = 0xFFFFFFFF
+
 
 def make_tables(
     root: Node, fragments: list[tuple[int, int]], start: int, base: sb.Superblock
 ) -> tuple[sb.Superblock, bytes]:
-    """The superblock, and the bytes that belong at `start`. Block size, compressor and options are those of `base`."""
+    """The superblock, and the bytes that belong at `start`.
+
+    The block size, the compressor and its options are those of `base`.
+    """
     tree = _TreeWriter()
     tree.write(root)
-    out = bytearray(tree.inodes.close())
-
-    def indexed(rows: bytes, head: bytes = b"") -> int:
-        """Append a table and the list of its blocks, and return where that list is."""
-        table = _Stream()
-        table.write(rows)
-        first = start + len(out)
-        out.extend(table.close())
-        index = start + len(out)
-        out.extend(head + b"".join(records.U64.pack(first + block) for block in table.starts))
-        return index
 
     # The kernel and unsquashfs insist on this order, with no gaps.
-    directory_table = start + len(out)
-    out += tree.listings.close()
-    rows = b"".join(records.FRAGMENT.pack(*fragment, 0) for fragment in fragments)
-    fragment_table = indexed(rows)
-    export_table = xattr_table = sb.NO_TABLE
+    tables = _Tables(start)
+    inode_table = tables.append(tree.inodes.close())
+    directory_table = tables.append(tree.listings.close())
+    fragment_table = tables.append_rows([records.FRAGMENT.pack(*place, 0) for place in fragments])
+    export_table = sb.NO_TABLE
     if base.export_table != sb.NO_TABLE:
-        export_table = indexed(b"".join(records.U64.pack(node.reference) for node in tree.nodes))
-    id_table = indexed(b"".join(map(records.U32.pack, tree.ids)))
+        export_table = tables.append_rows([records.U64.pack(node.reference) for node in tree.nodes])
+    id_table = tables.append_rows([records.U32.pack(number) for number in tree.ids])
+    xattr_table = sb.NO_TABLE
     if tree.xattrs:
-        pairs, head = _Stream(), records.XATTR_TABLE.pack(start + len(out), len(tree.xattrs), 0)
-        rows = b"".join(_write_xattrs(pairs, xattrs) for xattrs in tree.xattrs)
-        out += pairs.close()
-        xattr_table = indexed(rows, head)
+        xattr_table = tables.append_xattrs(tree.xattrs)
 
-    untrue = (sb.NO_XATTRS if tree.xattrs else 0) | (sb.NO_FRAGMENTS if fragments else 0)
+    flags = base.flags | sb.PLAIN_INODES | sb.PLAIN_XATTRS
+    if tree.xattrs:
+        flags &= ~sb.NO_XATTRS
+    if fragments:
+        flags &= ~sb.NO_FRAGMENTS
     superblock = base._replace(
         inode_count=len(tree.nodes),
         mkfs_time=int(time.time()),
         fragment_count=len(fragments),
-        flags=base.flags & ~untrue | sb.PLAIN_INODES | sb.PLAIN_XATTRS,
+        flags=flags,
         id_count=len(tree.ids),
         root_inode=root.reference,
-        bytes_used=start + len(out),
+        bytes_used=start + len(tables.data),
         id_table=id_table,
         xattr_table=xattr_table,
-        inode_table=start,
+        inode_table=inode_table,
         directory_table=directory_table,
         fragment_table=fragment_table,
         export_table=export_table,
     )
-    return superblock, bytes(out)
+    return superblock, bytes(tables.data)
+
+
+class _Tables:
+    """The end of an image. Each method returns the offset that the superblock is to record."""
+
+    def __init__(self, start: int) -> None:
+        self.start = start
+        self.data = bytearray()
+
+    def append(self, data: bytes | bytearray) -> int:
+        offset = self.start + len(self.data)
+        self.data += data
+        return offset
+
+    def append_rows(self, rows: list[bytes], head: bytes = b"") -> int:
+        """Append the rows, and then `head` and the list of the blocks that hold them."""
+        table = _Stream()
+        table.write(b"".join(rows))
+        first = self.append(table.close())
+        blocks = b"".join(records.U64.pack(first + block) for block in table.starts)
+        return self.append(head + blocks)
+
+    def append_xattrs(self, sets: Collection[Xattrs]) -> int:
+        pairs = _Stream()
+        rows = [_write_xattrs(pairs, xattrs) for xattrs in sets]
+        pairs_start = self.append(pairs.close())
+        return self.append_rows(rows, head=records.XATTR_TABLE.pack(pairs_start, len(rows), 0))
 
 
 class _Stream:
     """Cuts what is written into metadata blocks."""
 
     def __init__(self) -> None:
-        self.stored, self.pending = bytearray(), bytearray()
+        self.stored = bytearray()  # the finished blocks, each after its header
+        self.pending = bytearray()
         self.starts: list[int] = []
 
     def write(self, data: bytes) -> int:
@@ -103,49 +132,57 @@ class _Stream:
 
 class _TreeWriter:
     def __init__(self) -> None:
-        self.inodes, self.listings = _Stream(), _Stream()
+        self.inodes = _Stream()
+        self.listings = _Stream()
         self.nodes: list[Node] = []  # in the order of their numbers
+        # Inodes name their owners and xattrs by an index, given in the order of first use.
         self.ids: dict[int, int] = {}
         self.xattrs: dict[Xattrs, int] = {}
 
     def write(self, root: Node) -> None:
         self.count(root)
-        directories = [(root, 0)]
+        directories = [(root, 0)]  # each with its parent's number. It grows as the loop goes
         for directory, _ in directories:
             directory.children = dict(sorted(directory.children.items()))
             for node in directory.children.values():
                 self.count(node)
                 if node.kind == DIRECTORY:
                     directories.append((node, directory.number))
+        # By mksquashfs's convention, the root's parent has the first number that is not in use.
+        directories[0] = (root, len(self.nodes) + 1)
         # A listing holds references to its entries' inodes, so the deepest directories go first.
         for directory, parent in reversed(directories):
             for node in directory.children.values():
-                if node.reference < 0:
-                    self.write_file(node) if node.kind == FILE else self.write_special(node)
-            self.write_directory(directory, parent or len(self.nodes) + 1)
+                if node.reference != _UNWRITTEN:
+                    continue  # a subdirectory, or a further name of a file
+                if node.kind == FILE:
+                    self.write_file(node)
+                else:
+                    self.write_special(node)
+            self.write_directory(directory, parent)
 
     def count(self, node: Node) -> None:
+        """Count one name of `node`. The first gives it its number."""
         node.links += 1
         if node.links == 1:
             self.nodes.append(node)
-            node.number, node.reference = len(self.nodes), -1
+            node.number = len(self.nodes)
+            node.reference = _UNWRITTEN
 
-    def write_inode(self, node: Node, large: bool, body: bytes) -> None:
-        uid, gid = (
-            self.ids.setdefault(node.uid, len(self.ids)),
-            self.ids.setdefault(node.gid, len(self.ids)),
-        )
-        head = records.INODE.pack(
-            node.kind + EXTENDED * large, node.mode, uid, gid, node.mtime, node.number
-        )
+    def write_inode(self, node: Node, kind: int, body: bytes) -> None:
+        uid = self.ids.setdefault(node.uid, len(self.ids))
+        gid = self.ids.setdefault(node.gid, len(self.ids))
+        head = records.INODE.pack(kind, node.mode, uid, gid, node.mtime, node.number)
         node.reference = self.inodes.write(head + body)
 
     def xattr_index(self, node: Node) -> int:
-        return self.xattrs.setdefault(node.xattrs, len(self.xattrs)) if node.xattrs else NO_INDEX
+        if not node.xattrs:
+            return NO_INDEX
+        return self.xattrs.setdefault(node.xattrs, len(self.xattrs))
 
     def write_file(self, node: Node) -> None:
-        large = bool(node.links > 1 or node.xattrs or node.sparse or (node.start | node.size) >> 32)
-        if large:
+        too_large = node.start > _LARGEST_U32 or node.size > _LARGEST_U32
+        if too_large or node.links > 1 or node.xattrs or node.sparse:
             body = records.LARGE_FILE.pack(
                 node.start,
                 node.size,
@@ -155,75 +192,90 @@ class _TreeWriter:
                 node.offset,
                 self.xattr_index(node),
             )
+            self.write_inode(node, FILE + EXTENDED, body + node.payload)
         else:
             body = records.SMALL_FILE.pack(node.start, node.fragment, node.offset, node.size)
-        self.write_inode(node, large, body + node.payload)
+            self.write_inode(node, FILE, body + node.payload)
 
     def write_special(self, node: Node) -> None:
-        head = records.U32.pack(node.links) + (
-            records.U32.pack(len(node.payload)) if node.kind == SYMLINK else b""
-        )
-        xattrs = records.U32.pack(self.xattr_index(node)) if node.xattrs else b""
-        self.write_inode(node, bool(xattrs), head + node.payload + xattrs)
+        kind = node.kind
+        body = records.U32.pack(node.links)
+        if kind == SYMLINK:
+            body += records.U32.pack(len(node.payload))
+        body += node.payload
+        if node.xattrs:
+            kind += EXTENDED
+            body += records.U32.pack(self.xattr_index(node))
+        self.write_inode(node, kind, body)
 
     def write_directory(self, node: Node, parent: int) -> None:
-        block, offset = divmod(self.listings.write(b""), 1 << 16)
-        size, indexed_block = 0, block
-        index: list[bytes] = []  # lets a reader skip to the metadata block that holds a name
-        for name, run in _runs(node):
-            run_block = self.listings.write(run) >> 16
-            if run_block != indexed_block and len(index) < 0xFFFF:
-                index.append(records.DIRECTORY_INDEX.pack(size, run_block, len(name) - 1) + name)
-                indexed_block = run_block
-            size += len(run)
+        start = self.listings.write(b"")
+        block, offset = divmod(start, 1 << 16)
+        size, index = self.write_listing(node, block)
+        size += records.UNSTORED_ENTRIES
+        # Its name, its own ".", and the ".." of each subdirectory.
         links = 2 + sum(child.kind == DIRECTORY for child in node.children.values())
-        if index or node.xattrs or size + 3 > 0xFFFF:
+        if index or node.xattrs or size > _LARGEST_U16:
+            xattrs = self.xattr_index(node)
             body = records.LARGE_DIRECTORY.pack(
-                links, size + 3, block, parent, len(index), offset, self.xattr_index(node)
+                links, size, block, parent, len(index), offset, xattrs
             )
-            self.write_inode(node, True, body + b"".join(index))
+            self.write_inode(node, DIRECTORY + EXTENDED, body + b"".join(index))
         else:
-            self.write_inode(
-                node, False, records.SMALL_DIRECTORY.pack(block, links, size + 3, offset, parent)
-            )
+            body = records.SMALL_DIRECTORY.pack(block, links, size, offset, parent)
+            self.write_inode(node, DIRECTORY, body)
+
+    def write_listing(self, directory: Node, first_block: int) -> tuple[int, list[bytes]]:
+        """Returns its size, and an index by which a reader can skip to the block with a name."""
+        size = 0
+        index: list[bytes] = []
+        indexed_block = first_block
+        for name, inode_block, number, entries in _runs(directory):
+            head = records.RUN_HEAD.pack(len(entries) - 1, inode_block, number)
+            run = head + b"".join(entries)
+            block = self.listings.write(run) >> 16
+            if block != indexed_block and len(index) < _LARGEST_U16:
+                index.append(records.DIRECTORY_INDEX.pack(size, block, len(name) - 1) + name)
+                indexed_block = block
+            size += len(run)
+        return size, index
 
 
-def _runs(directory: Node) -> list[tuple[bytes, bytes]]:
-    """A listing in runs, each with its first name. A run's inodes share a metadata block and have near numbers."""
-    runs: list[tuple[bytes, Node, list[bytes]]] = []
+class _Run(NamedTuple):
+    """Entries of a listing whose inodes share a metadata block and have nearby numbers."""
+
+    first_name: bytes
+    inode_block: int
+    first_number: int
+    entries: list[bytes]
+
+
+def _runs(directory: Node) -> list[_Run]:
+    runs = []
+    # These describe the last run. No inode is in block -1, so the first entry starts a run.
+    block = -1
+    first_number = 0
     entries: list[bytes] = []
-    block = number = -1
     for name, node in directory.children.items():
-        if (
-            node.reference >> 16 != block
-            or len(entries) == 256
-            or not -0x8000 <= node.number - number < 0x8000
-        ):
-            block, number, entries = node.reference >> 16, node.number, []
-            runs.append((name, node, entries))
-        entries.append(
-            records.ENTRY.pack(
-                node.reference & 0xFFFF, node.number - number, node.kind, len(name) - 1
-            )
-            + name
-        )
-    return [
-        (
-            name,
-            records.RUN_HEAD.pack(len(run) - 1, first.reference >> 16, first.number)
-            + b"".join(run),
-        )
-        for name, first, run in runs
-    ]
+        distance = node.number - first_number
+        is_near = -0x8000 <= distance < 0x8000  # an entry stores it in 16 signed bits
+        if node.reference >> 16 != block or not is_near or len(entries) == records.LONGEST_RUN:
+            block = node.reference >> 16
+            first_number = node.number
+            distance = 0
+            entries = []
+            runs.append(_Run(name, block, first_number, entries))
+        entry = records.ENTRY.pack(node.reference & 0xFFFF, distance, node.kind, len(name) - 1)
+        entries.append(entry + name)
+    return runs
 
 
 def _write_xattrs(pairs: _Stream, xattrs: Xattrs) -> bytes:
     """Write one set, and return its row of the xattr table."""
-    data = b"".join(
-        records.XATTR_NAME.pack(prefix, len(name)) + name + records.U32.pack(len(value)) + value
-        for prefix, name, value in xattrs
-    )
-    size = sum(
-        len(XATTR_PREFIXES[prefix] + name) + 1 + len(value) for prefix, name, value in xattrs
-    )
-    return records.XATTR_SET.pack(pairs.write(data), len(xattrs), size)
+    data = bytearray()
+    size = 0  # of the full names, each with its final zero, and of the values
+    for prefix, name, value in xattrs:
+        data += records.XATTR_NAME.pack(prefix, len(name)) + name
+        data += records.U32.pack(len(value)) + value
+        size += len(XATTR_PREFIXES[prefix] + name) + 1 + len(value)
+    return records.XATTR_SET.pack(pairs.write(bytes(data)), len(xattrs), size)
