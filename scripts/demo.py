@@ -26,19 +26,41 @@ def show(title: str, command: str, env: dict[str, str]) -> None:
     console.print(f"({time.perf_counter() - start:.2f} s)", style="bold green")
 
 
+def make_site(directory: Path) -> Path:
+    """What the server offers: the requirements' wheels, and the tarballs of two commits."""
+    site = directory / "site"
+    project = directory / "App"
+    console.print("Downloading the demo's packages…")
+    download(project, ["jinja2"], dependencies=False)
+    download(site, [*REQUIREMENTS, "jinja2"])
+    (project / "src").mkdir()
+    (project / "src/requirements.txt").write_text("\n".join(REQUIREMENTS))
+    for commit in ("one", "two"):
+        pack_commit(project, commit, site / f"{commit}.tar.gz")
+    return site
+
+
+def show_commands(env: dict[str, str]) -> None:
+    one = "--tarball $URL/one.tar.gz"
+    two = "--tarball $URL/two.tar.gz"
+    show("The first job of a commit builds its image", f"fatsqsh build {one}", env)
+    show("Every other job finds it", f"fatsqsh lookup {one}", env)
+    show("A new commit installs only its own wheel", f"fatsqsh build {two}", env)
+    code = "import jinja2, numpy; print(jinja2.__version__, numpy.__version__)"
+    show("Code runs in the image", f"fatsqsh run {two} -- python3 -c \\\n    '{code}'", env)
+
+    eight_days_ago = time.time() - 8 * 86400
+    for path in Path(env["FATSQSH_CACHE_DIR"]).rglob("*"):
+        os.utime(path, (eight_days_ago, eight_days_ago))
+    title = "With the files dated back eight days, only the second commit is asked for"
+    show(title, f"fatsqsh lookup {two} >/dev/null; fatsqsh prune", env)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="demo-") as name:
         directory = Path(name)
         base = shutil.copy(debian_base(), directory / "base.sqsh")
-        site, project = directory / "site", directory / "App"
-        console.print("Downloading the demo's packages…")
-        download(project, ["jinja2"], dependencies=False)
-        download(site, [*REQUIREMENTS, "jinja2"])
-        (project / "src").mkdir()
-        (project / "src/requirements.txt").write_text("\n".join(REQUIREMENTS))
-        for commit in ("one", "two"):
-            pack_commit(project, commit, site / f"{commit}.tar.gz")
-        with serve(site) as server:
+        with serve(make_site(directory)) as server:
             env = {
                 "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
                 "TERM": os.environ.get("TERM", "dumb"),
@@ -49,21 +71,7 @@ def main() -> None:
                 "FATSQSH_CACHE_DIR": str(directory / "cache"),
                 "FATSQSH_STRICT": "1",
             }
-            one, two = "--tarball $URL/one.tar.gz", "--tarball $URL/two.tar.gz"
-            show("The first job of a commit builds its image", f"fatsqsh build {one}", env)
-            show("Every other job finds it", f"fatsqsh lookup {one}", env)
-            show("A new commit installs only its own wheel", f"fatsqsh build {two}", env)
-            code = "import jinja2, numpy; print(jinja2.__version__, numpy.__version__)"
-            show("Code runs in the image", f"fatsqsh run {two} -- python3 -c \\\n    '{code}'", env)
-            eight_days_ago = time.time() - 8 * 86400
-            for path in (directory / "cache").rglob("*"):
-                os.utime(path, (eight_days_ago, eight_days_ago))
-            later = f"fatsqsh lookup {two} >/dev/null; fatsqsh prune"
-            show(
-                "With the files dated back eight days, only the second commit is asked for",
-                later,
-                env,
-            )
+            show_commands(env)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Serves a directory on loopback: its files with ETags and ranges, and its wheels as an index under /simple/."""
+"""Serves a directory on loopback, with ETags and ranges. /simple/ is an index of its packages."""
 
 import re
 import threading
@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from fatsqsh.guest.requirements import project_name
+from packaging.utils import canonicalize_name
 
 
 class Server(ThreadingHTTPServer):
@@ -44,30 +44,33 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_index(self, project: str) -> None:
         files = [*self.server.directory.glob("*.whl"), *self.server.directory.glob("*-*.tar.gz")]
-        names = [path.name for path in files if project_name(path.name.split("-")[0]) == project]
+        names = [path.name for path in files if _project_of(path) == project]
         links = "".join(f'<a href="/{quote(name)}">{name}</a>' for name in names)
-        self.send(
-            200 if names else 404, f"<!DOCTYPE html><html><body>{links}</body></html>".encode()
-        )
+        page = f"<!DOCTYPE html><html><body>{links}</body></html>".encode()
+        self.send(200 if names else 404, page)
 
     def send_file(self, path: Path, stop_after: int | None = None) -> None:
+        """With `stop_after`, the connection breaks once that many bytes are sent."""
         status = path.stat()
-        validators = {"ETag": f'"{status.st_size}-{status.st_mtime_ns}"'}
-        validators["Last-Modified"] = formatdate(status.st_mtime, usegmt=True)
+        etag = f'"{status.st_size}-{status.st_mtime_ns}"'
+        modified = formatdate(status.st_mtime, usegmt=True)
+        headers = {"ETag": etag, "Last-Modified": modified, "Accept-Ranges": "bytes"}
+        code = 200
         span = range(status.st_size)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if asked and span and self.headers.get("If-Range") in (None, *validators.values()):
-            span = span[int(asked[1]) : int(asked[2]) + 1 if asked[2] else None]
-            validators["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{status.st_size}"
-        self.send_head(
-            206 if "Content-Range" in validators else 200,
-            len(span),
-            validators | {"Accept-Ranges": "bytes"},
-        )
+        unchanged = self.headers.get("If-Range") in (None, etag, modified)
+        if asked and span and unchanged:
+            first = int(asked[1])
+            last = int(asked[2] or status.st_size)
+            span = span[first : last + 1]
+            code = 206
+            headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{status.st_size}"
+        self.send_head(code, len(span), headers)
         if self.command == "GET" and span:
             with open(path, "rb") as file:
                 self.connection.sendfile(file, span.start, len(span[:stop_after]))
-        self.close_connection |= stop_after is not None
+        if stop_after is not None:
+            self.close_connection = True
 
     def send(self, status: int, body: bytes, headers: dict[str, str] | None = None) -> None:
         self.send_head(status, len(body), {"Content-Type": "text/html", **(headers or {})})
@@ -82,6 +85,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: object) -> None:
         pass
+
+
+def _project_of(package: Path) -> str:
+    return canonicalize_name(package.name.split("-")[0])
 
 
 @contextmanager

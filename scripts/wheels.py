@@ -11,13 +11,9 @@ from scripts.debian import PYTHON
 
 def download(directory: Path, requirements: Iterable[str], dependencies: bool = True) -> list[Path]:
     """Wheels for the base's Python, from the index that pip is set up to use."""
-    options = [
-        "--quiet",
-        "--only-binary=:all:",
-        "--python-version",
-        PYTHON,
-        *([] if dependencies else ["--no-deps"]),
-    ]
+    options = ["--quiet", "--only-binary=:all:", "--python-version", PYTHON]
+    if not dependencies:
+        options.append("--no-deps")
     subprocess.run(
         [sys.executable, "-m", "pip", "download", *options, "-d", directory, *requirements],
         check=True,

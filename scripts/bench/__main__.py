@@ -7,21 +7,64 @@ import shutil
 import sys
 import tempfile
 from collections import defaultdict
-from itertools import chain
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from fatsqsh.runtime.workdir import file_system, remove_tree
 from scripts.bench import inputs, results
 from scripts.bench.builds import one_round
 from scripts.bench.calls import calls
 from scripts.bench.scaling import scaling
-from scripts.bench.stage import HAS_ENROOT, Stage
+from scripts.bench.stage import HAS_ENROOT, Samples, Stage
 from scripts.debian import BUILD
 from scripts.server import serve
 
+PARTS = ("builds", "calls", "scaling")
+Setting = dict[str, str | int]  # labelled facts about the machine and the inputs, for the reader
+Packages = dict[str, set[str]]  # for each contender, what its image has installed
+
 
 def main() -> None:
+    arguments = _parse_arguments()
+    directory = arguments.dir.resolve()
+    directory.mkdir(parents=True, exist_ok=True)
+    _check_space(directory, arguments.size)
+    site = inputs.make_site(directory)
+    base = inputs.make_base(directory, arguments.size)
+    cache = Path(tempfile.mkdtemp(dir=directory))
+    work = Path(tempfile.mkdtemp(dir="/var/tmp"))
+    output = directory / f"results-{arguments.size}.json"
+    samples: dict[str, list[float]] = defaultdict(list)
+    packages: Packages = {}
+    setting = _setting(base, site, cache)
+    try:
+        with serve(site) as server:
+            stage = Stage(arguments.size, base, server.url, cache, work)
+            for name, value in _measure(stage, arguments.only or PARTS, arguments.rounds, packages):
+                samples[name].append(value)
+                print(f"{name}: {value:.3f}", file=sys.stderr)
+                # A run is long, so one that is interrupted keeps what it has measured.
+                output.write_text(json.dumps({"setting": setting, "samples": samples}))
+    finally:
+        remove_tree(cache)
+        remove_tree(work)
+
+    _check_same_packages(packages)
+    setting["packages in every image"] = len(packages.get("recipe", ()))
+    summary = results.summarise(samples)
+    document = {"setting": setting, **asdict(summary), "samples": samples}
+    output.write_text(json.dumps(document, indent=1) + "\n")
+    if packages:
+        gigabytes = base.stat().st_size / 1e9
+        title = f"Time to a ready image, {gigabytes:.1f} GB base (median of {arguments.rounds})"
+        output.with_suffix(".svg").write_text(results.chart(summary, title))
+    print(json.dumps(setting, indent=1))
+    results.print_tables(summary)
+    print(f"The same as JSON: {output}")
+
+
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--size", choices=("small", "large"), default="small")
     parser.add_argument("--rounds", type=int, default=3)
@@ -31,62 +74,39 @@ def main() -> None:
         default=BUILD / "bench",
         help="for the inputs, the images and the results",
     )
-    parser.add_argument("--only", choices=("builds", "calls", "scaling"), action="append")
-    arguments = parser.parse_args()
-    directory, size, parts = (
-        arguments.dir.resolve(),
-        arguments.size,
-        arguments.only or ["builds", "calls", "scaling"],
-    )
-    directory.mkdir(parents=True, exist_ok=True)
-    if shutil.disk_usage(directory).free < inputs.GIGABYTES_NEEDED[size] * 10**9:
-        sys.exit(
-            f"the {size} size needs {inputs.GIGABYTES_NEEDED[size]} GB free in {directory}; choose another --dir"
-        )
-    site, base = inputs.make_site(directory), inputs.make_base(directory, size)
-    cache, work = Path(tempfile.mkdtemp(dir=directory)), Path(tempfile.mkdtemp(dir="/var/tmp"))
-    output = directory / f"results-{size}.json"
-    samples: dict[str, list[float]] = defaultdict(list)
-    packages: dict[str, set[str]] = {}
-    setting = _setting(base, site, cache)
-    try:
-        with serve(site) as server:
-            stage = Stage(size, base, server.url, cache, work)
-            runs = {
-                "builds": chain.from_iterable(
-                    one_round(stage, packages) for _ in range(arguments.rounds)
-                ),
-                "calls": calls(stage),
-                "scaling": scaling(stage, arguments.rounds),
-            }
-            for name, value in chain.from_iterable(runs[part] for part in parts):
-                samples[name].append(value)
-                print(f"{name}: {value:.3f}", file=sys.stderr)
-                output.write_text(json.dumps({"setting": setting, "samples": samples}))
-    finally:
-        remove_tree(cache)
-        remove_tree(work)
+    parser.add_argument("--only", choices=PARTS, action="append")
+    return parser.parse_args()
+
+
+def _check_space(directory: Path, size: str) -> None:
+    needed = inputs.GIGABYTES_NEEDED[size]
+    if shutil.disk_usage(directory).free < needed * 10**9:
+        sys.exit(f"the {size} size needs {needed} GB free in {directory}; choose another --dir")
+
+
+def _measure(stage: Stage, parts: Sequence[str], rounds: int, packages: Packages) -> Samples:
+    if "builds" in parts:
+        for _ in range(rounds):
+            yield from one_round(stage, packages)
+    if "calls" in parts:
+        yield from calls(stage)
+    if "scaling" in parts:
+        yield from scaling(stage, rounds)
+
+
+def _check_same_packages(packages: Packages) -> None:
     for name, found in packages.items():
-        if not found or found != packages["recipe"]:
-            sys.exit(
-                f"{name} and the recipe differ in these packages: {sorted(found ^ packages['recipe'])}"
-            )
-    setting["packages in every image"] = len(packages.get("recipe", ()))
-    summary = {"setting": setting, **results.summarise(samples), "samples": samples}
-    output.write_text(json.dumps(summary, indent=1) + "\n")
-    if packages:
-        title = f"Time to a ready image, {base.stat().st_size / 1e9:.1f} GB base (median of {arguments.rounds})"
-        output.with_suffix(".svg").write_text(results.chart(summary, title))
-    print(json.dumps(setting, indent=1))
-    results.print_tables(summary)
-    print(f"The same as JSON: {output}")
+        difference = sorted(found ^ packages["recipe"])
+        if difference or not found:
+            sys.exit(f"{name} and the recipe differ in these packages: {difference}")
 
 
-def _setting(base: Path, site: Path, cache: Path) -> dict[str, Any]:
+def _setting(base: Path, site: Path, cache: Path) -> Setting:
+    tools = "unsquashfs, bubblewrap and mksquashfs (no Enroot here)"
+    if HAS_ENROOT:
+        tools = "Enroot"
     return {
-        "recipes run with": "Enroot"
-        if HAS_ENROOT
-        else "unsquashfs, bubblewrap and mksquashfs (no Enroot here)",
+        "recipes run with": tools,
         "user": "root" if os.geteuid() == 0 else "unprivileged",
         "cores": len(os.sched_getaffinity(0)),
         "file system": file_system(cache)[0],

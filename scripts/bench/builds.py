@@ -5,15 +5,14 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
 
-from fatsqsh.guest.requirements import project_name
+from packaging.utils import canonicalize_name
+
 from fatsqsh.runtime.workdir import remove_tree
 from scripts.bench.inputs import IMPORTED_FROM_THE_BASE
-from scripts.bench.stage import BIN, FATSQSH, HAS_ENROOT, Command, Stage
-
-Samples = Iterator[tuple[str, float]]
+from scripts.bench.stage import BIN, FATSQSH, HAS_ENROOT, Command, Sample, Samples, Stage
 
 ENROOT_DEFAULTS = "-comp lzo -noD"
 FASTEST = "-noI -noD -noF -noX -no-duplicates -no-exports -b 1M"
@@ -27,31 +26,52 @@ rm *.whl
 _PIP = "python3 -m pip install --no-cache-dir --index-url {index}"
 _UV = "/mnt/uv pip install --system --no-cache --compile-bytecode --index-url {index}"
 
+_WITH_ENROOT = """
+enroot create --name recipe {base}
+enroot start --rw --root --mount "$PWD/share:/mnt" recipe sh -e /mnt/install.sh
+ENROOT_SQUASH_OPTIONS='{options}' enroot export --output {image} recipe
+"""
+_WITHOUT_ENROOT = """
+unsquashfs -user-xattrs -d data/recipe {base}
+bwrap --unshare-user --uid 0 --gid 0 --bind data/recipe / --dev /dev --bind /proc /proc \\
+    --tmpfs /tmp --bind share /mnt --setenv PATH /usr/bin --setenv HOME /root sh -e /mnt/install.sh
+mksquashfs data/recipe {image} -all-root {options}
+"""
+_START_WITHOUT_ENROOT = """
+mkdir -p mnt
+squashfuse "$0" mnt
+bwrap --bind mnt / --dev /dev --bind /proc /proc "$@"
+umount mnt
+"""
+
 # Writes the peak memory of fatsqsh's own process, which `time` would mix up with its children's.
 _MEASURED = """
-import os, resource, sys
+import os, pathlib, resource
 from fatsqsh.cli.main import main
-leave = os._exit
-os._exit = lambda status: (open("peak", "w").write(str(resource.getrusage(0).ru_maxrss)), leave(status))
+
+def record_and_exit(status, real_exit=os._exit):
+    pathlib.Path("peak").write_text(str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+    real_exit(status)
+
+os._exit = record_and_exit
 main()
 """
 
 
 def one_round(stage: Stage, packages: dict[str, set[str]]) -> Samples:
-    """Each contender once. At most two images exist at a time. `packages` gets what each image has installed."""
+    """Each contender once. `packages` gets what each image has installed.
+
+    Images are removed as early as they can be, so that at most two take space at a time.
+    """
 
     def finish(name: str, image: Path) -> None:
         packages[name] = _packages(stage, image)
         image.unlink()
 
     stage.settle()
-    yield (
-        "floor",
-        stage.time(
-            ["sh", "-c", 'cp "$0" "$1" && sync "$1"', stage.base, stage.cache / "copy.sqsh"]
-        ),
-    )
-    (stage.cache / "copy.sqsh").unlink()
+    copy = stage.cache / "copy.sqsh"
+    yield "floor", stage.time(["sh", "-c", 'cp "$0" "$1" && sync "$1"', stage.base, copy])
+    copy.unlink()
 
     yield "tuned recipe", _recipe(stage, _UV, FASTEST)
     finish("tuned recipe", stage.cache / "recipe.sqsh")
@@ -78,64 +98,52 @@ def one_round(stage: Stage, packages: dict[str, set[str]]) -> Samples:
 
 def _build(
     stage: Stage, name: str, commit: str, options: list[str]
-) -> Generator[tuple[str, float], None, Path]:
-    words = [
-        "--cache-dir",
-        str(stage.cache / "fat"),
-        "--tarball",
-        f"{stage.url}/{commit}.tar.gz",
-        *options,
-    ]
+) -> Generator[Sample, None, Path]:
+    """Yields the time and the memory of one build, and returns its image."""
+    tarball = f"{stage.url}/{commit}.tar.gz"
+    request = ["--cache-dir", str(stage.cache / "fat"), "--tarball", tarball, *options]
+    build: Command = [BIN / "python", "-c", _MEASURED, "build", "--strict", "--method", "graft"]
     stage.settle()
-    yield (
-        name,
-        stage.time(
-            [BIN / "python", "-c", _MEASURED, "build", "--strict", "--method", "graft", *words]
-        ),
-    )
+    yield name, stage.time([*build, *request])
     yield "memory of fatsqsh", int((stage.work / "peak").read_text()) / 1024
-    return Path(json.loads(stage.run([FATSQSH, "lookup", "--format", "json", *words]))["image"])
+    answer = json.loads(stage.run([FATSQSH, "lookup", "--format", "json", *request]))
+    return Path(answer["image"])
 
 
 def _recipe(stage: Stage, installer: str, squash_options: str) -> float:
-    """Timed up to the end of the export. Its image is not synced, and its clean-up is not counted."""
-    share, root = stage.work / "share", stage.work / "data/recipe"
+    """Seconds up to the end of the export. The image is not synced, and clean-up is not counted."""
+    share = stage.work / "share"
+    root = stage.work / "data/recipe"
     share.mkdir(exist_ok=True)
     root.parent.mkdir(exist_ok=True)
     shutil.copy(BIN / "uv", share)
     (share / "install.sh").write_text(
         _INSTALL.format(installer=installer.format(index=f"{stage.url}/simple/"))
     )
-    base, image = shlex.quote(str(stage.base)), shlex.quote(str(stage.cache / "recipe.sqsh"))
-    if HAS_ENROOT:
-        script = f"""enroot create --name recipe {base}
-            enroot start --rw --root --mount "$PWD/share:/mnt" recipe sh -e /mnt/install.sh
-            ENROOT_SQUASH_OPTIONS='{squash_options}' enroot export --output {image} recipe"""
-    else:
-        script = f"""unsquashfs -user-xattrs -d data/recipe {base}
-            bwrap --unshare-user --uid 0 --gid 0 --bind data/recipe / --dev /dev --bind /proc /proc --tmpfs /tmp \\
-                --bind share /mnt --setenv PATH /usr/bin --setenv HOME /root sh -e /mnt/install.sh
-            mksquashfs data/recipe {image} -all-root {squash_options}"""
-    stage.settle()
-    seconds = stage.time(
-        ["sh", "-ec", f"curl -fsS -o share/app.tar.gz {stage.url}/first.tar.gz\n{script}"]
+    template = _WITH_ENROOT if HAS_ENROOT else _WITHOUT_ENROOT
+    script = f"curl -fsS -o share/app.tar.gz {stage.url}/first.tar.gz\n"
+    script += template.format(
+        base=shlex.quote(str(stage.base)),
+        image=shlex.quote(str(stage.cache / "recipe.sqsh")),
+        options=squash_options,
     )
+    stage.settle()
+    seconds = stage.time(["sh", "-ec", script])
     remove_tree(root)
     return seconds
 
 
 def _starts(stage: Stage, images: dict[str, Path]) -> Samples:
-    """Mount each image and import the base's largest package, in turn. The first turn only warms the page cache."""
+    """Mount each image and import the base's largest package, in turn."""
     python = ["python3", "-c", f"import {IMPORTED_FROM_THE_BASE[stage.size]}"]
-    mounted = 'mkdir -p mnt; squashfuse "$0" mnt; bwrap --bind mnt / --dev /dev --bind /proc /proc "$@"; umount mnt'
     os.sync()
     for turn in range(6):
         for name, image in images.items():
             command: Command = ["enroot", "start", image, *python]
             if not HAS_ENROOT:
-                command = ["unshare", "-Urm", "sh", "-ec", mounted, image, *python]
+                command = ["unshare", "-Urm", "sh", "-ec", _START_WITHOUT_ENROOT, image, *python]
             seconds = stage.time(command)
-            if turn:
+            if turn > 0:  # the first turn only warms the page cache
                 yield f"start, {name}", seconds
 
 
@@ -144,4 +152,4 @@ def _packages(stage: Stage, image: Path) -> set[str]:
     found = re.findall(
         r"(?:site|dist)-packages/([^/\n-]+)-([^/\n]+)\.dist-info$", listing, re.MULTILINE
     )
-    return {f"{project_name(name)}=={version}" for name, version in found}
+    return {f"{canonicalize_name(name)}=={version}" for name, version in found}

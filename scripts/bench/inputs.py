@@ -19,9 +19,9 @@ GIGABYTES_NEEDED = {"small": 8, "large": 28}
 WHEEL = "pybullet"  # about 100 MB of native code, Python and data
 SOURCE_TREE = "sympy"  # about 1,500 files
 REQUIREMENTS = """
-aiohttp boto3 click coverage datasets fastapi httpx jinja2 jsonschema matplotlib mypy openai pandas pillow protobuf
-psutil pydantic pytest pytest-asyncio pytest-cov pytest-timeout pytest-xdist pyyaml pyzmq rich scikit-learn
-sentencepiece tokenizers tqdm transformers uvicorn
+aiohttp boto3 click coverage datasets fastapi httpx jinja2 jsonschema matplotlib mypy openai pandas
+pillow protobuf psutil pydantic pytest pytest-asyncio pytest-cov pytest-timeout pytest-xdist pyyaml
+pyzmq rich scikit-learn sentencepiece tokenizers tqdm transformers uvicorn
 """.split()  # noqa: SIM905
 
 
@@ -36,9 +36,11 @@ def make_base(directory: Path, size: str) -> Path:
     subprocess.run(
         ["unsquashfs", "-quiet", "-no-progress", "-d", work / "root", debian_base()], check=True
     )
-    container = f"--unshare-user --uid 0 --gid 0 --clearenv --bind {work}/root / --dev /dev --bind {work}/wheels /mnt"
-    pip = "/usr/bin/python3 -m pip install -q --no-cache-dir --break-system-packages --no-index --find-links /mnt"
-    subprocess.run(["bwrap", *container.split(), *pip.split(), *IN_THE_BASE[size]], check=True)
+    container = ["bwrap", "--unshare-user", "--uid", "0", "--gid", "0", "--clearenv"]
+    mounts = ["--bind", f"{work}/root", "/", "--dev", "/dev", "--bind", f"{work}/wheels", "/mnt"]
+    pip = ["/usr/bin/python3", "-m", "pip", "install", "-q", "--no-cache-dir"]
+    options = ["--break-system-packages", "--no-index", "--find-links", "/mnt"]
+    subprocess.run([*container, *mounts, *pip, *options, *IN_THE_BASE[size]], check=True)
     shutil.rmtree(work / "wheels")
     as_enroot = ["-all-root", "-comp", "lzo", "-noD", "-quiet", "-no-progress"]
     subprocess.run(["mksquashfs", work / "root", work / "base.sqsh", *as_enroot], check=True)
@@ -49,14 +51,16 @@ def make_base(directory: Path, size: str) -> Path:
 
 def make_site(directory: Path) -> Path:
     """What the server offers: the requirements' wheels, and the tarballs of two commits."""
-    site, work = directory / "site", directory / "making"
+    site = directory / "site"
+    work = directory / "making"
     if (site / "second.tar.gz").exists():
         return site
     print(f"making {site}", file=sys.stderr)
     shutil.rmtree(work, ignore_errors=True)
     download(site, REQUIREMENTS)
     download(work / "App", [WHEEL], dependencies=False)
-    with zipfile.ZipFile(download(work / "source", [SOURCE_TREE], dependencies=False)[0]) as source:
+    (wheel,) = download(work / "source", [SOURCE_TREE], dependencies=False)
+    with zipfile.ZipFile(wheel) as source:
         source.extractall(work / "App/src")
     (work / "App/src/requirements.txt").write_text("\n".join(REQUIREMENTS) + "\n")
     for commit in ("first", "second"):

@@ -1,12 +1,12 @@
 """Turns samples into medians, spreads and ratios, and those into tables and a chart."""
 
+from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-# The ratio of the first figure to the second (or the figure itself), and the target that it must be below or above.
+# Each row names a figure, the figure to divide it by (if any), and the bound for the result.
 TARGETS: list[tuple[str, str | None, str, float]] = [
     ("new commit", "floor", "<=", 1.25),
     ("new commit, uv", "floor", "<=", 1.25),
@@ -37,73 +37,105 @@ CHARTED = (
 )
 
 
-def summarise(samples: dict[str, list[float]]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Figure:
+    unit: str
+    median: float
+    min: float
+    max: float
+    runs: int
+
+
+@dataclass(frozen=True)
+class Ratio:
+    of: str
+    to: str | None  # None where the figure itself has the target
+    value: float
+    target: str
+    met: bool
+
+
+@dataclass(frozen=True)
+class Summary:
+    figures: dict[str, Figure]
+    ratios: list[Ratio]
+
+
+def summarise(samples: dict[str, list[float]]) -> Summary:
     figures = {
-        name: {
-            "unit": _unit(name),
-            "median": median(values),
-            "min": min(values),
-            "max": max(values),
-            "runs": len(values),
-        }
+        name: Figure(_unit(name), median(values), min(values), max(values), len(values))
         for name, values in samples.items()
     }
-    # Memory is judged by its peak.
-    value = {
-        name: max(values) if _unit(name) == "MB" else median(values)
-        for name, values in samples.items()
-    }
+    return Summary(figures, _ratios(_judged_values(figures)))
+
+
+def _judged_values(figures: dict[str, Figure]) -> dict[str, float]:
+    """The one number of each case that meets its target or not: the median, or memory's peak."""
+    values = {}
+    for name, figure in figures.items():
+        values[name] = figure.max if figure.unit == "MB" else figure.median
     for name in ("prune, a seventh old", "prune, all old"):
-        if name in value:
-            value[f"{name}, less start-up"] = value[name] - value["prune, start-up"]
+        if name in values:
+            values[f"{name}, less start-up"] = values[name] - values["prune, start-up"]
+    return values
+
+
+def _ratios(values: dict[str, float]) -> list[Ratio]:
     ratios = []
     for top, bottom, relation, target in TARGETS:
-        if top in value and (bottom is None or bottom in value):
-            ratio = value[top] / (value[bottom] if bottom else 1)
-            met = ratio <= target if relation == "<=" else ratio >= target
-            ratios.append(
-                {
-                    "of": top,
-                    "to": bottom,
-                    "value": ratio,
-                    "target": f"{relation} {target}",
-                    "met": met,
-                }
-            )
-    return {"figures": figures, "ratios": ratios}
+        if top not in values or (bottom and bottom not in values):
+            continue  # this run left that part out
+        value = values[top]
+        if bottom:
+            value /= values[bottom]
+        met = value <= target if relation == "<=" else value >= target
+        ratios.append(Ratio(top, bottom, value, f"{relation} {target}", met))
+    return ratios
 
 
-def print_tables(summary: dict[str, Any]) -> None:
-    figures, ratios = (
-        Table("Case", "Median", "Min", "Max", "Runs"),
-        Table("Ratio", "Value", "Target (large base)", ""),
-    )
-    for name, figure in summary["figures"].items():
-        cells = (f"{figure[column]:.3g} {figure['unit']}" for column in ("median", "min", "max"))
-        figures.add_row(name, *cells, str(figure["runs"]))
-    for ratio in summary["ratios"]:
-        name = " / ".join(filter(None, (ratio["of"], ratio["to"])))
-        ratios.add_row(
-            name, f"{ratio['value']:.2f}", ratio["target"], "met" if ratio["met"] else "MISSED"
-        )
+def print_tables(summary: Summary) -> None:
+    figures = Table("Case", "Median", "Min", "Max", "Runs")
+    for name, figure in summary.figures.items():
+        cells = [f"{value:.3g} {figure.unit}" for value in (figure.median, figure.min, figure.max)]
+        figures.add_row(name, *cells, str(figure.runs))
+    ratios = Table("Ratio", "Value", "Target (large base)", "")
+    for ratio in summary.ratios:
+        name = ratio.of
+        if ratio.to:
+            name += f" / {ratio.to}"
+        ratios.add_row(name, f"{ratio.value:.2f}", ratio.target, "met" if ratio.met else "MISSED")
     Console(width=100).print(figures, ratios)
 
 
-def chart(summary: dict[str, Any], title: str) -> str:
+def chart(summary: Summary, title: str) -> str:
     """An SVG of the builds' medians."""
-    seconds = {name: summary["figures"][name]["median"] for name in CHARTED}
-    parts = [f'<text x="16" y="28" font-weight="bold">{title}</text>']
-    for row, (name, value) in enumerate(seconds.items()):
-        y, width = 48 + 30 * row, 440 * value / max(seconds.values())
-        ours = name.startswith(("first", "new"))
-        parts += [
-            f'<text x="190" y="{y + 15}" text-anchor="end">{"fatsqsh: " * ours}{name}</text>',
-            f'<rect x="200" y="{y}" width="{width:.0f}" height="20" fill="{"#1f6feb" if ours else "#8c959f"}"/>',
-            f'<text x="{206 + width:.0f}" y="{y + 15}">{value:.1f} s</text>',
+    longest = max(summary.figures[name].median for name in CHARTED)
+    lines = [
+        '<svg xmlns="http://www.w3.org/2000/svg" width="720" height="266"'
+        ' font-family="sans-serif" font-size="14">',
+        '<rect width="720" height="266" fill="white"/>',
+        f'<text x="16" y="28" font-weight="bold">{title}</text>',
+    ]
+    for row, name in enumerate(CHARTED):
+        seconds = summary.figures[name].median
+        y = 48 + 30 * row
+        width = 440 * seconds / longest
+        label = name
+        colour = "#8c959f"
+        if name.startswith(("first build", "new commit")):
+            label = f"fatsqsh: {name}"
+            colour = "#1f6feb"
+        lines += [
+            f'<text x="190" y="{y + 15}" text-anchor="end">{label}</text>',
+            f'<rect x="200" y="{y}" width="{width:.0f}" height="20" fill="{colour}"/>',
+            f'<text x="{206 + width:.0f}" y="{y + 15}">{seconds:.1f} s</text>',
         ]
-    head = '<svg xmlns="http://www.w3.org/2000/svg" width="720" height="266" font-family="sans-serif" font-size="14">'
-    return "\n".join([head, '<rect width="720" height="266" fill="white"/>', *parts, "</svg>", ""])
+    return "\n".join([*lines, "</svg>", ""])
 
 
 def _unit(name: str) -> str:
-    return "MB" if name.startswith("memory") else "calls" if name.startswith("path calls") else "s"
+    if name.startswith("memory"):
+        return "MB"
+    if name.startswith("path calls"):
+        return "calls"
+    return "s"

@@ -13,8 +13,7 @@ from fatsqsh.squashfs.graft import Graft
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.options import LIKE_ENROOT
 from fatsqsh.squashfs.reader import read_tree
-from scripts.bench.builds import Samples
-from scripts.bench.stage import Stage
+from scripts.bench.stage import Samples, Stage
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
 
@@ -24,27 +23,19 @@ def scaling(stage: Stage, rounds: int) -> Samples:
     layer = _image(stage, 100)
     for _ in range(rounds):
         for count, image in images.items():
-            command = [
-                "env",
-                f"PYTHONPATH={_REPOSITORY}",
-                sys.executable,
-                "-m",
-                __name__,
-                str(image),
-                str(layer),
-            ]
-            seconds, megabytes = map(float, stage.run(command).split())
+            # Each graft has a process of its own, so that the peak memory is its own too.
+            python = ["env", f"PYTHONPATH={_REPOSITORY}", sys.executable]
+            output = stage.run([*python, "-m", __name__, image, layer])
+            seconds, megabytes = map(float, output.split())
             yield f"graft, {count:,} files", seconds
             yield f"memory of a graft, {count:,} files", megabytes
 
 
 def _image(stage: Stage, count: int) -> Path:
-    """Small files of different contents, twenty to a directory, with names as long as a Python package's."""
-    tree, image, chance = (
-        stage.work / "files",
-        stage.work / f"files-{count}.sqsh",
-        random.Random(count),
-    )
+    """Small files that all differ, twenty to a directory, with names like a Python package's."""
+    tree = stage.work / "files"
+    image = stage.work / f"files-{count}.sqsh"
+    chance = random.Random(count)
     for number in range(count):
         if number % 20 == 0:
             directory = tree / f"package_{number // 2000}" / f"module_{number}"

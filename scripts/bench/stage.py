@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from shutil import which
 
 Command = Sequence[str | Path]
+Sample = tuple[str, float]  # the name of a case, and one measurement of it
+Samples = Iterator[Sample]
 
 BIN = Path(sys.executable).parent
 FATSQSH = str(BIN / "fatsqsh")
@@ -51,11 +53,10 @@ class Stage:
         return time.perf_counter() - start
 
     def settle(self) -> None:
-        """Give each contender the same start: nothing waiting to be written, and the base in the page cache."""
+        """Give each contender the same start: no pending writes, and the base in the page cache."""
         os.sync()
-        time.sleep(
-            self.base.stat().st_size / 4e8
-        )  # for a disk that goes on writing after it has answered
+        # A virtual disk may go on writing after it has answered, at about 400 MB a second.
+        time.sleep(self.base.stat().st_size / 4e8)
         with open(self.base, "rb", buffering=0) as file:
             buffer = bytearray(1 << 20)
             while file.readinto(buffer):
