@@ -1,3 +1,5 @@
+"""The fixtures that all tests share. Most tests need only `fat`: see tests/support/driver.py."""
+
 import os
 import shutil
 import subprocess
@@ -25,7 +27,7 @@ os.umask(0o022)
 
 @contextmanager
 def open_directory():
-    """Unlike pytest's own, other users can enter it."""
+    """A temporary directory. Unlike pytest's own, other users can enter it."""
     path = Path(tempfile.mkdtemp(prefix="fatsqsh-test-"))
     path.chmod(0o755)
     try:
@@ -60,6 +62,7 @@ def fat(tmp_dir, base):
 
 @pytest.fixture(params=["bwrap", "enroot"])
 def runtime(request, fat):
+    """Runs the test once with each container runtime."""
     if request.param == "enroot" and not shutil.which("enroot"):
         pytest.skip("Enroot is not installed")
     fat.env["FATSQSH_RUNTIME"] = request.param
@@ -68,6 +71,7 @@ def runtime(request, fat):
 
 @pytest.fixture
 def web(fat):
+    """A web server, which is also pip's index."""
     with web_server(fat.tmp_dir / "site") as server:
         fat.env |= {"PIP_NO_INDEX": None, "PIP_INDEX_URL": f"{server.url}/simple/"}
         yield server
@@ -82,6 +86,7 @@ def app(fat, web):
 
 @pytest.fixture
 def sandbox(fat):
+    """`fat` then runs its commands in PID and mount namespaces of their own."""
     with Sandbox() as box:
         fat.prefix = [*box.enter, f"--wdns={fat.tmp_dir}"]
         yield box
@@ -90,32 +95,18 @@ def sandbox(fat):
 
 @pytest.fixture(scope="session")
 def installed(session_dir, tmp_path_factory):
-    """The directory with a fatsqsh that was installed from its wheel, outside the checkout, for any user to run."""
-    uv = [BIN / "uv", "--quiet", "--native-tls"]
+    """The bin directory of a fatsqsh that any user can run: a wheel, outside the checkout."""
+    wheels = session_dir / "wheels"
+    venv = session_dir / "venv"
+    # Every pytest worker builds from the same checkout, so they take turns.
     with FileLock(tmp_path_factory.getbasetemp().parent / "installing"):
-        build = [
-            sys.executable,
-            "-m",
-            "pip",
-            "wheel",
-            "--quiet",
-            "--wheel-dir",
-            session_dir / "wheels",
-            REPOSITORY,
-        ]
-        subprocess.run(build, check=True)
-    subprocess.run([*uv, "venv", "--python", "/usr/bin/python3", session_dir / "venv"], check=True)
-    install = [
-        "pip",
-        "install",
-        "--no-cache",
-        "--compile-bytecode",
-        "--no-index",
-        "--python",
-        session_dir / "venv",
-    ]
-    subprocess.run([*uv, *install, *(session_dir / "wheels").iterdir()], check=True)
-    return session_dir / "venv/bin"
+        pip = [sys.executable, "-m", "pip"]
+        subprocess.run([*pip, "wheel", "--quiet", "--wheel-dir", wheels, REPOSITORY], check=True)
+    uv = [BIN / "uv", "--quiet", "--native-tls"]
+    subprocess.run([*uv, "venv", "--python", "/usr/bin/python3", venv], check=True)
+    install = ["pip", "install", "--no-cache", "--compile-bytecode", "--no-index", "--python", venv]
+    subprocess.run([*uv, *install, *wheels.iterdir()], check=True)
+    return venv / "bin"
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ from tests.support.web import web_server
 
 @pytest.fixture(scope="session")
 def running_cluster(session_dir):
-    if reason := missing():
+    reason = missing()
+    if reason:
         pytest.skip(reason)
     with slurm_cluster(session_dir / "slurm") as cluster:
         yield cluster
@@ -34,9 +35,8 @@ def cluster(running_cluster, fat, installed):
 
 @pytest.fixture
 def web(cluster, fat):
+    """The usual server, moved to the cluster's network. It serves the request's tarball too."""
     with cluster.on_its_network(web_server(fat.tmp_dir / "site")) as server:
         fat.env |= {"PIP_NO_INDEX": None, "PIP_INDEX_URL": f"{server.url}/simple/"}
-        fat.env["FATSQSH_TARBALL"] = server.put(
-            "note.tar.gz", artifacts.tarball({"App/note": "one"})
-        )
+        fat.env["FATSQSH_TARBALL"] = server.put("note.tar.gz", {"App/note": "one"})
         yield server

@@ -1,4 +1,7 @@
-"""Two ordinary users in one group. Their accounts, and a /dev/fuse that they may open, exist only in a sandbox."""
+"""Two ordinary users in one group.
+
+Their accounts, and a /dev/fuse that they may open, exist only in a sandbox.
+"""
 
 import os
 import stat
@@ -12,13 +15,12 @@ def add_accounts(sandbox, directory):
     directory.mkdir()
     sandbox.mount("tmpfs", directory)
     here = sandbox.view(directory)
-    users = "".join(
-        f"{name}:x:{uid}:{uid}::{directory}/{name}:/bin/sh\n" for name, uid in USERS.items()
-    )
-    groups = (
-        "".join(f"{name}:x:{uid}:\n" for name, uid in USERS.items())
-        + f"team:x:{GROUP}:{','.join(USERS)}\n"
-    )
+    users = ""
+    groups = ""
+    for name, uid in USERS.items():
+        users += f"{name}:x:{uid}:{uid}::{directory}/{name}:/bin/sh\n"
+        groups += f"{name}:x:{uid}:\n"
+    groups += f"team:x:{GROUP}:{','.join(USERS)}\n"
     for name, lines in (("passwd", users), ("group", groups)):
         (here / name).write_text(Path("/etc", name).read_text() + lines)
         sandbox.run("mount", "--bind", directory / name, f"/etc/{name}")
@@ -31,7 +33,7 @@ def add_accounts(sandbox, directory):
 
 
 def as_user(name, umask="022"):
-    """Words to put before a command."""
+    """Words to put before a command, so that it runs as this user."""
     become = ["setpriv", f"--reuid={name}", f"--regid={name}", "--init-groups", "--inh-caps=-all"]
     return [*become, "sh", "-c", f'umask {umask}; export HOME=~{name}; exec "$@"', "sh"]
 

@@ -14,7 +14,14 @@ from filelock import FileLock
 from fatsqsh.runtime.workdir import remove_tree
 from scripts.debian import BUILD, debian_base
 
-_TOOLS = "bash cat chmod chown cp dash echo env false id ln ls mkdir mkfifo mv rm sh sleep touch true uname python3*"
+SMALL_AND_QUICK = ("-all-root", "-comp", "zstd", "-Xcompression-level", "3")
+
+# What the slim base keeps of Debian: programs in /usr/bin, whole paths, and libraries that are
+# loaded by other means than a name in one of those programs.
+_TOOLS = (
+    "bash cat chmod chown cp dash echo env false id ln ls mkdir mkfifo mv rm sh sleep touch true "
+    "uname python3*"
+)
 _KEPT = [
     "etc",
     "lib",
@@ -26,25 +33,23 @@ _KEPT = [
     "usr/lib/python3*",
     "usr/lib/ssl",
     "usr/local",
+    "usr/share/ca-certificates",
 ]
+_LIBRARIES = ("ld-", "libzstd", "libgcc", "librt.", "libpthread", "libdl.", "libutil.")
 
 
 def wheel(name, version="1.0", requires=(), code="", tag="py3-none-any"):
-    """Its file name and its bytes."""
+    """The file name and the bytes of a wheel whose one package has `VERSION` and `code`."""
     info = f"{name}-{version}.dist-info"
-    extras = [
-        f"Provides-Extra: {extra}" for extra in re.findall(r"extra == '(\w+)'", " ".join(requires))
-    ]
-    metadata = [
-        f"Name: {name}",
-        f"Version: {version}",
-        *extras,
-        *(f"Requires-Dist: {line}" for line in requires),
-    ]
+    extras = re.findall(r"extra == '(\w+)'", " ".join(requires))
+    metadata = [f"Name: {name}", f"Version: {version}"]
+    metadata += [f"Provides-Extra: {extra}" for extra in extras]
+    metadata += [f"Requires-Dist: {line}" for line in requires]
+    about = f"Wheel-Version: 1.0\nGenerator: tests\nRoot-Is-Purelib: true\nTag: {tag}\n"
     files = {
         f"{name}/__init__.py": f"VERSION = {version!r}\n{code}",
         f"{info}/METADATA": "\n".join(["Metadata-Version: 2.1", *metadata, ""]),
-        f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: tests\nRoot-Is-Purelib: true\nTag: {tag}\n",
+        f"{info}/WHEEL": about,
     }
     files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
     buffer = io.BytesIO()
@@ -55,8 +60,10 @@ def wheel(name, version="1.0", requires=(), code="", tag="py3-none-any"):
 
 
 def member(name, kind=tarfile.REGTYPE, **attributes):
+    """A header for `tarball`, for an entry that is more than a plain file."""
     info = tarfile.TarInfo(name)
-    info.type, info.mtime = kind, 1_700_000_000
+    info.type = kind
+    info.mtime = 1_700_000_000
     for attribute, value in attributes.items():
         setattr(info, attribute, value)
     return info
@@ -67,11 +74,22 @@ def tarball(files, compression="gz"):
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode=f"w:{compression}") as archive:
         for name, content in files.items():
-            info, data = member(name) if isinstance(name, str) else name, content or b""
-            data = data.encode() if isinstance(data, str) else data
+            info = name
+            if isinstance(name, str):
+                info = member(name)
+            data = content or b""
+            if isinstance(data, str):
+                data = data.encode()
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
     return buffer.getvalue()
+
+
+def as_tarball(content):
+    """Bytes stay as they are, and a dict of files is packed."""
+    if isinstance(content, bytes):
+        return content
+    return tarball(content)
 
 
 def project(version="1.0", requirements="left\n", requires=("right",), **more):
@@ -101,7 +119,9 @@ def unpack(image, directory):
 def read(image, path):
     """A file's text, or None if the image has no such file."""
     done = subprocess.run(["unsquashfs", "-cat", image, path], capture_output=True, text=True)
-    return None if done.returncode else done.stdout
+    if done.returncode:
+        return None
+    return done.stdout
 
 
 def changed_base(base, image, script, *options):
@@ -113,23 +133,31 @@ def changed_base(base, image, script, *options):
     return image
 
 
+def is_out_of_date(product, *sources):
+    if not product.exists():
+        return True
+    return any(product.stat().st_mtime < source.stat().st_mtime for source in sources)
+
+
 def slim_base():
     """The Debian base cut down to Python, pip and a shell, since every build copies it."""
     BUILD.mkdir(exist_ok=True)
     image = BUILD / "slim.sqsh"
     with FileLock(BUILD / "slim.lock"), tempfile.TemporaryDirectory() as name:
-        if not image.exists() or image.stat().st_mtime < Path(__file__).stat().st_mtime:
-            full, slim = unpack(debian_base(), Path(name, "full")), Path(name, "slim")
-            wanted = [path for pattern in _KEPT for path in full.glob(pattern)]
-            wanted += [path for tool in _TOOLS.split() for path in full.glob(f"usr/bin/{tool}")]
-            wanted += full.glob("usr/share/ca-certificates")
+        if is_out_of_date(image, Path(__file__)):
+            full = unpack(debian_base(), Path(name, "full"))
+            slim = Path(name, "slim")
+            wanted = []
+            for pattern in _KEPT:
+                wanted += full.glob(pattern)
+            for tool in _TOOLS.split():
+                wanted += full.glob(f"usr/bin/{tool}")
             for path in [*wanted, *_libraries(full, wanted)]:
-                (slim / path.relative_to(full)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, slim / path.relative_to(full))
-            pack(
-                slim, Path(name, "image"), "-all-root", "-comp", "zstd", "-Xcompression-level", "3"
-            )
-            shutil.move(Path(name, "image"), image)
+                target = slim / path.relative_to(full)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, target)
+            packed = pack(slim, Path(name, "image"), *SMALL_AND_QUICK)
+            shutil.move(packed, image)
     return image
 
 
@@ -138,15 +166,12 @@ def _libraries(root, wanted):
     present = {path.name: path for path in root.glob("usr/lib/*-linux-gnu/*.so*")}
     pending = [path for path in wanted if path.parent.name == "bin" and not path.is_symlink()]
     pending += root.glob("usr/lib/python3*/lib-dynload/*.so")
-    found = {
-        path
-        for name, path in present.items()
-        if name.startswith(("ld-", "libzstd", "libgcc", "librt.", "libpthread", "libdl."))
-    }
+    found = {path for name, path in present.items() if name.startswith(_LIBRARIES)}
     found |= set(root.glob("usr/lib/ld-*"))
     for program in pending:
         for name in re.findall(rb"lib[\w+-]+\.so[.\d]*", program.read_bytes()):
-            if (path := present.get(name.decode())) and path not in found:
+            path = present.get(name.decode())
+            if path and path not in found:
                 found |= {path, path.resolve()}
                 pending.append(path)
     return found

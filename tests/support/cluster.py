@@ -13,14 +13,15 @@ from tests.support.accounts import USERS, add_accounts
 from tests.support.driver import wait_until
 from tests.support.sandbox import Sandbox
 
-PYXIS = next(
-    (
-        path
-        for top in ("/usr/local/lib", "/usr/lib")
-        for path in Path(top).glob("**/slurm*/spank_pyxis.so")
-    ),
-    None,
-)
+
+def _find_pyxis():
+    for top in ("/usr/local/lib", "/usr/lib"):
+        for path in Path(top).glob("**/slurm*/spank_pyxis.so"):
+            return path
+    return None
+
+
+PYXIS = _find_pyxis()
 _SETTINGS = """
 ClusterName=tests
 SlurmctldHost={host}(127.0.0.1)
@@ -50,13 +51,23 @@ PartitionName=cpu Nodes=n1,n2 Default=YES MaxTime=60
 PartitionName=gpu Nodes=n1,n2
 """
 # Each node has its own /run and its own place for Enroot's data.
-_NODE = """mount -t tmpfs -o mode=755 run /run; install -d -o $1 /run/enroot
-mkdir -p $2/.local; mount -t tmpfs -o uid=$1 data $2/.local; exec slurmd -D -N $0"""
+_NODE = """
+node=$0 uid=$1 home=$2
+mount -t tmpfs -o mode=755 run /run
+install -d -o $uid /run/enroot
+mkdir -p $home/.local
+mount -t tmpfs -o uid=$uid data $home/.local
+exec slurmd -D -N $node
+"""
 
 
 class Cluster:
+    """Asks the running cluster about its jobs, as root."""
+
     def __init__(self, sandbox, directory):
-        self.sandbox, self.directory, self.conf = sandbox, directory, directory / "slurm.conf"
+        self.sandbox = sandbox
+        self.directory = directory
+        self.conf = directory / "slurm.conf"
 
     def run(self, *command):
         return self.sandbox.run("env", f"SLURM_CONF={self.conf}", *command).strip()
@@ -70,17 +81,32 @@ class Cluster:
         return self.run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T")
 
     def wait_for_end(self, job):
-        return wait_until(
-            lambda: (state := self.state(job)) not in ("PENDING", "RUNNING", "COMPLETING") and state
-        )
+        """Returns the job's final state."""
+
+        def final_state():
+            state = self.state(job)
+            if state in ("PENDING", "RUNNING", "COMPLETING"):
+                return None
+            return state
+
+        return wait_until(final_state)
+
+    def is_idle(self):
+        """sinfo fails until the controller listens, which counts as not idle."""
+        states = self.run("sh", "-c", "sinfo -h -N -p cpu -o %T || true")
+        return states.split() == ["idle", "idle"]
 
     @contextmanager
     def on_its_network(self, server):
-        """Enter a context manager from a thread in the cluster's network namespace, so that it listens there."""
+        """Enter a server's context in the cluster's network namespace, so that it listens there.
+
+        A namespace belongs to a thread, so the test's own thread stays where it is.
+        """
 
         def enter():
             with open(f"/proc/{self.sandbox.init}/ns/net") as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+                status = ctypes.CDLL(None).setns(namespace.fileno(), 0)
+            assert status == 0
             return stack.enter_context(server)
 
         with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
@@ -89,14 +115,15 @@ class Cluster:
 
 def missing():
     """Why there can be no cluster here, or nothing."""
-    absent = [
-        name for name in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(name)
-    ]
-    return f"{absent[0]} is not installed" if absent else "Slurm needs root" if os.geteuid() else ""
+    for name in ("munged", "slurmctld", "slurmd", "sbatch"):
+        if not shutil.which(name):
+            return f"{name} is not installed"
+    if os.geteuid() != 0:
+        return "Slurm needs root"
+    return ""
 
 
-@contextmanager
-def slurm_cluster(here):
+def _write_configuration(here):
     for name in ("state", "spool/n1", "spool/n2"):
         (here / name).mkdir(parents=True)
     (here / "munge.key").write_bytes(os.urandom(128))
@@ -106,48 +133,35 @@ def slurm_cluster(here):
     )
     (here / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
     (here / "plugstack.conf").write_text(f"required {PYXIS}\n" if PYXIS else "")
+
+
+@contextmanager
+def slurm_cluster(here):
+    _write_configuration(here)
     with ExitStack() as daemons, Sandbox(network=True) as sandbox:
         cluster = Cluster(sandbox, here)
         add_accounts(sandbox, here / "accounts")
         sandbox.run("sh", "-c", "ip link set lo up && ip addr add 127.0.0.2/8 dev lo")
 
         def start(*command):
-            words = [
-                *sandbox.enter,
-                "env",
-                "-i",
-                f"PATH={os.environ['PATH']}",
-                f"SLURM_CONF={cluster.conf}",
-                *command,
-            ]
-            daemons.enter_context(
-                subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            )
+            env = ["env", "-i", f"PATH={os.environ['PATH']}", f"SLURM_CONF={cluster.conf}"]
+            words = [*sandbox.enter, *env, *command]
+            daemon = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            daemons.enter_context(daemon)
 
-        files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
         start(
             "munged",
             "--foreground",
             "--force",
-            *(f"--{name}={here}/munge.{end}" for name, end in files.items()),
+            f"--socket={here}/munge.sock",
+            f"--key-file={here}/munge.key",
+            f"--pid-file={here}/munge.pid",
+            f"--seed-file={here}/munge.seed",
         )
         wait_until((here / "munge.sock").exists)
         start("slurmctld", "-D")
+        home = f"{here}/accounts/first"
         for node in ("n1", "n2"):
-            start(
-                "unshare",
-                "--mount",
-                "sh",
-                "-ec",
-                _NODE,
-                node,
-                str(USERS["first"]),
-                f"{here}/accounts/first",
-            )
-        wait_until(
-            lambda: (
-                cluster.run("sh", "-c", "sinfo -h -N -p cpu -o %T || true").split()
-                == ["idle", "idle"]
-            )
-        )
+            start("unshare", "--mount", "sh", "-ec", _NODE, node, str(USERS["first"]), home)
+        wait_until(cluster.is_idle)
         yield cluster

@@ -14,17 +14,21 @@ from tests.support import artifacts
 
 BIN = Path(sys.executable).parent
 REPOSITORY = Path(__file__).resolve().parents[2]
-PATIENCE = 180
-# It needs no pip, so it builds in a moment.
+PATIENCE = 180  # seconds, after which a test takes any wait for a hang
+# A recipe that needs no pip, so it builds in a moment.
 QUICK = '[install]\nfinish = ["cat App/note > /note"]\n'
+_COMMANDS_WITHOUT_JSON = ("run", "srun", "key", "install-script", "completion")
 
 
 def wait_until(condition):
+    """Call `condition` until it gives something true, and return that."""
     end = time.monotonic() + PATIENCE
-    while not (value := condition()):
+    while True:
+        value = condition()
+        if value:
+            return value
         assert time.monotonic() < end, "gave up waiting"
         time.sleep(0.02)
-    return value
 
 
 def children(pid):
@@ -35,59 +39,108 @@ def children(pid):
     return found
 
 
+def _text_so_far(file):
+    """pread leaves the file's offset alone, which the command is still writing at."""
+    return os.pread(file.fileno(), 1 << 26, 0).decode(errors="surrogateescape")
+
+
 class Call:
-    """A running command. After `wait`, the fields of its JSON answer are attributes too."""
+    """A command that has been started. Its output can be read at any time.
 
-    def __init__(self, command, env, cwd, forks):
-        self._streams = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115
-        out, err = self._streams
+    After `wait`, the fields of its JSON answer are attributes too: `call.status`, `call.image`.
+    """
+
+    def __init__(self, command, env, cwd):
+        self._stdout = tempfile.TemporaryFile()  # noqa: SIM115
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        self._in_sandbox = command[0] == "nsenter"
+        self.gate = None  # for a paused command, the file whose removal lets it go on
         self.process = subprocess.Popen(
-            command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+            command,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._stdout,
+            stderr=self._stderr,
         )
-        self._forks = forks
 
-    def _text(self, index):
-        return os.pread(self._streams[index].fileno(), 1 << 26, 0).decode(errors="surrogateescape")
+    @property
+    def stdout(self):
+        return _text_so_far(self._stdout)
 
-    stdout = property(lambda self: self._text(0))
-    stderr = property(lambda self: self._text(1))
-    code = property(lambda self: self.process.poll())
-    json = property(lambda self: json.loads(self.stdout))
+    @property
+    def stderr(self):
+        return _text_so_far(self._stderr)
+
+    @property
+    def code(self):
+        """The exit code, or None while the command runs."""
+        return self.process.poll()
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
 
     def __getattr__(self, name):
-        assert self.stdout.startswith("{") and name in self.json, (
-            f"no {name} in: {self.stdout}{self.stderr}"
-        )
+        problem = f"no {name} in: {self.stdout}{self.stderr}"
+        assert self.stdout.startswith("{"), problem
+        assert name in self.json, problem
         return self.json[name]
 
     def __repr__(self):
         return f"<{self.code}: {self.stdout[-1500:]}{self.stderr[-1500:]}>"
 
     def signal(self, number):
+        if not self._in_sandbox:
+            os.kill(self.process.pid, number)
+            return
         # nsenter stays outside the PID namespace, and the command is its child.
-        pid = wait_until(lambda: children(self.process.pid))[0] if self._forks else self.process.pid
-        os.kill(pid, number)
-        if self._forks and number == signal.SIGCONT:
+        command = wait_until(lambda: children(self.process.pid))[0]
+        os.kill(command, number)
+        if number == signal.SIGCONT:
+            # nsenter suspends itself when its child is suspended, so it must be woken too.
             wait_until(lambda: ") T " in Path(f"/proc/{self.process.pid}/stat").read_text())
-            self.process.send_signal(number)  # it has stopped with its child
+            self.process.send_signal(number)
 
     def wait_for(self, text):
+        """Wait until the command has printed `text`."""
         wait_until(lambda: text in self.stderr + self.stdout or self.code is not None)
         assert text in self.stderr + self.stdout, self
         return self
 
     def wait(self):
+        """Wait for the end. Whatever the test is about, a crash fails it."""
         self.process.wait(PATIENCE)
-        assert "Traceback" not in self.stderr and "internal error" not in self.stderr, self.stderr
+        assert "Traceback" not in self.stderr, self.stderr
+        assert "internal error" not in self.stderr, self.stderr
         return self
+
+    def resume(self):
+        """Let a command from `Fat.paused` go on, and wait for its end."""
+        self.gate.unlink(missing_ok=True)
+        return self.wait()
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self._stdout.close()
+        self._stderr.close()
 
 
 class Fat:
-    """A directory with a cache, and a request that is quick to build."""
+    """Runs fatsqsh in a directory with a cache, on a request that is quick to build.
+
+    `fat("lookup", "--strict")` runs a command to its end, and `fat.start(…)` does not wait. Both
+    give a `Call`. Keywords in capitals are variables for that one call; None unsets one.
+    """
 
     def __init__(self, tmp_dir, base):
-        self.tmp_dir, self.cache, self.work = tmp_dir, tmp_dir / "cache", tmp_dir / "work"
-        self.program, self.prefix, self.calls = [str(BIN / "fatsqsh")], [], []
+        self.tmp_dir = tmp_dir
+        self.cache = tmp_dir / "cache"
+        self.work = tmp_dir / "work"
+        self.program = [str(BIN / "fatsqsh")]
+        self.prefix = []  # words before every command, such as those that enter a sandbox
+        self.calls = []
         self.env = {
             "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin:/usr/sbin",
             "HOME": str(tmp_dir),
@@ -103,15 +156,21 @@ class Fat:
     def write(self, name, content):
         path = self.tmp_dir / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        if isinstance(content, str):
+            content = content.encode()
+        path.write_bytes(content)
         return path
 
     def tarball(self, files, name="app.tar.gz"):
-        data = files if isinstance(files, bytes) else artifacts.tarball(files)
-        self.env["FATSQSH_TARBALL"] = str(self.write(name, data))
+        """Set the request's tarball, from its bytes or from a dict of its files."""
+        path = self.write(name, artifacts.as_tarball(files))
+        self.env["FATSQSH_TARBALL"] = str(path)
 
     def recipe(self, text):
-        self.env["FATSQSH_RECIPE"] = str(self.write("recipe.toml", text)) if text else ""
+        """Set the request's recipe. With None, it has none."""
+        self.env["FATSQSH_RECIPE"] = ""
+        if text:
+            self.env["FATSQSH_RECIPE"] = str(self.write("recipe.toml", text))
 
     def fake(self, program, script):
         """Put a fake of a program first on PATH."""
@@ -119,54 +178,57 @@ class Fat:
         self.env["PATH"] = f"{self.tmp_dir}/fakes:{self.env['PATH']}"
 
     def spawn(self, *command, prefix=(), **env):
+        """Start any program, with the request's variables."""
         variables = {
             name: str(value) for name, value in (self.env | env).items() if value is not None
         }
         words = [*self.prefix, *prefix, *map(str, command)]
-        self.calls.append(Call(words, variables, self.tmp_dir, forks=words[0] == "nsenter"))
-        return self.calls[-1]
+        call = Call(words, variables, self.tmp_dir)
+        self.calls.append(call)
+        return call
 
     def start(self, command, *words, faults=None, **env):
-        """`faults` is a plan for tests/support/faulty.py. What has a JSON format is asked for it."""
-        program = (
-            [sys.executable, Path(__file__).with_name("faulty.py"), json.dumps(faults)]
-            if faults
-            else self.program
-        )
-        plain = (
-            command in ("run", "srun", "key", "install-script", "completion") or "--format" in words
-        )
-        return self.spawn(
-            *program, command, *([] if plain else ["--format", "json"]), *words, **env
-        )
+        """Start a command, with JSON output if it has that. `faults` is a plan for faulty.py."""
+        program = self.program
+        if faults:
+            program = [sys.executable, Path(__file__).with_name("faulty.py"), json.dumps(faults)]
+        if command not in _COMMANDS_WITHOUT_JSON and "--format" not in words:
+            words = ("--format", "json", *words)
+        return self.spawn(*program, command, *words, **env)
 
     def __call__(self, command, *words, **options):
         return self.start(command, *words, **options).wait()
 
     def paused(self, at, command, *words, faults=None, **env):
-        """Start a command, and return once it stands before the call that `at` matches."""
+        """Start a command, and return once it pauses before the system call that `at` matches."""
         gate = self.tmp_dir / f"gate-{len(self.calls)}"
         plan = {"at": at, "do": "pause", "gate": str(gate), **(faults or {})}
         call = self.start(command, *words, faults=plan, **env)
         wait_until(lambda: gate.exists() or call.code is not None)
-        call.resume = lambda: gate.unlink(missing_ok=True) or call.wait()
+        call.gate = gate
         return call
 
     def text(self, *words, **env):
+        """Run fatsqsh with exactly these words, and so with its output for people."""
         return self.spawn(*self.program, *words, **env).wait()
 
     def shell(self, script, shell="bash", **env):
         return self.spawn(shell, "-c", script, **env).wait()
 
     def built(self, *words, **options):
+        """Run `build`, which must make a new image."""
         answer = self("build", *words, **options)
         assert answer.status == "built", answer.stderr
         return answer
 
     def fallback(self, cause, *words, **options):
+        """Run `build`, which must fall back for this cause and say why."""
         answer = self("build", *words, **options)
-        assert (answer.code, answer.status, answer.skip_install) == (0, "fallback", False), answer
-        assert answer.cause == cause and answer.reason in answer.stderr, answer
+        assert answer.code == 0, answer
+        assert answer.status == "fallback", answer
+        assert answer.skip_install is False, answer
+        assert answer.cause == cause, answer
+        assert answer.reason in answer.stderr, answer
         return answer
 
     def manifest(self, answer):
@@ -180,13 +242,11 @@ class Fat:
         return sorted(str(path) for path in paths if path.parts[0] != "stats")
 
     def age(self, days, pattern="*"):
+        """Date the cache's files back."""
         then = time.time() - days * 86400
         for path in self.cache.rglob(pattern):
             os.utime(path, (then, then), follow_symlinks=False)
 
     def close(self):
         for call in self.calls:
-            call.process.kill()
-            call.process.wait()
-            for stream in call._streams:
-                stream.close()
+            call.close()

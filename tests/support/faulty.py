@@ -3,9 +3,11 @@
 PLAN is a JSON object. All of its keys are optional:
 
     trace   a file that gets a line for each call, such as "rename tmp/a used/b"
-    at      a pattern for such lines; `nth` says which of the matching calls is meant, counting from 0
-    do      what happens before that call: an errno's name, "kill", or "pause" (it creates the file `gate`, and
-            goes on when that is removed); with `always`, before the later matches too
+    at      a pattern for such lines
+    nth     which of the matching calls is meant, counting from 0
+    always  whether the later matches are meant too
+    do      what happens before that call: an errno's name, "kill" or "pause"
+    gate    the file that a pause creates; the call goes on when it is removed
     reads   whether calls that only read count
     flock   a fake flock: "nothing", or an errno's name
     clock   seconds by which this process's clock is wrong
@@ -26,24 +28,40 @@ from pathlib import Path
 
 PLAN = json.loads(sys.argv.pop(1))
 CACHE = os.environ["FATSQSH_CACHE_DIR"]
-# The positions of each call's paths or descriptors.
-WRITES = {"link": (0, 1), "rename": (0, 1), "copy_file_range": (1,)} | dict.fromkeys(
-    ("write", "pwrite", "fsync", "fdatasync", "ftruncate", "fchmod", "mkdir", "rmdir", "unlink"),
-    (0,),
-)
-READS = dict.fromkeys(("lstat", "listdir"), (0,)) if PLAN.get("reads") else {}
-matches, real_open = itertools.count(), open
+# For each watched function of `os`, which of its arguments are paths or descriptors.
+WRITES = {
+    "copy_file_range": (1,),
+    "fchmod": (0,),
+    "fdatasync": (0,),
+    "fsync": (0,),
+    "ftruncate": (0,),
+    "link": (0, 1),
+    "mkdir": (0,),
+    "pwrite": (0,),
+    "rename": (0, 1),
+    "rmdir": (0,),
+    "unlink": (0,),
+    "write": (0,),
+}
+READS = {"listdir": (0,), "lstat": (0,)}
+matches = itertools.count()
+real_open = open
+real_time = time.time
 
 
 def fail(name):
     raise OSError(getattr(errno, name), os.strerror(getattr(errno, name)))
 
 
+def path_of(file):
+    if isinstance(file, int):
+        return os.readlink(f"/proc/self/fd/{file}")
+    return os.fsdecode(file)
+
+
 def before(name, *files):
-    paths = [
-        os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else os.fsdecode(file)
-        for file in files
-    ]
+    """Runs before each watched call, and does to it what the plan says."""
+    paths = [path_of(file) for file in files]
     if not paths[0].startswith(CACHE):
         return
     line = " ".join([name, *(os.path.relpath(path, CACHE) for path in paths)])
@@ -53,7 +71,7 @@ def before(name, *files):
     if "do" not in PLAN or not re.search(PLAN.get("at", ""), line):
         return
     number = next(matches) - PLAN.get("nth", 0)
-    if number < 0 or (number and not PLAN.get("always")):
+    if number < 0 or (number > 0 and not PLAN.get("always")):
         return
     if PLAN["do"] == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -66,6 +84,7 @@ def before(name, *files):
 
 
 def watch(name, positions, counts=lambda *arguments: True):
+    """Wrap a function of `os`. `counts` says from its arguments whether a call is of interest."""
     real = getattr(os, name)
 
     def watched(*arguments, **options):
@@ -83,23 +102,33 @@ class WatchedFile(io.FileIO):
 
 
 def watched_open(file, mode="r", *arguments, **options):
+    """Python's file objects write without calling `os.write`, so they are watched separately."""
     if not isinstance(file, int) or mode not in ("wb", "ab"):
         return real_open(file, mode, *arguments, **options)
-    return (
-        WatchedFile(file, mode)
-        if options.get("buffering") == 0
-        else io.BufferedWriter(WatchedFile(file, mode))
-    )
+    if options.get("buffering") == 0:
+        return WatchedFile(file, mode)
+    return io.BufferedWriter(WatchedFile(file, mode))
 
 
-for call, places in (WRITES | READS).items():
-    watch(call, places)
-watch("open", (0,), lambda path, flags, *_: READS or flags & os.O_CREAT)
+def open_counts(path, flags, *_):
+    return PLAN.get("reads") or flags & os.O_CREAT
+
+
+def fake_flock(*_):
+    if PLAN["flock"] != "nothing":
+        fail(PLAN["flock"])
+
+
+for call, positions in WRITES.items():
+    watch(call, positions)
+if PLAN.get("reads"):
+    for call, positions in READS.items():
+        watch(call, positions)
+watch("open", (0,), open_counts)
 builtins.open = watched_open
 if "flock" in PLAN:
-    fcntl.flock = lambda *_: None if PLAN["flock"] == "nothing" else fail(PLAN["flock"])
+    fcntl.flock = fake_flock
 if "clock" in PLAN:
-    real_time = time.time
     time.time = lambda: real_time() + PLAN["clock"]
 
 from fatsqsh.cli.main import main  # noqa: E402

@@ -1,4 +1,7 @@
-"""Reads an image with Linux's own squashfs driver, in User-mode Linux: that needs neither root nor a loop device."""
+"""Reads an image with Linux's own squashfs driver.
+
+It runs in User-mode Linux, which needs neither root nor a loop device.
+"""
 
 import pickle
 import shutil
@@ -31,7 +34,7 @@ def kernel_snapshot(image):
         _INIT.format(here=here, repository=REPOSITORY, python=sys.executable)
     )
     (here / "init").chmod(0o755)
-    boot = f"mem=256M rootfstype=hostfs rootflags=/ rw quiet con=null con0=null,fd:1 uml_dir={here} init={here}/init"
-    command = [UML, *boot.split(), f"ubd0r={image}"]
+    boot = "mem=256M rootfstype=hostfs rootflags=/ rw quiet con=null con0=null,fd:1"
+    command = [UML, *boot.split(), f"uml_dir={here}", f"init={here}/init", f"ubd0r={image}"]
     subprocess.run(command, stdin=subprocess.DEVNULL, timeout=PATIENCE, start_new_session=True)
     return pickle.loads((here / "answer").read_bytes())

@@ -21,8 +21,12 @@ def _run(*command):
 
 
 class Registry:
+    """A running registry, to which variants of one base image can be pushed."""
+
     def __init__(self, directory, host, base):
-        self.directory, self.host, self.image = directory, host, f"{directory}/oci:base"
+        self.directory = directory
+        self.host = host
+        self.image = f"{directory}/oci:base"
         _run("umoci", "init", "--layout", directory / "oci")
         _run("umoci", "new", "--image", self.image)
         _run("tar", "-cf", directory / "layer.tar", "-C", unpack(base, directory / "root"), ".")
@@ -30,32 +34,12 @@ class Registry:
 
     def push(self, name, *settings):
         """`settings` are options of `umoci config`."""
-        _run(
-            "umoci",
-            "config",
-            "--image",
-            self.image,
-            "--tag",
-            "next",
-            "--config.env",
-            "PATH=/usr/bin",
-            *settings,
-        )
+        configure = ["umoci", "config", "--image", self.image, "--tag", "next"]
+        _run(*configure, "--config.env", "PATH=/usr/bin", *settings)
         # With a plain login, Enroot cannot import a manifest in OCI's format from this registry.
-        options = [
-            "--quiet",
-            "--format=v2s2",
-            "--dest-tls-verify=false",
-            "--dest-creds",
-            ":".join(LOGIN),
-        ]
-        _run(
-            "skopeo",
-            "copy",
-            *options,
-            f"oci:{self.directory}/oci:next",
-            f"docker://{self.host}/{name}",
-        )
+        copy = ["skopeo", "copy", "--quiet", "--format=v2s2"]
+        login = ["--dest-tls-verify=false", "--dest-creds", ":".join(LOGIN)]
+        _run(*copy, *login, f"oci:{self.directory}/oci:next", f"docker://{self.host}/{name}")
         return f"{self.host}/{name}"
 
 
@@ -72,10 +56,8 @@ def registry_server(directory, base):
         with socket.socket() as client:
             return client.connect_ex(address) == 0
 
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(
-        ["docker-registry", "serve", directory / "config.yml"], **quiet
-    ) as server:
+    command = ["docker-registry", "serve", directory / "config.yml"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             wait_until(answers)
             yield Registry(directory, host, base)

@@ -7,30 +7,34 @@ from pathlib import Path
 
 from tests.support.driver import children, wait_until
 
-# It reaps orphans, and takes the namespace with it when the test lets go of its input.
-_INIT = "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); sys.stdin.read()"
+# The namespace's first process. It reaps orphans, and prints a line once it is ready. When the
+# test closes its input it ends, and the kernel then kills all that is left in the namespace.
+_INIT = """
+import signal, sys
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+print(flush=True)
+sys.stdin.read()
+"""
 
 
 class Sandbox:
+    """`enter` has the words to put before a command, so that it runs inside."""
+
     def __init__(self, network=False):
-        kinds = ["--pid", "--mount", *(["--net"] if network else [])]
-        mapped = ["--map-root-user"] if os.geteuid() else []
-        command = [
-            "unshare",
-            *kinds,
-            *mapped,
-            "--fork",
-            "--kill-child",
-            "--mount-proc",
-            sys.executable,
-            "-c",
-            _INIT,
-        ]
+        namespaces = ["--pid", "--mount"]
+        if network:
+            namespaces.append("--net")
+        unshare = ["unshare", *namespaces, "--fork", "--kill-child", "--mount-proc"]
+        nsenter = ["nsenter", *namespaces]
+        if os.geteuid() != 0:
+            unshare.append("--map-root-user")
+            nsenter += ["--user", "--preserve-credentials"]
+        command = [*unshare, sys.executable, "-c", _INIT]
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert self._holder.stdout.readline(), "cannot make a PID namespace"
+        ready = self._holder.stdout.readline()
+        assert ready, "cannot make a PID namespace"
         (self.init,) = children(self._holder.pid)
-        user = ["--user", "--preserve-credentials"] if mapped else []
-        self.enter = ["nsenter", *kinds, *user, "--target", str(self.init)]
+        self.enter = [*nsenter, "--target", str(self.init)]
 
     def run(self, *command):
         return subprocess.run(
@@ -49,9 +53,12 @@ class Sandbox:
         return Path(f"/proc/{self.init}/mounts").read_text()
 
     def wait_until_empty(self):
-        wait_until(
-            lambda: [name for name in os.listdir(self.view("/proc")) if name.isdecimal()] == ["1"]
-        )
+        """Wait until only the first process is left."""
+
+        def pids():
+            return [name for name in os.listdir(self.view("/proc")) if name.isdecimal()]
+
+        wait_until(lambda: pids() == ["1"])
 
     def __enter__(self):
         return self

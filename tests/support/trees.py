@@ -21,11 +21,13 @@ class Facts(NamedTuple):
 
 
 def snapshot(root):
-    """For each path under `root`, and b"" for itself."""
-    found, pending = {}, [b""]
+    """The `Facts` of each path under `root`. The root's own name is b""."""
+    found = {}
+    pending = [b""]
     for name in pending:
         path = os.path.join(os.fsencode(root), name)
-        status, content = os.lstat(path), None
+        status = os.lstat(path)
+        content = None
         if stat.S_ISDIR(status.st_mode):
             pending += [os.path.join(name, child) for child in os.listdir(path)]
         elif stat.S_ISLNK(status.st_mode):
@@ -46,6 +48,7 @@ def snapshot(root):
 
 
 def with_links(tree):
+    """Replace inode numbers, which differ between copies of a tree, by the names of each inode."""
     names = defaultdict(list)
     for name, facts in sorted(tree.items()):
         names[facts.inode].append(name)
