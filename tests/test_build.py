@@ -19,20 +19,25 @@ from tests.support.trees import snapshot
 
 VERSIONS = "import app, left, right; print(app.VERSION, left.VERSION, right.VERSION)"
 
+PACKAGES = {"app": "1.0", "left": "1.0", "right": "2.0"}
+
 
 def main_job(fat, web, **options):
+    """A miss, a build, hits, a second commit that reuses the dependency layer, and a prune."""
     assert fat("lookup", **options).status == "miss"
     first = fat.built(**options)
     assert re.search(r"\d\d:\d\d:\d\d requirements: done in", first.stderr)
     manifest = fat.manifest(first)
-    assert manifest["method"] == "graft" and not manifest["layer"]["reused"]
-    assert {"download", "requirements", "wheels", "copy base", "graft", "publish"} <= manifest[
-        "steps"
-    ].keys()
-    assert manifest["packages"].items() >= {"app": "1.0", "left": "1.0", "right": "2.0"}.items()
+    assert manifest["method"] == "graft"
+    assert not manifest["layer"]["reused"]
+    steps = {"download", "requirements", "wheels", "copy base", "graft", "publish"}
+    assert manifest["steps"].keys() >= steps
+    assert manifest["packages"].items() >= PACKAGES.items()
     for command in ("build", "lookup"):
         hit = fat(command, **options)
-        assert (hit.status, hit.image, hit.stderr) == ("hit", first.image, "")
+        assert hit.status == "hit"
+        assert hit.image == first.image
+        assert hit.stderr == ""
 
     fat.env["FATSQSH_TARBALL"] = web.put("second.tar.gz", project("2.0"))
     web.requests.clear()
@@ -42,7 +47,8 @@ def main_job(fat, web, **options):
     assert not list(fat.work.iterdir())
 
     fat.age(8)
-    assert len([item for item in fat("prune", **options).removed if item["kind"] == "image"]) == 2
+    kinds = [item["kind"] for item in fat("prune", **options).removed]
+    assert kinds.count("image") == 2
     assert fat.files() == []
 
 
@@ -55,64 +61,74 @@ def test_the_main_job_as_an_ordinary_user_from_an_installed_wheel(fat, web, app,
 
 
 def test_installed_from_a_git_url(fat, app, installed, tmp_dir):
-    files = ["fatsqsh", "pyproject.toml", "README.md", "LICENSE"]
-    copy = f"mkdir $0; cp -r {' '.join(files)} $0; cd $0; git init -q; git add .; git -c user.name=t -c user.email=t "
-    subprocess.run(
-        ["sh", "-ec", copy + "commit -qm t", tmp_dir / "clone"], cwd=REPOSITORY, check=True
-    )
-    subprocess.run(
-        ["/usr/bin/python3", "-m", "venv", "--without-pip", tmp_dir / "venv"], check=True
-    )
-    pip = [
-        BIN / "python",
-        "-m",
-        "pip",
-        "--python",
-        tmp_dir / "venv/bin/python",
-        "install",
-        "-q",
-        "--no-compile",
-    ]
-    subprocess.run(
-        [*pip, "--find-links", installed.parents[1] / "wheels", f"git+file://{tmp_dir}/clone"],
-        check=True,
-    )
+    make_clone = """mkdir "$0"
+        cp -r fatsqsh pyproject.toml README.md LICENSE "$0"
+        cd "$0"
+        git init -q
+        git add .
+        git -c user.name=t -c user.email=t commit -qm t"""
+    subprocess.run(["sh", "-ec", make_clone, tmp_dir / "clone"], cwd=REPOSITORY, check=True)
+    venv = tmp_dir / "venv"
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", venv], check=True)
+    pip = [BIN / "python", "-m", "pip", "--python", venv / "bin/python"]
+    options = ["-q", "--no-compile", "--find-links", installed.parents[1] / "wheels"]
+    subprocess.run([*pip, "install", *options, f"git+file://{tmp_dir}/clone"], check=True)
     fat.program = [tmp_dir / "venv/bin/fatsqsh"]
     assert fat("run", "--strict", "--", "python3", "-c", VERSIONS).stdout == "1.0 1.0 2.0\n"
 
 
+def comparable(tree):
+    """Leaves out times, and the content of bytecode, which holds the time of its source."""
+    result = {}
+    for name, facts in tree.items():
+        content = facts.content
+        if name.endswith(b".pyc"):
+            content = None
+        result[name] = (facts.mode, facts.owner, content)
+    return result
+
+
 def test_a_graft_equals_the_plain_build(fat, web, app, runtime, tmp_dir):
     fat.recipe("""[install]
-        setup = ["rm -r /etc/apt /etc/ssl /etc/debian_version; mkdir /etc/apt /etc/debian_version; echo 1 >/etc/ssl"]
-        finish = ["echo 2 >/etc/apt/new; ln /etc/apt/new /linked; ln -s nowhere /dangling; mkfifo /fifo",
-                  "rm -r /etc/debian_version /etc/pam.d; chmod 600 /etc/issue; mv /etc/profile /etc/moved"]
+        setup = [
+            "rm -r /etc/apt /etc/ssl /etc/debian_version",
+            "mkdir /etc/apt /etc/debian_version; echo 1 >/etc/ssl",
+        ]
+        finish = [
+            "echo 2 >/etc/apt/new; ln /etc/apt/new /linked; ln -s nowhere /dangling; mkfifo /fifo",
+            "rm -r /etc/debian_version /etc/pam.d",
+            "chmod 600 /etc/issue; mv /etc/profile /etc/moved",
+        ]
         check = ["touch /checked"]""")
-    trees = []
+    trees = {}
     for method in ("graft", "plain"):
         answer = fat.built("--method", method, "--refresh")
-        assert (
-            fat.manifest(answer)["method"] == method
-            and f"method: {method}" in fat("show", answer.key, "--log").log
-        )
-        tree = snapshot(unpack(answer.image, tmp_dir / method))
-        # Bytecode holds the time at which its source was installed.
-        trees.append(
-            {
-                name: (facts.mode, facts.owner, name.endswith(b".pyc") or facts.content)
-                for name, facts in tree.items()
-            }
-        )
-    assert trees[0] == trees[1]
-    assert any(b"left/__pycache__/" in name for name in trees[0]) and b"linked" in trees[0]
-    assert not {b"checked", b".lock", b"etc/pam.d", b"etc/apt/sources.list"} & trees[0].keys()
+        assert fat.manifest(answer)["method"] == method
+        assert f"method: {method}" in fat("show", answer.key, "--log").log
+        trees[method] = comparable(snapshot(unpack(answer.image, tmp_dir / method)))
+    assert trees["graft"] == trees["plain"]
+    names = trees["graft"].keys()
+    assert any(b"left/__pycache__/" in name for name in names)
+    assert b"linked" in names
+    assert not {b"checked", b".lock", b"etc/pam.d", b"etc/apt/sources.list"} & names
 
 
+# Prints what a job sees: the files under its argument, the packages and the variables.
 DESCRIBE = """
 import importlib.metadata, json, os, pathlib, sys
-files = {str(p): p.is_file() and [p.read_text(), p.stat().st_mode, p.stat().st_mtime] for p in pathlib.Path(sys.argv[1]).rglob("*")}
-variables = {k: v for k, v in os.environ.items() if not k.startswith(("FATSQSH_", "SKIP_", "ENROOT_"))}
-packages = sorted((d.name, d.version) for d in importlib.metadata.distributions())
-print(json.dumps({"files": files, "packages": packages, "variables": variables, "made": os.path.isdir(os.environ["JIT"])}))
+
+def describe(path):
+    if not path.is_file():
+        return None
+    return [path.read_text(), path.stat().st_mode, path.stat().st_mtime]
+
+varying = ("FATSQSH_", "SKIP_", "ENROOT_")
+print(json.dumps({
+    "files": {str(path): describe(path) for path in pathlib.Path(sys.argv[1]).rglob("*")},
+    "packages": sorted((each.name, each.version) for each in importlib.metadata.distributions()),
+    "variables": {name: text for name, text in os.environ.items() if not name.startswith(varying)},
+    "made": os.path.isdir(os.environ["JIT"]),
+}))
 """
 
 
@@ -129,17 +145,15 @@ def test_a_hit_and_a_fallback_give_the_job_the_same(fat, app, runtime, source_di
     fat.env |= {"FATSQSH_PROFILE": "more", "SLURM_JOB_ID": "7", "SLURM_PROCID": "3"}
     hit = fat("run", "--strict", "--", "python3", "-c", DESCRIBE, source_dir)
     fallback = fat("run", "--cache-dir", "/proc/none", "--", "python3", "-c", DESCRIBE, source_dir)
-    assert "installing" in fallback.stderr and "installing" not in hit.stderr
+    assert "installing" in fallback.stderr
+    assert "installing" not in hit.stderr
     assert hit.json == fallback.json
-    assert ["extra", "1.0"] in hit.packages and hit.made
-    assert {os.path.basename(name) for name in hit.files} == {
-        "App",
-        "src",
-        "made",
-        "main.py",
-        "requirements.txt",
-    }
-    assert (hit.variables["JIT"], hit.variables["TEXT"]) == ("/tmp/jit-7-3", "$(x) 'y' `z`")
+    assert ["extra", "1.0"] in hit.packages
+    assert hit.made
+    names = {os.path.basename(name) for name in hit.files}
+    assert names == {"App", "src", "made", "main.py", "requirements.txt"}
+    assert hit.variables["JIT"] == "/tmp/jit-7-3"
+    assert hit.variables["TEXT"] == "$(x) 'y' `z`"
 
 
 def test_the_script_installs_where_the_marker_is_another_keys(fat, app, web):
@@ -148,62 +162,40 @@ def test_the_script_installs_where_the_marker_is_another_keys(fat, app, web):
     script = fat.write("install.sh", fat("install-script", "--tarball", url).stdout)
     assert "second.tar.gz" not in script.read_text()
     sourced = f". /install.sh && python3 -c '{VERSIONS}'"
-    lent = [
-        "--mount",
-        f"{script}:/install.sh",
-        "--env",
-        f"FATSQSH_TARBALL={url}",
-        "--env",
-        "PIP_INDEX_URL",
-    ]
-    assert (
-        fat(
-            "run", *lent, "--", "sh", "-c", f'[ "$FATSQSH_KEY" = {other.key} ] && {sourced}'
-        ).stdout[:3]
-        == "2.0"
-    )
+    mount = ["--mount", f"{script}:/install.sh"]
+    variables = ["--env", f"FATSQSH_TARBALL={url}", "--env", "PIP_INDEX_URL"]
+    command = f'[ "$FATSQSH_KEY" = {other.key} ] && {sourced}'
+    job = fat("run", *mount, *variables, "--", "sh", "-c", command)
+    assert job.stdout.startswith("2.0")
 
 
 def test_the_script_names_the_flags_for_a_read_only_root(fat, tmp_dir, base):
     root = unpack(base, tmp_dir / "root")
     (root / "dev").mkdir()
     script = fat("install-script").stdout
-    done = fat.spawn(
-        "bwrap",
-        "--unshare-user",
-        "--ro-bind",
-        root,
-        "/",
-        "--dev",
-        "/dev",
-        "sh",
-        "-c",
-        f"{script}\nexit $?",
-    ).wait()
-    assert done.code == 1 and "--container-writable" in done.stderr
+    read_only = ["bwrap", "--unshare-user", "--ro-bind", root, "/", "--dev", "/dev"]
+    done = fat.spawn(*read_only, "sh", "-c", f"{script}\nexit $?").wait()
+    assert done.code == 1
+    assert "--container-writable" in done.stderr
 
 
 def test_a_lone_wheel_gets_its_dependencies(fat, web):
     fat.recipe(None)
     name, data = wheel("app", "1.0+cu12", ["right<2", "extra; extra == 'more'"])
-    packages = fat.manifest(fat.built("--tarball", web.put(name, data).replace("+", "%2B")))[
-        "packages"
-    ]
-    assert (packages["app"], packages["right"]) == ("1.0+cu12", "1.0") and "extra" not in packages
+    url = web.put(name, data).replace("+", "%2B")
+    packages = fat.manifest(fat.built("--tarball", url))["packages"]
+    assert packages["app"] == "1.0+cu12"
+    assert packages["right"] == "1.0"
+    assert "extra" not in packages
 
 
 def test_uv_installs_the_same_with_bytecode(fat, app):
     fat.recipe('[install]\ninstaller = "uv"')
     answer = fat.built()
-    assert (
-        fat.manifest(answer)["packages"].items()
-        >= {"app": "1.0", "left": "1.0", "right": "2.0"}.items()
-    )
+    assert fat.manifest(answer)["packages"].items() >= PACKAGES.items()
     packages = "usr/local/lib/python3.11/dist-packages"
     assert read(answer.image, f"{packages}/left-1.0.dist-info/INSTALLER").strip() == "uv"
-    listing = subprocess.run(
-        ["unsquashfs", "-l", answer.image], capture_output=True, text=True
-    ).stdout
+    listing = subprocess.check_output(["unsquashfs", "-l", answer.image], text=True)
     assert f"{packages}/left/__pycache__/__init__" in listing
 
 
@@ -218,29 +210,29 @@ def test_setup_can_install_a_debian_package(fat, web, runtime, tmp_dir):
     setup = [f'python3 -c "{fetch}"', "apt-get install -y /tmp/x.deb", "! test -e /opt/src/App"]
     fat.recipe(f"[install]\nsetup = {json.dumps(setup)}")
     answer = fat.built("--base", debian_base())
-    assert read(answer.image, "x") == "here\n" and fat.manifest(answer)["method"] == "graft"
+    assert read(answer.image, "x") == "here\n"
+    assert fat.manifest(answer)["method"] == "graft"
 
 
 def test_a_fat_image_can_be_the_base_of_another(fat):
     first = fat.built()
     fat.recipe('[install]\nfinish = ["cat /note /note > /twice"]')
     second = fat.built("--base", first.image)
-    assert read(second.image, "twice") == "oneone" and fat("verify", "--deep").code == 0
+    assert read(second.image, "twice") == "oneone"
+    assert fat("verify", "--deep").code == 0
 
 
 def test_a_base_that_cannot_be_grafted_is_built_the_plain_way(fat, base, tmp_dir):
-    answer = fat.built(
-        "--base",
-        artifacts.changed_base(base, tmp_dir / "lzma.sqsh", ":", "-comp", "lzma", "-noD", "-noF"),
-    )
-    assert "lzma" in fat.manifest(answer)["method-reason"] and "plain way" in answer.stderr
+    lzma = artifacts.changed_base(base, tmp_dir / "lzma.sqsh", ":", "-comp", "lzma", "-noD", "-noF")
+    answer = fat.built("--base", lzma)
+    assert "lzma" in fat.manifest(answer)["method-reason"]
+    assert "plain way" in answer.stderr
     assert read(answer.image, "note") == "one"
 
 
 def test_a_rename_across_devices_is_built_the_plain_way(fat):
-    fat.recipe(
-        """[install]\nfinish = ['''python3 -c "import os; os.rename('/etc/apt', '/etc/moved')"''']"""
-    )
+    rename = '''python3 -c "import os; os.rename('/etc/apt', '/etc/moved')"'''
+    fat.recipe(f"[install]\nfinish = {json.dumps([rename])}")
     answer = fat.built()
     assert "renamed a directory" in fat.manifest(answer)["method-reason"]
 
@@ -251,20 +243,16 @@ def test_an_image_is_read_only_and_has_no_devices(fat, base, tmp_dir, runtime):
     for method in ("graft", "plain"):
         image = Path(fat.built("--base", with_devices, "--method", method, "--refresh").image)
         assert stat.S_IMODE(image.stat().st_mode) == 0o444
-        assert not re.search(
-            r"^c", fat.spawn("unsquashfs", "-ll", image).wait().stdout, re.MULTILINE
-        )
+        listing = fat.spawn("unsquashfs", "-ll", image).wait().stdout
+        assert not re.search(r"^c", listing, re.MULTILINE)
 
 
 def test_run_passes_on_arguments_status_and_signals(fat, runtime, sandbox):
-    assert (
-        fat("run", "--", "sh", "-c", 'printf "%s|" "$@"; exit 7', "sh", "a b", "$x", "--base").code
-        == 7
-    )
-    assert fat.calls[-1].stdout == "a b|$x|--base|"
-    call = fat.start(
-        "run", "--", "sh", "-c", "trap 'exit 9' TERM; echo ready; while :; do sleep 0.1; done"
-    )
+    job = fat("run", "--", "sh", "-c", 'printf "%s|" "$@"; exit 7', "sh", "a b", "$x", "--base")
+    assert job.code == 7
+    assert job.stdout == "a b|$x|--base|"
+    until_signalled = "trap 'exit 9' TERM; echo ready; while :; do sleep 0.1; done"
+    call = fat.start("run", "--", "sh", "-c", until_signalled)
     call.wait_for("ready").signal(signal.SIGTERM)
     assert call.wait().code == 9
     sandbox.wait_until_empty()

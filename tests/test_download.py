@@ -24,9 +24,17 @@ def url(fat, web):
 
 
 def in_turn(*answers):
-    """A trick that gives each answer once, and then behaves."""
+    """For `web.tricks`: gives each answer to one request, and serves later requests normally."""
     remaining = list(answers)
-    return lambda handler: (remaining.pop(0) if remaining else Handler.do_GET)(handler)
+
+    def respond(handler):
+        if remaining:
+            answer = remaining.pop(0)
+            answer(handler)
+        else:
+            Handler.do_GET(handler)
+
+    return respond
 
 
 def cut_short(handler):
@@ -50,9 +58,10 @@ def test_a_file_that_changes_between_tries_is_not_spliced(fat, web, url):
 
 
 def test_a_download_that_is_always_cut_short(fat, web, url):
-    web.tricks["app.tar.gz"] = lambda handler: handler.send_file(
-        web.directory / "app.tar.gz", stop_after=10
-    )
+    def ten_bytes(handler):
+        handler.send_file(web.directory / "app.tar.gz", stop_after=10)
+
+    web.tricks["app.tar.gz"] = ten_bytes
     assert "5 tries" in fat.fallback("download").reason
 
 
@@ -60,29 +69,33 @@ def test_the_checksum_is_checked_and_then_saves_asking(fat, web, url):
     assert SHA256 in fat.fallback("checksum", "--sha256", "0" * 64).reason
     fat.built("--sha256", SHA256)
     web.requests.clear()
-    assert fat("build", "--sha256", SHA256).status == "hit" and not web.requests
+    assert fat("build", "--sha256", SHA256).status == "hit"
+    assert not web.requests
 
 
 def test_a_changed_url_is_built_again_even_with_the_manifest_purged(fat, web, url):
     first = fat.built()
-    assert fat("build").status == "hit" and web.requests[-1][1]["Range"] == "bytes=0-0"
+    assert fat("build").status == "hit"
+    assert web.requests[-1][1]["Range"] == "bytes=0-0"
     Path(first.image).with_suffix(".json").unlink()
     web.put("app.tar.gz", {"App/note": "two"})
-    assert fat("lookup").status == "hit" and read(first.image, "note") == "one"
+    assert fat("lookup").status == "hit"
+    assert read(first.image, "note") == "one"
     with open(first.image, "rb") as reader:
         before = reader.read()
-        assert fat.built().image == first.image and read(first.image, "note") == "two"
+        assert fat.built().image == first.image
+        assert read(first.image, "note") == "two"
         assert os.pread(reader.fileno(), len(before) + 1, 0) == before
-        assert (
-            os.fstat(reader.fileno()).st_nlink == 1
-        )  # a node that has it mounted over NFS needs a link
+        # The old image keeps a link, since NFS would take it away from a node that has it mounted.
+        assert os.fstat(reader.fileno()).st_nlink == 1
 
 
 def test_a_failed_rebuild_falls_back_and_keeps_the_old_image(fat, web, url):
     image = fat.built().image
     web.put("app.tar.gz", {"App/other": ""})
     fat.fallback("recipe")
-    assert fat("lookup").status == "hit" and read(image, "note") == "one"
+    assert fat("lookup").status == "hit"
+    assert read(image, "note") == "one"
     web.put("app.tar.gz", {"App/note": "three"})
     assert read(fat.built().image, "note") == "three"
 
@@ -97,35 +110,27 @@ def test_without_an_answer_or_a_validator_the_entry_is_served(fat, web, url):
 def test_netrc_is_used_and_does_not_follow_a_redirect(fat, web, url):
     fat.write(".netrc", "machine 127.0.0.1 login me password open-sesame\n").chmod(0o600)
     with web_server(fat.tmp_dir / "other", "127.0.0.2") as other:
-        web.tricks["app.tar.gz"] = lambda handler: handler.send(
-            302, b"", {"Location": other.put("x", LARGE)}
-        )
-        for address, login in (
-            (url, b"me:open-sesame"),
-            (url.replace("//", "//you:p%40ss@"), b"you:p@ss"),
-        ):
+        redirect = {"Location": other.put("x", LARGE)}
+        web.tricks["app.tar.gz"] = lambda handler: handler.send(302, b"", redirect)
+        logins = {url: b"me:open-sesame", url.replace("//", "//you:p%40ss@"): b"you:p@ss"}
+        for address, login in logins.items():
             fat.built("--refresh", "--tarball", address)
-            assert (
-                fat(
-                    "run", "--tarball", address, "--cache-dir", "/proc/none", "--", "cat", "/note"
-                ).stdout
-                == "one"
-            )
+            fallback = ["--tarball", address, "--cache-dir", "/proc/none"]
+            assert fat("run", *fallback, "--", "cat", "/note").stdout == "one"
             sent = [headers["Authorization"] for _, headers in web.requests[-2:]]
             assert sent == [f"Basic {base64.b64encode(login).decode()}"] * 2
-        assert len(other.requests) == 4 and not any(
-            "Authorization" in headers for _, headers in other.requests
-        )
+        assert len(other.requests) == 4
+        assert not any("Authorization" in headers for _, headers in other.requests)
 
 
 def test_a_proxy_and_a_private_ca_reach_the_download_and_pip(fat, web, app, tmp_dir, runtime):
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=private -addext subjectAltName=DNS:index.invalid"
-    subprocess.run(
-        ["openssl", *request.split(), "-keyout", tmp_dir / "key", "-out", tmp_dir / "my ca.pem"],
-        check=True,
-    )
+    key = tmp_dir / "key"
+    certificate = tmp_dir / "my ca.pem"
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes"]
+    subject = ["-subj", "/CN=private", "-addext", "subjectAltName=DNS:index.invalid"]
+    subprocess.run([*request, *subject, "-keyout", key, "-out", certificate], check=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tmp_dir / "my ca.pem", tmp_dir / "key")
+    context.load_cert_chain(certificate, key)
 
     class Proxy(Handler):
         """It answers inside the tunnel itself, so the host need not exist."""
@@ -145,15 +150,12 @@ def test_a_proxy_and_a_private_ca_reach_the_download_and_pip(fat, web, app, tmp_
         fat.env |= {"https_proxy": proxy.url, "PIP_INDEX_URL": "https://index.invalid/simple/"}
         fat.env["FATSQSH_TARBALL"] = "https://index.invalid/app.tar.gz"
         assert "SSL_CERT_FILE" in fat.fallback("download").reason
-        answer = fat.built(SSL_CERT_FILE=tmp_dir / "my ca.pem", PIP_CERT=tmp_dir / "my ca.pem")
+        answer = fat.built(SSL_CERT_FILE=certificate, PIP_CERT=certificate)
     assert "left" in fat.manifest(answer)["packages"]
+
+    # The image keeps no trace of the proxy, the certificate or the index.
     fat.spawn("unsquashfs", "-d", "root", answer.image).wait()
-    traces = [
-        "-e",
-        proxy.url,
-        "-e",
-        (tmp_dir / "my ca.pem").read_text().split()[4],
-        "-e",
-        "index.invalid",
-    ]
-    assert fat.spawn("grep", "-rlF", "-D", "skip", *traces, "root").wait().code == 1
+    certificate_line = certificate.read_text().split()[4]
+    traces = ["-e", proxy.url, "-e", certificate_line, "-e", "index.invalid"]
+    search = fat.spawn("grep", "-rlF", "-D", "skip", *traces, "root").wait()
+    assert search.code == 1

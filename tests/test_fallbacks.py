@@ -1,4 +1,4 @@
-"""Whatever is wrong, the job gets the base and a reason, and nothing is left under a final name."""
+"""Whatever is wrong, the job gets the base and a reason, and nothing is published."""
 
 import os
 from pathlib import Path
@@ -10,11 +10,9 @@ from tests.support.artifacts import project
 
 
 def assert_nothing_published(fat):
-    assert not [
-        name
-        for name in fat.files()
-        if name.startswith(("fat-", "tmp/", "held/")) or "claim" in name
-    ]
+    files = fat.files()
+    assert not [name for name in files if name.startswith(("fat-", "tmp/", "held/"))]
+    assert not [name for name in files if "claim" in name]
     assert not list(fat.work.glob("*"))
 
 
@@ -27,35 +25,33 @@ def assert_nothing_published(fat):
     ],
 )
 def test_a_missing_or_damaged_base(fat, base, damage, named):
-    path = fat.write("bad.sqsh", damage(base.read_bytes())) if damage else fat.tmp_dir / "none.sqsh"
+    path = fat.tmp_dir / "bad.sqsh"
+    if damage:
+        path.write_bytes(damage(base.read_bytes()))
     answer = fat.fallback("base", "--base", path)
-    assert named in answer.reason and answer.image == str(path)
+    assert named in answer.reason
+    assert answer.image == str(path)
     assert_nothing_published(fat)
 
 
 def test_a_base_with_damaged_tables(fat, base):
     data = base.read_bytes()
-    fat.fallback(
-        "base", "--base", fat.write("bad.sqsh", data[:-40_000] + b"\xaa" * 30_000 + data[-10_000:])
-    )
+    damaged = data[:-40_000] + b"\xaa" * 30_000 + data[-10_000:]
+    fat.fallback("base", "--base", fat.write("bad.sqsh", damaged))
     assert_nothing_published(fat)
 
 
 def test_a_base_without_python(fat, base, tmp_dir):
-    answer = fat.fallback(
-        "base", "--base", artifacts.changed_base(base, tmp_dir / "b.sqsh", "rm usr/bin/python3")
-    )
+    changed = artifacts.changed_base(base, tmp_dir / "b.sqsh", "rm usr/bin/python3")
+    answer = fat.fallback("base", "--base", changed)
     assert "no python3" in answer.reason
 
 
 def test_a_base_for_another_architecture(fat, base, tmp_dir):
+    # Byte 18 of an ELF file names its machine.
     as_s390x = r"printf '\026\0' | dd of=usr/bin/dash bs=1 seek=18 conv=notrunc 2>/dev/null"
-    assert (
-        "s390x"
-        in fat.fallback(
-            "architecture", "--base", artifacts.changed_base(base, tmp_dir / "b.sqsh", as_s390x)
-        ).reason
-    )
+    changed = artifacts.changed_base(base, tmp_dir / "b.sqsh", as_s390x)
+    assert "s390x" in fat.fallback("architecture", "--base", changed).reason
 
 
 @pytest.mark.parametrize(
@@ -77,7 +73,9 @@ def test_a_base_for_another_architecture(fat, base, tmp_dir):
 )
 def test_a_bad_tarball(fat, web, content, cause, named):
     fat.recipe(None)
-    url = f"{web.url}/none" if content is None else web.put("app.tar.gz", content)
+    url = f"{web.url}/none"
+    if content is not None:
+        url = web.put("app.tar.gz", content)
     assert named in fat.fallback(cause, "--tarball", url).reason
     assert_nothing_published(fat)
 
@@ -88,14 +86,12 @@ def test_a_glob_that_matches_nothing(fat):
 
 
 def test_a_failing_pip_shows_the_step_its_last_lines_and_the_log(fat, web, app):
-    answer = fat.fallback(
-        "recipe", "--tarball", web.put("bad.tar.gz", project(requirements="absent"))
-    )
-    assert (
-        "step requirements" in answer.reason
-        and "No matching distribution found for absent" in answer.stderr
-    )
-    assert f"full log: {answer.log}" in answer.stderr and "absent" in Path(answer.log).read_text()
+    url = web.put("bad.tar.gz", project(requirements="absent"))
+    answer = fat.fallback("recipe", "--tarball", url)
+    assert "step requirements" in answer.reason
+    assert "No matching distribution found for absent" in answer.stderr
+    assert f"full log: {answer.log}" in answer.stderr
+    assert "absent" in Path(answer.log).read_text()
     assert_nothing_published(fat)
 
 
@@ -104,7 +100,9 @@ def test_a_failing_check_is_remembered_for_a_while(fat, base):
     assert "step check" in fat.fallback("recipe").reason
     assert_nothing_published(fat)
     again = fat.fallback("remembered")
-    assert "not yet" in again.stderr and "building" not in again.stderr and again.image == str(base)
+    assert "not yet" in again.stderr
+    assert "building" not in again.stderr
+    assert again.image == str(base)
     assert fat("build", "--strict").code == 1
     fat.fallback("recipe", "--refresh")
     fat.age(1)
@@ -130,18 +128,17 @@ def test_a_cache_that_cannot_be_made(fat):
 def test_a_read_only_cache_serves_hits(fat, sandbox):
     fat.built()
     sandbox.run("mount", "--bind", "-o", "ro", fat.cache, fat.cache)
-    assert fat("lookup").status == fat("build").status == "hit"
+    assert fat("lookup").status == "hit"
+    assert fat("build").status == "hit"
     assert "Read-only" in fat.fallback("filesystem", "--tarball-id", "other").reason
 
 
 def test_a_build_that_would_not_fit_falls_back_before_it_starts(fat, sandbox):
     sandbox.mount("tmpfs", fat.cache, "size=4m,mode=755")
     answer = fat.fallback("space")
-    assert (
-        "would not fit" in answer.reason
-        and str(fat.cache) in answer.reason
-        and "copy base" not in answer.stderr
-    )
+    assert "would not fit" in answer.reason
+    assert str(fat.cache) in answer.reason
+    assert "copy base" not in answer.stderr
 
 
 @pytest.mark.parametrize("method", ["graft", "plain"])

@@ -35,6 +35,8 @@ PACKINGS = [
 ROOTS_MODES = [] if os.geteuid() else [0o2750, 0o4711]  # unsquashfs restores these only for root
 OPAQUE = "user.overlay.opaque"
 
+# A node of a random tree is (kind, value, attributes). The value is a directory's children, a
+# file's size, or else a number that picks the target of a link.
 # Few names, so that the two trees collide often.
 names = st.sampled_from([b"a", b"b", b"c", b"\xff\xfe", "é x\n".encode(), b"L" * 255])
 attributes = st.fixed_dictionaries(
@@ -67,26 +69,36 @@ def directories(entries):
 trees = directories(st.recursive(leaves, directories, max_leaves=12) | directories(leaves))
 
 
-def grow(path, node, files):
+def write_file(path, kind, size, seed):
+    with open(path, "wb") as file:
+        if kind == "sparse":
+            file.seek(size * 3)
+        if kind == "random":
+            file.write(random.Random(seed).randbytes(size))
+        else:
+            file.write(b"x" * size)
+
+
+def create_node(path, node, files):
+    """Put a random node on disk. `files` collects the regular files, for hard links to point at."""
     kind, value, facts = node
+    if kind == "hard link" and files:
+        os.link(files[value % len(files)], path)
+        return
     if kind in ("directory", "opaque"):
         os.mkdir(path)
         for name, child in value.items():
-            grow(os.path.join(path, name), child, files)
+            create_node(os.path.join(path, name), child, files)
         if kind == "opaque":
             os.setxattr(path, OPAQUE, b"y")
     elif kind == "symlink":
         os.symlink(b"../\xff" * value, path)
-    elif kind in ("fifo", "whiteout"):
-        os.mknod(path, stat.S_IFIFO if kind == "fifo" else stat.S_IFCHR)
-    elif kind == "hard link" and files:
-        return os.link(files[value % len(files)], path)
+    elif kind == "fifo":
+        os.mknod(path, stat.S_IFIFO)
+    elif kind == "whiteout":
+        os.mknod(path, stat.S_IFCHR)
     else:
-        with open(path, "wb") as file:
-            file.seek(value * 3 if kind == "sparse" else 0)
-            file.write(
-                random.Random(facts["mtime"]).randbytes(value) if kind == "random" else b"x" * value
-            )
+        write_file(path, kind, value, seed=facts["mtime"])
         files.append(path)
     if os.geteuid() == 0:
         os.lchown(path, *facts["owner"])
@@ -94,28 +106,29 @@ def grow(path, node, files):
         os.chmod(path, facts["mode"])
         for name, data in facts["xattrs"].items():
             os.setxattr(path, name, data)
-    return os.utime(path, (0, facts["mtime"]), follow_symlinks=False)
+    os.utime(path, (0, facts["mtime"]), follow_symlinks=False)
 
 
 def merged(lower, upper):
-    """What overlayfs shows."""
-    hiding = [
-        name
+    """What overlayfs shows of two snapshots."""
+    # An opaque directory, or anything but a directory, hides what the lower tree has under it.
+    hidden = tuple(
+        name + b"/"
         for name, facts in upper.items()
         if name and (OPAQUE in facts.xattrs or not stat.S_ISDIR(facts.mode))
-    ]
-    tree = {
-        name: facts
-        for name, facts in lower.items()
-        if not name.startswith(tuple(h + b"/" for h in hiding))
-    }
-    return {
-        name: facts._replace(
-            xattrs={key: value for key, value in facts.xattrs.items() if key != OPAQUE}
-        )
-        for name, facts in (tree | upper).items()
-        if not stat.S_ISCHR(facts.mode)
-    }
+    )
+    visible = {name: facts for name, facts in lower.items() if not name.startswith(hidden)}
+    tree = {}
+    for name, facts in (visible | upper).items():
+        if stat.S_ISCHR(facts.mode):  # a whiteout, which stands for a removed file
+            continue
+        xattrs = {key: value for key, value in facts.xattrs.items() if key != OPAQUE}
+        tree[name] = facts._replace(xattrs=xattrs)
+    return tree
+
+
+def without_xattrs(tree):
+    return {name: facts._replace(xattrs={}) for name, facts in tree.items()}
 
 
 def graft(base_path, uppers, output_path):
@@ -137,8 +150,7 @@ def assert_reads_as(image, expected, by_kernel=True):
     with mounted(image, Path(f"{image}.mounted")) as directory:
         assert with_links(snapshot(directory)) == with_links(expected)
     if by_kernel and UML:
-        without_xattrs = {name: facts._replace(xattrs={}) for name, facts in expected.items()}
-        assert with_links(kernel_snapshot(image)) == with_links(without_xattrs)
+        assert with_links(kernel_snapshot(image)) == with_links(without_xattrs(expected))
 
 
 def check_random_trees(packing, examples, by_kernel=False):
@@ -147,17 +159,21 @@ def check_random_trees(packing, examples, by_kernel=False):
     def check(nodes, one_by_one):
         tmp_dir = Path(tempfile.mkdtemp())
         try:
-            lower, *uppers = paths = [tmp_dir / str(number) for number in range(len(nodes))]
+            paths = [tmp_dir / str(number) for number in range(len(nodes))]
             for path, node in zip(paths, nodes, strict=True):
-                grow(os.fsencode(path), node, [])
+                create_node(os.fsencode(path), node, [])
+            lower, *uppers = paths
             expected = snapshot(lower)
             if "-no-xattrs" in packing:
-                expected = {name: facts._replace(xattrs={}) for name, facts in expected.items()}
+                expected = without_xattrs(expected)
             for upper in uppers:
                 expected = merged(expected, snapshot(upper))
             image = pack(lower, tmp_dir / "base.sqsh", *packing.split(), "-mem", "64M")
-            for group in [[upper] for upper in uppers] if one_by_one else [uppers]:
-                image = graft(image, group, Path(f"{image}+"))
+            if one_by_one:
+                for upper in uppers:
+                    image = graft(image, [upper], Path(f"{image}+"))
+            else:
+                image = graft(image, uppers, Path(f"{image}+"))
             assert_reads_as(image, expected, by_kernel)
         finally:
             remove_tree(tmp_dir)
@@ -185,17 +201,15 @@ def test_random_trees_as_the_kernel_reads_them(packing):
 
 @pytest.fixture
 def pair(tmp_dir):
+    """A lower and an upper tree, each with an empty directory `d`."""
     for name in ("lower", "upper"):
         (tmp_dir / name / "d").mkdir(parents=True)
     return tmp_dir / "lower", tmp_dir / "upper"
 
 
 def graft_pair(lower, upper, packing="-comp lzo -noD"):
-    return graft(
-        pack(lower, lower.with_suffix(".sqsh"), *packing.split()),
-        [upper],
-        lower.parent / "fat.sqsh",
-    )
+    base = pack(lower, lower.with_suffix(".sqsh"), *packing.split())
+    return graft(base, [upper], lower.parent / "fat.sqsh")
 
 
 def test_a_directory_and_a_file_replace_each_other(pair):
@@ -214,9 +228,9 @@ def test_a_directory_and_a_file_replace_each_other(pair):
 def test_a_directory_of_ten_thousand_entries(pair):
     lower, upper = pair
     for number in range(10_000):
-        ((upper if number % 3 else lower) / "d" / f"{number}-{'n' * (number % 60)}").write_text(
-            str(number)
-        )
+        tree = upper if number % 3 else lower
+        name = f"{number}-{'n' * (number % 60)}"
+        (tree / "d" / name).write_text(str(number))
     assert_reads_as(graft_pair(lower, upper), merged(snapshot(lower), snapshot(upper)))
 
 
@@ -257,9 +271,11 @@ def test_changes_that_land_beyond_four_gibibytes(pair, tmp_dir):
 
 def test_the_bases_blocks_keep_their_offsets(pair, tmp_dir):
     (pair[0] / "data").write_bytes(os.urandom(500_000))
-    result, base = graft_pair(*pair).read_bytes(), (tmp_dir / "lower.sqsh").read_bytes()
-    (end,) = struct.unpack_from("<Q", base, 64)
-    assert end > 500_000 and result[LAYOUT.size : end] == base[LAYOUT.size : end]
+    result = graft_pair(*pair).read_bytes()
+    base = (tmp_dir / "lower.sqsh").read_bytes()
+    (end,) = struct.unpack_from("<Q", base, 64)  # the inode table starts where the blocks end
+    assert end > 500_000
+    assert result[LAYOUT.size : end] == base[LAYOUT.size : end]
 
 
 @pytest.mark.parametrize(
@@ -275,13 +291,11 @@ def test_each_way_of_copying_goes_on_where_another_stopped(tmp_dir, monkeypatch,
     data = os.urandom(10 * PAGE + 7)
     (tmp_dir / "source").write_bytes(data)
     with open(tmp_dir / "source", "rb") as source, open(tmp_dir / "copy", "wb") as output:
-        assert sum(
-            copy.copy_start(source.fileno(), len(data), output.fileno(), PAGE, local=True)
-        ) == len(data)
+
+        def copy_start(length):
+            return sum(copy.copy_start(source.fileno(), length, output.fileno(), PAGE, local=True))
+
+        assert copy_start(len(data)) == len(data)
         with pytest.raises(ImageError, match="cut short"):
-            sum(
-                copy.copy_start(
-                    source.fileno(), len(data) + PAGE, output.fileno(), PAGE, local=True
-                )
-            )
+            copy_start(len(data) + PAGE)
     assert (tmp_dir / "copy").read_bytes() == bytes(PAGE) + data

@@ -17,15 +17,16 @@ def test_a_work_directory_without_overlays_gives_a_plain_build(fat, sandbox):
     assert "xattrs" in fat.manifest(fat.built())["method-reason"]
 
 
-def test_a_local_work_directory_is_preferred(tmp_dir, monkeypatch):
+@pytest.mark.parametrize("kind, chosen", [("xfs", True), ("nfs4", False), ("lustre", False)])
+def test_a_local_work_directory_is_preferred(tmp_dir, monkeypatch, kind, chosen):
+    def file_system(path):
+        if path == str(tmp_dir):
+            return kind, []
+        return "ext4", []
+
     monkeypatch.setenv("SLURM_TMPDIR", str(tmp_dir))
-    for kind in ("xfs", "nfs4", "lustre"):
-        monkeypatch.setattr(
-            workdir,
-            "file_system",
-            lambda path, kind=kind: (kind if path == str(tmp_dir) else "ext4", []),
-        )
-        assert (workdir.choose_parent(None) == tmp_dir) == (kind == "xfs")
+    monkeypatch.setattr(workdir, "file_system", file_system)
+    assert (workdir.choose_parent(None) == tmp_dir) == chosen
 
 
 def test_a_work_directory_that_is_noexec_is_passed_over(fat, sandbox):
@@ -45,10 +46,11 @@ def test_without_fuse_the_build_is_plain(fat, sandbox, runtime):
 
 
 def test_where_only_the_runtime_may_make_namespaces(fat, runtime, users):
-    fat.fake(
-        "unshare",
-        'case "$*" in *--user*) echo "unshare: Permission denied" >&2; exit 1;; esac; exec /usr/bin/unshare "$@"',
-    )
+    refuse_user_namespaces = """
+        case "$*" in *--user*) echo "unshare: Permission denied" >&2; exit 1;; esac
+        exec /usr/bin/unshare "$@"
+    """
+    fat.fake("unshare", refuse_user_namespaces)
     answer = fat.built(prefix=as_user("first"))
     assert fat.manifest(answer)["method"] == {"enroot": "graft", "bwrap": "plain"}[runtime]
 
@@ -69,24 +71,26 @@ def test_the_callers_home_and_job_stay_out_of_the_install(fat, app, runtime):
     }
     image = fat.built(ENROOT_MOUNT_HOME="y", **variables).image
     assert read(image, f"{PACKAGES}/left/__init__.py")
-    assert {
-        line.partition("=")[0] for line in read(image, "seen").splitlines()
-    } & variables.keys() == {"WANTED"}
-    stale = fat("run", "--", "python3", "-v", "-c", "import left, json").stderr
-    assert "left/__init__.py" in stale and "is stale" not in stale
+    seen = {line.partition("=")[0] for line in read(image, "seen").splitlines()}
+    assert seen & variables.keys() == {"WANTED"}
+    # The caller's SOURCE_DATE_EPOCH must not have put the bytecode out of date.
+    imports = fat("run", "--", "python3", "-v", "-c", "import left, json").stderr
+    assert "left/__init__.py" in imports
+    assert "is stale" not in imports
 
 
 def test_a_base_that_asks_for_gpus_and_swallows_commands(fat, base, tmp_dir, runtime):
     script = "echo NVIDIA_VISIBLE_DEVICES=all >etc/environment; echo 'exit 0' >etc/rc"
     image = fat.built("--base", changed_base(base, tmp_dir / "gpu.sqsh", script)).image
-    assert [read(image, path) for path in ("note", "etc/rc")] == ["one", "exit 0\n"]
+    assert read(image, "note") == "one"
+    assert read(image, "etc/rc") == "exit 0\n"
     assert read(image, "etc/environment") == "NVIDIA_VISIBLE_DEVICES=all\n"
 
 
 def test_an_install_that_never_ran_is_never_published(fat, base, tmp_dir, runtime):
-    script = (
-        "rm usr/bin/python3; printf '#!/bin/sh\\nexit 0' >usr/bin/python3; chmod +x usr/bin/python3"
-    )
+    script = """rm usr/bin/python3
+        printf '#!/bin/sh\\nexit 0' >usr/bin/python3
+        chmod +x usr/bin/python3"""
     fat.fallback("runtime", "--base", changed_base(base, tmp_dir / "mute.sqsh", script))
 
 
@@ -96,17 +100,14 @@ def test_packages_go_into_the_python_that_the_job_runs(fat, app, base, tmp_dir, 
         printf 'home = /usr/bin\\ninclude-system-site-packages = true\\n' >opt/venv/pyvenv.cfg
         echo PATH=/opt/venv/bin:/usr/bin >{file}"""
     fat.env["FATSQSH_BASE"] = changed_base(base, tmp_dir / "venv.sqsh", venv)
-    assert (
-        fat("run", "--strict", "--", "python3", "-c", "import app; print(app.__file__)").stdout[:10]
-        == "/opt/venv/"
-    )
+    job = fat("run", "--strict", "--", "python3", "-c", "import app; print(app.__file__)")
+    assert job.stdout.startswith("/opt/venv/")
 
 
 @pytest.mark.skipif(os.geteuid(), reason="only root can make other users' files")
 def test_a_base_with_files_of_other_users(fat, base, tmp_dir, runtime):
-    owned = changed_base(
-        base, tmp_dir / "owned.sqsh", "chown -R 5:6 etc/apt etc/issue etc/profile", "-comp", "lz4"
-    )
+    script = "chown -R 5:6 etc/apt etc/issue etc/profile"
+    owned = changed_base(base, tmp_dir / "owned.sqsh", script, "-comp", "lz4")
     fat.recipe('[install]\nfinish = ["echo more >> /etc/issue; rm -r /etc/apt"]')
     image = fat.built("--base", owned, "--method", "graft").image
     assert read(image, "etc/issue").endswith("more\n")
@@ -114,8 +115,7 @@ def test_a_base_with_files_of_other_users(fat, base, tmp_dir, runtime):
 
 
 def test_mksquashfs_is_capped_by_the_allocation(fat):
-    fat.fake(
-        "mksquashfs", f'echo "$@" >>{fat.tmp_dir}/arguments; exec {shutil.which("mksquashfs")} "$@"'
-    )
+    real = shutil.which("mksquashfs")
+    fat.fake("mksquashfs", f'echo "$@" >>{fat.tmp_dir}/arguments; exec {real} "$@"')
     fat.built(SLURM_CPUS_ON_NODE=1, SLURM_MEM_PER_NODE=400)
     assert "-processors 1 -mem 100M" in (fat.tmp_dir / "arguments").read_text()

@@ -27,6 +27,7 @@ def server(session_dir, base):
 
 @pytest.fixture
 def registry(fat, server):
+    """The server, with its login in Enroot's credentials file."""
     fat.write(".config/enroot/.credentials", ENROOT_LOGIN)
     fat.env["TOKEN"] = LOGIN[1]
     return server
@@ -39,20 +40,20 @@ def test_one_import_serves_every_build_until_the_tag_moves(fat, registry, runtim
     assert sum("import: started" in call.stderr for call in calls) == 1
     (imported,) = fat.cache.glob("base/*.sqsh")
     assert "WHICH=first one" in read(calls[0].image, "etc/environment")
-    assert (
-        fat("lookup").image == str(imported) and LOGIN[1] not in calls[0].stderr + calls[1].stderr
-    )
+    assert fat("lookup").image == str(imported)
+    assert LOGIN[1] not in calls[0].stderr + calls[1].stderr
 
     registry.push(f"a/{runtime}:1", "--config.env", "WHICH=second")
     assert fat("build", "--tarball-id", "1").status == "hit"  # the digest is checked hourly
     fat.age(2 / 24, "base/*.json")
     moved = fat("run", "--tarball-id", "1", "--", "sh", "-c", "echo $WHICH")
-    assert moved.stdout == "second\n" and "has moved" in moved.stderr and imported.exists()
+    assert moved.stdout == "second\n"
+    assert "has moved" in moved.stderr
+    assert imported.exists()
 
     digest = fat.manifest(calls[1])["validators"]["base"]
-    assert "first one" in read(
-        fat.built("--base", f"{registry.host}#a/{runtime}@{digest}").image, "etc/environment"
-    )
+    by_digest = fat.built("--base", f"{registry.host}#a/{runtime}@{digest}")
+    assert "first one" in read(by_digest.image, "etc/environment")
     assert fat("verify", "--deep").damaged == 0
 
 
@@ -65,17 +66,18 @@ def test_an_ordinary_user_imports_a_base_whose_entry_point_swallows_commands(
         "ENROOT_CONFIG_PATH": fat.tmp_dir / ".config/enroot",
     }
     image = fat.built(prefix=as_user("first")).image
-    assert read(image, "note") == "one" and "NVIDIA_VISIBLE_DEVICES=all" in read(
-        image, "etc/environment"
-    )
+    assert read(image, "note") == "one"
+    assert "NVIDIA_VISIBLE_DEVICES=all" in read(image, "etc/environment")
     assert "/bin/true" in read(image, "etc/rc")
 
 
 def test_skopeos_login_is_found_and_its_absence_is_explained(fat, server):
     fat.env["FATSQSH_BASE"] = server.push("private:1")
     answer = fat.fallback("import")
-    assert "access denied" in answer.reason and answer.stderr.count("trying again") == 2
-    assert answer.image == f"{server.host}#private:1" and not list(fat.cache.glob("base/*.sqsh"))
+    assert "access denied" in answer.reason
+    assert answer.stderr.count("trying again") == 2
+    assert answer.image == f"{server.host}#private:1"
+    assert not list(fat.cache.glob("base/*.sqsh"))
     auth = {server.host: {"auth": base64.b64encode(":".join(LOGIN).encode()).decode()}}
     fat.write(".config/containers/auth.json", json.dumps({"auths": auth}))
     fat.built()
@@ -89,7 +91,6 @@ def test_an_import_that_fails_twice_succeeds(fat, registry):
 
 
 def test_a_base_for_another_architecture_is_refused(fat, registry):
-    answer = fat.fallback(
-        "architecture", "--base", registry.push("foreign:1", "--architecture", "s390x")
-    )
+    foreign = registry.push("foreign:1", "--architecture", "s390x")
+    answer = fat.fallback("architecture", "--base", foreign)
     assert "s390x" in answer.reason

@@ -9,7 +9,8 @@ from tests.support.artifacts import read
 from tests.support.driver import QUICK
 
 SIZES = [8, pytest.param(64, marks=pytest.mark.stress)]
-LOCKS = [None, "nothing", "ENOLCK", "ENOSYS", "EOPNOTSUPP"]
+# On some network file systems flock does nothing, or fails with one of these errors.
+FAKE_FLOCKS = ["nothing", "ENOLCK", "ENOSYS", "EOPNOTSUPP"]
 STAGED = "^fchmod"  # the image is complete, and about to be published
 
 
@@ -19,45 +20,55 @@ def patient(fat):
     fat.env["FATSQSH_CACHE_TIMEOUT"] = "2m"
 
 
+def flock_faults(flock):
+    """With None, flock is the real one."""
+    if flock is None:
+        return None
+    return {"flock": flock}
+
+
 def crowd(fat, size, flock=None, *words):
-    return [fat.start("build", *words, faults=flock and {"flock": flock}) for _ in range(size)]
+    return [fat.start("build", *words, faults=flock_faults(flock)) for _ in range(size)]
 
 
-def builds(calls):
-    return sum(" building " in call.stderr for call in calls)
-
-
-def assert_one_image(fat, calls, count=1):
-    assert {(call.wait().skip_install, call.image) for call in calls} == {
-        (True, fat("lookup").image)
-    }
-    assert count in (None, builds(calls)) and read(calls[0].image, "note") == "one"
+def assert_one_image(fat, calls):
+    for call in calls:
+        assert call.wait().skip_install is True, call
+    assert {call.image for call in calls} == {fat("lookup").image}
+    assert read(calls[0].image, "note") == "one"
     assert fat("verify", "--deep").code == 0
+
+
+def assert_one_build(fat, calls):
+    assert_one_image(fat, calls)
+    builders = [call for call in calls if " building " in call.stderr]
+    assert len(builders) == 1
 
 
 def test_sixty_four_callers_cause_one_build(fat):
     calls = crowd(fat, 64)
-    assert_one_image(fat, calls)
-    assert fat("stats").hits == 64  # with the lookup above, and all from one node without a lock
+    assert_one_build(fat, calls)
+    # 63 callers and the lookup above. They all append to one node's file without a lock.
+    assert fat("stats").hits == 64
 
 
-@pytest.mark.parametrize("flock", LOCKS[1:])
+@pytest.mark.parametrize("flock", FAKE_FLOCKS)
 @pytest.mark.parametrize("size", SIZES)
 def test_one_build_where_flock_does_nothing_or_fails(fat, size, flock):
-    assert_one_image(fat, crowd(fat, size, flock))
+    assert_one_build(fat, crowd(fat, size, flock))
 
 
-@pytest.mark.parametrize("flock", LOCKS[:2])
+@pytest.mark.parametrize("flock", [None, "nothing"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("size", SIZES)
 def test_one_waiter_takes_over(fat, size, number, flock):
     fat.env["FATSQSH_TAKEOVER_AFTER"] = f"{max(3, size // 4)}s"
-    builder = fat.paused(STAGED, "build", faults=flock and {"flock": flock})
+    builder = fat.paused(STAGED, "build", faults=flock_faults(flock))
     calls = crowd(fat, size, flock)
     for call in calls:
         call.wait_for("waiting for")
     builder.signal(number)
-    assert_one_image(fat, calls)
+    assert_one_build(fat, calls)
     if number == signal.SIGSTOP:
         builder.signal(signal.SIGCONT)
         assert builder.resume().status == "hit"
@@ -77,23 +88,21 @@ def test_every_answer_is_whole_when_a_cleaner_removes_the_locks(fat, size):
     for _ in range(3):
         shutil.rmtree(fat.cache / "locks", ignore_errors=True)
         calls += crowd(fat, 1)
-    assert_one_image(fat, [*calls, builder.resume()], None)
+    assert_one_image(fat, [*calls, builder.resume()])
 
 
 def test_waiting_refreshes_share_one_build(fat):
     fat.built()
     builder = fat.paused(STAGED, "build", "--refresh")
     calls = [call.wait_for("waiting for") for call in crowd(fat, 4, None, "--refresh")]
-    assert_one_image(fat, [builder.resume(), *calls])
+    assert_one_build(fat, [builder.resume(), *calls])
 
 
 def test_a_wait_that_runs_out_deletes_nothing(fat):
     builder = fat.paused(STAGED, "build")
     before = fat.files()
-    assert (
-        "pid" in fat.fallback("lock-timeout", "--lock-timeout", "1s").reason
-        and fat.files() == before
-    )
+    assert "pid" in fat.fallback("lock-timeout", "--lock-timeout", "1s").reason
+    assert fat.files() == before
     assert builder.resume().status == "built"
 
 
@@ -102,4 +111,5 @@ def test_other_keys_wait_only_to_share_a_layer(fat):
     first = fat.paused(STAGED, "build")
     sharing = fat.start("build", "--tarball-id", "same layer").wait_for("which holds deps-")
     fat.built("--recipe", fat.write("other.toml", QUICK + 'setup = ["echo 2 > /layer"]'))
-    assert first.resume().status == "built" and fat.manifest(sharing.wait())["layer"]["reused"]
+    assert first.resume().status == "built"
+    assert fat.manifest(sharing.wait())["layer"]["reused"]

@@ -11,6 +11,7 @@ from tests.support.driver import wait_until
 
 @pytest.fixture
 def stall():
+    """For `web.tricks`: never answers, for as long as the test runs."""
     over = threading.Event()
     yield lambda handler: over.wait()
     over.set()
@@ -20,12 +21,11 @@ def test_a_server_that_stalls(fat, web, stall):
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", {"App/note": "one"})
     fat.built()
     web.tricks["app.tar.gz"] = stall
-    calls = [
-        fat.start("build"),
-        fat.start("build", "--tarball-id", "new", "--network-timeout", "0.2s"),
-    ]
-    assert calls[0].wait().status == "hit"
-    assert calls[1].wait().cause == "download" and "timed out" in calls[1].reason
+    cached = fat.start("build")
+    new = fat.start("build", "--tarball-id", "new", "--network-timeout", "0.2s")
+    assert cached.wait().status == "hit"
+    assert new.wait().cause == "download"
+    assert "timed out" in new.reason
 
 
 def test_a_pip_that_never_ends(fat, web, app, stall, sandbox, runtime):
@@ -33,14 +33,14 @@ def test_a_pip_that_never_ends(fat, web, app, stall, sandbox, runtime):
     answer = fat.fallback("timeout", "--build-timeout", "4s", PIP_TIMEOUT=9999)
     assert "--build-timeout" in answer.reason
     sandbox.wait_until_empty()
-    assert not list(fat.work.iterdir()) and not [
-        name for name in fat.files() if not name.startswith(("lo", "sums"))
-    ]
+    assert not list(fat.work.iterdir())
+    assert not [name for name in fat.files() if not name.startswith(("locks", "logs", "sums"))]
 
 
 def test_a_file_system_that_does_not_answer(fat, sandbox, base):
     """A FUSE mount whose driver is suspended hangs as a dead NFS server does."""
-    (dead := fat.tmp_dir / "dead").mkdir()
+    dead = fat.tmp_dir / "dead"
+    dead.mkdir()
     driver = fat.spawn("squashfuse", "-f", base, dead)
     wait_until(lambda: str(dead) in sandbox.mounts())
     driver.signal(signal.SIGSTOP)
@@ -48,10 +48,12 @@ def test_a_file_system_that_does_not_answer(fat, sandbox, base):
     answers = [fat.start(command) for command in ("lookup", "build", "submit")]
     answers.append(fat.start("lookup", "--base", dead / "base.sqsh"))
     operations = [fat.start(command) for command in ("prune", "list", "doctor")]
-    assert {(call.wait().code, call.status, call.cause) for call in answers} == {
-        (0, "fallback", "timeout")
-    }
-    assert {call.wait().code for call in operations} == {1}
+    for call in answers:
+        assert call.wait().code == 0, call
+        assert call.status == "fallback", call
+        assert call.cause == "timeout", call
+    for call in operations:
+        assert call.wait().code == 1, call
 
 
 @pytest.mark.parametrize("at", [r"^(pwrite|copy_file_range|fdatasync) tmp/[0-9a-f]", "^link "])

@@ -6,13 +6,20 @@ from scripts.server import Handler
 from tests.support.artifacts import project, tarball, wheel
 
 # To build a source package, pip starts another pip, and gives it the index as an argument.
-SOURCE = {
-    "built-1.0/pyproject.toml": '[build-system]\nrequires = ["extra"]\nbuild-backend = "backend"\nbackend-path = ["."]',
-    "built-1.0/backend.py": "def build_wheel(directory, *_, **__):\n"
-    "    name, data = {!r}\n    open(directory + '/' + name, 'wb').write(data)\n    return name".format(
-        wheel("built")
-    ),
-}
+PYPROJECT = """
+[build-system]
+requires = ["extra"]
+build-backend = "backend"
+backend-path = ["."]
+"""
+BACKEND = f"""
+def build_wheel(directory, *_, **__):
+    name, data = {wheel("built")!r}
+    with open(directory + "/" + name, "wb") as file:
+        file.write(data)
+    return name
+"""
+SOURCE = {"built-1.0/pyproject.toml": PYPROJECT, "built-1.0/backend.py": BACKEND}
 
 
 @pytest.mark.parametrize("outcome", ["built", "pip fails", "404", "fallback installs"])
@@ -34,41 +41,25 @@ def test_no_secret_is_printed_stored_or_passed_as_an_argument(fat, web, runtime,
         "http_proxy": web.url.replace("//", "//me:MARKER-proxy@"),
         "TOKEN": "MARKER-passed",
     }
+    # strace records the arguments of every program, which any user can see in `ps`.
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "execve", "-s", "9999", "-o", "arguments"]
     if outcome == "fallback installs":
         fat.recipe(None)
-        assert (
-            fat(
-                "run",
-                "--cache-dir",
-                "/proc/none",
-                "--",
-                "python3",
-                "-c",
-                "import built",
-                prefix=trace,
-            ).code
-            == 0
-        )
+        command = ["python3", "-c", "import built"]
+        assert fat("run", "--cache-dir", "/proc/none", "--", *command, prefix=trace).code == 0
     else:
         answer = fat("build", prefix=trace)
         assert answer.skip_install == (outcome == "built"), answer
         if answer.skip_install:
             assert fat.spawn("unsquashfs", "-d", "cache/unpacked", answer.image).wait().code == 0
-        for words in (
-            ["list"],
-            ["explain"],
-            ["show", answer.key],
-            ["show", answer.key, "--log"],
-            ["install-script"],
-        ):
-            fat(*words)
-    assert not [
-        line
-        for call in fat.calls
-        for line in (call.stdout + call.stderr).splitlines()
-        if "MARKER-" in line
-    ]
+        fat("list")
+        fat("explain")
+        fat("show", answer.key)
+        fat("show", answer.key, "--log")
+        fat("install-script")
+    for call in fat.calls:
+        assert "MARKER-" not in call.stdout
+        assert "MARKER-" not in call.stderr
     assert "execve" in (fat.tmp_dir / "arguments").read_text()
     assert fat.spawn("grep", "-rs", "MARKER-", "cache", "arguments").wait().stdout == ""
 
@@ -76,7 +67,5 @@ def test_no_secret_is_printed_stored_or_passed_as_an_argument(fat, web, runtime,
 def test_a_remembered_failure_masks_a_url_in_the_recipe(fat):
     fat.recipe('[install]\nsetup = ["false https://me:MARKER-1@files.invalid/a?token=MARKER-2"]')
     assert "files.invalid" in fat.fallback("recipe").reason
-    assert (
-        list(fat.cache.glob("logs/*.failed"))
-        and fat.spawn("grep", "-r", "MARKER-", "cache").wait().code == 1
-    )
+    assert list(fat.cache.glob("logs/*.failed"))
+    assert fat.spawn("grep", "-r", "MARKER-", "cache").wait().code == 1

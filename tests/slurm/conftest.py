@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import accounts, artifacts
+from tests.support import accounts
 from tests.support.cluster import missing, slurm_cluster
 from tests.support.web import web_server
 

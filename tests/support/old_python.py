@@ -13,6 +13,7 @@ from scripts.debian import BUILD
 from tests.support import artifacts
 
 FROM_CONDA_FORGE = BUILD / "python3.8/bin/python3.8"  # `make test` puts it there
+_PIP = "pip==25.0.1"  # the last release for Python 3.8
 _UNUSED = ("__pycache__", "config-3.8*", "ensurepip", "idlelib", "site-packages", "test", "*tk*")
 # These must match the base's loader, so the base keeps its own.
 _C_LIBRARY = re.compile(r"lib(c|dl|m|pthread|rt|util)\.so")
@@ -69,4 +70,4 @@ def _copy_python(python, root):
 def _install_pip(directory):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
     for_python38 = ["--python-version", "3.8", "--only-binary=:all:"]
-    subprocess.run([*pip, *for_python38, "--target", directory, "pip"], check=True)
+    subprocess.run([*pip, *for_python38, "--target", directory, _PIP], check=True)
