@@ -185,7 +185,7 @@ def test_counting_is_bounded_and_passes_over_damage(fat, monkeypatch):
     )
     monkeypatch.setattr(events, "LARGEST_FILE", 1000)
     for _ in range(100):
-        events.record(Cache(fat.cache), "miss", "k")
+        events.record(Cache(fat.cache), events.Event.now(events.EventKind.MISS, "k"))
     assert 10 < fat("stats").misses < 30
     fat("prune")
     assert len(list(fat.cache.glob("stats/*"))) == 1

@@ -6,7 +6,6 @@ import os
 import time
 import traceback
 from contextlib import suppress
-from typing import Any
 
 from fatsqsh.bake.base import Base, open_base
 from fatsqsh.bake.graft import build_by_graft
@@ -16,10 +15,10 @@ from fatsqsh.bake.tarball import fetch_tarball
 from fatsqsh.cache import events, failures
 from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.entry import Entry, has_newer_format
-from fatsqsh.cache.layout import remove
+from fatsqsh.cache.logs import BuildLog
 from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
 from fatsqsh.guest.errors import Cause
-from fatsqsh.model.key import FORMAT
+from fatsqsh.model.manifest import Manifest, Stamp, TarballValidators, Validators
 from fatsqsh.model.references import LocalFile
 from fatsqsh.model.request import Request
 from fatsqsh.runtime.choose import choose_runtime
@@ -27,6 +26,7 @@ from fatsqsh.runtime.workdir import work_directory
 from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.support import context, report, tasks
 from fatsqsh.support.errors import Failure, NeedsPlainBuild, Superseded
+from fatsqsh.support.records import from_json
 from fatsqsh.support.units import MIB, show_duration, show_size, show_time
 from fatsqsh.support.version import __version__
 
@@ -45,35 +45,30 @@ _INSTALL_STEPS = (
 
 def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
     cache, key, seconds = claim.cache, request.key, request.settings.build_timeout
-    log = cache.new_log(key)
+    log = BuildLog(cache, key)
     late = Failure(
         Cause.TIMEOUT, f"the build took more than {show_duration(seconds)}; see --build-timeout"
     )
-    with report.recording(
-        cache.with_timeout(lambda: cache.open(log, os.O_EXCL | os.O_APPEND))
-    ) as journal:
+    with report.recording(log.open()) as journal:
         report.note(f"building {key} from {request.base} and {request.tarball}")
         build = _Build(request, claim, replaces, journal)
         try:
             entry = tasks.within(seconds, late, build.run, _CLEAN_UP_SECONDS)
         except Superseded:
-            cache.with_timeout(lambda: remove(log))
+            log.discard()
             raise
         except Exception as error:
             failure = Failure.of(error)
-            failure.log = str(log)
+            failure.log = str(log.path)
             ending = (
                 traceback.format_exc() if failure.cause == Cause.INTERNAL else f"failed: {failure}"
             )
             with suppress(Failure):
-                cache.with_timeout(lambda: report.log(ending))
+                log.end_with(ending)
                 if failure.cause == Cause.RECIPE:
-                    cache.with_timeout(
-                        lambda: failures.remember(cache, key, failure, build.validators)
-                    )
+                    failures.remember(cache, key, failure, build.validators)
             raise failure from None
-    with suppress(OSError, Failure):
-        cache.with_timeout(lambda: os.rename(log, cache.log(key)))
+    log.publish()
     return entry
 
 
@@ -83,8 +78,13 @@ class _Build:
     ) -> None:
         self.request, self.claim, self.replaces, self.journal = request, claim, replaces, journal
         self.cache, self.slot = claim.cache, claim.cache.image(request.key)
-        self.validators: dict[str, Any] = {}
+        self.fetched: dict[str, TarballValidators] = {}  # filled in by `fetch_tarball`
+        self.base_digest: str | None = None
         self.began = time.monotonic()
+
+    @property
+    def validators(self) -> Validators:
+        return Validators(self.fetched.get("tarball"), self.base_digest)
 
     def run(self) -> Entry:
         if has_newer_format(self.slot):
@@ -93,10 +93,10 @@ class _Build:
         runtime = choose_runtime(self.request.settings.runtime)
         with (
             work_directory(self.request.settings.work_dir) as work,
-            tasks.Task(lambda: fetch_tarball(self.request, work, self.validators)) as tarball,
+            tasks.Task(lambda: fetch_tarball(self.request, work, self.fetched)) as tarball,
             open_base(self.request, self.cache, runtime, work) as base,
         ):
-            self.validators["base"] = base.digest
+            self.base_digest = base.digest
             self.require_room(base)
             runner = StepRunner(self.request, runtime, work, tarball)
             why_plain = "asked for with --method"
@@ -119,9 +119,9 @@ class _Build:
                 return self.publish(staged, build_plainly(runner, base, staged, why_plain), runner)
 
     def require_room(self, base: Base) -> None:
-        status = os.statvfs(self.cache.root)
-        free, needed = status.f_bavail * status.f_frsize, base.image.superblock.bytes_used + MIB
-        if status.f_blocks and free < needed:
+        total, free = self.cache.space()
+        needed = base.image.superblock.bytes_used + MIB
+        if total and free < needed:
             raise Failure(
                 Cause.SPACE,
                 f"the image would not fit: it needs over {show_size(needed)} and {self.cache.root} has "
@@ -136,33 +136,29 @@ class _Build:
                 )
         install_seconds = round(report.seconds_in(*_INSTALL_STEPS) + output.reused_seconds, 1)
         with report.step("publish"):
-            stamp = {"validators": self.validators, "install-seconds": install_seconds}
+            stamp = Stamp(validators=self.validators, install_seconds=install_seconds)
             staged.seal(self.slot, stamp, output.checksum)
             entry = publish(staged, self.slot, self.replaces)
         seconds = time.monotonic() - self.began
-        manifest = {
-            "format": FORMAT,
-            "key": self.request.key,
-            "id": entry.id,
-            "fatsqsh": __version__,
-            "built": show_time(time.time()),
-            "host": os.uname().nodename,
-            "job": context.environ().get("SLURM_JOB_ID"),
-            "runtime": runner.runtime.name,
-            **output.manifest_fields,
-            "seconds": round(seconds, 3),
-            "install-seconds": install_seconds,
-            "steps": self.journal.steps,
-            "inputs": self.request.inputs(),
-            "validators": self.validators,
-            "tarball-sha256": runner.tarball.result().sha256,
-            "size": entry.size,
-            "checksum": entry.stamp.get("checksum"),
-            "packages": runner.packages,
-        }
+        manifest = from_json(Manifest, output.manifest_fields)._replace(
+            key=self.request.key,
+            id=entry.id,
+            fatsqsh=__version__,
+            built=show_time(time.time()),
+            host=os.uname().nodename,
+            job=context.environ().get("SLURM_JOB_ID"),
+            runtime=runner.runtime.name,
+            seconds=round(seconds, 3),
+            install_seconds=install_seconds,
+            steps=self.journal.steps,
+            inputs=self.request.inputs(),
+            validators=self.validators,
+            tarball_sha256=runner.tarball.result().sha256,
+            size=entry.size,
+            checksum=entry.stamp.checksum,
+            packages=runner.packages,
+        )
         publish_manifest(self.claim, entry, manifest)
         failures.forget(self.cache, self.request.key)
-        report.note(
-            f"built {entry.path} in {show_duration(seconds)} (method: {output.manifest_fields['method']})"
-        )
+        report.note(f"built {entry.path} in {show_duration(seconds)} (method: {manifest.method})")
         return entry

@@ -61,8 +61,8 @@ def open_base(request: Request, cache: Cache, runtime: Runtime, work: Path) -> I
         entry = Importer(request, request.base, runtime).imported(cache, work)
         path, digest, identity = (
             entry.path,
-            entry.stamp.get("digest"),
-            entry.stamp.get("digest") or entry.id,
+            entry.stamp.digest,
+            entry.stamp.digest or entry.id,
         )
     try:
         image = Image(path)

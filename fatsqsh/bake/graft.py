@@ -53,7 +53,7 @@ def build_by_graft(runner: StepRunner, base: Base, staged: Staged) -> BuildOutpu
         "layer": {"name": layer.entry.path.stem, "reused": layer.reused},
     }
     return BuildOutput(
-        manifest_fields, parts, layer.entry.stamp.get("install-seconds", 0) if layer.reused else 0
+        manifest_fields, parts, (layer.entry.stamp.install_seconds or 0) if layer.reused else 0
     )
 
 

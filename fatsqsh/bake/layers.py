@@ -9,12 +9,13 @@ from fatsqsh.bake.base import Base
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.layout import Cache, Slot, modified, names_in, unique
-from fatsqsh.cache.marks import use
+from fatsqsh.cache.layers import Layers
+from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.guest.steps import Stage
 from fatsqsh.guest.variables import INDEXES, INDEXES_OF_UV
 from fatsqsh.model.key import FORMAT, digest
+from fatsqsh.model.manifest import Stamp
 from fatsqsh.model.recipe import as_table
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.roots import Root, overlay
@@ -36,27 +37,16 @@ def dependency_layer(runner: StepRunner, base: Base, cache: Cache) -> Layer | No
     if not runner.plan.steps_of(Stage.LAYER):
         return None
     settings, key = runner.request.settings, _layer_key(runner, base)
-
-    def slots() -> list[Slot]:
-        """Each layer has a name of its own, so none is ever replaced under another builder."""
-        names = [
-            name.removesuffix(".sqsh")
-            for name in names_in(cache.root / "deps")
-            if name.startswith(key)
-        ]
-        return sorted(
-            (cache.part("deps", name) for name in names), key=lambda slot: -modified(slot.path)
-        )
-
-    oldest = cache.now() - settings.deps_max_age
-    expired = {slot for slot in slots() if settings.refresh or modified(slot.path) <= oldest}
+    layers = Layers(cache, key, settings.deps_max_age, settings.refresh)
 
     def look() -> Layer | None:
-        entries = (use(cache, slot) for slot in slots() if slot not in expired)
-        return next((Layer(entry, reused=True) for entry in entries if entry), None)
+        entry = layers.newest()
+        if not entry:
+            return None
+        return Layer(entry, reused=True)
 
     def make(claim: Claim) -> Layer:
-        slot = cache.part("deps", f"{key}-{unique()}")
+        slot = layers.new_slot()
         with (
             overlay([base.image.path], runner.work, runner.namespaces) as root,
             staging(claim) as staged,
@@ -65,12 +55,12 @@ def dependency_layer(runner: StepRunner, base: Base, cache: Cache) -> Layer | No
             staged.require_ours()
             with report.step("pack dependencies"):
                 pack_changes(runner, base, root, staged.path)
-                staged.seal(slot, {"install-seconds": report.seconds_in("setup", "requirements")})
+                staged.seal(slot, Stamp(install_seconds=report.seconds_in("setup", "requirements")))
                 entry = publish(staged, slot)
         runner.discard(root)
         return Layer(entry, reused=False)
 
-    layer = look() or one_at_a_time(cache, f"deps-{key}", settings, look, make)
+    layer = look() or one_at_a_time(cache, layers.claim_name, look, make)
     if layer.reused:
         report.note(f"reusing the dependency layer {layer.entry.path.stem}")
     return layer

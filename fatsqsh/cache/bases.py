@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from pathlib import Path
+from typing import NamedTuple
 
 from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.files import read_json, write_json
-from fatsqsh.cache.layout import Cache, Slot, modified, names_in
+from fatsqsh.cache.files import read_record, write_record
+from fatsqsh.cache.layout import Area, Cache, Slot, modified, names_in
 from fatsqsh.cache.marks import use
 from fatsqsh.model.key import digest
 from fatsqsh.model.references import RegistryImage
+
+
+class TagCheck(NamedTuple):
+    """What a tag pointed to when the registry was last asked, and when that was."""
+
+    digest: str | None
+    time: float
+
+
+class Import(NamedTuple):
+    slot: Slot
+    entry: Entry
+
+
+class _Tag(NamedTuple):
+    digest: str | None = None
 
 
 class Imports:
@@ -20,29 +36,37 @@ class Imports:
         self.cache = cache
         self.name = digest([image.identity(), arch])
 
-    @property
-    def _tag_file(self) -> Path:
-        return self.cache.root / "base" / f"{self.name}.json"
-
     def slot(self, image_digest: str | None) -> Slot:
-        return self.cache.part("base", f"{self.name}-{digest(image_digest)}")
+        return self.cache.base(f"{self.name}-{digest(image_digest)}")
 
-    def last_digest(self) -> tuple[str | None, float]:
-        """What the tag pointed to when it was last checked, and when that was."""
-        return read_json(self._tag_file).get("digest"), modified(self._tag_file)
+    def last_digest(self) -> TagCheck:
+        """Gives up on a file system that does not answer."""
+        return self.cache.with_timeout(self._read_tag)
 
     def note_digest(self, image_digest: str) -> None:
-        with suppress(OSError):
-            write_json(self.cache, self._tag_file, {"digest": image_digest})
+        """Gives up on a file system that does not answer."""
 
-    def best(self) -> tuple[Slot, Entry] | None:
+        def write() -> None:
+            with suppress(OSError):
+                write_record(self.cache, self.cache.tag(self.name), _Tag(image_digest))
+
+        self.cache.with_timeout(write)
+
+    def best(self) -> Import | None:
         """The import of the last known digest, or else the newest."""
-        current = self.slot(self.last_digest()[0])
-        files = [
-            name for name in names_in(self.cache.root / "base") if name.startswith(f"{self.name}-")
+        current = self.slot(self._read_tag().digest)
+        slots = [
+            self.cache.base(name.removesuffix(".sqsh"))
+            for name in names_in(self.cache.area(Area.BASES))
+            if name.startswith(f"{self.name}-")
         ]
-        slots = [self.cache.part("base", name.removesuffix(".sqsh")) for name in files]
-        for slot in sorted(slots, key=lambda slot: (slot != current, -modified(slot.path))):
-            if entry := use(self.cache, slot):
-                return slot, entry
+        slots.sort(key=lambda slot: (slot != current, -modified(slot.path)))
+        for slot in slots:
+            entry = use(self.cache, slot)
+            if entry:
+                return Import(slot, entry)
         return None
+
+    def _read_tag(self) -> TagCheck:
+        path = self.cache.tag(self.name)
+        return TagCheck(read_record(_Tag, path).digest, modified(path))

@@ -1,7 +1,7 @@
 """An image's checksum: a SHA-256 for each of a few consecutive ranges.
 
-A graft is mostly its base. With ranges, the base is hashed once for all the images that are made from it, and because
-the hash is of the source, `verify --deep` also finds a copy that went wrong.
+A graft is mostly its base. With ranges, the base is hashed once for all the images that are made
+from it. And because that hash is of the source, `verify --deep` also finds a copy that went wrong.
 """
 
 from __future__ import annotations
@@ -11,71 +11,68 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from fatsqsh.cache.entry import read_stamp
-from fatsqsh.cache.files import read_json, write_json
+from fatsqsh.cache.entry import NewerFormat, read_stamp
+from fatsqsh.cache.files import read_json, write_record
 from fatsqsh.cache.layout import Cache
 from fatsqsh.model.key import digest
+from fatsqsh.model.manifest import Part
 from fatsqsh.squashfs.superblock import LAYOUT, ImageError, Superblock, page_aligned
 from fatsqsh.support import tasks
+from fatsqsh.support.records import WrongKind, from_json
+from fatsqsh.support.units import MIB
 
-
-class Part(NamedTuple):
-    offset: int
-    length: int
-    sha256: str
+__all__ = ["Part", "complete", "hash_range", "remembered"]
 
 
 def hash_range(descriptor: int, offset: int, length: int) -> Part:
-    state, buffer, position = hashlib.sha256(), memoryview(bytearray(1 << 20)), offset
-    while count := os.preadv(descriptor, [buffer[: offset + length - position]], position):
+    sha256 = hashlib.sha256()
+    buffer = memoryview(bytearray(MIB))
+    position = offset
+    end = offset + length
+    while count := os.preadv(descriptor, [buffer[: end - position]], position):
         tasks.checkpoint()
-        state.update(buffer[:count])
+        sha256.update(buffer[:count])
         position += count
-    return Part(offset, length, state.hexdigest())
-
-
-def parts_in(stamp: dict[str, Any]) -> list[Part]:
-    try:
-        return [
-            Part(int(part["offset"]), int(part["length"]), part["sha256"])
-            for part in stamp["checksum"]
-        ]
-    except (KeyError, TypeError, ValueError):
-        return []
+    return Part(offset, length, sha256.hexdigest())
 
 
 def complete(descriptor: int, superblock: Superblock, known: Sequence[Part]) -> list[Part]:
-    """`known`, and parts for the rest of the squashfs. Otherwise one part is the range that a graft copies."""
-    known = known or [
-        hash_range(descriptor, LAYOUT.size, page_aligned(superblock.inode_table) - LAYOUT.size)
-    ]
-    parts, position = [], 0
-    for part in [*sorted(known), Part(page_aligned(superblock.bytes_used), 0, "")]:
+    """The checksum of a whole squashfs: the `known` parts, and one for each gap around them."""
+    if not known:
+        # Give the data blocks a part of their own: that is the range which a graft copies.
+        data_length = page_aligned(superblock.inode_table) - LAYOUT.size
+        known = [hash_range(descriptor, LAYOUT.size, data_length)]
+    parts = []
+    position = 0
+    for part in sorted(known):
         if part.offset > position:
             parts.append(hash_range(descriptor, position, part.offset - position))
         parts.append(part)
         position = part.offset + part.length
-    return parts[:-1]
+    end = page_aligned(superblock.bytes_used)
+    if end > position:
+        parts.append(hash_range(descriptor, position, end - position))
+    return parts
 
 
 def remembered(cache: Cache, source: Path, descriptor: int, offset: int, length: int) -> Part:
-    """The hash of a range of a base or a layer: from its stamp, or for a user's own base computed once."""
-    with suppress(ImageError):
-        for part in parts_in(read_stamp(descriptor)):
-            if part[:2] == (offset, length):
+    """The hash of a range of a base or a layer.
+
+    Those in the cache have it in their stamps. For a user's own base it is computed once.
+    """
+    with suppress(ImageError, NewerFormat):
+        for part in read_stamp(descriptor).checksum:
+            if part.offset == offset and part.length == length:
                 return part
     status = os.fstat(descriptor)
-    name = digest(
-        [str(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns, offset, length]
-    )
-    path = cache.root / "sums" / f"{name}.json"
-    part = Part(
-        offset,
-        length,
-        read_json(path).get("sha256") or hash_range(descriptor, offset, length).sha256,
-    )
+    version = [str(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    path = cache.checksum(digest([*version, offset, length]))
+    try:
+        part = Part(offset, length, from_json(Part, read_json(path)).sha256)
+    except WrongKind:
+        part = hash_range(descriptor, offset, length)
+    # It is written even if it was known, because prune takes the file's time for its last use.
     with suppress(OSError):
-        write_json(cache, path, part._asdict())  # also when known: prune goes by the file's time
+        write_record(cache, path, part)
     return part

@@ -1,8 +1,9 @@
 """Lets one process at a time do a piece of work, also where `flock` succeeds on every node at once.
 
-The holder has a `flock`, and beside it a numbered claim file that it rewrites as a heartbeat. A waiter that has
-itself watched the heartbeat stand still takes over by creating the next number: no clocks are compared, and of many
-waiters only one can create it. Claims only save work. Publishing is safe without them.
+The holder has a `flock`, and beside it a numbered claim file that it rewrites as a heartbeat. A
+waiter that has itself watched the heartbeat stand still takes over by creating the next number: no
+clocks are compared, and of many waiters only one can create it. Claims only save work. Publishing
+is safe without them.
 """
 
 from __future__ import annotations
@@ -13,96 +14,125 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
-from fatsqsh.cache.files import read_json
-from fatsqsh.cache.layout import Cache, names_in, remove, unique
+from fatsqsh.cache.files import read_record
+from fatsqsh.cache.layout import Area, Cache, names_in, remove, unique
 from fatsqsh.guest.errors import Cause
-from fatsqsh.model.request import Settings
 from fatsqsh.support import context, report, tasks
 from fatsqsh.support.errors import Failure, Superseded
 from fatsqsh.support.owner import has_ended, this_process
+from fatsqsh.support.records import to_json
 from fatsqsh.support.units import show_duration
 
 T = TypeVar("T")
 
+# In seconds.
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 1
+_PAUSE_WORTH_A_NOTE = 0.1
+_LONGEST_HEARTBEAT = 2
+_LONGEST_RELEASE = 5
+
+
+class Holder(NamedTuple):
+    """What a claim file says. It is blank while the file is being created."""
+
+    host: str = ""
+    pid: int = 0
+    job: str = ""
+    since: float = 0
+    process: str = ""  # see support/owner.py
+    token: str = ""  # tells two claims of one process apart
+    beat: str = ""
+
+    def __str__(self) -> str:
+        if not self.host:
+            return "another process"
+        if self.job:
+            return f"{self.host} (job {self.job})"
+        return f"{self.host} (pid {self.pid})"
+
 
 def one_at_a_time(
-    cache: Cache,
-    name: str,
-    settings: Settings,
-    look: Callable[[], T | None],
-    make: Callable[[Claim], T],
+    cache: Cache, name: str, look: Callable[[], T | None], make: Callable[[Claim], T]
 ) -> T:
-    """What `look` finds, or else what `make` makes under the claim `name`. Everyone else waits and looks."""
-    end = time.monotonic() + settings.lock_timeout
+    """What `look` finds, or else what `make` makes under the claim `name`.
+
+    Everyone else waits and looks, for at most the cache's `lock_timeout`.
+    """
+    deadline = time.monotonic() + cache.lock_timeout
     while True:
-        with _claim(cache, name, settings.takeover_after) as claim:
-            pause, awaited = 0.05, None
-            while not cache.with_timeout(claim.try_to_win):
-                if found := look():
-                    return found
-                if time.monotonic() >= end:
-                    waited = show_duration(settings.lock_timeout)
-                    raise Failure(
-                        Cause.LOCK_TIMEOUT, f"waited {waited} for {claim.rival}; see --lock-timeout"
-                    )
-                if awaited != claim.rival and pause > 0.1:
-                    report.note(f"waiting for {(awaited := claim.rival)}, which holds {name}")
-                tasks.sleep(pause := min(pause * 1.5, 1, settings.takeover_after / 5))
+        with _releasing(Claim(cache, name)) as claim:
+            found = _win_or_find(claim, look, deadline)
+            if found:
+                return found
             with suppress(Superseded):
                 return look() or make(claim)
             report.note(f"another builder has taken over {name}")
 
 
-def claim_numbers(directory: Path) -> list[int]:
-    numbers = (name.removeprefix("claim.") for name in names_in(directory))
-    return sorted(int(number) for number in numbers if number.isdecimal())
+def _win_or_find(claim: Claim, look: Callable[[], T | None], deadline: float) -> T | None:
+    """Wait until `look` finds something, or until the claim is ours, which returns None."""
+    cache = claim.cache
+    pause = _FIRST_PAUSE
+    announced = ""
+    while not cache.with_timeout(claim.try_to_win):
+        found = look()
+        if found:
+            return found
+        rival = str(claim.rival)
+        if time.monotonic() >= deadline:
+            waited = show_duration(cache.lock_timeout)
+            raise Failure(Cause.LOCK_TIMEOUT, f"waited {waited} for {rival}; see --lock-timeout")
+        if rival != announced and pause > _PAUSE_WORTH_A_NOTE:
+            report.note(f"waiting for {rival}, which holds {claim.name}")
+            announced = rival
+        pause = min(pause * 1.5, _LONGEST_PAUSE, cache.takeover_after / 5)
+        tasks.sleep(pause)
+    return None
 
 
-def describe(holder: dict[str, Any]) -> str:
-    if "host" not in holder:
-        return "another process"
-    return f"{holder['host']} ({'job ' + str(holder['job']) if holder.get('job') else 'pid ' + str(holder.get('pid'))})"
+@contextmanager
+def _releasing(claim: Claim) -> Iterator[Claim]:
+    try:
+        yield claim
+    finally:
+        # In a task, so that a file system which hangs cannot keep the caller from its answer.
+        with tasks.Task(claim.release, grace=min(claim.cache.timeout, _LONGEST_RELEASE)):
+            pass
 
 
 class Claim:
-    def __init__(self, cache: Cache, name: str, takeover_after: float) -> None:
-        self.cache, self.name, self.takeover_after = cache, name, takeover_after
-        self.directory = cache.root / "locks" / name
-        self.number = 0
-        self.rival = describe({})
-        self._holder_info = {
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "job": context.environ().get("SLURM_JOB_ID", ""),
-            "since": int(time.time()),
-            "process": this_process(),
-            "token": unique(),
-        }
-        self._flock: Any = None
-        self._watched: tuple[object, float] = (None, 0)
-        self._released, self._beating = threading.Event(), threading.Lock()
-
-    def _path(self, number: int) -> Path:
-        return self.directory / f"claim.{number}"
+    def __init__(self, cache: Cache, name: str) -> None:
+        self.cache = cache
+        self.name = name
+        self.rival = Holder()  # who held it when we last tried
+        self._rival_number: int | None = None
+        self._rival_unchanged_since = 0.0
+        self._number = 0  # of our claim file; 0 while we have none
+        self._holder = Holder(
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            job=context.environ().get("SLURM_JOB_ID", ""),
+            since=int(time.time()),
+            process=this_process(),
+            token=unique(),
+        )
+        self._flock = ExitStack()
+        self._released = threading.Event()
+        self._file_guard = threading.Lock()  # keeps the heartbeat and the release apart
 
     def try_to_win(self) -> bool:
-        top = max(claim_numbers(self.directory), default=0)
-        holder = read_json(self._path(top)) if top else {}
-        self.rival = describe(holder)
-        if self._watched[0] != (top, holder):
-            self._watched = ((top, holder), time.monotonic())
-        abandoned = time.monotonic() - self._watched[1] >= self.takeover_after or has_ended(
-            holder.get("process", "")
-        )
-        if top and not abandoned:
+        highest = max(self._numbers(), default=0)
+        abandoned = self._watch_rival(highest)
+        if highest and not abandoned:
             return False
         # A suspended holder keeps its flock, so a takeover goes ahead without it.
-        if (self._try_flock() or abandoned) and self._create(top + 1):
-            self.number = top + 1
+        if (self._try_flock() or abandoned) and self._create(highest + 1):
+            self._number = highest + 1
             if self.is_held():
                 self._remove_staged_files()
                 threading.Thread(target=self._beat, daemon=True).start()
@@ -112,40 +142,61 @@ class Claim:
 
     def is_held(self) -> bool:
         """Whether nobody has taken over. A claim file that a cleaner removed is put back."""
-        with self._beating:
-            if (
-                self._released.is_set()
-                or max(claim_numbers(self.directory), default=0) > self.number
-            ):
+        with self._file_guard:
+            if self._released.is_set():
                 return False
-            return self._is_ours() or self._create(self.number)
+            if max(self._numbers(), default=0) > self._number:
+                return False
+            return self._is_ours() or self._create(self._number)
 
     def release(self) -> None:
         self._released.set()
-        with self._beating:
-            if self.number and self._is_ours():
-                for number in claim_numbers(self.directory):
-                    if number < self.number:
+        with self._file_guard:
+            if self._number and self._is_ours():
+                for number in self._numbers():
+                    if number < self._number:
                         remove(self._path(number))
             self._let_go()
 
+    def _path(self, number: int) -> Path:
+        return self.cache.claim(self.name, number)
+
+    def _numbers(self) -> list[int]:
+        names = names_in(self.cache.claims(self.name))
+        suffixes = [name.removeprefix("claim.") for name in names]
+        return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
+
+    def _watch_rival(self, number: int) -> bool:
+        """Whether the holder of that claim has ended, or we have seen no heartbeat for too long."""
+        rival = Holder()
+        if number:
+            rival = read_record(Holder, self._path(number))
+        if number != self._rival_number or rival != self.rival:
+            self.rival = rival
+            self._rival_number = number
+            self._rival_unchanged_since = time.monotonic()
+        silence = time.monotonic() - self._rival_unchanged_since
+        return silence >= self.cache.takeover_after or has_ended(rival.process)
+
     def _let_go(self) -> None:
-        if self.number and self._is_ours():
-            remove(self._path(self.number))
-        self.number = 0
-        if self._flock:
-            self._flock.release()
-            self._flock = None
+        if self._number and self._is_ours():
+            remove(self._path(self._number))
+        self._number = 0
+        self._flock.close()
 
     def _is_ours(self) -> bool:
-        return read_json(self._path(self.number)).get("token") == self._holder_info["token"]
+        return read_record(Holder, self._path(self._number)).token == self._holder.token
 
     def _try_flock(self) -> bool:
+        """False only if somebody else has it. Where it cannot be used, claim files do the work."""
         from filelock import FileLock, Timeout
 
-        self.cache.mkdir(self.directory)
-        path = self.directory / "flock"
-        os.close(self.cache.open(path, 0))
+        path = self.cache.flock(self.name)
+        self.cache.mkdir(path.parent)
+        try:
+            os.close(self.cache.open(path, flags=0))
+        except PermissionError:  # its creator has not widened its mode yet, or crashed before
+            return True
         lock = FileLock(path, thread_local=False, blocking=False, fallback_to_soft=False)
         try:
             lock.acquire()
@@ -153,7 +204,7 @@ class Claim:
             return False
         except (OSError, NotImplementedError):  # this file system has no flock
             return True
-        self._flock = lock
+        self._flock.callback(lock.release)
         return True
 
     def _create(self, number: int) -> bool:
@@ -162,42 +213,38 @@ class Claim:
         except FileExistsError:
             return False
         try:
-            self._write(descriptor, 0)
+            self._write(descriptor, beat=0)
         except OSError:
             remove(self._path(number))
             raise
         return True
 
     def _write(self, descriptor: int, beat: int) -> None:
-        # Of constant length and in one write. NFS shows it to others when the file is closed.
+        # Always the same length and in one write, so that no reader sees half of it. NFS shows it
+        # to other nodes when the file is closed.
+        holder = self._holder._replace(beat=f"{beat:012}")
         with open(descriptor, "wb") as file:
-            file.write(json.dumps({**self._holder_info, "beat": f"{beat:012}"}).encode())
+            file.write(json.dumps(to_json(holder)).encode())
 
     def _beat(self) -> None:
+        interval = min(_LONGEST_HEARTBEAT, self.cache.takeover_after / 6)
         beat = 0
-        while not self._released.wait(min(2, self.takeover_after / 6)):
+        while not self._released.wait(interval):
             beat += 1
             with suppress(OSError):
                 if not self.is_held():
                     return
-                with self._beating:
-                    if not self._released.is_set():
-                        self._write(
-                            os.open(self._path(self.number), os.O_WRONLY | os.O_NOFOLLOW), beat
-                        )
+                self._write_heartbeat(beat)
+
+    def _write_heartbeat(self, beat: int) -> None:
+        with self._file_guard:
+            if not self._released.is_set():
+                descriptor = os.open(self._path(self._number), os.O_WRONLY | os.O_NOFOLLOW)
+                self._write(descriptor, beat)
 
     def _remove_staged_files(self) -> None:
         """A predecessor that wakes up then has nothing left to publish."""
-        for name in names_in(self.cache.root / "tmp"):
+        directory = self.cache.area(Area.UNFINISHED)
+        for name in names_in(directory):
             if name.startswith(f"{self.name}."):
-                remove(self.cache.root / "tmp" / name)
-
-
-@contextmanager
-def _claim(cache: Cache, name: str, takeover_after: float) -> Iterator[Claim]:
-    claim = Claim(cache, name, takeover_after)
-    try:
-        yield claim
-    finally:
-        with tasks.Task(claim.release, grace=min(cache.timeout, 5)):
-            pass
+                remove(directory / name)

@@ -1,7 +1,8 @@
 """A published image, and the stamp that it carries after the end of its squashfs.
 
-The stamp holds what decides whether the image may be served: its format, its checksum, its inputs' ETag and digest.
-Being part of the file, it can be neither purged nor out of step with it. Programs that read squashfs ignore it.
+The stamp holds what decides whether the image may be served: its format, its checksum, and its
+inputs' ETag and digest. Being part of the file, it can be neither purged nor out of step with it.
+Programs that read squashfs ignore it.
 """
 
 from __future__ import annotations
@@ -10,12 +11,14 @@ import json
 import os
 import stat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fatsqsh.cache.files import parse_json, read_json
+from fatsqsh.cache.files import read_json
 from fatsqsh.cache.layout import Slot
 from fatsqsh.model.key import FORMAT
+from fatsqsh.model.manifest import Stamp
 from fatsqsh.squashfs.superblock import PAGE, ImageError, page_aligned, read_superblock
+from fatsqsh.support.records import JsonObject, from_json, parse_json
 
 _MAGIC = b"fatsqsh\n"
 _LARGEST_STAMP = 1 << 16
@@ -24,7 +27,7 @@ _LARGEST_STAMP = 1 << 16
 class Entry(NamedTuple):
     path: Path
     id: str  # differs between any two builds
-    stamp: dict[str, Any]
+    stamp: Stamp
     size: int
 
 
@@ -32,29 +35,33 @@ class NewerFormat(Exception):
     """A later release wrote this entry. It is a miss, and is left alone."""
 
 
-def stamp_bytes(stamp: dict[str, Any]) -> bytes:
-    data = _MAGIC + json.dumps({"format": FORMAT, **stamp}).encode()
+def stamp_bytes(stamp: Stamp) -> bytes:
+    data = _MAGIC + json.dumps(stamp.as_json()).encode()
     return data.ljust(page_aligned(len(data)), b"\0")
 
 
-def is_newer(document: dict[str, Any]) -> bool:
+def is_newer(document: JsonObject) -> bool:
+    """Whether a stamp or a manifest is of a later format than ours."""
     version = document.get("format")
     return isinstance(version, int) and version > FORMAT
 
 
-def read_stamp(descriptor: int) -> dict[str, Any]:
-    """Empty for a squashfs that has none."""
-    tail = os.pread(
-        descriptor, _LARGEST_STAMP, page_aligned(read_superblock(descriptor).bytes_used)
-    )
-    stamp = parse_json(tail.removeprefix(_MAGIC).rstrip(b"\0"))
-    if tail and not is_newer(stamp) and (not stamp or len(tail) % PAGE):
+def read_stamp(descriptor: int) -> Stamp:
+    """Blank for a squashfs that has none. Raises ImageError or NewerFormat."""
+    end_of_squashfs = page_aligned(read_superblock(descriptor).bytes_used)
+    tail = os.pread(descriptor, _LARGEST_STAMP, end_of_squashfs)
+    if not tail:
+        return Stamp()
+    document = parse_json(tail.removeprefix(_MAGIC).rstrip(b"\0"))
+    if is_newer(document):
+        raise NewerFormat
+    if not document or len(tail) % PAGE:
         raise ImageError("its last block is damaged or cut short")
-    return stamp
+    return from_json(Stamp, document)
 
 
 def inspect(slot: Slot) -> Entry:
-    """Raises OSError, ImageError or NewerFormat unless the slot holds a whole image of our format."""
+    """Raises OSError, ImageError or NewerFormat unless it holds a whole image of our format."""
     descriptor = os.open(slot.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         if _manifest_is_newer(slot):
@@ -65,16 +72,10 @@ def inspect(slot: Slot) -> Entry:
         stamp = read_stamp(descriptor)
     finally:
         os.close(descriptor)
-    if is_newer(stamp):
-        raise NewerFormat
-    if stamp.get("name", slot.name) != slot.name:
-        raise ImageError(f"it was built for {stamp['name']}")
-    return Entry(
-        slot.path,
-        stamp.get("id") or f"{status.st_size}-{status.st_mtime_ns}",
-        stamp,
-        status.st_size,
-    )
+    if stamp.name not in (None, slot.name):
+        raise ImageError(f"it was built for {stamp.name}")
+    build_id = stamp.id or f"{status.st_size}-{status.st_mtime_ns}"
+    return Entry(slot.path, build_id, stamp, status.st_size)
 
 
 def peek(slot: Slot) -> Entry | None:
@@ -100,4 +101,6 @@ def has_newer_format(slot: Slot) -> bool:
 
 
 def _manifest_is_newer(slot: Slot) -> bool:
-    return slot.path.name.startswith("fat-") and is_newer(read_json(slot.path.with_suffix(".json")))
+    if not slot.path.name.startswith("fat-"):  # bases and layers have no manifest
+        return False
+    return is_newer(read_json(slot.path.with_suffix(".json")))

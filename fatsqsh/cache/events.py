@@ -1,10 +1,9 @@
 """A record of answers and removals, for `stats` and `explain`.
 
-Appending is not atomic between NFS clients, so each user on each node has a file for each day, and nothing needs a
-lock. A file stops growing at LARGEST_FILE, and builds and prunes remove those that are older than KEPT_DAYS.
+Appending is not atomic between NFS clients, so each user on each node has a file for each day, and
+nothing needs a lock. A file stops growing at LARGEST_FILE, and builds and prunes remove the files
+that are older than KEPT_DAYS.
 """
-
-from __future__ import annotations
 
 import json
 import os
@@ -12,49 +11,80 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from enum import StrEnum
+from typing import NamedTuple
 
-from fatsqsh.cache.files import parse_json
-from fatsqsh.cache.layout import Cache, names_in, remove
+from fatsqsh.cache.layout import Area, Cache, names_in, remove
+from fatsqsh.support.records import WrongKind, from_json, parse_json, to_json
 from fatsqsh.support.units import DAY
 
 KEPT_DAYS = 30
 LARGEST_FILE = 2 << 20
-_FIELDS = ("time", "event", "key")
-_FILE = re.compile(r"(\d{8})\.[\w.-]+\.jsonl")
+_FILE_NAME = re.compile(r"(?P<day>\d{8})\.[\w.-]+\.jsonl")
 
 
-def record(cache: Cache, event: str, key: str, **details: Any) -> None:
-    host = re.sub(r"[^\w.-]", "_", os.uname().nodename)
-    line = json.dumps(
-        {"time": int(time.time()), "event": event, "key": key, **details}, separators=(",", ":")
-    )
+class EventKind(StrEnum):
+    """Each status of an answer, and the removal of an image."""
+
+    HIT = "hit"
+    BUILT = "built"
+    MISS = "miss"
+    FALLBACK = "fallback"
+    PRUNED = "pruned"
+
+
+class Event(NamedTuple):
+    time: int
+    event: EventKind
+    key: str
+    image: str | None = None  # the id of the image that was served
+    saved: float | None = None  # the seconds of installing that a hit saved
+    job: str | None = None  # the caller's Slurm job
+    gpus: int | None = None  # of that job
+    cause: str | None = None  # of a fallback; text, because a later release may know more causes
+    reason: str | None = None  # for a removal
+
+    @staticmethod
+    def now(kind: EventKind, key: str) -> "Event":
+        return Event(int(time.time()), kind, key)
+
+
+def record(cache: Cache, event: Event) -> None:
+    """Counting never fails a job, so an event that cannot be written is dropped."""
+    line = json.dumps(to_json(event), separators=(",", ":")) + "\n"
     with suppress(OSError):
-        path = cache.root / "stats" / f"{_day(0)}.{host}.{os.geteuid()}.jsonl"
-        with open(cache.open(path, os.O_APPEND), "ab", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size < LARGEST_FILE:
-                file.write(line.encode() + b"\n")
+        descriptor = cache.open(cache.events(_day(days_ago=0)), os.O_APPEND)
+        with open(descriptor, "ab", buffering=0) as file:
+            if os.fstat(descriptor).st_size < LARGEST_FILE:
+                file.write(line.encode())
 
 
-def read(cache: Cache) -> Iterator[dict[str, Any]]:
-    for name in sorted(
-        filter(_FILE.fullmatch, names_in(cache.root / "stats") if cache.exists() else [])
-    ):
-        with suppress(OSError), open(cache.root / "stats" / name, "rb") as file:
-            events = (parse_json(line) for line in file)
-            yield from (
-                event
-                for event in events
-                if [type(event.get(name)) for name in _FIELDS] == [int, str, str]
-            )
+def record_removal(cache: Cache, name: str, reason: str) -> None:
+    record(cache, Event.now(EventKind.PRUNED, name)._replace(reason=reason))
+
+
+def read(cache: Cache) -> Iterator[Event]:
+    """Day by day. A damaged line is passed over."""
+    if not cache.exists():
+        return
+    directory = cache.area(Area.EVENTS)
+    for name in sorted(filter(_FILE_NAME.fullmatch, names_in(directory))):
+        with suppress(OSError), open(directory / name, "rb") as file:
+            for line in file:
+                with suppress(WrongKind):
+                    yield from_json(Event, parse_json(line))
 
 
 def expire(cache: Cache) -> None:
-    directory = cache.root / "stats"
-    for name in [] if directory.is_symlink() else names_in(directory):
-        if (match := _FILE.fullmatch(name)) and match[1] < _day(KEPT_DAYS):
+    directory = cache.area(Area.EVENTS)
+    if directory.is_symlink():
+        return
+    oldest = _day(days_ago=KEPT_DAYS)
+    for name in names_in(directory):
+        match = _FILE_NAME.fullmatch(name)
+        if match and match["day"] < oldest:
             remove(directory / name)
 
 
-def _day(ago: int) -> str:
-    return time.strftime("%Y%m%d", time.gmtime(time.time() - ago * DAY))
+def _day(days_ago: int) -> str:
+    return time.strftime("%Y%m%d", time.gmtime(time.time() - days_ago * DAY))

@@ -1,33 +1,42 @@
-"""Remembers that a recipe failed, so that 200 jobs do not each spend 15 minutes finding that out."""
+"""Remembers that a recipe failed, so that 200 jobs do not each spend 15 minutes finding out."""
 
 from __future__ import annotations
 
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from fatsqsh.cache.files import read_json, write_json
-from fatsqsh.cache.layout import Cache, modified, remove, unique
+from fatsqsh.cache.files import read_json, write_record
+from fatsqsh.cache.layout import Cache, modified, remove, time_limited, unique
+from fatsqsh.model.manifest import Validators
 from fatsqsh.support.errors import Failure
+from fatsqsh.support.records import WrongKind, from_json
 
 
-def _path(cache: Cache, key: str) -> Path:
-    return cache.root / "logs" / f"{key}.failed"
+class RememberedFailure(NamedTuple):
+    id: str
+    reason: str
+    output: str = ""
+    log: str = ""
+    validators: Validators = Validators()
+    time: float | None = None  # not written: `recall` takes it from the file's own time
 
 
-def remember(cache: Cache, key: str, failure: Failure, validators: dict[str, Any]) -> None:
-    record = {"id": unique(), "reason": str(failure), "output": failure.output, "log": failure.log}
+@time_limited
+def remember(cache: Cache, key: str, failure: Failure, validators: Validators) -> None:
+    record = RememberedFailure(unique(), str(failure), failure.output, failure.log, validators)
     with suppress(OSError):
-        write_json(cache, _path(cache, key), record | {"validators": validators})
+        write_record(cache, cache.failure(key), record)
 
 
-def recall(cache: Cache, key: str) -> dict[str, Any]:
-    """The last failure with its `time`, or nothing."""
-    record = read_json(_path(cache, key))
-    return (
-        record | {"time": modified(_path(cache, key))} if {"id", "reason"} <= record.keys() else {}
-    )
+@time_limited
+def recall(cache: Cache, key: str) -> RememberedFailure | None:
+    try:
+        path = cache.failure(key)
+        record = from_json(RememberedFailure, read_json(path))
+    except (FileNotFoundError, WrongKind):  # there is no cache yet, or no whole record
+        return None
+    return record._replace(time=modified(path))
 
 
 def forget(cache: Cache, key: str) -> None:
-    remove(_path(cache, key))
+    remove(cache.failure(key))

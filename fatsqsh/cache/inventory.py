@@ -1,4 +1,7 @@
-"""Lists what a cache holds. It knows only the names that fatsqsh writes, and follows no symbolic link."""
+"""Lists what a cache holds. It knows only the names that we write, and follows no symbolic link.
+
+A cache may hold tens of thousands of files, so paths here are strings, which are much cheaper.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +9,30 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
-from fatsqsh.cache.files import read_json
-from fatsqsh.cache.layout import Cache, Slot, modified
+from fatsqsh.cache.claim import Holder
+from fatsqsh.cache.files import read_record
+from fatsqsh.cache.layout import SQUASHFS_KINDS, Area, Cache, Kind, modified
 from fatsqsh.support.owner import has_ended
 from fatsqsh.support.units import HOUR
 
 _KEY = r"[0-9a-f]{16}"
-_NAME = rf"{_KEY}|(?:base|deps|submit)-{_KEY}(?:-[0-9a-f]+)?"
-_PROCESS = r"[0-9a-f]{16}-\d+"
+_SLOT = rf"{_KEY}|(?:base|deps)-{_KEY}(?:-[0-9a-f]+)?"
+_CLAIM = rf"{_SLOT}|submit-{_KEY}"
+_OWNER = r"(?P<process>[0-9a-f]{16}-\d+)\.[0-9a-f]+"
+
+# The names in each directory, as layout.py makes them.
+_AT_THE_TOP = rf"fat-(?P<key>{_KEY})\.(?P<suffix>sqsh|json)|directory\.{_OWNER}"
+_BASE_OR_LAYER = rf"(?P<name>{_KEY}-[0-9a-f]+)\.sqsh"
+_TAG_OR_SUM = rf"{_KEY}\.json"
+_HELD = rf"(?P<key>{_KEY})\.[0-9a-f]+"
+_LOCK = r"claim\.(?P<number>\d+)|flock"
+_MARK = rf"({_SLOT})(?:\.(pin|prune)|\.lease\.([\w-]+)\.(\d+))?"
+_LOG = rf"(?P<key>{_KEY})\.(?P<suffix>log|failed|[0-9a-f]+(?:\.sbatch)?\.log|[\w-]+\.job)"
+_UNFINISHED = rf"(?P<name>{_CLAIM}|file|clock)\.{_OWNER}"
 
 
 class Lease(NamedTuple):
@@ -25,194 +42,222 @@ class Lease(NamedTuple):
     path: str
 
 
+@dataclass(slots=True, eq=False)
 class Item:
-    """What is removed as one: an image with the files that belong to it, or a lone file.
+    """What is removed as one: an image with the files that belong to it, or a lone file."""
 
-    `kind` is image, base, deps, log (also the small files that describe a base) or leftover.
-    """
-
-    __slots__ = (
-        "busy",
-        "files",
-        "image_time",
-        "inode",
-        "kind",
-        "last_use",
-        "leases",
-        "mark_time",
-        "name",
-        "pinned",
-        "size",
-    )
-
-    def __init__(self, kind: str, name: str) -> None:
-        self.kind, self.name = kind, name
-        self.size = self.inode = 0
-        self.last_use = self.mark_time = 0.0
-        self.image_time: float | None = None  # None if it has no image, or no longer has one
-        self.files: list[str] = []  # all but the image
-        self.leases: list[Lease] = []
-        self.pinned = self.busy = False
-
-    def slot(self, cache: Cache) -> Slot:
-        return (
-            cache.image(self.name) if self.kind == "image" else cache.part(*self.name.split("-", 1))
-        )
+    kind: Kind
+    name: str  # of its slot; for a lone file, its path within the cache
+    size: int = 0
+    last_use: float = 0  # 0 if there is nothing left to use
+    mark_time: float = 0
+    image_time: float | None = None  # None if it has no image, or no longer has one
+    inode: int = 0  # of the image
+    files: list[str] = field(default_factory=list)  # all but the image
+    leases: list[Lease] = field(default_factory=list)
+    pinned: bool = False
+    busy: bool = False  # being built or written
+    has_replaced_image: bool = False  # an earlier image lives on under its held link
 
 
 class Inventory:
     def __init__(self, cache: Cache) -> None:
-        self.now = cache.now()
+        exists = cache.exists()  # first, because it gives up on a file system that hangs
+        self.now = cache.read_clock()
         self.items: dict[str, Item] = {}
-        self.builds: dict[str, dict[str, Any]] = {}  # the live claims, by name
-        self.stale_paths: list[
-            str
-        ] = []  # dead claims, idle locks and their directories, in the order of removal
+        self.builds: dict[str, Holder] = {}  # the live claims, by name
+        self.stale_paths: list[str] = []  # dead claims and idle directories, in order of removal
         self.traps: list[str] = []  # of prunes that were killed
-        self._has_held_bytes: set[str] = set()
-        if not cache.exists():
+        self._cache = cache
+        if not exists:
             return
         self._root = str(cache.root)
         self._scan_locks()
         self._scan_images()
+        self._scan_bases_and_layers()
+        self._scan_held_links()
         self._scan_marks()
-        self._scan_lone_files()
-        for name, item in self.items.items():
-            item.busy = item.busy or name in self.builds
+        self._scan_logs()
+        self._scan_tags_and_sums()
+        self._scan_unfinished_files()
+        for item in self.items.values():
+            if item.name in self.builds:
+                item.busy = True
             if (
-                item.kind in ("image", "base", "deps")
-                and item.image_time is None
-                and name not in self._has_held_bytes
+                item.image_time is None
+                and item.kind in SQUASHFS_KINDS
+                and not item.has_replaced_image
             ):
-                item.last_use = 0  # only papers are left of it
+                item.last_use = 0  # the image is gone, so its manifest and log expire at once
 
-    def images(self, *kinds: str) -> list[Item]:
+    @property
+    def size(self) -> int:
+        return sum(item.size for item in self.items.values())
+
+    def images(self, *kinds: Kind) -> list[Item]:
         return [
             item
             for item in self.items.values()
             if item.image_time is not None and item.kind in kinds
         ]
 
-    def _entries(
-        self, directory: str, pattern: str
-    ) -> Iterator[tuple[re.Match[str], os.DirEntry[str]]]:
-        path, match_name = (
-            f"{self._root}/{directory}".rstrip("/") or "/",
-            re.compile(pattern).fullmatch,
-        )
-        if directory and os.path.islink(path):
-            return
-        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
-            for entry in entries:
-                if (match := match_name(entry.name)) and not entry.is_symlink():
-                    yield match, entry
-
-    def _files(
-        self, directory: str, pattern: str
-    ) -> Iterator[tuple[re.Match[str], str, os.stat_result]]:
-        for match, entry in self._entries(directory, pattern):
-            try:
-                if entry.is_file():
-                    yield match, entry.path, entry.stat()
-            except FileNotFoundError:
-                pass
-
-    def _item(self, name: str) -> Item:
-        if not (item := self.items.get(name)):
-            item = self.items[name] = Item(name[:4] if "-" in name else "image", name)
-        return item
-
     def _scan_locks(self) -> None:
-        for match, directory in self._entries("locks", _NAME):
-            files = list(self._entries(f"locks/{match[0]}", r"claim\.(\d+)|flock"))
-            claims = sorted((int(name[1]), entry.path) for name, entry in files if name[1])
-            holder = read_json(claims[-1][1]) if claims else {}
-            if claims and not self._is_dead(holder.get("process", ""), modified(claims[-1][1])):
-                self.builds[match[0]] = holder
-            else:
-                self.stale_paths += [*(entry.path for _, entry in files), directory.path]
+        for _, directory in self._entries(Area.LOCKS, _CLAIM):
+            files = []
+            claims = {}
+            for match, entry in _scan(directory.path, _LOCK):
+                files.append(entry.path)
+                if match["number"]:
+                    claims[int(match["number"])] = entry.path
+            if claims:
+                latest = claims[max(claims)]
+                holder = read_record(Holder, latest)
+                if not self._is_dead(holder.process, modified(latest)):
+                    self.builds[directory.name] = holder
+                    continue
+            self.stale_paths += [*files, directory.path]
 
     def _scan_images(self) -> None:
-        for match, path, status in self._files("", rf"fat-({_KEY})\.(sqsh|json)"):
-            item = self._item(match[1])
+        for match, entry in _scan(self._root, _AT_THE_TOP):
+            key, suffix, process = match.groups()
+            if process:  # a directory that has not got its final name
+                if self._is_dead(process, modified(entry.path)):
+                    self.stale_paths.append(entry.path)
+                continue
+            status = _file_status(entry)
+            if not status:
+                continue
+            item = self._item(key)
             item.size += status.st_size
-            if match[2] == "sqsh":
-                item.image_time, item.last_use, item.inode = (
-                    status.st_mtime,
-                    status.st_mtime,
-                    status.st_ino,
-                )
+            if suffix == "sqsh":
+                item.image_time = item.last_use = status.st_mtime
+                item.inode = status.st_ino
             else:
-                item.files.append(path)
-        for kind in ("base", "deps"):
-            for match, _, status in self._files(kind, rf"({_KEY}-[0-9a-f]+)\.sqsh"):
-                item = self._item(f"{kind}-{match[1]}")
-                item.image_time, item.last_use, item.size = (
-                    status.st_mtime,
-                    status.st_mtime,
-                    status.st_size,
-                )
-        for match, entry in self._entries("held", rf"({_KEY})\.[0-9a-f]+"):
-            item = self._item(match[1])
+                item.files.append(entry.path)
+
+    def _scan_bases_and_layers(self) -> None:
+        for kind, area in ((Kind.BASE, Area.BASES), (Kind.LAYER, Area.LAYERS)):
+            for match, _, status in self._files(area, _BASE_OR_LAYER):
+                item = self._item(f"{kind}-{match['name']}")
+                item.image_time = item.last_use = status.st_mtime
+                item.size = status.st_size
+
+    def _scan_held_links(self) -> None:
+        for match, entry in self._entries(Area.HELD, _HELD):
+            item = self._item(match["key"])
             item.files.append(entry.path)
-            if entry.inode() != item.inode:
-                with suppress(FileNotFoundError):
-                    if (status := entry.stat()).st_ino != item.inode:
-                        item.size += status.st_size
-                        self._has_held_bytes.add(item.name)
-                        item.last_use = item.last_use or status.st_mtime
+            # A link to the current image takes no space. The listing usually shows that for free,
+            # but some file systems list other inode numbers than `stat` gives.
+            if entry.inode() == item.inode:
+                continue
+            with suppress(FileNotFoundError):
+                status = entry.stat()
+                if status.st_ino != item.inode:
+                    item.size += status.st_size
+                    item.has_replaced_image = True
+                    item.last_use = item.last_use or status.st_mtime
 
     def _scan_marks(self) -> None:
-        for match, entry in self._entries(
-            "used", rf"({_NAME})(?:\.(pin|prune)|\.lease\.([\w-]+)\.(\d+))?"
-        ):
+        for match, entry in self._entries(Area.MARKS, _MARK):
             name, suffix, cluster, job = match.groups()
             if suffix == "prune":
-                traps = self._entries(f"used/{entry.name}", rf"({_PROCESS})\.[0-9a-f]+")
-                self.traps += [
-                    trap.path
-                    for owner, trap in traps
-                    if self._is_dead(owner[1], modified(trap.path))
-                ]
-                self.stale_paths.append(entry.path)
-            elif suffix:
-                self._item(name).pinned = True
+                self._scan_traps(entry.path)
+                continue
+            item = self._item(name)
+            if suffix == "pin":
+                item.pinned = True
             elif job:
-                self._item(name).leases.append(
-                    Lease(cluster, job, modified(entry.path), entry.path)
-                )
+                item.leases.append(Lease(cluster, job, modified(entry.path), entry.path))
             else:
-                item = self._item(name)
                 item.mark_time = modified(entry.path)
                 item.last_use = max(item.last_use, item.mark_time)
                 item.files.append(entry.path)
 
-    def _scan_lone_files(self) -> None:
-        def lone(kind: str, path: str, status: os.stat_result) -> Item:
-            name = path.removeprefix(self._root).lstrip("/")
-            item = self.items[name] = Item(kind, name)
-            item.files, item.size, item.last_use = [path], status.st_size, status.st_mtime
-            return item
+    def _scan_traps(self, directory: str) -> None:
+        for match, trap in _scan(directory, _OWNER):
+            if self._is_dead(match["process"], modified(trap.path)):
+                self.traps.append(trap.path)
+        self.stale_paths.append(directory)
 
-        for match, path, status in self._files(
-            "logs", rf"({_KEY})\.(log|failed|[0-9a-f]+(?:\.sbatch)?\.log|[\w-]+\.job)"
-        ):
-            if match[2] == "log":
-                item = self._item(match[1])
+    def _scan_logs(self) -> None:
+        for match, path, status in self._files(Area.LOGS, _LOG):
+            if match["suffix"] == "log":  # of the build that made the published image
+                item = self._item(match["key"])
                 item.size += status.st_size
                 item.files.append(path)
             else:
-                lone("log", path, status).busy = match[1] in self.builds
-        for directory in ("base", "sums"):
-            for _, path, status in self._files(directory, rf"{_KEY}\.json"):
-                lone("log", path, status)
-        for match, path, status in self._files(
-            "tmp", rf"({_NAME}|file|clock)\.({_PROCESS})\.[0-9a-f]+"
-        ):
-            item = lone("leftover", path, status)
-            claimed = self.builds.get(match[1], {}).get("process") == match[2]
-            item.busy = claimed or not self._is_dead(match[2], status.st_mtime)
+                item = self._lone_file(Kind.LOG, path, status)
+                item.busy = match["key"] in self.builds
+
+    def _scan_tags_and_sums(self) -> None:
+        for area in (Area.BASES, Area.SUMS):
+            for _, path, status in self._files(area, _TAG_OR_SUM):
+                self._lone_file(Kind.LOG, path, status)
+
+    def _scan_unfinished_files(self) -> None:
+        for match, path, status in self._files(Area.UNFINISHED, _UNFINISHED):
+            item = self._lone_file(Kind.LEFTOVER, path, status)
+            holder = self.builds.get(match["name"], Holder())
+            claimed = holder.process == match["process"]
+            item.busy = claimed or not self._is_dead(match["process"], status.st_mtime)
+
+    def _item(self, name: str) -> Item:
+        """The item of the slot `name`, which is added if it is new."""
+        item = self.items.get(name)
+        if not item:
+            item = self.items[name] = Item(_kind_of(name), name)
+        return item
+
+    def _lone_file(self, kind: Kind, path: str, status: os.stat_result) -> Item:
+        name = path.removeprefix(self._root).lstrip("/")
+        item = Item(kind, name, size=status.st_size, last_use=status.st_mtime, files=[path])
+        self.items[name] = item
+        return item
+
+    def _entries(
+        self, area: Area, pattern: str
+    ) -> Iterator[tuple[re.Match[str], os.DirEntry[str]]]:
+        directory = self._cache.area(area)
+        if directory.is_symlink():
+            return iter(())
+        return _scan(directory, pattern)
+
+    def _files(
+        self, area: Area, pattern: str
+    ) -> Iterator[tuple[re.Match[str], str, os.stat_result]]:
+        for match, entry in self._entries(area, pattern):
+            status = _file_status(entry)
+            if status:
+                yield match, entry.path, status
 
     def _is_dead(self, process: str, last_sign: float) -> bool:
         """An hour of silence is far more than any difference between clocks."""
         return has_ended(process) or self.now - last_sign > HOUR
+
+
+def _kind_of(name: str) -> Kind:
+    if "-" not in name:
+        return Kind.IMAGE
+    if name.startswith(Kind.BASE):
+        return Kind.BASE
+    return Kind.LAYER
+
+
+def _scan(directory: Path | str, pattern: str) -> Iterator[tuple[re.Match[str], os.DirEntry[str]]]:
+    """The entries whose names match, other than symbolic links."""
+    match_name = re.compile(pattern).fullmatch
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(directory) as entries:
+        for entry in entries:
+            match = match_name(entry.name)
+            if match and not entry.is_symlink():
+                yield match, entry
+
+
+def _file_status(entry: os.DirEntry[str]) -> os.stat_result | None:
+    """None for what is not a regular file, or has just been removed."""
+    try:
+        if entry.is_file():
+            return entry.stat()
+    except FileNotFoundError:
+        pass
+    return None

@@ -7,28 +7,46 @@ A caller and a prune never wait for each other, yet no caller is handed an image
     2. remove every trap of the image      b. read the mark again; stop if it is fresh
     3. check the image                     c. rename the image into the trap, never back
 
-If 1 comes before b, prune stops. Otherwise the trap exists before 2, so either 2 makes c fail, or 3 sees a miss.
-Each prune's trap has a name of its own, or one prune could rename into the trap that another had just made.
+If 1 comes before b, prune stops. Otherwise the trap exists before 2, so either 2 makes c fail, or
+3 sees a miss.
+
+Each prune's trap has a name of its own, or one prune could rename into the trap that another had
+just made.
 """
 
 from __future__ import annotations
 
 import errno
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from fatsqsh.cache.entry import Entry, peek
 from fatsqsh.cache.files import replace_file
-from fatsqsh.cache.layout import Cache, Slot, names_in, remove, unique
+from fatsqsh.cache.layout import Cache, Slot, cluster_label, names_in, remove, time_limited
 from fatsqsh.support import context
-from fatsqsh.support.owner import this_process
+
+__all__ = [
+    "clear_trap",
+    "cluster_label",
+    "find",
+    "lease",
+    "lease_to_this_job",
+    "mark",
+    "set_pin",
+    "take",
+    "use",
+]
 
 
-def mark_path(cache: Cache, name: str, suffix: str = "") -> Path:
-    return cache.root / "used" / f"{name}{suffix}"
+@time_limited
+def find(cache: Cache, key: str) -> Entry | None:
+    """`use` the image of `key`, in a cache that may not exist yet."""
+    try:
+        return use(cache, cache.image(key))
+    except FileNotFoundError:
+        return None
 
 
 def use(cache: Cache, slot: Slot) -> Entry | None:
@@ -41,12 +59,12 @@ def use(cache: Cache, slot: Slot) -> Entry | None:
 
 def mark(cache: Cache, name: str) -> None:
     with suppress(OSError):  # a cache that is read-only or full still serves hits
-        replace_file(cache, mark_path(cache, name))
-    _disarm(cache, name)
+        replace_file(cache, cache.mark(name))
+    _remove_traps(cache, name)
 
 
-def _disarm(cache: Cache, name: str) -> None:
-    traps = mark_path(cache, name, ".prune")
+def _remove_traps(cache: Cache, name: str) -> None:
+    traps = cache.traps(name)
     with suppress(OSError):
         for trap in names_in(traps):
             with suppress(OSError):
@@ -55,13 +73,14 @@ def _disarm(cache: Cache, name: str) -> None:
 
 def take(cache: Cache, slot: Slot, still_unused: Callable[[], bool]) -> bool:
     """Remove the slot's image unless a caller wants it. True if the slot is now empty."""
-    trap = mark_path(cache, slot.name, ".prune") / f"{this_process()}.{unique()}"
+    trap = cache.new_trap(slot.name)
     try:
         cache.mkdir(trap)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        # No room even for a directory. Callers cannot write marks then either, so there is no race left to win.
+        # No room even for a directory. Callers cannot write marks then either, so there is no
+        # race left to win.
         with suppress(OSError):
             os.rmdir(trap.parent)
         if not still_unused():
@@ -89,18 +108,15 @@ def clear_trap(trap: Path) -> None:
 
 def set_pin(cache: Cache, name: str, pinned: bool) -> None:
     if pinned:
-        replace_file(cache, mark_path(cache, name, ".pin"))
-        _disarm(cache, name)
+        replace_file(cache, cache.pin(name))
+        _remove_traps(cache, name)
     else:
-        mark_path(cache, name, ".pin").unlink(missing_ok=True)
+        cache.pin(name).unlink(missing_ok=True)
 
 
 def lease(cache: Cache, name: str, cluster: str, job: str) -> None:
-    os.close(cache.open(mark_path(cache, name, f".lease.{cluster_label(cluster)}.{job}"), 0))
-
-
-def cluster_label(cluster: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", cluster)[:100] or "unknown"
+    with suppress(FileExistsError):
+        os.close(cache.open(cache.lease(name, cluster, job)))
 
 
 def lease_to_this_job(cache: Cache, name: str) -> None:

@@ -1,30 +1,40 @@
-"""Makes a plan of what to remove, and carries it out. It may run twice at once, and be killed at any point."""
+"""Plans what to remove, and carries that out. It may run twice at once, and be killed any time."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache import events
 from fatsqsh.cache.entry import has_newer_format
 from fatsqsh.cache.inventory import Inventory, Item
-from fatsqsh.cache.layout import Cache, modified, remove
-from fatsqsh.cache.marks import clear_trap, mark_path, take
-from fatsqsh.cache.policy import ActiveJobs, Decision, decide, lease_holds
+from fatsqsh.cache.layout import SQUASHFS_KINDS, Cache, Kind, modified, remove
+from fatsqsh.cache.marks import clear_trap, take
+from fatsqsh.cache.policy import ActiveJobs, Decision, Reason, decide, lease_holds
 from fatsqsh.model.key import FORMAT
-from fatsqsh.support.units import HOUR
+from fatsqsh.support.units import DAY, HOUR
 
-_USUAL_START = re.compile(rb'\{\s*"format": %d\b' % FORMAT).match
+_START_OF_OUR_MANIFESTS = re.compile(rb'\{\s*"format": %d\b' % FORMAT)
+
+
+class FreeSpace(NamedTuple):
+    """So many bytes, or so many percent of the file system."""
+
+    size: int = 0
+    percent: float = 0
+
+    def of(self, total: int) -> int:
+        return max(self.size, int(total * self.percent / 100))
 
 
 class Budget(NamedTuple):
-    older_than: float
+    older_than: float = 7 * DAY
     max_size: int | None = None
-    min_free: Callable[[int], int] | None = None  # bytes, given the size of the file system
+    min_free: FreeSpace | None = None
 
 
 class Plan(NamedTuple):
@@ -34,89 +44,108 @@ class Plan(NamedTuple):
 
 
 def plan(cache: Cache, budget: Budget, active_jobs: ActiveJobs) -> Plan:
-    inventory, excess = Inventory(cache), 0
+    inventory = Inventory(cache)
+    excess = 0
     if budget.max_size is not None:
-        excess = sum(item.size for item in inventory.items.values()) - budget.max_size
-    if budget.min_free and cache.exists():
-        status = os.statvfs(cache.root)
-        excess = max(
-            excess,
-            budget.min_free(status.f_blocks * status.f_frsize) - status.f_bavail * status.f_frsize,
-        )
-
-    def is_newer_format(item: Item) -> bool:
-        if item.kind in ("log", "leftover"):
-            return False
-        # A manifest's first bytes usually settle it. That is several times cheaper than opening the image too.
-        with suppress(OSError, IndexError):
-            descriptor = os.open(item.files[0], os.O_RDONLY)
-            try:
-                if _USUAL_START(os.read(descriptor, 32)):
-                    return False
-            finally:
-                os.close(descriptor)
-        return has_newer_format(item.slot(cache))
-
-    items = inventory.items.values()
-    return Plan(
-        inventory,
-        decide(items, inventory.now, budget.older_than, excess, active_jobs, is_newer_format),
+        excess = inventory.size - budget.max_size
+    if budget.min_free is not None and cache.exists():
+        space = cache.space()
+        excess = max(excess, budget.min_free.of(space.total) - space.free)
+    decisions = decide(
+        inventory.items.values(),
+        inventory.now,
+        budget.older_than,
         excess,
+        active_jobs,
+        partial(_is_newer_format, cache),
     )
+    return Plan(inventory, decisions, excess)
 
 
 def carry_out(
     cache: Cache, plan: Plan, active_jobs: ActiveJobs
 ) -> tuple[list[Decision], list[str]]:
     """The decisions as they turned out, and the errors."""
-    outcome, errors, inventory = [], [], plan.inventory
-    for trap in inventory.traps:
+    for trap in plan.inventory.traps:
         clear_trap(Path(trap))
+    outcomes = []
+    errors = []
     for decision in plan.decisions:
+        item = decision.item
         try:
-            if decision.remove and not _remove(cache, decision.item, decision.reason):
-                decision = Decision(decision.item, False, "changed or used just now")
+            if decision.remove and not _remove(cache, item, decision.reason):
+                decision = Decision(item, Reason.JUST_USED)
         except OSError as error:
-            errors.append(f"cannot remove {decision.item.name}: {error.strerror}")
-            decision = Decision(decision.item, False, f"error: {error.strerror}")
-        outcome.append(decision)
-    for lease in (lease for item in inventory.items.values() for lease in item.leases):
-        if inventory.now - lease.time > HOUR and not lease_holds(lease, inventory.now, active_jobs):
-            remove(Path(lease.path))
-    for path in inventory.stale_paths:
-        with suppress(OSError):
-            os.rmdir(path) if os.path.isdir(path) else os.unlink(path)
+            errors.append(f"cannot remove {item.name}: {error.strerror}")
+            decision = Decision(item, Reason.ERROR, f"error: {error.strerror}")
+        outcomes.append(decision)
+    _remove_ended_leases(plan.inventory, active_jobs)
+    _remove_stale_paths(plan.inventory)
     if cache.exists():
         events.expire(cache)
-    return outcome, errors
+    return outcomes, errors
 
 
-def _remove(cache: Cache, item: Item, reason: str) -> bool:
-    if item.kind in ("log", "leftover"):
+def _is_newer_format(cache: Cache, item: Item) -> bool:
+    if item.kind not in SQUASHFS_KINDS:
+        return False
+    # An image's first file is its manifest, whose first bytes usually settle the question. That is
+    # several times cheaper than opening the image too.
+    with suppress(OSError, IndexError):
+        descriptor = os.open(item.files[0], os.O_RDONLY)
+        try:
+            if _START_OF_OUR_MANIFESTS.match(os.read(descriptor, 32)):
+                return False
+        finally:
+            os.close(descriptor)
+    return has_newer_format(cache.slot(item.name))
+
+
+def _remove(cache: Cache, item: Item, reason: Reason) -> bool:
+    """False if the item has changed or been used since the inventory."""
+    if item.kind not in SQUASHFS_KINDS:
         Path(item.files[0]).unlink(missing_ok=True)
         return True
-    slot = item.slot(cache)
+    slot = cache.slot(item.name)
+    mark = cache.mark(item.name)
+    has_image = item.image_time is not None
 
     def still_unused() -> bool:
         return (
-            modified(mark_path(cache, item.name)) in (item.mark_time, 0)
+            modified(mark) in (item.mark_time, 0)
             and modified(slot.path) in (item.image_time, 0)
-            and not mark_path(cache, item.name, ".pin").exists()
+            and not cache.pin(item.name).exists()
             and not has_newer_format(slot)
         )
 
-    # A builder may be writing a new manifest, so the other files go the way the image does.
-    # The mark goes last, so that a prune which is killed leaves the rest with its true age.
-    files = sorted(map(Path, item.files), key=lambda path: path.name == item.name)
-    if item.image_time is not None and not take(cache, slot, still_unused):
+    if has_image and not take(cache, slot, still_unused):
         return False
-    if (
-        not all(take(cache, slot._replace(path=path), still_unused) for path in files)
-        and item.image_time is None
-    ):
+    # A builder may be writing a new manifest, so the other files too go through a trap. The mark
+    # goes last, so that a prune which is killed leaves the rest with its true age.
+    files = sorted(map(Path, item.files), key=lambda path: path == mark)
+    took_all = all(take(cache, slot._replace(path=path), still_unused) for path in files)
+    if not took_all and not has_image:
         return False
     for lease in item.leases:
-        remove(Path(lease.path))
-    if item.kind == "image" and item.image_time is not None:
-        events.record(cache, "pruned", item.name, reason=reason)
+        remove(lease.path)
+    if has_image and item.kind == Kind.IMAGE:
+        events.record_removal(cache, item.name, reason)
     return True
+
+
+def _remove_ended_leases(inventory: Inventory, active_jobs: ActiveJobs) -> None:
+    for item in inventory.items.values():
+        for lease in item.leases:
+            # A young lease may be for a job that was submitted after we asked Slurm.
+            is_young = inventory.now - lease.time <= HOUR
+            if not is_young and not lease_holds(lease, inventory.now, active_jobs):
+                remove(lease.path)
+
+
+def _remove_stale_paths(inventory: Inventory) -> None:
+    for path in inventory.stale_paths:
+        with suppress(OSError):  # a directory may have come into use again
+            if os.path.isdir(path):
+                os.rmdir(path)
+            else:
+                os.unlink(path)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fatsqsh.cache import checksum
 from fatsqsh.cache.claim import Claim
@@ -16,6 +16,7 @@ from fatsqsh.cache.files import json_bytes
 from fatsqsh.cache.layout import Slot, remove, unique
 from fatsqsh.cache.marks import mark
 from fatsqsh.guest.errors import Cause
+from fatsqsh.model.manifest import Manifest, Part, Stamp
 from fatsqsh.squashfs.copy import write_all
 from fatsqsh.squashfs.superblock import page_aligned, read_superblock
 from fatsqsh.support import tasks
@@ -29,14 +30,15 @@ class Staged(NamedTuple):
     descriptor: int
     claim: Claim
 
-    def seal(self, slot: Slot, stamp: dict[str, Any], hashed: Sequence[checksum.Part] = ()) -> None:
-        """Check the length of the squashfs that was written, and append the stamp."""
+    def seal(self, slot: Slot, stamp: Stamp, hashed: Sequence[Part] = ()) -> None:
+        """Check the squashfs's length, and append `stamp` with its name, id and checksum."""
         self.require_ours()
         superblock = read_superblock(self.descriptor)
-        os.ftruncate(self.descriptor, end := page_aligned(superblock.bytes_used))
-        parts = [part._asdict() for part in checksum.complete(self.descriptor, superblock, hashed)]
-        data = stamp_bytes({"name": slot.name, "id": unique(), "checksum": parts, **stamp})
-        write_all(self.descriptor, data, end)
+        end = page_aligned(superblock.bytes_used)
+        os.ftruncate(self.descriptor, end)
+        parts = checksum.complete(self.descriptor, superblock, hashed)
+        stamp = stamp._replace(name=slot.name, id=unique(), checksum=parts)
+        write_all(self.descriptor, stamp_bytes(stamp), end)
 
     def require_ours(self) -> None:
         if not self.claim.is_held() or not self.path.exists():
@@ -62,13 +64,14 @@ def staging(claim: Claim) -> Iterator[Staged]:
 
 
 def publish(staged: Staged, slot: Slot, replaces: Entry | None = None) -> Entry:
-    """Publish a sealed file. The first publisher wins; a whole image is replaced only if it is `replaces`."""
+    """Publish a sealed file. The first publisher wins: no whole image but `replaces` gives way."""
     cache = staged.claim.cache
     os.fchmod(staged.descriptor, cache.mode & 0o444)
     os.fsync(staged.descriptor)
     tasks.checkpoint()
     mark(cache, slot.name)
-    # A successor removes our staged file before it builds. So if we are suspended after this check, the link fails.
+    # A successor removes our staged file before it builds. So if we are suspended after this
+    # check, the link fails.
     staged.require_ours()
     current = peek(slot)
     if current and not (replaces and current.id == replaces.id):
@@ -78,7 +81,8 @@ def publish(staged: Staged, slot: Slot, replaces: Entry | None = None) -> Entry:
     except (FileExistsError, FileNotFoundError):
         raise Superseded from None
     _sync_directory(slot.path.parent)
-    if not (entry := peek(slot)):
+    entry = peek(slot)
+    if not entry:
         raise Failure(
             Cause.FILESYSTEM,
             f"{slot.path} went missing as it was published; check the site's purge policy",
@@ -86,11 +90,15 @@ def publish(staged: Staged, slot: Slot, replaces: Entry | None = None) -> Entry:
     return entry
 
 
-def publish_manifest(claim: Claim, entry: Entry, manifest: dict[str, Any]) -> None:
-    """Staged like the image, so that a builder which wakes cannot describe its successor's. An image needs none."""
+def publish_manifest(claim: Claim, entry: Entry, manifest: Manifest) -> None:
+    """Publish the manifest of `entry`, if possible: an image works without one.
+
+    It is staged like the image, so that a builder which wakes up after a takeover cannot put its
+    own manifest beside its successor's image.
+    """
     cache = claim.cache
     with suppress(OSError, Superseded), staging(claim) as staged:
-        write_all(staged.descriptor, json_bytes(manifest), 0)
+        write_all(staged.descriptor, json_bytes(manifest.as_json()), 0)
         os.fsync(staged.descriptor)
         mark(cache, claim.name)
         if peek(cache.image(claim.name)) == entry:
@@ -103,7 +111,11 @@ def _is_damaged(slot: Slot) -> bool:
 
 def _put_in_place(staged: Staged, slot: Slot, replace: bool) -> None:
     cache = staged.claim.cache
-    target = cache.temporary(staged.claim.name) if replace else slot.path
+    # A link fails if its name is taken, which lets the first publisher win. To replace an image we
+    # link to a temporary name instead, and rename that.
+    target = slot.path
+    if replace:
+        target = cache.temporary(staged.claim.name)
     try:
         cache.with_parent(target, lambda: os.link(staged.path, target))
     except OSError as error:
@@ -117,8 +129,9 @@ def _put_in_place(staged: Staged, slot: Slot, replace: bool) -> None:
         finally:
             remove(target)
     if slot.path.parent == cache.root:
-        # If the image is ever replaced, this second link keeps it readable on the nodes that have it mounted.
-        held = cache.root / "held" / f"{slot.name}.{unique()}"
+        # If the image is ever replaced, this second link keeps it readable on the nodes that have
+        # it mounted.
+        held = cache.new_held_link(slot.name)
         with suppress(OSError):
             cache.with_parent(held, lambda: os.rename(staged.path, held))
 

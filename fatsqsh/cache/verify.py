@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from enum import StrEnum
 from typing import NamedTuple
 
 from fatsqsh.cache import checksum, events
@@ -15,30 +16,39 @@ from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError
 
 
+class State(StrEnum):
+    OK = "ok"
+    DAMAGED = "damaged"
+    REMOVED = "removed"  # it was damaged
+    UNREADABLE = "unreadable"
+    SKIPPED = "skipped"
+
+
 class Verdict(NamedTuple):
-    state: str  # ok, damaged, removed, unreadable or skipped
-    detail: str = ""
+    name: str
+    state: State
+    detail: str
 
 
 def verify(cache: Cache, slot: Slot, deep: bool, repair: bool) -> Verdict:
     try:
         before = _identity(slot)
         try:
-            return Verdict("ok", _check(cache, inspect(slot), deep))
+            return Verdict(slot.name, State.OK, _check(cache, inspect(slot), deep))
         except ImageError as error:
             damage = str(error)
         if _identity(slot) != before:
-            return Verdict("skipped", "it was replaced just now")
+            return Verdict(slot.name, State.SKIPPED, "it was replaced just now")
         if not (repair and take(cache, slot, lambda: _identity(slot) == before)):
-            return Verdict("damaged", damage)
+            return Verdict(slot.name, State.DAMAGED, damage)
     except NewerFormat:
-        return Verdict("skipped", "it is of a newer format")
+        return Verdict(slot.name, State.SKIPPED, "it is of a newer format")
     except FileNotFoundError:
-        return Verdict("skipped", "it was removed just now")
+        return Verdict(slot.name, State.SKIPPED, "it was removed just now")
     except OSError as error:
-        return Verdict("unreadable", error.strerror or str(error))
-    events.record(cache, "pruned", slot.name, reason=f"damaged: {damage}")
-    return Verdict("removed", damage)
+        return Verdict(slot.name, State.UNREADABLE, error.strerror or str(error))
+    events.record_removal(cache, slot.name, f"damaged: {damage}")
+    return Verdict(slot.name, State.REMOVED, damage)
 
 
 def _identity(slot: Slot) -> tuple[int, int]:
@@ -48,13 +58,12 @@ def _identity(slot: Slot) -> tuple[int, int]:
 
 def _check(cache: Cache, entry: Entry, deep: bool) -> str:
     """What was checked. Raises ImageError."""
-    parts = checksum.parts_in(entry.stamp)
-    if not parts and entry.path.parent == cache.root:  # cut short exactly at its stamp
-        manifest = manifest_of(cache, entry.path.stem.removeprefix("fat-"))
-        if manifest.get("size", entry.size) != entry.size:
-            raise ImageError(
-                f"it has {entry.size} bytes, and was published with {manifest['size']}"
-            )
+    parts = entry.stamp.checksum
+    if not parts and entry.path.parent == cache.root:
+        # An image that was cut short exactly at its stamp looks whole. Only its manifest can tell.
+        published_size = manifest_of(cache, entry.path.stem.removeprefix("fat-")).size
+        if published_size not in (None, entry.size):
+            raise ImageError(f"it has {entry.size} bytes, and was published with {published_size}")
     with Image(entry.path) as image:
         if not deep:
             return "size and superblock"

@@ -9,15 +9,15 @@ from argparse import Namespace
 
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import NODE, settings_from
-from fatsqsh.ops.doctor import cache, node, pyxis
+from fatsqsh.ops.doctor.diagnosis import diagnose
 
 OPTIONS = (*tables.OPTIONS, *NODE)
 
 
 def run(arguments: Namespace) -> int:
-    settings = settings_from(arguments)
-    findings = [*node.examine(settings), *cache.examine(settings), pyxis.examine()]
-    can_build = all(finding.state != "failure" for finding in findings)
+    diagnosis = diagnose(settings_from(arguments))
+    findings = diagnosis.findings
+    can_build = diagnosis.can_build
     if arguments.format == "json":
         tables.print_json(
             {"can_build": can_build, "findings": [finding._asdict() for finding in findings]}

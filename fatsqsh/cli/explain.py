@@ -10,7 +10,7 @@ from argparse import Namespace
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import REQUEST, cache_from, request_from
 from fatsqsh.cli.options import output_format
-from fatsqsh.ops.explain import findings, nearest
+from fatsqsh.ops.explain import explain
 from fatsqsh.support.units import show_duration, show_time
 
 OPTIONS = (*REQUEST, output_format("table", "json"))
@@ -18,9 +18,7 @@ OPTIONS = (*REQUEST, output_format("table", "json"))
 
 def run(arguments: Namespace) -> int:
     request, cache = request_from(arguments), cache_from(arguments)
-    found = list(findings(request, cache))
-    state = found[0].state if found else "absent"
-    other = None if state in ("hit", "stale") else nearest(request, cache)
+    key, state, found, other, now = explain(request, cache)
     if arguments.format == "json":
         near = other and {
             "key": other.key,
@@ -29,11 +27,11 @@ def run(arguments: Namespace) -> int:
         listed = [
             {"state": one.state, "text": one.text, "time": show_time(one.time)} for one in found
         ]
-        tables.print_json({"key": request.key, "state": state, "findings": listed, "nearest": near})
+        tables.print_json({"key": key, "state": state, "findings": listed, "nearest": near})
         return 0
-    print(f"The key is {request.key}.")
+    print(f"The key is {key}.")
     for finding in found:
-        when = f" ({show_time(finding.time)}, {show_duration(cache.now() - finding.time)} ago)"
+        when = f" ({show_time(finding.time)}, {show_duration(now - finding.time)} ago)"
         print(f"- {finding.text}{when if finding.time else ''}")
     if not found:
         print("- there is no such image, and no record of one")

@@ -6,11 +6,10 @@ Example:
 
 from argparse import Namespace
 
-from fatsqsh.cache import marks
-from fatsqsh.cache.catalog import full_key
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import cache_from
 from fatsqsh.cli.options import Parser
+from fatsqsh.ops.keeping import set_pins
 
 OPERANDS = "KEY..."
 OPTIONS = tables.OPTIONS
@@ -21,10 +20,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace, pinned: bool = True) -> int:
-    cache = cache_from(arguments)
-    keys = [full_key(cache, text, must_exist=pinned) for text in arguments.keys]
-    for key in keys:
-        marks.set_pin(cache, key, pinned)
+    keys = set_pins(cache_from(arguments), arguments.keys, pinned)
     if arguments.format == "json":
         tables.print_json({"keys": keys, "pinned": pinned})
     else:

@@ -6,17 +6,15 @@ Example:
 """
 
 from argparse import Namespace
-from typing import Any
 
-from fatsqsh.cache.catalog import full_key, manifest_of
-from fatsqsh.cache.layout import Cache, modified
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import cache_from
 from fatsqsh.cli.console import say
 from fatsqsh.cli.options import Option, Parser
-from fatsqsh.guest.errors import Cause
+from fatsqsh.model.manifest import TarballValidators
 from fatsqsh.ops.compare import flatten, show
-from fatsqsh.support.errors import Failure
+from fatsqsh.ops.describing import Description, Log, describe, read_log
+from fatsqsh.support.records import JsonObject
 from fatsqsh.support.units import show_size
 
 OPERANDS = "KEY"
@@ -32,22 +30,22 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> int:
     cache = cache_from(arguments)
-    key = full_key(cache, arguments.key, logs_too=arguments.log)
     if arguments.log:
-        return _print_log(cache, key, arguments.format)
-    path, manifest = cache.image(key).path, manifest_of(cache, key)
-    if not manifest:
-        say(f"fatsqsh: {cache.manifest(key)} is gone or cannot be read; the image works without it")
-    document = manifest | {"key": key, "image": str(path), "size": path.stat().st_size}
+        return _print_log(read_log(cache, arguments.key), arguments.format)
+    description = describe(cache, arguments.key)
+    manifest = description.manifest
+    if not description.stored:
+        path = cache.manifest(description.key)
+        say(f"fatsqsh: {path} is gone or cannot be read; the image works without it")
     if arguments.format == "json":
-        tables.print_json(document)
+        tables.print_json(description.as_json())
         return 0
     tables.print_table(
         ("", ""),
-        [(name, show(value)) for name, value in _facts(document).items() if value is not None],
+        [(name, show(value)) for name, value in _facts(description).items() if value is not None],
     )
-    steps = [(name, f"{seconds:.1f}") for name, seconds in manifest.get("steps", {}).items()]
-    packages = [(name, show(version)) for name, version in manifest.get("packages", {}).items()]
+    steps = [(name, f"{seconds:.1f}") for name, seconds in (manifest.steps or {}).items()]
+    packages = [(name, show(version)) for name, version in (manifest.packages or {}).items()]
     for headings, rows in ((("STEP", "SECONDS"), steps), (("PACKAGE", "VERSION"), packages)):
         if rows:
             print()
@@ -55,39 +53,33 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _facts(manifest: dict[str, Any]) -> dict[str, Any]:
-    validators, layer = manifest.get("validators", {}), manifest.get("layer")
+def _facts(description: Description) -> JsonObject:
+    manifest = description.manifest
+    tarball = manifest.validators.tarball or TarballValidators()
+    layer = manifest.layer
     return {
-        **{name: manifest[name] for name in ("key", "image")},
-        "size": show_size(manifest["size"]),
-        **flatten(manifest.get("inputs", {})),
-        "base digest": validators.get("base"),
-        "tarball sha256": manifest.get("tarball-sha256"),
-        "tarball etag": flatten(validators).get("tarball etag"),
-        **{
-            name: manifest.get(name)
-            for name in ("built", "host", "job", "runtime", "method", "method-reason")
-        },
-        "layer": layer and f"{layer.get('name')} ({'reused' if layer.get('reused') else 'built'})",
-        **{name: manifest.get(name) for name in ("seconds", "fatsqsh")},
+        "key": description.key,
+        "image": str(description.image),
+        "size": show_size(description.size),
+        **flatten(manifest.inputs or {}),
+        "base digest": manifest.validators.base,
+        "tarball sha256": manifest.tarball_sha256,
+        "tarball etag": tarball.etag,
+        "built": manifest.built,
+        "host": manifest.host,
+        "job": manifest.job,
+        "runtime": manifest.runtime,
+        "method": manifest.method,
+        "method-reason": manifest.method_reason,
+        "layer": layer and f"{layer.name} ({'reused' if layer.reused else 'built'})",
+        "seconds": manifest.seconds,
+        "fatsqsh": manifest.fatsqsh,
     }
 
 
-def _print_log(cache: Cache, key: str, output_format: str) -> int:
-    logs = [
-        log
-        for log in (cache.root / "logs").glob(f"{key}.*log")
-        if not log.name.endswith(".sbatch.log")
-    ]
-    if not logs:
-        raise Failure(
-            Cause.MISSING,
-            f"the log of {key} has been purged; `fatsqsh build --refresh` writes a new one",
-        )
-    log = max(logs, key=modified)
-    text = log.read_text("utf-8", "replace")
+def _print_log(log: Log, output_format: str) -> int:
     if output_format == "json":
-        tables.print_json({"key": key, "path": str(log), "log": text})
+        tables.print_json({"key": log.key, "path": str(log.path), "log": log.text})
     else:
-        print(text, end="")
+        print(log.text, end="")
     return 0

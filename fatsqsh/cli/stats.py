@@ -7,16 +7,14 @@ Example:
 
 import json
 import textwrap
-import time
 from argparse import Namespace
 
 from fatsqsh.cache import events
-from fatsqsh.cache.inventory import Inventory
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import CACHE, cache_from
 from fatsqsh.cli.options import Option, output_format
-from fatsqsh.ops.statistics import METHOD, Totals, add_up
-from fatsqsh.support.units import DAY, HOUR, parse_duration, show_duration, show_size
+from fatsqsh.ops.statistics import METHOD, Totals, gather
+from fatsqsh.support.units import HOUR, parse_duration, show_duration, show_size
 
 OPTIONS = (
     *CACHE,
@@ -28,16 +26,10 @@ OPTIONS = (
         parse_duration,
     ),
 )
-_KINDS = ("image", "base", "deps", "log", "leftover")
 
 
 def run(arguments: Namespace) -> int:
-    cache, kept = cache_from(arguments), events.KEPT_DAYS * DAY
-    window = min(arguments.since or kept, kept)
-    totals = add_up(event for event in events.read(cache) if event["time"] >= time.time() - window)
-    disk = dict.fromkeys(_KINDS, 0)
-    for item in Inventory(cache).items.values():
-        disk[item.kind] += item.size
+    window, totals, disk = gather(cache_from(arguments), arguments.since)
     if arguments.format == "json":
         tables.print_json(
             {"window_seconds": window, **totals._asdict(), "method": METHOD, "disk": disk}

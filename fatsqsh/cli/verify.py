@@ -7,12 +7,10 @@ Example:
 
 from argparse import Namespace
 
-from fatsqsh.cache.catalog import full_key
-from fatsqsh.cache.inventory import Inventory
-from fatsqsh.cache.verify import verify
 from fatsqsh.cli import tables
 from fatsqsh.cli.asking import cache_from
 from fatsqsh.cli.options import Option, Parser
+from fatsqsh.ops.verifying import State, verify_cache
 
 OPERANDS = "[KEY...]"
 OPTIONS = (
@@ -27,29 +25,24 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    cache = cache_from(arguments)
-    slots = [cache.image(full_key(cache, text)) for text in arguments.keys]
-    slots = slots or sorted(
-        item.slot(cache) for item in Inventory(cache).images("image", "base", "deps")
-    )
-    verdicts = {slot.name: verify(cache, slot, arguments.deep, arguments.repair) for slot in slots}
-    states = [verdict.state for verdict in verdicts.values()]
-    bad = sum(state not in ("ok", "skipped") for state in states)
+    report = verify_cache(cache_from(arguments), arguments.keys, arguments.deep, arguments.repair)
+    states = [verdict.state for verdict in report.checked]
+    bad = report.damaged
     if arguments.format == "json":
         tables.print_json(
             {
                 "damaged": bad,
-                "checked": [{"name": name} | v._asdict() for name, v in verdicts.items()],
+                "checked": [verdict._asdict() for verdict in report.checked],
             }
         )
     else:
-        tables.print_table(
-            ("NAME", "STATE", "DETAIL"), [(name, *verdict) for name, verdict in verdicts.items()]
-        )
+        tables.print_table(("NAME", "STATE", "DETAIL"), report.checked)
         advice = (
             "; --repair takes damaged files out of service"
-            if "damaged" in states and not arguments.repair
+            if State.DAMAGED in states and not arguments.repair
             else ""
         )
-        print(f"Checked {tables.counted(len(slots), 'file')}: {bad} damaged or unreadable{advice}.")
+        print(
+            f"Checked {tables.counted(len(report.checked), 'file')}: {bad} damaged or unreadable{advice}."
+        )
     return int(bad > 0)

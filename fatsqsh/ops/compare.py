@@ -4,73 +4,92 @@ from __future__ import annotations
 
 import json
 import time
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from fatsqsh.model.recipe import DEFAULTS
+from fatsqsh.support.records import Json, JsonObject
+
+# The fields that say which base or tarball it is. The others describe its state.
+_NAMING_FIELDS = ("path", "image", "url", "id")
 
 
 class Difference(NamedTuple):
     name: str
-    old: Any
-    new: Any
+    old: Json
+    new: Json
 
     def shown(self) -> tuple[str, str, str]:
-        """Of two lists, only the lines that the other lacks, unless the order is all that differs."""
-        old, new = self.old, self.new
-        if (
-            isinstance(old, list)
-            and isinstance(new, list)
-            and sorted(map(str, old)) != sorted(map(str, new))
-        ):
-            old, new = (
-                [line for line in old if line not in new],
-                [line for line in new if line not in old],
-            )
-        return self.name, show(old), show(new)
+        """Of two lists, only the lines that the other lacks, unless just the order differs."""
+        name, old, new = self
+        if not isinstance(old, list) or not isinstance(new, list):
+            return name, show(old), show(new)
+        if sorted(map(str, old)) == sorted(map(str, new)):
+            return name, show(old), show(new)
+        removed = [line for line in old if line not in new]
+        added = [line for line in new if line not in old]
+        return name, show(removed), show(added)
 
 
-def flatten(inputs: dict[str, Any]) -> dict[str, Any]:
+def flatten(inputs: Mapping[str, Json]) -> JsonObject:
     """A manifest's inputs, one value for each name."""
-    flat: dict[str, Any] = {}
+    flat: JsonObject = {}
     for name, value in inputs.items():
         if not isinstance(value, dict):
             flat[name] = value
         elif name == "install":
-            flat |= {f"recipe {key}": item for key, item in value.items()}
+            flat |= _recipe_fields(value)
         else:
-            for key, item in value.items():
-                label = name if key in ("path", "image", "url", "id") else f"{name} {key}"
-                flat[label] = (
-                    _moment(item) if key.endswith("time") and isinstance(item, int) else item
-                )
-    return {name: value for name, value in flat.items() if value or name != "profiles"}
+            flat |= _source_fields(name, value)
+    if not flat.get("profiles"):
+        flat.pop("profiles", None)
+    return flat
 
 
-def input_differences(old: dict[str, Any], new: dict[str, Any]) -> list[Difference]:
-    defaults = {"profiles": [], **{f"recipe {name}": value for name, value in DEFAULTS.items()}}
+def input_differences(old: Mapping[str, Json], new: Mapping[str, Json]) -> list[Difference]:
+    defaults: JsonObject = {"profiles": [], **_recipe_fields(DEFAULTS)}
     found = differences(defaults | flatten(old), defaults | flatten(new))
     # The size and times of a file matter only where it is the same file.
-    others = tuple(
-        f"{difference.name} " for difference in found if difference.name in ("base", "tarball")
-    )
-    return [difference for difference in found if not difference.name.startswith(others)]
+    replaced = tuple(f"{name} " for name, _, _ in found if name in ("base", "tarball"))
+    return [difference for difference in found if not difference.name.startswith(replaced)]
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[Difference]:
-    names = sorted({*old, *new})
+def differences(old: Mapping[str, Json], new: Mapping[str, Json]) -> list[Difference]:
     return [
         Difference(name, old.get(name), new.get(name))
-        for name in names
+        for name in sorted({*old, *new})
         if old.get(name) != new.get(name)
     ]
 
 
-def show(value: Any) -> str:
+def show(value: Json) -> str:
+    """A value as a table's cell."""
     if isinstance(value, list):
         return ", ".join(map(show, value)) or "-"
-    return "-" if value in (None, "") else value if isinstance(value, str) else json.dumps(value)
+    if value is None or value == "":
+        return "-"
+    if isinstance(value, str):
+        return value
+    return json.dumps(value)
 
 
-def _moment(nanoseconds: int) -> str:
-    seconds, fraction = divmod(nanoseconds % 10**19, 10**9)
+def _recipe_fields(install: Mapping[str, Json]) -> JsonObject:
+    return {f"recipe {field}": value for field, value in install.items()}
+
+
+def _source_fields(name: str, identity: Mapping[str, Json]) -> JsonObject:
+    fields: JsonObject = {}
+    for field, value in identity.items():
+        if field in _NAMING_FIELDS:
+            fields[name] = value
+        elif field.endswith("time") and isinstance(value, int):
+            fields[f"{name} {field}"] = _show_nanoseconds(value)
+        else:
+            fields[f"{name} {field}"] = value
+    return fields
+
+
+def _show_nanoseconds(nanoseconds: int) -> str:
+    nanoseconds %= 10**19  # a damaged manifest may hold a number that `gmtime` would refuse
+    seconds, fraction = divmod(nanoseconds, 10**9)
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{fraction:09}Z"

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from enum import StrEnum
 from typing import NamedTuple
 
 from fatsqsh.cache import events, failures
 from fatsqsh.cache.catalog import keys_in, manifest_of
-from fatsqsh.cache.claim import describe
 from fatsqsh.cache.entry import NewerFormat, inspect
+from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.inventory import Inventory
 from fatsqsh.cache.layout import Cache, modified
 from fatsqsh.model.references import LocalFile
@@ -21,10 +22,24 @@ from fatsqsh.sources.upstream import change_since
 from fatsqsh.squashfs.superblock import ImageError
 
 
+class State(StrEnum):
+    HIT = "hit"
+    STALE = "stale"
+    DAMAGED = "damaged"
+    NEWER_FORMAT = "newer-format"
+    BUILDING = "building"
+    QUEUED = "queued"
+    FAILED = "failed"
+    PRUNED = "pruned"
+    PURGED = "purged"
+    ABSENT_INPUT = "absent-input"
+    ABSENT = "absent"  # nothing is known of the key
+
+
 class Finding(NamedTuple):
-    state: str  # hit, stale, damaged, newer-format, building, queued, failed, pruned, purged or absent-input
+    state: State
     text: str
-    time: float = 0
+    time: float = 0  # 0 where there is none
 
 
 class Nearest(NamedTuple):
@@ -32,75 +47,52 @@ class Nearest(NamedTuple):
     differences: list[Difference]
 
 
-def findings(request: Request, cache: Cache) -> Iterator[Finding]:
-    """What is known of this very key, the most telling first."""
-    key = request.key
-    for file in (request.base, request.tarball):
-        if (
-            isinstance(file, LocalFile)
-            and not file.state
-            and not (file is request.tarball and request.tarball_id)
-        ):
-            yield Finding(
-                "absent-input",
-                f"{file} does not exist, and a file's size and times are part of the key",
-            )
-    if not cache.exists():
-        return
+class Explanation(NamedTuple):
+    key: str
+    state: State
+    findings: list[Finding]  # what is known of this very key, the most telling first
+    nearest: Nearest | None  # the image whose inputs differ least, unless the key has its own
+    now: float  # by the cache's clock
+
+
+def explain(request: Request, cache: Cache) -> Explanation:
+    findings = list(_absent_inputs(request))
+    if cache.exists():
+        findings += _findings_in_cache(request, cache)
+    state = State.ABSENT
+    if findings:
+        state = findings[0].state
+    nearest = None
+    if state not in (State.HIT, State.STALE):
+        nearest = _nearest(request, cache)
+    return Explanation(request.key, state, findings, nearest, cache.now())
+
+
+def _absent_inputs(request: Request) -> Iterator[Finding]:
+    keyed_inputs: list[object] = [request.base]
+    if not request.tarball_id:
+        keyed_inputs.append(request.tarball)
+    for file in keyed_inputs:
+        if isinstance(file, LocalFile) and not file.state:
+            text = f"{file} does not exist, and a file's size and times are part of the key"
+            yield Finding(State.ABSENT_INPUT, text)
+
+
+def _findings_in_cache(request: Request, cache: Cache) -> list[Finding]:
     image = _image(request, cache)
-    if image:
-        yield image
-        if image.state == "hit":
-            return
-    if (holder := Inventory(cache).builds.get(key)) is not None:
-        yield Finding(
-            "building", f"it is being built by {describe(holder)}", holder.get("since", 0)
-        )
-    elif (
-        (job := recorded_job(cache, key))
-        and (state := job_state(job.id, job.name))
-        and not state.ended
-    ):
-        yield Finding("queued", f"its builder job {job.id} is {state}", modified(job.log))
-    if failure := failures.recall(cache, key):
-        yield Finding(
-            "failed",
-            f"its build failed: {failure['reason']} (log: {failure.get('log')})",
-            failure["time"],
-        )
-    history = [
-        event for event in events.read(cache) if event["key"] == key and event["event"] != "miss"
-    ]
-    last = max(reversed(history), key=lambda event: event["time"], default=None)
-    if last and last["event"] == "fallback" and not failure:
-        yield Finding(
-            "failed",
-            f"the last caller fell back, with the cause {last.get('cause')!r}",
-            last["time"],
-        )
-    elif last and last["event"] == "pruned" and not image:
-        yield Finding("pruned", f"it was pruned: {last.get('reason')}", last["time"])
-    elif last and last["event"] in ("hit", "built") and not image:
-        yield Finding(
-            "purged", "something other than fatsqsh has removed it since its last use", last["time"]
-        )
-
-
-def nearest(request: Request, cache: Cache) -> Nearest | None:
-    """The image whose inputs differ least. Of several, the newest."""
-    wanted = request.inputs()
-    known = (
-        (key, manifest_of(cache, key).get("inputs")) for key in keys_in(cache) if key != request.key
-    )
-    candidates = [
-        Nearest(key, input_differences(inputs, wanted)) for key, inputs in known if inputs
-    ]
-
-    def distance(candidate: Nearest) -> tuple[int, int, float]:
-        inputs = {difference.name.split()[0] for difference in candidate.differences} - {"profiles"}
-        return len(inputs), len(candidate.differences), -modified(cache.manifest(candidate.key))
-
-    return min(candidates, key=distance, default=None)
+    if image and image.state == State.HIT:
+        return [image]
+    builder = _builder(cache, request.key)
+    failure = _remembered_failure(cache, request.key)
+    findings = [image, builder, failure]
+    last = _last_event(cache, request.key)
+    if last and last.event == EventKind.FALLBACK:
+        if not failure:
+            text = f"the last caller fell back, with the cause {last.cause!r}"
+            findings.append(Finding(State.FAILED, text, last.time))
+    elif last and not image:
+        findings.append(_disappearance(last))
+    return [finding for finding in findings if finding]
 
 
 def _image(request: Request, cache: Cache) -> Finding | None:
@@ -110,13 +102,71 @@ def _image(request: Request, cache: Cache) -> Finding | None:
     try:
         entry = inspect(slot)
     except NewerFormat:
-        return Finding("newer-format", "a later release of fatsqsh wrote it; upgrade this one")
+        return Finding(State.NEWER_FORMAT, "a later release of fatsqsh wrote it; upgrade this one")
     except (ImageError, OSError) as error:
-        return Finding(
-            "damaged", f"{slot.path} cannot be used: {error}. `fatsqsh build` replaces it"
-        )
-    if change := change_since(request, cache, entry.stamp.get("validators", {})):
-        return Finding(
-            "stale", f"{change} since it was built, so `build` builds it again", modified(slot.path)
-        )
-    return Finding("hit", f"it is there: {slot.path}", modified(slot.path))
+        text = f"{slot.path} cannot be used: {error}. `fatsqsh build` replaces it"
+        return Finding(State.DAMAGED, text)
+    change = change_since(request, cache, entry.stamp.validators)
+    if change:
+        text = f"{change} since it was built, so `build` builds it again"
+        return Finding(State.STALE, text, modified(slot.path))
+    return Finding(State.HIT, f"it is there: {slot.path}", modified(slot.path))
+
+
+def _builder(cache: Cache, key: str) -> Finding | None:
+    holder = Inventory(cache).builds.get(key)
+    if holder:
+        return Finding(State.BUILDING, f"it is being built by {holder}", holder.since)
+    job = recorded_job(cache, key)
+    if not job:
+        return None
+    state = job_state(job.id, job.name)
+    if not state or state.ended:
+        return None
+    return Finding(State.QUEUED, f"its builder job {job.id} is {state}", modified(job.log))
+
+
+def _remembered_failure(cache: Cache, key: str) -> Finding | None:
+    failure = failures.recall(cache, key)
+    if not failure:
+        return None
+    text = f"its build failed: {failure.reason} (log: {failure.log})"
+    return Finding(State.FAILED, text, failure.time or 0)
+
+
+def _last_event(cache: Cache, key: str) -> Event | None:
+    """Other than a miss, which tells nothing. Of two in one second, the one written later."""
+    last = None
+    for event in events.read(cache):
+        if event.key != key or event.event == EventKind.MISS:
+            continue
+        if not last or event.time >= last.time:
+            last = event
+    return last
+
+
+def _disappearance(last: Event) -> Finding:
+    if last.event == EventKind.PRUNED:
+        return Finding(State.PRUNED, f"it was pruned: {last.reason}", last.time)
+    text = "something other than fatsqsh has removed it since its last use"
+    return Finding(State.PURGED, text, last.time)
+
+
+def _nearest(request: Request, cache: Cache) -> Nearest | None:
+    """Of several that differ equally little, the newest."""
+    wanted_key = request.key
+    wanted_inputs = request.inputs()
+    candidates = []
+    for key in keys_in(cache):
+        inputs = manifest_of(cache, key).inputs
+        if inputs and key != wanted_key:
+            candidates.append(Nearest(key, input_differences(inputs, wanted_inputs)))
+
+    def distance(candidate: Nearest) -> tuple[int, int, float]:
+        # "recipe packages" and "recipe setup" are two differences in one input. A profile is not
+        # an input of its own: what it changes shows in the recipe.
+        inputs = {difference.name.split()[0] for difference in candidate.differences}
+        inputs.discard("profiles")
+        return len(inputs), len(candidate.differences), -modified(cache.manifest(candidate.key))
+
+    return min(candidates, key=distance, default=None)

@@ -1,17 +1,22 @@
-"""Adds up the recorded events. It touches no file."""
+"""Adds up the recorded events, and the disk that a cache uses."""
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fatsqsh.support.units import HOUR
+from fatsqsh.cache import events
+from fatsqsh.cache.events import Event, EventKind
+from fatsqsh.cache.inventory import Inventory
+from fatsqsh.cache.layout import Cache, Kind
+from fatsqsh.support.units import DAY, HOUR
 
 METHOD = (
-    "A hit saves what the image's download and install took when it was built, less the time that the caller waited "
-    "for a builder. A Slurm job counts once for a key. GPU-hours are those seconds times the job's GPUs; a hit outside "
-    "a job has none, and one by `submit` saves nothing."
+    "A hit saves what the image's download and install took when it was built, less the time that "
+    "the caller waited for a builder. A Slurm job counts once for a key. GPU-hours are those "
+    "seconds times the job's GPUs; a hit outside a job has none, and one by `submit` saves nothing."
 )
 
 
@@ -19,41 +24,59 @@ class Totals(NamedTuple):
     hits: int
     misses: int
     builds: int
-    fallbacks: dict[str, int]  # by cause
+    fallbacks: dict[str, int]  # by cause, the most frequent first
     pruned: int
     seconds_saved: float
     gpu_hours_saved: float
 
 
-def add_up(events: Iterable[dict[str, Any]]) -> Totals:
-    counts: Counter[str] = Counter()
+class Statistics(NamedTuple):
+    window_seconds: float  # how far back the totals count
+    totals: Totals
+    disk: dict[str, int]  # bytes, by Kind
+
+
+def gather(cache: Cache, since: float | None = None) -> Statistics:
+    """The statistics of the last `since` seconds, or of all the days that are kept."""
+    kept = events.KEPT_DAYS * DAY
+    window = min(since or kept, kept)
+    start = time.time() - window
+    totals = add_up(event for event in events.read(cache) if event.time >= start)
+    disk: dict[str, int] = dict.fromkeys(Kind, 0)
+    for item in Inventory(cache).items.values():
+        disk[item.kind] += item.size
+    return Statistics(window, totals, disk)
+
+
+def add_up(history: Iterable[Event]) -> Totals:
+    counts: Counter[EventKind] = Counter()
     causes: Counter[str] = Counter()
-    built: set[object] = set()  # a builder job and its submitter both record the build
-    served: set[object] = set()
-    seconds = gpu_seconds = 0.0
-    for number, event in enumerate(events):
-        kind = event["event"]
-        counts[kind] += 1
-        if kind == "fallback":
-            causes[str(event.get("cause"))] += 1
-        elif kind == "built":
-            built.add((event["key"], str(event.get("image", number))))
-        caller = (event["key"], str(event["job"])) if "job" in event else None
-        if kind in ("hit", "built") and caller not in served:
-            served |= {caller} if caller else set()
-            seconds += _number(event, "saved")
-            gpu_seconds += _number(event, "saved") * _number(event, "gpus")
+    # A builder job and its submitter both record the build, so builds are told apart by image.
+    builds: set[tuple[str, str | int]] = set()
+    served_jobs: set[tuple[str, str]] = set()
+    seconds = 0.0
+    gpu_seconds = 0.0
+    for number, event in enumerate(history):
+        counts[event.event] += 1
+        if event.event == EventKind.FALLBACK:
+            causes[str(event.cause)] += 1
+        if event.event == EventKind.BUILT:
+            builds.add((event.key, event.image or number))
+        if event.event not in (EventKind.HIT, EventKind.BUILT):
+            continue
+        if event.job is not None:
+            if (event.key, event.job) in served_jobs:
+                continue
+            served_jobs.add((event.key, event.job))
+        saved = event.saved or 0
+        seconds += saved
+        gpu_seconds += saved * (event.gpus or 0)
     return Totals(
-        counts["hit"],
-        counts["miss"],
-        len(built),
-        dict(causes.most_common()),
-        counts["pruned"],
-        round(seconds, 1),
-        round(gpu_seconds / HOUR, 4),
+        hits=counts[EventKind.HIT],
+        misses=counts[EventKind.MISS],
+        builds=len(builds),
+        fallbacks=dict(causes.most_common()),
+        pruned=counts[EventKind.PRUNED],
+        seconds_saved=round(seconds, 1),
+        gpu_hours_saved=round(gpu_seconds / HOUR, 4),
     )
-
-
-def _number(event: dict[str, Any], name: str) -> float:
-    value = event.get(name)
-    return value if isinstance(value, int | float) else 0

@@ -44,5 +44,5 @@ def _find_or_build(request: Request, cache: Cache) -> tuple[Status, Entry]:
             Cause.ARCHITECTURE,
             f"this {here} node cannot build for {request.arch}; use `fatsqsh submit`",
         )
-    cache.with_timeout(cache.create)
-    return one_at_a_time(cache, request.key, request.settings, look, build)
+    cache.create()
+    return one_at_a_time(cache, request.key, look, build)

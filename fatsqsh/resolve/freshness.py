@@ -5,9 +5,9 @@ from __future__ import annotations
 from fatsqsh.cache import failures
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Cache
+from fatsqsh.cache.marks import find
 from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
-from fatsqsh.resolve.lookup import find
 from fatsqsh.sources.upstream import change_since
 from fatsqsh.support import report
 from fatsqsh.support.errors import Failure
@@ -32,39 +32,34 @@ class FreshnessCheck:
             self._first_look = False
 
     def _current_image(self) -> Entry | None:
-        entry = find(self.request, self.cache)
+        entry = find(self.cache, self.request.key)
         if not entry or (self.outdated and entry.id == self.outdated.id):
             return None
         if not (self.request.settings.refresh and self._first_look):
-            if not (
-                change := change_since(self.request, self.cache, entry.stamp.get("validators", {}))
-            ):
+            if not (change := change_since(self.request, self.cache, entry.stamp.validators)):
                 return entry
             report.note(f"{change} since {entry.path.name} was built")
         self.outdated = entry
         return None
 
     def _raise_remembered_failure(self) -> None:
-        try:
-            record = self.cache.with_timeout(lambda: failures.recall(self.cache, self.request.key))
-        except FileNotFoundError:  # no cache yet
+        record = failures.recall(self.cache, self.request.key)
+        if not record or record.id == self._dismissed_failure:
             return
-        if not record or record["id"] == self._dismissed_failure:
-            return
-        self._dismissed_failure = record["id"]
+        self._dismissed_failure = record.id
         settings = self.request.settings
-        age = self.cache.with_timeout(self.cache.now) - record["time"]
+        age = self.cache.now() - (record.time or 0)
         # One that appeared while we waited is fresh, whatever the clocks say.
         expired = not settings.retry_after or (
             self._first_look and (settings.refresh or age >= settings.retry_after)
         )
-        if expired or change_since(self.request, self.cache, record.get("validators", {})):
+        if expired or change_since(self.request, self.cache, record.validators):
             return
         failure = Failure(
             Cause.REMEMBERED,
-            f"this build failed {show_duration(age)} ago: {record['reason']}. It is tried again after "
+            f"this build failed {show_duration(age)} ago: {record.reason}. It is tried again after "
             f"--retry-after ({show_duration(settings.retry_after)}), or now with --refresh",
-            record.get("output", ""),
+            record.output,
         )
-        failure.log = record.get("log", "")
+        failure.log = record.log
         raise failure

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 
 from fatsqsh.cache import events
 from fatsqsh.cache.bases import Imports
 from fatsqsh.cache.entry import Entry
+from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.layout import Cache
-from fatsqsh.cache.marks import lease_to_this_job, use
+from fatsqsh.cache.marks import find, lease_to_this_job
 from fatsqsh.model.references import LocalFile, RegistryImage
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Result, Status
@@ -20,23 +20,14 @@ _BOOKKEEPING_SECONDS = 2
 
 
 def cache_of(request: Request) -> Cache:
-    return Cache(request.settings.cache_dir, request.settings.cache_timeout)
-
-
-def find(request: Request, cache: Cache) -> Entry | None:
-    def look() -> Entry | None:
-        with suppress(FileNotFoundError):  # no cache yet
-            return use(cache, cache.image(request.key))
-        return None
-
-    return cache.with_timeout(look)
+    return Cache.of(request.settings)
 
 
 def lookup(request: Request) -> Result:
     """The fat image if it is there, else the base. It never builds, waits, locks or uses the network."""
     cache = cache_of(request)
     try:
-        entry = find(request, cache)
+        entry = find(cache, request.key)
     except Exception as error:
         return base_result(request, cache, Failure.of(error))
     return fat_result(request, cache, Status.HIT, entry) if entry else base_result(request, cache)
@@ -50,11 +41,11 @@ def fat_result(
     def keep_books() -> None:
         lease_to_this_job(cache, request.key)
         saved = (
-            round(max(0, entry.stamp.get("install-seconds", 0) - waited), 1)
+            round(max(0, (entry.stamp.install_seconds or 0) - waited), 1)
             if status == Status.HIT
             else 0
         )
-        events.record(cache, status, request.key, image=entry.id, saved=saved, **_this_job())
+        events.record(cache, _event(status, request.key)._replace(image=entry.id, saved=saved))
 
     with tasks.Task(keep_books, grace=_BOOKKEEPING_SECONDS):
         return Result(status, request.key, str(entry.path))
@@ -69,15 +60,12 @@ def base_result(request: Request, cache: Cache, failure: Failure | None = None) 
         if isinstance(request.base, RegistryImage) and (
             best := Imports(cache, request.base, request.arch).best()
         ):
-            images.append(str(best[0].path))
-            lease_to_this_job(cache, best[0].name)
-        events.record(
-            cache,
-            status,
-            request.key,
-            **_this_job(),
-            **({"cause": failure.cause} if failure else {}),
-        )
+            images.append(str(best.slot.path))
+            lease_to_this_job(cache, best.slot.name)
+        event = _event(status, request.key)
+        if failure:
+            event = event._replace(cause=failure.cause)
+        events.record(cache, event)
 
     with tasks.Task(consult, grace=_BOOKKEEPING_SECONDS):
         pass
@@ -88,14 +76,14 @@ def base_name(base: LocalFile | RegistryImage) -> str:
     return base.path if isinstance(base, LocalFile) else base.for_pyxis()
 
 
-def _this_job() -> dict[str, str | int]:
+def _event(status: Status, key: str) -> Event:
     def count(name: str) -> int:
         match = re.search(r"[0-9]{1,9}$", context.environ().get(name, ""))
         return int(match[0]) if match else 0
 
-    if not (job := context.environ().get("SLURM_JOB_ID")):
-        return {}
-    return {
-        "job": job[:20],
-        "gpus": count("SLURM_GPUS") or count("SLURM_GPUS_ON_NODE") * (count("SLURM_NNODES") or 1),
-    }
+    event = Event.now(EventKind(status), key)
+    job = context.environ().get("SLURM_JOB_ID")
+    if not job:
+        return event
+    gpus = count("SLURM_GPUS") or count("SLURM_GPUS_ON_NODE") * (count("SLURM_NNODES") or 1)
+    return event._replace(job=job[:20], gpus=gpus)

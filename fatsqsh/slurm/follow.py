@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fatsqsh.cache.files import parse_json
+from fatsqsh.cache import jobs
 from fatsqsh.cache.layout import Cache
 from fatsqsh.guest.errors import Cause
 from fatsqsh.slurm.control import JobState, job_state
 from fatsqsh.support import report, tasks
 from fatsqsh.support.errors import Failure
+from fatsqsh.support.records import parse_json
 from fatsqsh.support.units import show_duration
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 30
@@ -48,7 +48,7 @@ def follow(job: Job, cache: Cache, timeout: float) -> None:
         if time.monotonic() >= next_poll:
             state, next_poll = job.state(), time.monotonic() + pause
             pause = min(pause * 2, _LONGEST_PAUSE)
-        if cache.with_timeout(log.relay):  # the builder has answered, so its job is about to end
+        if log.relay(cache):  # the builder has answered, so its job is about to end
             pause, next_poll = _SHORTEST_PAUSE, min(next_poll, time.monotonic() + 1)
         if log.answer.get("skip_install") or (state and state.state == "COMPLETED"):
             return
@@ -74,20 +74,13 @@ class _Log:
         self.path, self.position = path, 0
         self.answer: dict[str, Any] = {}
 
-    def relay(self) -> bool:
+    def relay(self, cache: Cache) -> bool:
         """Pass on the new lines. True if the builder's answer was among them."""
         before = self.answer
-        with (
-            suppress(OSError),
-            open(self.path, "rb") as file,
-        ):  # NFS shows what is new only to a new open
-            file.seek(self.position)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    break
-                self.position += len(line)
-                if line.startswith(b'{"status"'):
-                    self.answer = parse_json(line)
-                else:
-                    report.relay(line.decode(errors="replace").rstrip())
+        for line in jobs.read_log(cache, self.path, self.position):
+            self.position += len(line)
+            if line.startswith(b'{"status"'):
+                self.answer = parse_json(line)
+            else:
+                report.relay(line.decode(errors="replace").rstrip())
         return self.answer is not before

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
 
+from fatsqsh.cache import jobs
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.files import read_json, write_json
 from fatsqsh.cache.layout import Cache
-from fatsqsh.cache.marks import cluster_label
 from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Result, Status
@@ -47,18 +43,10 @@ def submit(
 
 def recorded_job(cache: Cache, key: str) -> Job | None:
     """The last builder of `key` on this cluster. It may have ended."""
-    record = cache.with_timeout(partial(read_json, _record_path(cache, key)))
-    if not str(record.get("job")).isdecimal():
+    recorded = jobs.recall(cache, key, cluster_name())
+    if not recorded:
         return None
-    return Job(
-        str(record["job"]),
-        batch.job_name(key),
-        cache.root / "logs" / os.path.basename(str(record.get("log"))),
-    )
-
-
-def _record_path(cache: Cache, key: str) -> Path:
-    return cache.root / "logs" / f"{key}.{cluster_label(cluster_name())}.job"
+    return Job(recorded.id, batch.job_name(key), recorded.log)
 
 
 class _Submission:
@@ -70,10 +58,8 @@ class _Submission:
 
     def join_or_start(self) -> Job | Entry:
         cache, key = self.cache, self.request.key
-        cache.with_timeout(cache.create)
-        return self._look() or one_at_a_time(
-            cache, f"submit-{key}", self.request.settings, self._look, self._start
-        )
+        cache.create()
+        return self._look() or one_at_a_time(cache, f"submit-{key}", self._look, self._start)
 
     def wait_for(self, job: Job, timeout: float) -> tuple[Status, Entry]:
         try:
@@ -104,14 +90,9 @@ class _Submission:
 
     def _start(self, claim: Claim) -> Job:
         cache, key = self.cache, self.request.key
-        log = cache.new_log(key).with_suffix(".sbatch.log")
-        cache.with_timeout(
-            lambda: os.close(cache.open(log))
-        )  # with the cache's modes, for the other callers
+        log = jobs.create_log(cache, key)
         job = Job(batch.start(self.request, self.builder, log), batch.job_name(key), log)
         self._started = True
         report.note(f"submitted the builder job {job.id} for {key}")
-        cache.with_timeout(
-            partial(write_json, cache, _record_path(cache, key), {"job": job.id, "log": log.name})
-        )
+        jobs.remember(cache, key, cluster_name(), jobs.BuilderJob(job.id, log))
         return job

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from fatsqsh.cache.files import parse_json
 from fatsqsh.model.references import DOCKER_HUB, DOCKER_HUB_NAMES, RegistryImage
 from fatsqsh.runtime.site import enroot_setting
 from fatsqsh.support import context, process
 from fatsqsh.support.masking import hide
+from fatsqsh.support.records import parse_json
 
 Login = tuple[str, str]
 

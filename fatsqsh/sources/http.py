@@ -6,13 +6,14 @@ import hashlib
 import re
 import ssl
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
 import requests
 import urllib3
 
 from fatsqsh.guest.errors import Cause
+from fatsqsh.model.manifest import TarballValidators
 from fatsqsh.model.references import Url
 from fatsqsh.support import context, report, tasks
 from fatsqsh.support.errors import Failure
@@ -52,7 +53,7 @@ def explain(error: Exception) -> str:
     return mask(str(error) or type(error).__name__)
 
 
-def probe(url: Url, timeout: float) -> dict[str, Any]:
+def probe(url: Url, timeout: float) -> TarballValidators:
     """The URL's validators now, or nothing. Signed URLs refuse HEAD, so this asks for one byte."""
     try:
         with (
@@ -60,9 +61,11 @@ def probe(url: Url, timeout: float) -> dict[str, Any]:
             _get(session, url, timeout, {"Range": "bytes=0-0"}) as response,
         ):
             is_page = "html" in response.headers.get("Content-Type", "")
-            return _validators(url, response) if response.ok and not is_page else {}
+            return (
+                _validators(url, response) if response.ok and not is_page else TarballValidators()
+            )
     except (*NETWORK_ERRORS, OSError, ValueError):
-        return {}
+        return TarballValidators()
 
 
 class Download:
@@ -70,7 +73,7 @@ class Download:
 
     def __init__(self, url: Url, timeout: float) -> None:
         self.url, self.timeout = url, timeout
-        self.validators: dict[str, Any] = {}
+        self.validators = TarballValidators()
         self.digest = hashlib.sha256()
         self._if_range = ""
 
@@ -124,7 +127,7 @@ class Download:
                 raise self._failure(
                     f"{status}; {_ADVICE.get(response.status_code, 'check the URL')}"
                 )
-            size = self.validators.get("size")
+            size = self.validators.size
             # Undecoded: some servers label a .tar.gz as gzip-encoded, and the checksum is of the file.
             while data := response.raw.read1(1 << 20, decode_content=False):
                 tasks.checkpoint()
@@ -161,15 +164,14 @@ def _get(
     return session.get(url.secret, headers=headers, auth=auth, stream=True, timeout=timeout)
 
 
-def _validators(url: Url, response: requests.Response) -> dict[str, Any]:
+def _validators(url: Url, response: requests.Response) -> TarballValidators:
     size = response.headers.get(
         "Content-Range" if response.status_code == 206 else "Content-Length", ""
     )
     digits = re.fullmatch(r"(?:.*/)?([0-9]{1,18})", size)
-    found = {
-        "location": url.location,
-        "etag": response.headers.get("ETag", "").removeprefix("W/")[:500],
-        "modified": response.headers.get("Last-Modified", "")[:100],
-        "size": int(digits[1]) if digits else None,
-    }
-    return {name: value for name, value in found.items() if value not in ("", None)}
+    return TarballValidators(
+        location=url.location,
+        etag=response.headers.get("ETag", "").removeprefix("W/")[:500] or None,
+        modified=response.headers.get("Last-Modified", "")[:100] or None,
+        size=int(digits[1]) if digits else None,
+    )

@@ -12,6 +12,7 @@ from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.guest.errors import Cause
+from fatsqsh.model.manifest import Stamp
 from fatsqsh.model.references import RegistryImage
 from fatsqsh.model.request import Request
 from fatsqsh.runtime.protocol import Pull, Runtime
@@ -38,19 +39,17 @@ class Importer:
                 imports.note_digest(self.digest)
             elif best := imports.best():
                 report.note(f"{self.problem}; using the earlier import")
-                return best[1]
+                return best.entry
         digest = self.image.version if self.image.pinned else self.digest
         slot = imports.slot(digest)
 
         def make(claim: Claim) -> Entry:
             with staging(claim) as staged:
                 self.pull(staged.path, work)
-                staged.seal(slot, {"image": str(self.image), "digest": digest})
+                staged.seal(slot, Stamp(image=str(self.image), digest=digest))
                 return publish(staged, slot)
 
-        return use(cache, slot) or one_at_a_time(
-            cache, slot.name, self.request.settings, lambda: use(cache, slot), make
-        )
+        return use(cache, slot) or one_at_a_time(cache, slot.name, lambda: use(cache, slot), make)
 
     def pull(self, output: Path, work: Path) -> None:
         """Three tries. They go by digest where it is known, so that a tag that moves meanwhile does no harm."""

@@ -4,83 +4,91 @@ from __future__ import annotations
 
 import fcntl
 import os
-import shutil
 import stat
-from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
-from fatsqsh.cache.layout import Cache, remove
+from fatsqsh.cache.layout import Cache, remove, time_limited
 from fatsqsh.model.request import Settings
-from fatsqsh.ops.doctor.finding import Finding, room
+from fatsqsh.ops.doctor.finding import Finding, State, room
 from fatsqsh.runtime.workdir import file_system, is_local
 from fatsqsh.squashfs.copy import reflink
 from fatsqsh.squashfs.superblock import PAGE
 from fatsqsh.support.errors import Failure
 
-_LOCAL_LOCKS = {"localflock", "nolock", "local_lock=all", "local_lock=flock"}
+_LOCAL_LOCK_OPTIONS = {"localflock", "nolock", "local_lock=all", "local_lock=flock"}
+_LOCAL_LOCKS_BY_DEFAULT = ("gpfs", "beegfs", "fuse")
 
 
 def examine(settings: Settings) -> list[Finding]:
-    cache = Cache(settings.cache_dir, settings.cache_timeout)
     try:
-        return cache.with_timeout(lambda: list(_examine(cache)))
+        return _examine(Cache.of(settings))
     except (Failure, OSError) as error:
-        return [
-            Finding(
-                "cache", "failure", str(error), "set --cache-dir to a directory that you can write"
-            )
-        ]
+        fix = "set --cache-dir to a directory that you can write"
+        return [Finding("cache", State.FAILURE, str(error), fix)]
 
 
 def lock_semantics(kind: str, options: list[str]) -> str:
     """Why a flock that succeeds here may succeed on other nodes too, or nothing."""
-    if local := _LOCAL_LOCKS.intersection(options):
-        return f"it is mounted with {min(local)}"
-    return f"that is the default of {kind}" if kind.startswith(("gpfs", "beegfs", "fuse")) else ""
+    local_options = _LOCAL_LOCK_OPTIONS.intersection(options)
+    if local_options:
+        return f"it is mounted with {min(local_options)}"
+    if kind.startswith(_LOCAL_LOCKS_BY_DEFAULT):
+        return f"that is the default of {kind}"
+    return ""
 
 
-def _examine(cache: Cache) -> Iterator[Finding]:
+@time_limited
+def _examine(cache: Cache) -> list[Finding]:
     cache.create()
-    paths = [cache.temporary("file") for _ in range(3)]
-    try:
-        with (
-            open(cache.open(paths[0]), "wb", buffering=0) as first,
-            open(cache.open(paths[1]), "wb") as second,
-        ):
-            first.write(b"x" * PAGE)
-            os.fsync(first.fileno())
-            where = f"{cache.root} ({file_system(cache.root)[0]})"
-            yield Finding(
-                "cache", "ok", f"{where}; only this node sees it" if is_local(cache.root) else where
-            )
-            yield _locks(cache, first.fileno(), paths[0])
-            yield _links(paths[0], paths[2])
-            yield _reflinks(first.fileno(), second.fileno())
-    finally:
-        for path in paths:
-            remove(path)
-    yield _modes(cache)
-    yield room(
-        "cache space",
-        shutil.disk_usage(cache.root).free,
-        "run `fatsqsh prune --min-free 10%` from cron",
-    )
+    sample = cache.temporary("file")
+    copy = cache.temporary("file")
+    link = cache.temporary("file")
+    with ExitStack() as stack:
+        for path in (sample, copy, link):
+            stack.callback(remove, path)
+        sample_file = stack.enter_context(open(cache.open(sample), "wb", buffering=0))
+        copy_file = stack.enter_context(open(cache.open(copy), "wb"))
+        sample_file.write(b"x" * PAGE)
+        os.fsync(sample_file.fileno())
+        findings = [
+            _location(cache),
+            _locks(sample_file.fileno(), sample),
+            _links(sample, link),
+            _reflinks(sample_file.fileno(), copy_file.fileno()),
+        ]
+    space = room("cache space", cache.space().free, "run `fatsqsh prune --min-free 10%` from cron")
+    return [*findings, _modes(cache), space]
 
 
-def _locks(cache: Cache, descriptor: int, path: Path) -> Finding:
+def _location(cache: Cache) -> Finding:
+    detail = f"{cache.root} ({file_system(cache.root)[0]})"
+    if is_local(cache.root):
+        detail += "; only this node sees it"
+    return Finding("cache", State.OK, detail)
+
+
+def _locks(descriptor: int, path: Path) -> Finding:
+    problem = _flock_problem(descriptor, path)
+    if problem:
+        return Finding("locks", State.OK, f"{problem}. Claim files keep builders apart")
+    return Finding("locks", State.OK, "flock works")
+
+
+def _flock_problem(descriptor: int, path: Path) -> str:
+    """Takes the lock twice. Where flock works, the second try is refused."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         with open(path, "r+b") as again:
             fcntl.flock(again, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        problem = "flock does nothing"
     except BlockingIOError:
-        why = lock_semantics(*file_system(cache.root))
-        problem = why and f"flock holds only within a node: {why}"
+        why = lock_semantics(*file_system(path.parent))
+        if why:
+            return f"flock holds only within a node: {why}"
+        return ""
     except OSError as error:
-        problem = f"flock fails: {error.strerror}"
-    return Finding(
-        "locks", "ok", f"{problem}. Claim files keep builders apart" if problem else "flock works"
-    )
+        return f"flock fails: {error.strerror}"
+    return "flock does nothing"
 
 
 def _links(path: Path, link: Path) -> Finding:
@@ -88,51 +96,38 @@ def _links(path: Path, link: Path) -> Finding:
         os.link(path, link)
     except OSError as error:
         detail = f"{error.strerror}, so a rebuilt image may go stale under a running job"
-        return Finding(
-            "hard links",
-            "warning",
-            detail,
-            "give each commit a URL of its own, and avoid --refresh",
-        )
-    return Finding("hard links", "ok", "supported")
+        fix = "give each commit a URL of its own, and avoid --refresh"
+        return Finding("hard links", State.WARNING, detail, fix)
+    return Finding("hard links", State.OK, "supported")
 
 
 def _reflinks(source: int, target: int) -> Finding:
     try:
         reflink(source, target, PAGE)
     except OSError:
-        return Finding("reflinks", "ok", "none, so each image holds a copy of its base")
-    return Finding("reflinks", "ok", "supported")
+        return Finding("reflinks", State.OK, "none, so each image holds a copy of its base")
+    return Finding("reflinks", State.OK, "supported")
 
 
 def _modes(cache: Cache) -> Finding:
     mode = stat.S_IMODE(cache.directory.stat().st_mode)
     share = f"to share it: chgrp GROUP {cache.directory}; chmod 2775 {cache.directory}"
     if cache.root != cache.directory:
-        return Finding(
-            "modes",
-            "warning",
-            f"{mode:o}: anyone can write, so each user has a private cache",
-            share,
-        )
+        detail = f"{mode:o}: anyone can write, so each user has a private cache"
+        return Finding("modes", State.WARNING, detail, share)
     if mode & stat.S_IWGRP and mode & stat.S_ISVTX:
-        return Finding(
-            "modes",
-            "warning",
-            f"{mode:o}: the sticky bit keeps users from pruning for each other",
-            share,
-        )
-    if closed := [
-        path
+        detail = f"{mode:o}: the sticky bit keeps users from pruning for each other"
+        return Finding("modes", State.WARNING, detail, share)
+    group_rights = mode & stat.S_IRWXG
+    closed = [
+        str(path)
         for path in cache.root.iterdir()
-        if path.is_dir() and ~path.stat().st_mode & mode & 0o070
-    ]:
-        fix = f"as their owner: chmod -R g+rwX {' '.join(map(str, closed))}"
-        return Finding(
-            "modes", "warning", f"{closed[0]} is less open to the group than the cache is", fix
-        )
-    return Finding(
-        "modes",
-        "ok",
-        f"{mode:o}: {'its group' if mode & stat.S_IWGRP else 'only its owner'} can build",
-    )
+        if path.is_dir() and group_rights & ~path.stat().st_mode
+    ]
+    if closed:
+        detail = f"{closed[0]} is less open to the group than the cache is"
+        fix = f"as their owner: chmod -R g+rwX {' '.join(closed)}"
+        return Finding("modes", State.WARNING, detail, fix)
+    if mode & stat.S_IWGRP:
+        return Finding("modes", State.OK, f"{mode:o}: its group can build")
+    return Finding("modes", State.OK, f"{mode:o}: only its owner can build")

@@ -1,19 +1,31 @@
 """The outcome of one check."""
 
-from typing import NamedTuple
+from enum import StrEnum
+from typing import Literal, NamedTuple
 
 from fatsqsh.support.units import GIB, show_size
 
 ROOM = 50 * GIB  # for one image from a large base, with a margin
+_LEAST_ROOM = GIB // 10
+
+
+class State(StrEnum):
+    OK = "ok"
+    WARNING = "warning"  # builds are slower, or less is shared
+    FAILURE = "failure"  # no build can work
 
 
 class Finding(NamedTuple):
     check: str
-    state: str  # ok; warning, if builds are slower or less shared; failure, if none can work
+    state: State | Literal["ok", "warning", "failure"]
     detail: str
     fix: str = ""
 
 
 def room(check: str, free: int, fix: str) -> Finding:
-    state = "ok" if free >= ROOM else "warning" if free >= GIB // 10 else "failure"
-    return Finding(check, state, f"{show_size(free)} free", "" if state == "ok" else fix)
+    detail = f"{show_size(free)} free"
+    if free >= ROOM:
+        return Finding(check, State.OK, detail)
+    if free >= _LEAST_ROOM:
+        return Finding(check, State.WARNING, detail, fix)
+    return Finding(check, State.FAILURE, detail, fix)
