@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request, Settings
-from fatsqsh.resolve.lookup import base_name
 from fatsqsh.slurm.control import client_environment
 from fatsqsh.support import process
 from fatsqsh.support.errors import Failure
@@ -111,8 +110,8 @@ def _environment(request: Request, log: Path) -> dict[str, str]:
         if not name.startswith("FATSQSH_")
     }
     ours = {
-        "FATSQSH_BASE": base_name(request.base),
-        "FATSQSH_TARBALL": request.tarball_address,
+        "FATSQSH_BASE": request.base.address,
+        "FATSQSH_TARBALL": request.tarball.address,
         "FATSQSH_TARBALL_ID": request.tarball_id,
         "FATSQSH_SHA256": request.sha256,
         "FATSQSH_ARCH": request.arch,

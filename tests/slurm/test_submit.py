@@ -18,13 +18,19 @@ pytestmark = pytest.mark.xdist_group("slurm")
 def gate(web):
     """The download waits until this is set."""
     event = threading.Event()
-    web.tricks["note.tar.gz"] = lambda handler: event.wait(120) and Handler.do_GET(handler)
+
+    def serve_when_set(handler):
+        if event.wait(120):
+            Handler.do_GET(handler)
+
+    web.tricks["note.tar.gz"] = serve_when_set
     yield event
     event.set()
 
 
-def builders(fat, cluster, field="%i", **env):
-    return cluster.jobs(f"fatsqsh-{fat('key', **env).stdout.strip()}", field)
+def builders(fat, cluster, field="%i"):
+    key = fat("key").stdout.strip()
+    return cluster.jobs(f"fatsqsh-{key}", field)
 
 
 def test_twenty_callers_start_one_job_and_an_interrupt_cancels_nothing(fat, cluster, gate):
@@ -36,29 +42,29 @@ def test_twenty_callers_start_one_job_and_an_interrupt_cancels_nothing(fat, clus
     assert first.wait().code == 130
     others += [fat.start("submit") for _ in range(9)]
     gate.set()
-    assert {(call.wait().status, call.image) for call in others} == {("hit", fat("lookup").image)}
-    assert len(builders(fat, cluster)) == 1 and fat("stats").builds == 1
+    assert {call.wait().status for call in others} == {"hit"}
+    assert {call.image for call in others} == {fat("lookup").image}
+    assert len(builders(fat, cluster)) == 1
+    assert fat("stats").builds == 1
 
 
 def test_callers_at_the_same_moment_start_one_job(fat, cluster):
     calls = [fat.start("submit") for _ in range(20)]
     assert sorted(call.wait().status for call in calls) == ["built"] + ["hit"] * 19
-    assert len(builders(fat, cluster)) == 1 and fat("stats").builds == 1
+    assert len(builders(fat, cluster)) == 1
+    assert fat("stats").builds == 1
 
 
 def test_the_builder_gets_a_snapshot_no_gpus_and_shows_no_secrets(fat, cluster, web):
     fat.recipe(QUICK + "[profiles.\"it's\"]\nfinish = ['''echo '$HOME `x`\nEND\n' > /more''']")
     fat.env |= {"FATSQSH_PROFILE": "it's", "FATSQSH_CACHE_DIR": fat.cache / "100%j of $it"}
-    fat.env["FATSQSH_TARBALL"] = (
-        fat.env["FATSQSH_TARBALL"].replace("//", "//me:SECRET1@") + "?token=SECRET2"
-    )
+    url = fat.env["FATSQSH_TARBALL"]
+    fat.env["FATSQSH_TARBALL"] = url.replace("//", "//me:SECRET1@") + "?token=SECRET2"
     inside_a_job = {
         "SBATCH_GRES": "gpu:2",
         "SBATCH_GPUS": 2,
         "SLURM_GPUS": 2,
         "SBATCH_EXPORT": "NIL",
-    }
-    inside_a_job |= {
         "SBATCH_PARTITION": "gpu",
         "SLURM_JOB_ID": 999,
         "PYXIS_CONTAINER_IMAGE": "/none.sqsh",
@@ -73,18 +79,15 @@ def test_the_builder_gets_a_snapshot_no_gpus_and_shows_no_secrets(fat, cluster, 
         "--account=a",
     ]
     answer = fat("submit", *options, **inside_a_job)
-    assert (answer.status, answer.dependency) == ("miss", f"afterany:{answer.job_id}")
-    shown = cluster.run(
-        "sh",
-        "-c",
-        "scontrol show job $0; scontrol write batch_script $0 -; squeue -o %all",
-        answer.job_id,
-    )
-    assert "SECRET" not in shown and "gres/gpu" not in shown and "gres:gpu" not in shown
-    assert all(
-        part in shown
-        for part in ("CPUs/Task=3", "TimeLimit=00:09:00", "mem=1G", "Partition=cpu", "Account=a")
-    )
+    assert answer.status == "miss"
+    assert answer.dependency == f"afterany:{answer.job_id}"
+
+    show_everything = "scontrol show job $0; scontrol write batch_script $0 -; squeue -o %all"
+    shown = cluster.run("sh", "-c", show_everything, answer.job_id)
+    for unwanted in ("SECRET", "gres/gpu", "gres:gpu"):
+        assert unwanted not in shown
+    for wanted in ("CPUs/Task=3", "TimeLimit=00:09:00", "mem=1G", "Partition=cpu", "Account=a"):
+        assert wanted in shown
 
     recipe = Path(fat.env["FATSQSH_RECIPE"]).read_text()
     fat.recipe("edited since")
@@ -92,35 +95,39 @@ def test_the_builder_gets_a_snapshot_no_gpus_and_shows_no_secrets(fat, cluster, 
     assert cluster.wait_for_end(answer.job_id) == "COMPLETED"
     fat.recipe(recipe)
     hit = fat("submit", "--no-wait")
-    assert (hit.status, hit.key, hit.job_id, hit.dependency) == ("hit", answer.key, "", "")
+    assert hit.status == "hit"
+    assert hit.key == answer.key
+    assert hit.job_id == ""
+    assert hit.dependency == ""
     assert fat.manifest(hit)["method"] == "graft"
     assert read(hit.image, "more") == "$HOME `x`\nEND\n\n"
 
 
 def test_a_job_can_depend_on_the_builder(fat, cluster):
     script = """eval "$(fatsqsh submit --no-wait)"
-        sbatch --wait --dependency="$FATSQSH_DEPENDENCY" -p gpu --gpus=1 --wrap 'fatsqsh lookup --strict'"""
+        sbatch --wait --dependency="$FATSQSH_DEPENDENCY" -p gpu --gpus=1 \\
+            --wrap 'fatsqsh lookup --strict'"""
     assert fat.shell(f"set -euo pipefail; {script}; {script}").code == 0
 
 
 def test_a_failing_recipe_is_relayed_and_then_remembered(fat, cluster):
     fat.recipe('[install]\nfinish = ["echo it broke; false"]')
     answer = fat("submit")
-    assert (answer.code, answer.status, answer.cause) == (
-        0,
-        "fallback",
-        "recipe",
-    ) and "it broke" in answer.stderr
-    assert fat("submit", "--strict").cause == "remembered" and len(builders(fat, cluster)) == 1
+    assert answer.code == 0
+    assert answer.status == "fallback"
+    assert answer.cause == "recipe"
+    assert "it broke" in answer.stderr
+    assert fat("submit", "--strict").cause == "remembered"
+    assert len(builders(fat, cluster)) == 1
 
 
 def test_a_cancelled_builder_cleans_up_and_gives_the_state(fat, cluster, gate):
     call = fat.start("submit").wait_for("download: started")
     cluster.run("scancel", *builders(fat, cluster))
-    assert call.wait().status == "fallback" and "CANCELLED" in call.reason
-    assert not list(fat.work.iterdir()) and not [
-        name for name in fat.files() if name.startswith("tmp/")
-    ]
+    assert call.wait().status == "fallback"
+    assert "CANCELLED" in call.reason
+    assert list(fat.work.iterdir()) == []
+    assert [name for name in fat.files() if name.startswith("tmp/")] == []
 
 
 def test_a_requeue_is_followed(fat, cluster, gate):
@@ -135,7 +142,8 @@ def test_a_requeue_is_followed(fat, cluster, gate):
 
 def test_the_timeout_falls_back_and_leaves_the_job(fat, cluster):
     answer = fat("submit", "--sbatch-arg", "--hold", "--timeout", "1s")
-    assert answer.cause == "timeout" and builders(fat, cluster, "%T") == ["PENDING"]
+    assert answer.cause == "timeout"
+    assert builders(fat, cluster, "%T") == ["PENDING"]
     assert fat("explain").state == "queued"
 
 
@@ -157,16 +165,17 @@ def test_a_caller_looks_once_more_before_it_falls_back(fat, cluster):
 )
 def test_a_builder_that_cannot_work(fat, cluster, options, named):
     answer = fat("submit", *options)
-    assert (answer.status, answer.cause) == ("fallback", "slurm") and named in answer.stderr
+    assert answer.status == "fallback"
+    assert answer.cause == "slurm"
+    assert named in answer.stderr
 
 
 def test_leases_hold_while_a_job_is_pending_or_running(fat, cluster):
     keys = [fat.built("--tarball-id", name).key for name in "abc"]
     held = fat.shell("sbatch --parsable --hold --wrap true").stdout
     assert fat("lease", keys[0][:8], "--job", held).cluster == "tests"
-    running = fat.shell(
-        "sbatch --parsable --wrap 'fatsqsh lookup --tarball-id b; sleep 600'"
-    ).stdout.strip()
+    job = "fatsqsh lookup --tarball-id b; sleep 600"
+    running = fat.shell(f"sbatch --parsable --wrap '{job}'").stdout.strip()
     wait_until(lambda: list(fat.cache.glob(f"used/*.tests.{running}")))
     fat("lease", keys[2], "--job", "5", "--cluster", "elsewhere")
 
@@ -174,39 +183,32 @@ def test_leases_hold_while_a_job_is_pending_or_running(fat, cluster):
         fat.age(days)
         return {item["name"] for item in fat("prune").spared if "leased" in item["reason"]}
 
-    assert spared_after(29) == set(keys) and all(image["leases"] for image in fat("list").images)
+    assert spared_after(29) == set(keys)
+    assert all(image["leases"] for image in fat("list").images)
     assert spared_after(31) == set(keys[:2])
     cluster.run("scancel", held.strip(), running)
     cluster.wait_for_end(running)
-    assert spared_after(8) == set() and fat.files() == []
+    assert spared_after(8) == set()
+    assert fat.files() == []
 
 
 def test_the_scrontab_entry_as_a_job(fat, cluster, installed):
     """Debian's Slurm has no scrontab, which would make the same batch script of it."""
     fat.built()
     fat.age(8)
-    text = (
-        (REPOSITORY / "scripts/cron/scrontab")
-        .read_text()
-        .replace("/opt/fatsqsh/bin", str(installed))
-    )
-    text = (
-        text.replace("/scratch/fat", str(fat.cache))
-        .replace("#SCRON", "#SBATCH")
-        .replace("17 * * * * ", "")
-    )
-    text = text.replace("free 10", "free 0")  # this disk may be fuller
-    assert (
-        fat.spawn("sbatch", "--wait", "--export=NONE", fat.write("job", f"#!/bin/sh\n{text}"))
-        .wait()
-        .code
-        == 0
-    )
-    assert (fat.tmp_dir / "fatsqsh-prune.log").read_text() == "" and fat.files() == []
+    text = (REPOSITORY / "scripts/cron/scrontab").read_text()
+    text = text.replace("/opt/fatsqsh/bin", str(installed))
+    text = text.replace("/scratch/fat", str(fat.cache))
+    text = text.replace("#SCRON", "#SBATCH")
+    text = text.replace("17 * * * * ", "")
+    text = text.replace("free 10", "free 0")  # this disk may have less than 10% free
+    script = fat.write("job", f"#!/bin/sh\n{text}")
+    assert fat.spawn("sbatch", "--wait", "--export=NONE", script).wait().code == 0
+    assert (fat.tmp_dir / "fatsqsh-prune.log").read_text() == ""
+    assert fat.files() == []
 
 
 def test_doctor_says_whether_pyxis_mounts_images(fat, cluster):
     (finding,) = [finding for finding in fat("doctor").findings if finding["check"] == "pyxis"]
-    assert finding["state"] == "warning" and re.search(
-        "use_squashfuse=1|install pyxis", finding["fix"]
-    )
+    assert finding["state"] == "warning"
+    assert re.search("use_squashfuse=1|install pyxis", finding["fix"])

@@ -1,4 +1,4 @@
-"""What needs no cluster, and with fakes of Slurm's commands, states that a test cluster cannot produce."""
+"""What needs no cluster. Fakes of Slurm's commands give states that a test cluster cannot."""
 
 import re
 import shutil
@@ -8,7 +8,10 @@ import pytest
 
 from tests.support.driver import REPOSITORY, wait_until
 
-PROLOGUE = f'set -eu; . {REPOSITORY}/scripts/slurm/prologue.sh; echo "$SKIP_INSTALL $FATSQSH_IMAGE ${{#FATSQSH_SCRIPT}}"'
+PROLOGUE = f"""set -eu
+. {REPOSITORY}/scripts/slurm/prologue.sh
+echo "$SKIP_INSTALL $FATSQSH_IMAGE ${{#FATSQSH_SCRIPT}}"
+"""
 
 
 @pytest.mark.parametrize(
@@ -21,19 +24,20 @@ PROLOGUE = f'set -eu; . {REPOSITORY}/scripts/slurm/prologue.sh; echo "$SKIP_INST
         "TIMEOUT",
         "BOOT_FAIL",
         "REQUEUE_HOLD",
-        "",
+        "FORGOTTEN",
     ],
 )
 def test_every_end_state_gives_the_fallback(fat, state):
     fat.fake("sbatch", "echo 12")
     fat.fake("scontrol", "echo 'ClusterName = fake'")
-    fat.fake(
-        "squeue", f"echo '{state}|None|'" if state else "echo Invalid job id specified >&2; exit 1"
-    )
+    if state == "FORGOTTEN":
+        fat.fake("squeue", "echo Invalid job id specified >&2; exit 1")
+    else:
+        fat.fake("squeue", f"echo '{state}|None|'")
     answer = fat("submit")
-    assert (answer.code, answer.status) == (0, "fallback") and (
-        state or "FORGOTTEN"
-    ) in answer.reason
+    assert answer.code == 0
+    assert answer.status == "fallback"
+    assert state in answer.reason
 
 
 def test_a_controller_that_does_not_answer_is_asked_gently(fat):
@@ -49,21 +53,27 @@ def test_the_srun_line(fat, base):
     theirs = ["--gpus=8", "-N", "2", "--container-env", "A", "--container-env=B", "--comment=a b"]
     done = fat("srun", *theirs, "--", "echo", "--base", SLURM_JOB_ID=1)
     words = done.stdout.splitlines()
-    assert done.code == 3 and words[0] == f"--container-image={fat('lookup').image}"
+    assert done.code == 3
+    assert words[0] == f"--container-image={fat('lookup').image}"
     assert {"--container-writable", "--container-remap-root", "--kill-on-bad-exit=1"} < set(words)
-    assert words[4].startswith("--container-env=A,B,") and "SKIP_INSTALL" in words[4]
-    assert words[5:9] == ["--gpus=8", "-N", "2", "--comment=a b"] and words[-2:] == [
-        "echo",
-        "--base",
-    ]
-    assert fat("srun", "--container-image=x", "--", "true").code == fat("srun", "true").code == 2
+    assert words[4].startswith("--container-env=A,B,")
+    assert "SKIP_INSTALL" in words[4]
+    assert words[5:9] == ["--gpus=8", "-N", "2", "--comment=a b"]
+    assert words[-2:] == ["echo", "--base"]
+    assert fat("srun", "--container-image=x", "--", "true").code == 2
+    assert fat("srun", "true").code == 2
 
 
 def test_an_image_stays_in_use_while_srun_waits(fat, sandbox):
     key = fat.built().key
-    waiting = f"""from fatsqsh.slurm.keepalive import *; keep_in_use("{fat.cache}", "{key}", 0.05)
-os.execvp("sleep", ["sleep", "600"])"""
-    call, mark = fat.spawn(sys.executable, "-c", waiting), fat.cache / "used" / key
+    waiting = f"""
+import os
+from fatsqsh.slurm.keepalive import keep_in_use
+keep_in_use("{fat.cache}", "{key}", 0.05)
+os.execvp("sleep", ["sleep", "600"])
+"""
+    call = fat.spawn(sys.executable, "-c", waiting)
+    mark = fat.cache / "used" / key
     for _ in range(2):
         mark.unlink()
         wait_until(mark.exists)
@@ -91,11 +101,12 @@ def test_the_prologue_without_a_working_fatsqsh(fat, crash):
         "my base.sqsh": f"{fat.tmp_dir}/my base.sqsh",
         "docker://r.example/a/b:1": "r.example#a/b:1",
         "a/b:1": "a/b:1",
+        "h:5#a/b": "h:5#a/b",
+        "a:1.2": "a:1.2",
     }
-    for base, image in (bases | {"h:5#a/b": "h:5#a/b", "a:1.2": "a:1.2"}).items():
-        assert (
-            fat.shell(f"set -o pipefail; {PROLOGUE}", FATSQSH_BASE=base).stdout == f"0 {image} 0\n"
-        )
+    for base, image in bases.items():
+        done = fat.shell(f"set -o pipefail; {PROLOGUE}", FATSQSH_BASE=base)
+        assert done.stdout == f"0 {image} 0\n"
 
 
 @pytest.mark.parametrize(
@@ -104,14 +115,19 @@ def test_the_prologue_without_a_working_fatsqsh(fat, crash):
 def test_prune_as_cron_and_systemd_run_it(fat, file, start):
     fat.built()
     fat.age(8)
-    text = (REPOSITORY / "scripts/cron" / file).read_text().replace("/scratch/fat", str(fat.cache))
-    text = text.replace("/opt/fatsqsh/bin", fat.program[0].removesuffix("/fatsqsh")).replace(
-        "free 10", "free 0"
-    )
-    command = text.partition(start)[2].splitlines()[0].replace("%%", "%").replace("\\%", "%")
-    bare = ["env", "-i", *re.findall(r"^[A-Z_]+=.*", text, re.MULTILINE), "/bin/sh", "-c", command]
-    calls = [fat.spawn(*bare) for _ in range(2)]
-    assert [(call.wait().code, call.stdout, call.stderr) for call in calls] == [(0, "", "")] * 2
+    text = (REPOSITORY / "scripts/cron" / file).read_text()
+    text = text.replace("/scratch/fat", str(fat.cache))
+    text = text.replace("/opt/fatsqsh/bin", fat.program[0].removesuffix("/fatsqsh"))
+    text = text.replace("free 10", "free 0")  # this disk may have less than 10% free
+    command = text.partition(start)[2].splitlines()[0]
+    # systemd and cron each have their own way to escape a percent sign.
+    command = command.replace("%%", "%").replace("\\%", "%")
+    variables = re.findall(r"^[A-Z_]+=.*", text, re.MULTILINE)
+    calls = [fat.spawn("env", "-i", *variables, "/bin/sh", "-c", command) for _ in range(2)]
+    for call in calls:
+        assert call.wait().code == 0
+        assert call.stdout == ""
+        assert call.stderr == ""
     assert fat.files() == []
 
 
@@ -122,4 +138,5 @@ def test_systemd_accepts_the_units(fat):
     done = fat.spawn(
         "systemd-analyze", "verify", "./fatsqsh-prune.timer", "./fatsqsh-prune.service"
     ).wait()
-    assert done.code == 0 and "fatsqsh" not in done.stderr
+    assert done.code == 0
+    assert "fatsqsh" not in done.stderr
