@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from fatsqsh.cli.main import COMMANDS
+from fatsqsh.cli.app import COMMANDS
 from tests.support import artifacts
 
 REPORT = 'echo "$SKIP_INSTALL|${FATSQSH_IMAGE-unset}|${FATSQSH_STATUS-unset}"'
@@ -15,13 +15,17 @@ REPORT = 'echo "$SKIP_INSTALL|${FATSQSH_IMAGE-unset}|${FATSQSH_STATUS-unset}"'
 
 def test_the_three_formats(fat):
     answer = fat.built()
-    assert re.fullmatch("[0-9a-f]{16}", answer.key) and fat("key").stdout == answer.key + "\n"
+    assert re.fullmatch("[0-9a-f]{16}", answer.key)
+    assert fat("key").stdout == answer.key + "\n"
     image = f"{fat.cache}/fat-{answer.key}.sqsh"
     assert answer.json == {
         "status": "built",
         "key": answer.key,
         "image": image,
         "skip_install": True,
+        "srun_args": [f"--container-image={image}", *answer.srun_args[1:]],
+        "env": answer.env | {"SKIP_INSTALL": "1"},
+        "command": ["/bin/sh", *answer.command[1:]],
     }
     lines = [
         f"FATSQSH_IMAGE={image}",
@@ -48,7 +52,8 @@ def test_a_miss_gives_the_base_and_makes_nothing(fat, base):
         SKIP_INSTALL=1,
         FATSQSH_IMAGE="old",
     )
-    assert (done.stdout, done.stderr) == (f"0|{base}|miss\n", "") and not fat.cache.exists()
+    assert (done.stdout, done.stderr) == (f"0|{base}|miss\n", "")
+    assert not fat.cache.exists()
     assert fat("lookup", "--base", "docker://r.example/a/b:1").image == "r.example#a/b:1"
     assert fat("lookup", "--base", os.path.relpath(base, fat.tmp_dir)).image == str(base)
 
@@ -62,8 +67,8 @@ def test_strict_stops_a_script(fat):
 @pytest.mark.parametrize(
     "words, named",
     [
-        ("build --cahce-dir x", "did you mean --cache-dir"),
-        ("biuld", "did you mean build"),
+        ("build --cahce-dir x", "Possible options: --cache-dir"),
+        ("biuld", "Did you mean 'build'"),
         ("build --lock-timeout 5", "not a duration"),
         ("lookup --sha256 abc", "--sha256"),
         ("lookup --base ''", "no base given"),
@@ -79,7 +84,8 @@ def test_strict_stops_a_script(fat):
 def test_a_mistake_stops_a_script_and_leaves_nothing_inherited(fat, words, named):
     script = f"set -euo pipefail; trap '{REPORT}' EXIT; eval \"$(fatsqsh {words})\"; echo on"
     done = fat.shell(script, SKIP_INSTALL=1, FATSQSH_IMAGE="old", FATSQSH_STATUS="hit")
-    assert (done.code, done.stdout) == (2, "0|unset|unset\n") and named in done.stderr
+    assert (done.code, done.stdout) == (2, "0|unset|unset\n")
+    assert named in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -99,11 +105,8 @@ def test_a_mistake_stops_a_script_and_leaves_nothing_inherited(fat, words, named
 def test_a_mistake_in_the_recipe(fat, recipe, named):
     fat.recipe(recipe)
     answer = fat("build")
-    assert (answer.code, answer.image, answer.skip_install) == (
-        2,
-        None,
-        False,
-    ) and named in answer.stderr
+    assert (answer.code, answer.image, answer.skip_install) == (2, None, False)
+    assert named in answer.stderr
 
 
 def test_a_flag_beats_a_variable_and_an_empty_one_is_unset(fat):
@@ -133,7 +136,9 @@ def test_lookup_imports_nothing_heavy_and_makes_few_calls_on_the_cache(fat, web)
     imports = fat.spawn(
         sys.executable, "-X", "importtime", "-m", "fatsqsh", "lookup", "--strict"
     ).wait()
-    assert imports.code == 0 and "fatsqsh.resolve.lookup" in imports.stderr and not web.requests
+    assert imports.code == 0
+    assert "fatsqsh.resolve.lookup" in imports.stderr
+    assert not web.requests
     assert not re.search(r"\| +(requests|filelock|rich|lz4|lzallright|backports)", imports.stderr)
     assert (
         fat("lookup", prefix=["strace", "-f", "-e", "%file", "-o", "trace"], SLURM_JOB_ID=1).status
@@ -153,12 +158,14 @@ def test_lookup_imports_nothing_heavy_and_makes_few_calls_on_the_cache(fat, web)
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(fat, command):
     done = fat.text(command, "--help")
-    assert done.code == 0 and f"fatsqsh {command}" in done.stdout.partition("Example:")[2]
+    assert done.code == 0
+    assert f"fatsqsh {command}" in done.stdout.partition("Example:")[2]
 
 
 def test_version_and_completion(fat):
     assert re.fullmatch(r"fatsqsh \d+\.\d+\.\d+\n", fat.text("--version").stdout)
-    complete = """eval "$(fatsqsh completion bash)"; COMP_WORDS=(%s); COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+    complete = """eval "$(fatsqsh completion bash)"
+        COMP_WORDS=(%s); COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
         $(complete -p fatsqsh | sed 's/.*-F \\([^ ]*\\).*/\\1/'); echo "${COMPREPLY[@]}" """
     for words, expected in [
         ("ver", "verify"),
@@ -176,9 +183,7 @@ def test_a_terminal_gets_bars_and_a_line_for_each_step(fat, web):
     }
     on_terminal = ["script", "-qec", "stty cols 80; fatsqsh build >/dev/null", "/dev/null"]
     screen = fat.spawn(*on_terminal).wait().stdout
-    assert (
-        "━" in screen
-        and re.search(r"✓\S* download", screen)
-        and re.search(r"✓\S* copy base", screen)
-    )
+    assert "━" in screen
+    assert re.search(r"✓\S* download", screen)
+    assert re.search(r"✓\S* copy base", screen)
     assert fat.spawn(*on_terminal).wait().stdout == ""

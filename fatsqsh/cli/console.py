@@ -19,11 +19,11 @@ def say(text: str) -> None:
 
 
 def say_failure(failure: Failure, lead: str) -> None:
-    lines = [
-        f"fatsqsh: {lead}: {failure}",
-        *(f"  | {line}" for line in failure.output.splitlines()),
-    ]
-    say("\n".join([*lines, *([f"fatsqsh: full log: {failure.log}"] if failure.log else [])]))
+    lines = [f"fatsqsh: {lead}: {failure}"]
+    lines += [f"  | {line}" for line in failure.output.splitlines()]
+    if failure.log:
+        lines.append(f"fatsqsh: full log: {failure.log}")
+    say("\n".join(lines))
 
 
 class Plain(Listener):

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from fatsqsh.cli.asking import CACHE
-from fatsqsh.cli.options import output_format
-
-OPTIONS = (*CACHE, output_format("table", "json"))
+Row = Sequence[str]
 
 _STYLES = {
     "ok": "green",
@@ -20,45 +16,58 @@ _STYLES = {
     "spared": "yellow",
 }
 _MOST_RICH_ROWS = 300  # rich lays out about a thousand rows a second
+_WIDEST_UNFOLDED = 16  # a key
 
 
-def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2 if sys.stdout.isatty() else None))
+def print_json(document: Mapping[str, object]) -> None:
+    if sys.stdout.isatty():
+        print(json.dumps(document, indent=2))
+    else:
+        print(json.dumps(document))
 
 
-def print_table(
-    headings: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[str] = ()
-) -> None:
-    """On a terminal, long cells fold to fit. In a pipe, each row is one whole line."""
+def print_table(headings: Row, rows: Sequence[Row], right: Row = ()) -> None:
+    """`right` names the columns that are aligned to the right. Empty headings are not shown."""
     if not rows:
         return
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-    if not sys.stdout.isatty() or len(rows) > _MOST_RICH_ROWS:
-        cells = [
-            f"%{'' if name in right else '-'}{width}s"
-            for name, width in zip(headings, widths, strict=True)
-        ]
-        line = "  ".join(cells)
-        print(
-            "\n".join(
-                (line % tuple(row)).rstrip()
-                for row in ([headings, *rows] if any(headings) else rows)
-            )
-        )
-        return
+    if sys.stdout.isatty() and len(rows) <= _MOST_RICH_ROWS:
+        _print_folded(headings, rows, right, widths)
+    else:
+        _print_lines(headings, rows, right, widths)
+
+
+def counted(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {noun}s"
+
+
+def _print_lines(headings: Row, rows: Sequence[Row], right: Row, widths: list[int]) -> None:
+    """Each row is one whole line, for grep."""
+    columns = []
+    for name, width in zip(headings, widths, strict=True):
+        if name in right:
+            columns.append(f"%{width}s")
+        else:
+            columns.append(f"%-{width}s")
+    template = "  ".join(columns)
+    if any(headings):
+        rows = [headings, *rows]
+    print("\n".join((template % tuple(row)).rstrip() for row in rows))
+
+
+def _print_folded(headings: Row, rows: Sequence[Row], right: Row, widths: list[int]) -> None:
+    """Long cells fold to fit the terminal."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False, show_header=any(headings), header_style="bold")
     for name, width in zip(headings, widths, strict=True):
-        table.add_column(
-            name, justify="right" if name in right else "left", no_wrap=width <= 16, overflow="fold"
-        )
+        table.add_column(name, no_wrap=width <= _WIDEST_UNFOLDED, overflow="fold")
+        if name in right:
+            table.columns[-1].justify = "right"
     for row in rows:
         table.add_row(*(Text(cell, style=_STYLES.get(cell, "")) for cell in row))
     Console().print(table)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""Standard error on a terminal: a spinner or a bar for each running step, and one line when it ends."""
+"""Standard error on a terminal: a bar for each running step, and one line when it ends."""
 
 from __future__ import annotations
 
@@ -60,22 +60,22 @@ class Terminal(Listener):
     def ended(self, step: str, outcome: Outcome, seconds: float) -> None:
         from rich.text import Text
 
-        sign = ("✓", "green") if outcome is Outcome.DONE else ("✗", "red")
+        sign = ("✓", "green")
+        duration = show_duration(seconds)
+        if outcome is not Outcome.DONE:
+            sign = ("✗", "red")
+            duration = f"{outcome} {duration}"
         with self._lock:
-            if (task := self._running.pop(step, None)) is not None:
-                self.display.remove_task(task)
-            self.display.console.print(
-                Text.assemble(
-                    sign,
-                    f" {step:<18} ",
-                    (f"{outcome} {show_duration(seconds)}".removeprefix("done in "), "cyan"),
-                )
-            )
+            if step in self._running:
+                self.display.remove_task(self._running.pop(step))
+            self.display.console.print(Text.assemble(sign, f" {step:<18} ", (duration, "cyan")))
             if not self._running:
                 self.close()
 
     def advanced(self, step: str, done: int, total: int | None) -> None:
-        amount = f"{show_size(done)} of {show_size(total)}" if total else show_size(done)
+        amount = show_size(done)
+        if total:
+            amount += f" of {show_size(total)}"
         with self._lock:
             if step in self._running:
                 self.display.update(self._running[step], total=total, completed=done, amount=amount)

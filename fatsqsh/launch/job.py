@@ -1,32 +1,71 @@
-"""What `run` and `srun` both give a job's container, besides the image."""
+"""What `run`, `srun` and a launcher's own `srun` line give a job's container, besides the image."""
 
 from __future__ import annotations
 
 import json
-from urllib.parse import urlsplit
 
-from fatsqsh.guest.download import netrc_login
-from fatsqsh.model.references import Url
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Result
-from fatsqsh.runtime.host_mounts import mount_path, mount_variables
 from fatsqsh.runtime.protocol import Mount
-from fatsqsh.runtime.script import install_script
+from fatsqsh.runtime.script import job_script
+from fatsqsh.support.masking import mask, mask_urls
+
+SCRIPT = "FATSQSH_SCRIPT"
+_INSTALLER_ENV = "FATSQSH_INSTALLER_ENV"
+_LOGIN = "FATSQSH_TARBALL_LOGIN"
 
 # Shell text that installs and then becomes the command in "$@".
-START = 'eval "$FATSQSH_SCRIPT" || exit; unset FATSQSH_SCRIPT FATSQSH_INSTALLER_ENV; exec "$@"'
+START = (
+    f'eval "${{{SCRIPT}:?must hold the install script}}" || exit; '
+    f'unset {SCRIPT} {_INSTALLER_ENV}; exec "$@"'
+)
 
 
 def job_inputs(request: Request, result: Result) -> tuple[dict[str, str], list[Mount]]:
     """Variables and mounts. A hit gets no mounts: a path that a node lacks would fail it."""
-    variables = result.variables() | {"FATSQSH_SCRIPT": install_script(request)}
+    variables = result.variables()
+    variables[SCRIPT] = job_script(request, baked=result.skip_install)
     if result.skip_install:
         return variables, []
-    installer, mounts = mount_variables(request.recipe.install.pass_env)
-    if isinstance(request.tarball, Url):
-        login = netrc_login(urlsplit(request.tarball.secret).hostname or "")
-        installer |= {"FATSQSH_TARBALL": request.tarball.secret, "FATSQSH_TARBALL_LOGIN": login}
-    else:
-        path = request.tarball.path
-        installer["FATSQSH_TARBALL"] = mount_path(path, mounts) if request.tarball.state else path
-    return variables | {"FATSQSH_INSTALLER_ENV": json.dumps(installer)}, mounts
+    installer, mounts = _installer_inputs(request)
+    variables[_INSTALLER_ENV] = json.dumps(installer)
+    return variables, mounts
+
+
+def printable_job_inputs(
+    request: Request, result: Result
+) -> tuple[dict[str, str], list[Mount], list[str]]:
+    """`job_inputs` without any secret, and the installer's variables that were left out."""
+    variables = result.variables()
+    # The script carries the recipe, and a URL in the recipe may have a password or a token.
+    recipe = repr((request.recipe.install, request.recipe.job_env))
+    if mask_urls(recipe) == recipe:
+        variables[SCRIPT] = job_script(request, baked=result.skip_install)
+    if result.skip_install:
+        return variables, [], []
+
+    installer, mounts = _installer_inputs(request)
+    installer.pop(_LOGIN, None)
+    left_out = []
+    for name, value in list(installer.items()):
+        if name in request.recipe.install.pass_env or _may_hold_secret(value):
+            left_out.append(name)
+            del installer[name]
+    variables[_INSTALLER_ENV] = json.dumps(installer)
+    return variables, mounts, left_out
+
+
+def _may_hold_secret(value: str) -> bool:
+    # A proxy may be written as user:password@host, which does not look like a URL.
+    has_login = "@" in value.partition("/")[0]
+    return has_login or mask(value) != value
+
+
+def _installer_inputs(request: Request) -> tuple[dict[str, str], list[Mount]]:
+    # Imported here, so that a hit does not wait for them.
+    from fatsqsh.runtime.host_mounts import mount_variables
+    from fatsqsh.sources import tarball_source
+
+    variables, mounts = mount_variables(request.recipe.install.pass_env)
+    variables |= tarball_source(request).for_fallback(mounts)
+    return variables, mounts

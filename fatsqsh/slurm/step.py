@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from fatsqsh.cache.layout import unique
-from fatsqsh.launch.job import START, job_inputs
+from fatsqsh.launch.job import SCRIPT, START, job_inputs, printable_job_inputs
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Result
 from fatsqsh.support import context
@@ -19,56 +20,105 @@ _REFUSED = {
 _OVERRULED = [
     f"PYXIS_CONTAINER_{name}" for name in ("IMAGE", "ENV", "MOUNTS", "NAME", "READONLY", "WRITABLE")
 ]
+# A hit gets these too, so that a command cannot come to depend on which of the two it got.
+_ALWAYS = ("--container-writable", "--container-remap-root", "--kill-on-bad-exit=1")
 
 
 class Step(NamedTuple):
+    """The line is `srun`, `options`, `command` and then the user's command."""
+
+    options: list[str]
     command: list[str]
-    env: dict[str, str]
+    variables: dict[str, str]
+
+    def environment(self) -> dict[str, str]:
+        """The caller's variables and ours, without those that `options` stand in for."""
+        inherited = context.environ().items()
+        return {name: value for name, value in inherited if name not in _OVERRULED} | self.variables
 
 
 def check_options(options: Sequence[str]) -> None:
-    for flag in (option.partition("=")[0] for option in options):
+    for option in options:
+        flag = option.partition("=")[0]
         if flag in _REFUSED:
             raise UsageError(f"{flag} cannot be passed to srun: {_REFUSED[flag]}")
 
 
-def step(request: Request, result: Result, options: Sequence[str], command: Sequence[str]) -> Step:
-    variables, mounts = job_inputs(request, result)
+def account_in(options: Sequence[str]) -> str | None:
+    """The account that srun's `options` name."""
+    account = None
+    for word, following in pairwise([*options, ""]):
+        if word in ("-A", "--account"):
+            account = following
+        elif word.startswith("--account="):
+            account = word.removeprefix("--account=")
+        elif word.startswith("-A"):
+            account = word.removeprefix("-A")
+    return account
+
+
+def step(
+    request: Request, result: Result, options: Sequence[str] = (), with_secrets: bool = True
+) -> Step:
+    """Without secrets, the job is left to inherit them from the environment of srun."""
+    inherited: list[str] = []
+    if with_secrets:
+        variables, mounts = job_inputs(request, result)
+    else:
+        variables, mounts, inherited = printable_job_inputs(request, result)
+
+    # Of a repeated option only the last reaches the node, so the user's values join ours.
     theirs = list(options)
-    # Of a repeated option, only the last reaches the node. The script has line breaks, which pyxis cannot take here.
-    lists = {
-        "--container-env": [
-            *_take(theirs, "--container-env", "PYXIS_CONTAINER_ENV"),
-            *result.variables(),
-        ],
-        "--container-mounts": _take(theirs, "--container-mounts", "PYXIS_CONTAINER_MOUNTS"),
-    }
-    lists["--container-mounts"] += [f"{mount.source}:{mount.target}:ro" for mount in mounts]
-    if export := _take(theirs, "--export", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV")[-1:]:
-        names = [] if export[0].upper() in ("NONE", "NIL") else export
-        lists["--export"] = names if export[0].upper() == "ALL" else [*names, *variables]
-    # With the name of a container that an earlier job left, pyxis would silently run that one's root.
-    if names := _take(theirs, "--container-name", "PYXIS_CONTAINER_NAME"):
-        lists["--container-name"] = [f"{names[-1].partition(':')[0]}-{unique()}"]
-    # The same flags on a hit, so that CMD cannot come to depend on which of the two it got. The user's come later.
-    ours = [f"--container-image={result.image}", "--container-writable", "--container-remap-root"]
-    ours += [
-        "--kill-on-bad-exit=1",
-        *(f"{flag}={','.join(items)}" for flag, items in lists.items() if items),
-    ]
-    env = {name: value for name, value in context.environ().items() if name not in _OVERRULED}
-    return Step(
-        ["srun", *ours, *theirs, "/bin/sh", "-c", START, "fatsqsh", *command], env | variables
-    )
+    container_env = _take(theirs, "--container-env", "PYXIS_CONTAINER_ENV")
+    container_mounts = _take(theirs, "--container-mounts", "PYXIS_CONTAINER_MOUNTS")
+    exports = _take(theirs, "--export", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV")
+    names = _take(theirs, "--container-name", "PYXIS_CONTAINER_NAME")
+
+    # These beat the image's own variables. pyxis cannot take one with line breaks, as the script.
+    container_env += [*result.variables(), *inherited]
+    container_mounts += [f"{mount.source}:{mount.target}:ro" for mount in mounts]
+    ours = [f"--container-image={result.image}", *_ALWAYS]
+    ours.append(f"--container-env={','.join(container_env)}")
+    if container_mounts:
+        ours.append(f"--container-mounts={','.join(container_mounts)}")
+    if exports:
+        needed = dict.fromkeys([*variables, SCRIPT, *inherited])
+        ours.append(f"--export={_export(exports[-1], list(needed), with_secrets)}")
+    if names:
+        # Given the name of a container that an earlier job left, pyxis would run that one's root.
+        ours.append(f"--container-name={names[-1].partition(':')[0]}-{unique()}")
+    return Step([*ours, *theirs], ["/bin/sh", "-c", START, "fatsqsh"], variables)
+
+
+def _export(theirs: str, needed: list[str], with_values: bool) -> str:
+    """The user's value of --export, widened to let the `needed` variables through."""
+    if theirs.upper() == "ALL":
+        return theirs
+    if theirs.upper() in ("NONE", "NIL"):
+        return ",".join(needed)
+    items = theirs.split(",")
+    if not with_values:
+        # The list comes from `sbatch --export`, which has set these variables in the job already.
+        items = [item.partition("=")[0] for item in items]
+    return ",".join([*items, *needed])
 
 
 def _take(options: list[str], flag: str, *variables: str) -> list[str]:
-    """Remove `flag` from `options` and return its values, or else that of the first variable that is set."""
+    """Remove `flag` from `options` and return its values, or else the first set variable's."""
     values = []
-    while found := [index for index, word in enumerate(options) if word.partition("=")[0] == flag]:
-        _, joined, value = options.pop(found[0]).partition("=")
-        values.append(value if joined or found[0] == len(options) else options.pop(found[0]))
-    return (
-        list(filter(None, values))
-        or [context.environ()[name] for name in variables if context.environ().get(name)][:1]
-    )
+    others = []
+    words = iter(options)
+    for word in words:
+        if word == flag:
+            values.append(next(words, ""))
+        elif word.startswith(f"{flag}="):
+            values.append(word.partition("=")[2])
+        else:
+            others.append(word)
+    options[:] = others
+    if any(values):
+        return [value for value in values if value]
+    for name in variables:
+        if context.environ().get(name):
+            return [context.environ()[name]]
+    return []

@@ -1,0 +1,86 @@
+"""`fatsqsh list`"""
+
+import os
+from typing import Unpack
+
+from fatsqsh.cache.claim import Holder
+from fatsqsh.cli.opening import open_cache
+from fatsqsh.cli.parameters import Format, TableFormat
+from fatsqsh.cli.tables import Row, counted, print_json, print_table
+from fatsqsh.model.options import CacheOptions
+from fatsqsh.ops.compare import show
+from fatsqsh.ops.listing import ListedImage, list_cache
+from fatsqsh.support.records import JsonObject
+from fatsqsh.support.units import show_duration, show_size, show_time
+
+
+def command(output: TableFormat = Format.TABLE, **options: Unpack[CacheOptions]) -> int:
+    """Show the images, and the builds in progress.
+
+    The most recently used image comes first.
+
+    Example:
+      fatsqsh list --cache-dir /scratch/fat
+    """
+    images, holders, now = list_cache(open_cache(options))
+    if output is Format.JSON:
+        builds = [_build_fields(name, holder) for name, holder in holders.items()]
+        print_json({"images": [_image_fields(image) for image in images], "builds": builds})
+        return 0
+
+    headings = ("KEY", "BASE", "TARBALL", "SIZE", "AGE", "USED", "KEPT")
+    rows = [_image_row(image, now) for image in images]
+    print_table(headings, rows, right=("SIZE", "AGE", "USED"))
+    total = sum(image.size for image in images)
+    print(f"{counted(len(images), 'image')}, {show_size(total)}.")
+    if holders:
+        print()
+        rows = [_build_row(name, holder, now) for name, holder in holders.items()]
+        print_table(("BUILDING", "HOST", "JOB", "FOR"), rows, right=("FOR",))
+    return 0
+
+
+def _image_fields(image: ListedImage) -> JsonObject:
+    return {
+        "key": image.key,
+        "image": str(image.image),
+        "base": image.base,
+        "tarball": image.tarball,
+        "size": image.size,
+        "built": show_time(image.built),
+        "last_use": show_time(image.last_use),
+        "pinned": image.pinned,
+        "leases": [{"cluster": lease.cluster, "job": lease.job} for lease in image.leases],
+    }
+
+
+def _build_fields(name: str, holder: Holder) -> JsonObject:
+    return {
+        "key": name,
+        "host": holder.host or None,
+        "pid": holder.pid or None,
+        "job": holder.job or None,
+        "since": show_time(holder.since),
+    }
+
+
+def _image_row(image: ListedImage, now: float) -> Row:
+    base = _last_part(show(image.base))
+    tarball = _last_part(show(image.tarball))
+    age = show_duration(now - (image.built or now))
+    used = show_duration(now - image.last_use)
+    kept = ""
+    if image.pinned:
+        kept = "pinned"
+    elif image.leases:
+        kept = "leased"
+    return image.key, base, tarball, show_size(image.size), age, used, kept
+
+
+def _build_row(name: str, holder: Holder, now: float) -> Row:
+    running = show_duration(now - (holder.since or now))
+    return name, show(holder.host), show(holder.job), running
+
+
+def _last_part(address: str) -> str:
+    return os.path.basename(address.partition("?")[0])

@@ -1,0 +1,91 @@
+"""`fatsqsh stats`"""
+
+import json
+import textwrap
+from collections.abc import Mapping
+from typing import Annotated, Unpack
+
+from fatsqsh.cache.events import KEPT_DAYS
+from fatsqsh.cli.opening import open_cache
+from fatsqsh.cli.parameters import Format, format_option
+from fatsqsh.cli.tables import print_json, print_table
+from fatsqsh.model.options import CacheOptions, Seconds, duration
+from fatsqsh.ops.statistics import METHOD, Totals, gather
+from fatsqsh.support.option import read_options
+from fatsqsh.support.units import HOUR, show_duration, show_size
+
+StatsFormat = Annotated[Format, format_option(Format.TABLE, Format.JSON, Format.PROMETHEUS)]
+
+
+class StatsOptions(CacheOptions, total=False):
+    since: Annotated[Seconds, duration("Options", f"How far back (at most {KEPT_DAYS}d).")]
+
+
+def command(output: StatsFormat = Format.TABLE, **options: Unpack[StatsOptions]) -> int:
+    """Count hits, misses and fallbacks, and the time saved.
+
+    It also shows the disk space in use.
+
+    Example:
+      fatsqsh stats --since 7d
+      fatsqsh stats --format prometheus > fatsqsh.prom
+    """
+    since = read_options(StatsOptions, options).since
+    window, totals, disk = gather(open_cache(options), since)
+    if output is Format.JSON:
+        print_json({"window_seconds": window, **totals._asdict(), "method": METHOD, "disk": disk})
+    elif output is Format.PROMETHEUS:
+        _print_metrics(totals, disk, window)
+    else:
+        _print_tables(totals, disk, window)
+    return 0
+
+
+def _print_tables(totals: Totals, disk: Mapping[str, int], window: float) -> None:
+    rows = [
+        ("hits", str(totals.hits)),
+        ("misses", str(totals.misses)),
+        ("builds", str(totals.builds)),
+        ("fallbacks", str(sum(totals.fallbacks.values()))),
+        *((f"  {cause}", str(count)) for cause, count in totals.fallbacks.items()),
+        ("images pruned", str(totals.pruned)),
+        ("install time saved", show_duration(totals.seconds_saved)),
+        ("GPU-hours saved", f"{totals.gpu_hours_saved:.2f}"),
+    ]
+    print_table((f"LAST {show_duration(window)}", "TOTAL"), rows, right=("TOTAL",))
+    print()
+    sizes = [(kind, show_size(size)) for kind, size in disk.items()]
+    sizes.append(("all", show_size(sum(disk.values()))))
+    print_table(("DISK", "SIZE"), sizes, right=("SIZE",))
+    print()
+    print(textwrap.fill(METHOD, 79))
+
+
+def _print_metrics(totals: Totals, disk: Mapping[str, int], window: float) -> None:
+    """Gauges, not counters: old events leave the window."""
+    gpu_seconds = round(totals.gpu_hours_saved * HOUR)
+    _gauge("window_seconds", "How far back the other figures count.", window)
+    _gauge("hits", "Requests that found their image.", totals.hits)
+    _gauge("misses", "Lookups that did not.", totals.misses)
+    _gauge("builds", "Images built.", totals.builds)
+    _labelled_gauge("fallbacks", "Requests that got the base image.", "cause", totals.fallbacks)
+    _gauge("pruned_images", "Images removed.", totals.pruned)
+    _gauge("saved_install_seconds", "Install time that hits saved.", totals.seconds_saved)
+    _gauge("saved_gpu_seconds", "The same, times each job's GPUs.", gpu_seconds)
+    _labelled_gauge("disk_bytes", "Size of the cache now.", "kind", disk)
+
+
+def _gauge(name: str, meaning: str, value: float) -> None:
+    _declare(name, meaning)
+    print(f"fatsqsh_{name} {value}")
+
+
+def _labelled_gauge(name: str, meaning: str, label: str, values: Mapping[str, int]) -> None:
+    _declare(name, meaning)
+    for text, value in values.items():
+        print(f"fatsqsh_{name}{{{label}={json.dumps(text)}}} {value}")
+
+
+def _declare(name: str, meaning: str) -> None:
+    print(f"# HELP fatsqsh_{name} {meaning}")
+    print(f"# TYPE fatsqsh_{name} gauge")

@@ -1,0 +1,104 @@
+"""Standard output of `build`, `lookup` and `submit`: the result and nothing else."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from fatsqsh.cli.console import say_failure
+from fatsqsh.cli.parameters import Format
+from fatsqsh.model.options import CacheOptions, RequestOptions
+from fatsqsh.resolve.request import settings_from
+from fatsqsh.support import context
+from fatsqsh.support.errors import Failure, UsageError
+from fatsqsh.support.option import read_options
+
+if TYPE_CHECKING:
+    from fatsqsh.api import Result
+    from fatsqsh.model import result as model
+
+
+def check_format(output: Format, options: RequestOptions) -> None:
+    """Refuse, before anything is built, a cache whose images `output` could not name."""
+    if output is Format.ENV:
+        values = read_options(CacheOptions, {"cache_dir": options.get("cache_dir")})
+        _check_one_line(settings_from(values).cache_dir)
+
+
+def print_result(result: Result, output: Format, strict: bool, with_job: bool = False) -> int:
+    """Returns the exit status."""
+    status = report_fallback(result, strict)
+    job = {}
+    if with_job:
+        job = _job_fields(result.job_id)
+    variables = result.variables()
+    for name, value in job.items():
+        variables[f"FATSQSH_{name.upper()}"] = value
+
+    if output is Format.JSON:
+        print(json.dumps({**_result_fields(result), **job, **_step_fields(result)}))
+    elif output is Format.ENV:
+        _check_one_line(result.image)
+        for name, value in variables.items():
+            print(f"{name}={value}")
+    else:
+        for name, value in variables.items():
+            print(f"export {name}={shlex.quote(value)}")
+        if status:
+            print(f"(exit {status})")
+    return status
+
+
+def report_fallback(result: Result | model.Result, strict: bool) -> int:
+    """Explain a fallback on standard error, and return the exit status."""
+    context.listener().close()
+    if result.failure:
+        say_failure(result.failure, "falling back to the base image")
+    return int(strict and not result.skip_install)
+
+
+def print_refusal(output: str, reason: str, status: int) -> None:
+    """There is no image. Nothing that the caller inherited may survive, and `eval` must fail."""
+    if output == Format.JSON:
+        nothing = {"status": "error", "key": None, "image": None, "skip_install": False}
+        print(json.dumps({**nothing, "reason": reason}))
+    elif output == Format.ENV:
+        print("FATSQSH_IMAGE=\nSKIP_INSTALL=0\nFATSQSH_KEY=\nFATSQSH_STATUS=error")
+    else:
+        print("unset FATSQSH_IMAGE FATSQSH_KEY FATSQSH_STATUS FATSQSH_JOB_ID FATSQSH_DEPENDENCY")
+        print(f"export SKIP_INSTALL=0\n(exit {status})")
+
+
+def _check_one_line(path: str) -> None:
+    if "\n" in path:
+        raise UsageError("--format env cannot hold a path with a line break; use sh or json")
+
+
+def _job_fields(job_id: str | None) -> dict[str, str]:
+    if not job_id:
+        return {"job_id": "", "dependency": ""}
+    return {"job_id": job_id, "dependency": f"afterany:{job_id}"}
+
+
+def _result_fields(result: Result) -> Mapping[str, object]:
+    fields = {
+        "status": result.status,
+        "key": result.key,
+        "image": result.image,
+        "skip_install": result.skip_install,
+        "reason": result.reason,
+        "cause": result.cause,
+        "log": result.log,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _step_fields(result: Result) -> Mapping[str, object]:
+    try:
+        step = result.step(with_secrets=False)
+    except Failure:
+        # The inputs cannot be read. The image is still an answer, so this is no error.
+        return {"srun_args": None, "env": None, "command": None}
+    return {"srun_args": step.options, "env": step.variables, "command": step.command}

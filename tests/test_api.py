@@ -1,0 +1,173 @@
+"""The Python API, called as a launcher calls it."""
+
+import gc
+import json
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import fatsqsh
+from tests.support.driver import QUICK
+
+
+@pytest.fixture(autouse=True)
+def variables(fat, monkeypatch):
+    """Give this process the variables that `fat` gives a command, and no others."""
+    for name in list(os.environ):
+        monkeypatch.delenv(name)
+    for name, value in fat.env.items():
+        monkeypatch.setenv(name, value)
+
+
+class Steps(fatsqsh.Listener):
+    def __init__(self):
+        self.names = []
+
+    def began(self, step):
+        self.names.append(step)
+
+
+def process_state():
+    status = Path("/proc/self/status").read_text().splitlines()
+    return {
+        "environment": dict(os.environ),
+        "umask": [line for line in status if line.startswith("Umask")],
+        "handlers": [signal.getsignal(number) for number in signal.Signals],
+        "gc": gc.isenabled(),
+        "switch interval": sys.getswitchinterval(),
+        "directory": os.getcwd(),
+    }
+
+
+def test_a_miss_a_build_a_hit_and_a_prune_leave_the_caller_alone(fat, base, capfd):
+    before = process_state()
+    miss = fatsqsh.lookup()
+    built = fatsqsh.build()
+    hit = fatsqsh.submit()
+    fat.age(days=30)
+    pruned = fatsqsh.prune(older_than=86400)
+
+    assert (miss.status, miss.image, miss.skip_install) == ("miss", str(base), False)
+    assert (built.status, built.skip_install, built.reason) == ("built", True, None)
+    assert (hit.status, hit.image) == ("hit", built.image)
+    assert built.key == fatsqsh.key() == fat("key").stdout.strip()
+    assert pruned.freed > 0
+    assert not Path(built.image).exists()
+    assert process_state() == before
+    assert capfd.readouterr() == ("", "")
+
+
+def test_threads_share_one_build_and_each_has_its_own_listener():
+    listeners = [Steps() for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda steps: fatsqsh.build(listener=steps), listeners))
+    assert sorted(result.status for result in results) == ["built", "hit", "hit"]
+    for result, steps in zip(results, listeners, strict=True):
+        assert ("copy base" in steps.names) == (result.status == "built")
+
+
+def test_a_fallback_is_a_result(fat, base):
+    fat.write("recipe.toml", '[install]\nsetup = ["false"]')
+    result = fatsqsh.build()
+    assert result.status is fatsqsh.Status.FALLBACK
+    assert result.cause is fatsqsh.Cause.RECIPE
+    assert result.image == str(base)
+    assert "false" in result.reason
+    assert Path(result.log).is_file()
+
+
+def test_a_keyword_beats_a_variable_unless_it_is_none(monkeypatch):
+    native = fatsqsh.key()
+    foreign = fatsqsh.key(arch="s390x")
+    monkeypatch.setenv("FATSQSH_ARCH", "s390x")
+    assert native != foreign
+    assert fatsqsh.key(arch=None) == foreign
+    assert fatsqsh.key(arch=os.uname().machine) == native
+
+
+def test_keywords_take_paths_numbers_and_the_flags_text(fat, base):
+    recipe = fat.write("other.toml", QUICK + '[profiles.ray]\nsalt = "1"')
+    as_values = fatsqsh.lookup(
+        base=base, recipe=recipe, profile=["ray"], cache_timeout=2.5, max_unpacked_size=1024
+    )
+    as_text = fatsqsh.lookup(
+        recipe=str(recipe), profile="ray", cache_timeout="2.5s", max_unpacked_size="1K"
+    )
+    assert as_values.key == as_text.key != fatsqsh.key()
+    assert as_values.env == as_text.env
+
+
+@pytest.mark.parametrize(
+    "options, named",
+    [
+        ({"cahce_dir": "x"}, "cahce_dir"),
+        ({"base": ""}, "no base given"),
+        ({"base": 3}, "--base"),
+        ({"cache_dir": "a\0b"}, "--cache-dir"),
+        ({"lock_timeout": -1}, "--lock-timeout"),
+        ({"lock_timeout": float("nan")}, "--lock-timeout"),
+        ({"lock_timeout": True}, "--lock-timeout"),
+        ({"cache_timeout": 0}, "more than 0"),
+        ({"runtime": "docker"}, "not one of"),
+    ],
+)
+def test_a_mistake_raises(options, named):
+    with pytest.raises(fatsqsh.UsageError, match=named):
+        fatsqsh.build(**options)
+
+
+def test_a_result_keeps_the_variables_of_its_call(fat, monkeypatch):
+    fat.write("recipe.toml", '[install]\npass-env = ["TOKEN"]')
+    monkeypatch.setenv("TOKEN", "during")
+    result = fatsqsh.lookup()
+    monkeypatch.setenv("TOKEN", "afterwards")
+    assert json.loads(result.env["FATSQSH_INSTALLER_ENV"])["TOKEN"] == "during"
+
+
+def test_json_gives_what_the_api_gives_where_nothing_is_secret(fat):
+    answer = fat("lookup")
+    result = fatsqsh.lookup()
+    assert answer.srun_args == result.srun_args
+    assert answer.env == result.env
+    assert [*answer.command, "a b"] == result.command(["a b"])
+
+
+def test_json_leaves_secrets_for_the_job_to_inherit(fat):
+    fat.recipe('[install]\npass-env = ["PIN"]')
+    fat.write(".netrc", "machine files.invalid login me password MARKER-netrc\n").chmod(0o600)
+    secrets = {
+        "FATSQSH_TARBALL": "https://files.invalid/app.tgz?token=MARKER-query",
+        "PIP_INDEX_URL": "https://me:MARKER-index@index.invalid/simple",
+        "http_proxy": "me:MARKER-proxy@proxy.invalid:3128",
+        "PIN": "MARK",
+    }
+    answer = fat("lookup", SLURM_EXPORT_ENV="OWN=MARKER-export", PIP_RETRIES=7, **secrets)
+    options = dict(word.partition("=")[::2] for word in answer.srun_args)
+    assert "MARK" not in answer.stdout.replace(json.dumps(answer.env["FATSQSH_SCRIPT"]), "")
+    assert json.loads(answer.env["FATSQSH_INSTALLER_ENV"])["PIP_RETRIES"] == "7"
+    assert secrets.keys() <= set(options["--container-env"].split(","))
+    assert {"OWN", *secrets} <= set(options["--export"].split(","))
+
+
+def test_json_leaves_out_the_script_of_a_recipe_with_a_secret(fat):
+    fat.recipe('[install]\npackages = ["a @ https://me:password@files.invalid/a.whl"]')
+    answer = fat("lookup")
+    started = fat.spawn(*answer.command, "true", **answer.env).wait()
+    assert "FATSQSH_SCRIPT" not in answer.env
+    assert started.code != 0
+    assert "FATSQSH_SCRIPT" in started.stderr
+
+
+def test_importing_the_package_loads_next_to_nothing(fat):
+    script = "import sys, fatsqsh; print(*sys.modules)"
+    loaded = fat.spawn(sys.executable, "-c", script).wait().stdout.split()
+    assert "fatsqsh" in loaded
+    assert not {"fatsqsh.api", "typer"} & set(loaded)
+
+
+def test_every_exported_name_exists():
+    assert [name for name in fatsqsh.__all__ if not hasattr(fatsqsh, name)] == []
