@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fatsqsh.cache import jobs
 from fatsqsh.cache.layout import Cache
 from fatsqsh.guest.errors import Cause
-from fatsqsh.slurm.control import JobState, job_state
+from fatsqsh.slurm.control import Ending, JobState, job_state
 from fatsqsh.support import report, tasks
 from fatsqsh.support.errors import Failure
 from fatsqsh.support.records import parse_json
 from fatsqsh.support.units import show_duration
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 30
+# Seconds between two questions to the controller, and between two reads of the log.
+_SHORTEST_PAUSE = 2
+_LONGEST_PAUSE = 30
+_LOG_PAUSE = 0.5
 
 
 class Job(NamedTuple):
@@ -24,13 +27,11 @@ class Job(NamedTuple):
     log: Path
 
     def state(self) -> JobState | None:
-        """Raises a failure for a job that would wait for ever."""
+        """None if the controller does not answer. Raises for a job that would wait for ever."""
         state = job_state(self.id, self.name)
         if state and state.stuck:
-            raise self.failure(
-                Cause.SLURM,
-                f"cannot start: it is {state}; scancel it, and check its partition and limits",
-            )
+            advice = "scancel it, and check its partition and limits"
+            raise self.failure(Cause.SLURM, f"cannot start: it is {state}; {advice}")
         return state
 
     def failure(self, cause: Cause, what: str) -> Failure:
@@ -39,48 +40,95 @@ class Job(NamedTuple):
         return failure
 
 
+class _Outcome(NamedTuple):
+    """What the builder's `fatsqsh build` printed last. By default, it was killed before that."""
+
+    has_image: bool = False
+    cause: Cause = Cause.SIGNAL
+    reason: str = ""
+
+
 def follow(job: Job, cache: Cache, timeout: float) -> None:
-    """Return once the builder says that the image is there. Giving up leaves the job to whoever else waits for it."""
-    log, known = _Log(job.log), None
-    end, pause, next_poll = time.monotonic() + timeout, _SHORTEST_PAUSE, 0.0
+    """Return once the builder says that the image is there.
+
+    Giving up does not cancel the job, since other callers may be waiting for it.
+    """
+    deadline = time.monotonic() + timeout
+    log = _Log(cache, job.log)
+    poller = _Poller(job)
+    last_state = None
     while True:
-        state = None
-        if time.monotonic() >= next_poll:
-            state, next_poll = job.state(), time.monotonic() + pause
-            pause = min(pause * 2, _LONGEST_PAUSE)
-        if log.relay(cache):  # the builder has answered, so its job is about to end
-            pause, next_poll = _SHORTEST_PAUSE, min(next_poll, time.monotonic() + 1)
-        if log.answer.get("skip_install") or (state and state.state == "COMPLETED"):
+        # The state is asked first, so that the log of a job that has ended is read to its end.
+        state = poller.state_if_due()
+        outcome_before = log.outcome
+        log.relay()
+        if log.outcome is not outcome_before:
+            poller.hurry()  # the job is about to end
+        if log.outcome.has_image:
+            return
+        if state and state.state == Ending.COMPLETED:
             return
         if state and state.ended:
-            cause, reason = log.answer.get("cause", Cause.SIGNAL), log.answer.get("reason")
-            if state.state == "FAILED" and cause != Cause.SIGNAL:
-                raise job.failure(cause, f"failed: {reason}")
-            raise job.failure(
-                Cause.SLURM, f"ended as {state}; see its log, and its limits on time and memory"
-            )
-        if state and state != known:
-            report.note(f"the builder job {job.id} is {(known := state)}")
-        if time.monotonic() >= end:
-            raise job.failure(
-                Cause.TIMEOUT,
-                f"is still {known or 'unseen'} after {show_duration(timeout)}; see --timeout",
-            )
-        tasks.sleep(0.5)
+            raise _failure(job, state, log.outcome)
+        if state and state != last_state:
+            report.note(f"the builder job {job.id} is {state}")
+            last_state = state
+        if time.monotonic() >= deadline:
+            problem = f"is still {last_state or 'unseen'} after {show_duration(timeout)}"
+            raise job.failure(Cause.TIMEOUT, f"{problem}; see --timeout")
+        tasks.sleep(_LOG_PAUSE)
+
+
+def _failure(job: Job, state: JobState, outcome: _Outcome) -> Failure:
+    """The builder's own account if it failed by itself, and Slurm's if it was stopped."""
+    if state.state == Ending.FAILED and outcome.cause != Cause.SIGNAL:
+        return job.failure(outcome.cause, f"failed: {outcome.reason}")
+    advice = "see its log, and its limits on time and memory"
+    return job.failure(Cause.SLURM, f"ended as {state}; {advice}")
+
+
+class _Poller:
+    """Asks at growing intervals, since hundreds of callers may follow one job."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._pause = _SHORTEST_PAUSE
+        self._due = 0.0
+
+    def state_if_due(self) -> JobState | None:
+        if time.monotonic() < self._due:
+            return None
+        state = self._job.state()
+        self._due = time.monotonic() + self._pause
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        return state
+
+    def hurry(self) -> None:
+        self._due = min(self._due, time.monotonic() + 1)
+        self._pause = _SHORTEST_PAUSE
 
 
 class _Log:
-    def __init__(self, path: Path) -> None:
-        self.path, self.position = path, 0
-        self.answer: dict[str, Any] = {}
+    def __init__(self, cache: Cache, path: Path) -> None:
+        self._cache = cache
+        self._path = path
+        self._position = 0
+        self.outcome = _Outcome()
 
-    def relay(self, cache: Cache) -> bool:
-        """Pass on the new lines. True if the builder's answer was among them."""
-        before = self.answer
-        for line in jobs.read_log(cache, self.path, self.position):
-            self.position += len(line)
+    def relay(self) -> None:
+        """Pass on the new lines, except for the builder's JSON, which becomes `outcome`."""
+        for line in jobs.read_log(self._cache, self._path, self._position):
+            self._position += len(line)
             if line.startswith(b'{"status"'):
-                self.answer = parse_json(line)
+                self.outcome = _parse_outcome(line)
             else:
                 report.relay(line.decode(errors="replace").rstrip())
-        return self.answer is not before
+
+
+def _parse_outcome(line: bytes) -> _Outcome:
+    fields = parse_json(line)
+    try:
+        cause = Cause(fields.get("cause", Cause.SIGNAL))
+    except ValueError:
+        cause = Cause.SLURM  # the builder may be a later release, with causes of its own
+    return _Outcome(bool(fields.get("skip_install")), cause, str(fields.get("reason", "")))

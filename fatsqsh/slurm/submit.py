@@ -20,23 +20,33 @@ from fatsqsh.slurm.follow import Job, follow
 from fatsqsh.support import report, tasks
 from fatsqsh.support.errors import Failure
 
-_VISIBLE_SECONDS = 60  # for which NFS may remember that a file is not there
+# NFS may remember for this long that a file is not there, and so hide a new image.
+_NEGATIVE_CACHE_SECONDS = 60
 
 
 def submit(
     request: Request, builder: batch.Builder, timeout: float | None, for_step: bool = False
 ) -> Result:
-    """With no `timeout` it does not wait. What a hit saves is counted by the job that runs, unless that is ours."""
-    cache, waited = cache_of(request), 0 if for_step else math.inf
+    """With no `timeout` it does not wait for the builder.
+
+    `for_step` says that the caller goes on to run the image itself.
+    """
+    cache = cache_of(request)
+    # The job that runs the image counts the time that a hit saves. So that it is not counted twice,
+    # any other caller reports an endless wait, which leaves no saving.
+    waited = math.inf
+    if for_step:
+        waited = 0
     submission = _Submission(request, cache, builder)
     try:
         found = submission.freshness.look() or submission.join_or_start()
         if isinstance(found, Entry):
             return fat_result(request, cache, Status.HIT, found, waited)
         if timeout is None:
-            found.state()
+            found.state()  # raises if the job can never start
             return base_result(request, cache)._replace(job=found.id)
-        return fat_result(request, cache, *submission.wait_for(found, timeout), waited)
+        status, entry = submission.wait_for(found, timeout)
+        return fat_result(request, cache, status, entry, waited)
     except Exception as error:
         return base_result(request, cache, Failure.of(error))
 
@@ -51,48 +61,60 @@ def recorded_job(cache: Cache, key: str) -> Job | None:
 
 class _Submission:
     def __init__(self, request: Request, cache: Cache, builder: batch.Builder) -> None:
-        self.request, self.cache, self.builder = request, cache, builder
+        self.request = request
+        self.cache = cache
+        self.builder = builder
         self.freshness = FreshnessCheck(request, cache)
-        self._started = False
-        self._ended: Job | None = None
+        self._status = Status.HIT  # BUILT for the one caller that submits the job
+        self._ended: Job | None = None  # Slurm need not be asked about this one again
 
     def join_or_start(self) -> Job | Entry:
-        cache, key = self.cache, self.request.key
-        cache.create()
-        return self._look() or one_at_a_time(cache, f"submit-{key}", self._look, self._start)
+        """The builder to wait for, or the image if it has appeared meanwhile."""
+        self.cache.create()
+        found = self._look()
+        if found:
+            return found
+        return one_at_a_time(self.cache, f"submit-{self.request.key}", self._look, self._start)
 
     def wait_for(self, job: Job, timeout: float) -> tuple[Status, Entry]:
         try:
             follow(job, self.cache, timeout)
         except Failure:
-            with suppress(Failure):  # a job that did not go through `submit` may have built it
-                if entry := self.freshness.look():
+            # A job that did not go through `submit` may have built the image meanwhile.
+            with suppress(Failure):
+                entry = self.freshness.look()
+                if entry:
                     return Status.HIT, entry
             raise
-        for _ in range(_VISIBLE_SECONDS):
-            if entry := self.freshness.look():
-                return Status.BUILT if self._started else Status.HIT, entry
+        for _ in range(_NEGATIVE_CACHE_SECONDS):
+            entry = self.freshness.look()
+            if entry:
+                return self._status, entry
             tasks.sleep(1)
-        raise job.failure(
-            Cause.SLURM,
-            "has ended, but its image is not here; the cache must be on a shared file system",
-        )
+        advice = "the cache must be on a shared file system"
+        raise job.failure(Cause.SLURM, f"has ended, but its image is not here; {advice}")
 
     def _look(self) -> Job | Entry | None:
-        """The job first: in the other order, one that ends between the two looks would be missed."""
+        # The job comes first. In the other order, one that ended between the two looks would be
+        # missed together with its image, and a second builder would be submitted.
+        return self._active_job() or self.freshness.look()
+
+    def _active_job(self) -> Job | None:
+        """A job counts as active also when the controller does not answer."""
         job = recorded_job(self.cache, self.request.key)
-        if job and job != self._ended:
-            state = job.state()
-            if not (state and state.ended):
-                return job
+        if job is None or job == self._ended:
+            return None
+        state = job.state()
+        if state and state.ended:
             self._ended = job
-        return self.freshness.look()
+            return None
+        return job
 
     def _start(self, claim: Claim) -> Job:
-        cache, key = self.cache, self.request.key
-        log = jobs.create_log(cache, key)
-        job = Job(batch.start(self.request, self.builder, log), batch.job_name(key), log)
-        self._started = True
-        report.note(f"submitted the builder job {job.id} for {key}")
-        jobs.remember(cache, key, cluster_name(), jobs.BuilderJob(job.id, log))
-        return job
+        key = self.request.key
+        log = jobs.create_log(self.cache, key)
+        job_id = batch.start(self.request, self.builder, log)
+        self._status = Status.BUILT
+        report.note(f"submitted the builder job {job_id} for {key}")
+        jobs.remember(self.cache, key, cluster_name(), jobs.BuilderJob(job_id, log))
+        return Job(job_id, batch.job_name(key), log)

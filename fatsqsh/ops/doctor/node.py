@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import RuntimeName, Settings
-from fatsqsh.ops.doctor.finding import Finding, room
+from fatsqsh.ops.doctor.finding import Finding, State, room
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.choose import choose_runtime
 from fatsqsh.runtime.namespace import Namespaces, probe_namespaces
@@ -75,7 +75,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     try:
         runtime = choose_runtime(settings.runtime)
     except NotInstalled as missing:
-        yield Finding("runtime", "failure", missing.problem, missing.fix)
+        yield Finding("runtime", State.FAILURE, missing.problem, missing.fix)
         yield _program(_MKSQUASHFS)
         return
     for program in _PROGRAMS:
@@ -92,7 +92,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
             yield _overlay(work, namespaces)
     except (Failure, OSError) as error:
         fix = "set --work-dir to a local disk that you can write"
-        yield Finding("work directory", "failure", str(error), fix)
+        yield Finding("work directory", State.FAILURE, str(error), fix)
 
 
 def _program(program: _Program) -> Finding:
@@ -100,16 +100,16 @@ def _program(program: _Program) -> Finding:
     if not process.which(name):
         fix = f"install {program.package}"
         if program.loss:
-            return Finding(name, "warning", f"not installed, so {program.loss}", fix)
-        return Finding(name, "failure", "not installed, so nothing can be built", fix)
+            return Finding(name, State.WARNING, f"not installed, so {program.loss}", fix)
+        return Finding(name, State.FAILURE, "not installed, so nothing can be built", fix)
     version = _version(program)
     fix = f"upgrade {program.package}"
     if version and tuple(map(int, version.split("."))) < program.oldest:
-        return Finding(name, "failure", f"{version} is too old", fix)
+        return Finding(name, State.FAILURE, f"{version} is too old", fix)
     if program is _MKSQUASHFS and mksquashfs.corrupts_sparse_files():
         detail = "4.7 to 4.7.4 corrupt sparse files, so holes are stored"
-        return Finding(name, "warning", detail, fix)
-    return Finding(name, "ok", version or "installed")
+        return Finding(name, State.WARNING, detail, fix)
+    return Finding(name, State.OK, version or "installed")
 
 
 def _version(program: _Program) -> str | None:
@@ -124,11 +124,11 @@ def _version(program: _Program) -> str | None:
 def _namespaces(runtime: Runtime, namespaces: Namespaces) -> Finding:
     check = "user namespaces"
     if not namespaces.refusal:
-        return Finding(check, "ok", f"allowed to {namespaces.as_root[0]}")
+        return Finding(check, State.OK, f"allowed to {namespaces.as_root[0]}")
     fix = _namespace_fix()
     if runtime.name == RuntimeName.BWRAP and _bwrap_starts():
-        return Finding(check, "warning", f"{namespaces.refusal}; so {_SLOW}", fix)
-    return Finding(check, "failure", f"{namespaces.refusal}; so no container can start", fix)
+        return Finding(check, State.WARNING, f"{namespaces.refusal}; so {_SLOW}", fix)
+    return Finding(check, State.FAILURE, f"{namespaces.refusal}; so no container can start", fix)
 
 
 def _namespace_fix() -> str:
@@ -150,19 +150,19 @@ def _fuse() -> Finding:
         os.close(os.open("/dev/fuse", os.O_RDWR))
     except OSError as error:
         fix = "as root: modprobe fuse; chmod 666 /dev/fuse"
-        return Finding("FUSE", "warning", f"/dev/fuse: {error.strerror}, so {_SLOW}", fix)
-    return Finding("FUSE", "ok", "/dev/fuse opens")
+        return Finding("FUSE", State.WARNING, f"/dev/fuse: {error.strerror}, so {_SLOW}", fix)
+    return Finding("FUSE", State.OK, "/dev/fuse opens")
 
 
 def _work_directory(chosen: Path, wanted: str | None) -> Finding:
     check = "work directory"
     fix = "set --work-dir to a local disk that you can write and run programs from"
     if wanted and chosen != Path(wanted).resolve():
-        return Finding(check, "warning", f"{wanted} cannot be used, so {chosen} is", fix)
+        return Finding(check, State.WARNING, f"{wanted} cannot be used, so {chosen} is", fix)
     kind, _ = file_system(chosen)
     if not is_local(chosen) or kind == "tmpfs":
-        return Finding(check, "warning", f"{chosen} is on {kind}, not on a local disk", fix)
-    return Finding(check, "ok", f"{chosen} ({kind})")
+        return Finding(check, State.WARNING, f"{chosen} is on {kind}, not on a local disk", fix)
+    return Finding(check, State.OK, f"{chosen} ({kind})")
 
 
 def _overlay(work: Path, namespaces: Namespaces) -> Finding:
@@ -178,5 +178,5 @@ def _overlay(work: Path, namespaces: Namespaces) -> Finding:
     except Failure as failure:
         needs = "Linux 5.11, and a --work-dir on ext4, XFS or Btrfs"
         fix = f"fix the findings above; it also needs {needs}"
-        return Finding("overlay", "warning", f"{failure}; so {_SLOW}", fix)
-    return Finding("overlay", "ok", "mounted over a squashfs, and changed")
+        return Finding("overlay", State.WARNING, f"{failure}; so {_SLOW}", fix)
+    return Finding("overlay", State.OK, "mounted over a squashfs, and changed")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.ops.doctor.finding import Finding
+from fatsqsh.ops.doctor.finding import Finding, State
 from fatsqsh.slurm.control import configuration
 
 _MOUNTING = {f"use_squashfuse={value}" for value in ("1", "true", "yes", "y")}
@@ -27,21 +27,21 @@ class _Plugin(NamedTuple):
 def examine() -> Finding:
     config = configuration()
     if not config:
-        return Finding("pyxis", "ok", "no Slurm controller answers here, so it was not checked")
+        return Finding("pyxis", State.OK, "no Slurm controller answers here, so it was not checked")
     plugstack = _plugstack_file(config)
     for plugin in _plugins(plugstack):
         if "pyxis" in os.path.basename(plugin.library):
             return _examine_options(plugin)
     fix = "install pyxis, which `fatsqsh srun` needs"
-    return Finding("pyxis", "warning", f"it is not in {plugstack}", fix)
+    return Finding("pyxis", State.WARNING, f"it is not in {plugstack}", fix)
 
 
 def _examine_options(pyxis: _Plugin) -> Finding:
     if _MOUNTING.intersection(pyxis.options):
-        return Finding("pyxis", "ok", "it mounts images")
+        return Finding("pyxis", State.OK, "it mounts images")
     detail = "it unpacks the whole image for every step, on every node"
     fix = f"with pyxis 0.22 or later, add use_squashfuse=1 to its line in {pyxis.file}"
-    return Finding("pyxis", "warning", detail, fix)
+    return Finding("pyxis", State.WARNING, detail, fix)
 
 
 def _plugstack_file(config: dict[str, str]) -> Path:
