@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fatsqsh.cache.layout import Cache
 from fatsqsh.guest.errors import Cause
-from fatsqsh.model.references import LocalFile
-from fatsqsh.model.request import Request
-from fatsqsh.runtime.protocol import Runtime
+from fatsqsh.sources.source import Fetched
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import find, first_block, read_tree
 from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.squashfs.tree import FILE, Node
 from fatsqsh.support.errors import Failure
+from fatsqsh.support.records import Json
 
 _ELF_MACHINES = {
     3: "i386",
@@ -32,47 +28,39 @@ _ELF_MACHINES = {
 
 class Base(NamedTuple):
     image: Image
-    digest: str | None  # in the registry
-    identity: Any  # differs whenever the content may
+    content_id: Json  # differs whenever the content may
 
     def read_tree(self, arch: str) -> Node:
-        """Its files. A base for another architecture is refused: under an emulator it would seem to work."""
+        """A base for another architecture is refused: under an emulator it would seem to work."""
         root = read_tree(self.image)
-        shell = find(root, b"bin/sh")
-        head = first_block(self.image, shell) if shell and shell.kind == FILE else b""
-        if head.startswith(b"\x7fELF") and len(head) >= 20:
-            (machine,) = struct.unpack_from("<H" if head[5] == 1 else ">H", head, 18)
-            if (found := _ELF_MACHINES.get(machine, arch)) != arch:
-                raise Failure(
-                    Cause.ARCHITECTURE,
-                    f"the base is for the architecture {found}, not {arch}; choose another",
-                )
+        found = self._architecture(root)
+        if found not in (None, arch):
+            message = f"the base is for the architecture {found}, not {arch}; choose another"
+            raise Failure(Cause.ARCHITECTURE, message)
         return root
+
+    def _architecture(self, root: Node) -> str | None:
+        """That of its shell, as the ELF header has it."""
+        shell = find(root, b"bin/sh")
+        if shell is None or shell.kind != FILE:
+            return None
+        header = first_block(self.image, shell)
+        if not header.startswith(b"\x7fELF") or len(header) < 20:
+            return None
+        is_little_endian = header[5] == 1
+        machine = int.from_bytes(header[18:20], "little" if is_little_endian else "big")
+        return _ELF_MACHINES.get(machine)
 
 
 @contextmanager
-def open_base(request: Request, cache: Cache, runtime: Runtime, work: Path) -> Iterator[Base]:
-    identity: Any
-    if isinstance(request.base, LocalFile):
-        path, digest, identity = Path(request.base.path), None, request.base.identity()
-    else:
-        from fatsqsh.sources.importer import Importer
-
-        entry = Importer(request, request.base, runtime).imported(cache, work)
-        path, digest, identity = (
-            entry.path,
-            entry.stamp.digest,
-            entry.stamp.digest or entry.id,
-        )
+def open_base(fetched: Fetched) -> Iterator[Base]:
     try:
-        image = Image(path)
+        image = Image(fetched.path)
     except OSError as error:
-        raise Failure(
-            Cause.BASE, f"cannot read the base {path}: {error.strerror}; check --base"
-        ) from None
+        message = f"cannot read the base {fetched.path}: {error.strerror}; check --base"
+        raise Failure(Cause.BASE, message) from None
     except ImageError as error:
-        raise Failure(
-            Cause.BASE, f"the base {path} is damaged: {error}; import or copy it again"
-        ) from None
+        message = f"the base {fetched.path} is damaged: {error}; import or copy it again"
+        raise Failure(Cause.BASE, message) from None
     with image:
-        yield Base(image, digest, identity)
+        yield Base(image, fetched.content_id)

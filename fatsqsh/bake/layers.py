@@ -1,4 +1,4 @@
-"""The dependency layer: the result of `setup`, `requirements` and `packages`, shared between commits."""
+"""The dependency layer: what the steps before the source leave, shared between commits."""
 
 from __future__ import annotations
 
@@ -28,16 +28,21 @@ class Layer(NamedTuple):
     entry: Entry
     reused: bool
 
+    @property
+    def seconds_saved(self) -> float:
+        return (self.entry.stamp.install_seconds or 0) if self.reused else 0
+
 
 def dependency_layer(runner: StepRunner, base: Base, cache: Cache) -> Layer | None:
-    """A layer that is young enough, or a new one. None if this build has no dependencies that it can share."""
+    """A layer that is young enough, or a new one. None if there is nothing to share."""
     if runner.plan.unshareable:
         report.note(f"not sharing the dependencies: {runner.plan.unshareable}")
         return None
     if not runner.plan.steps_of(Stage.LAYER):
         return None
-    settings, key = runner.request.settings, _layer_key(runner, base)
-    layers = Layers(cache, key, settings.deps_max_age, settings.refresh)
+    names = [step.name for step in runner.plan.steps_of(Stage.LAYER)]
+    settings = runner.request.settings
+    layers = Layers(cache, _layer_key(runner, base), settings.deps_max_age, settings.refresh)
 
     def look() -> Layer | None:
         entry = layers.newest()
@@ -55,7 +60,7 @@ def dependency_layer(runner: StepRunner, base: Base, cache: Cache) -> Layer | No
             staged.require_ours()
             with report.step("pack dependencies"):
                 pack_changes(runner, base, root, staged.path)
-                staged.seal(slot, Stamp(install_seconds=report.seconds_in("setup", "requirements")))
+                staged.seal(slot, Stamp(install_seconds=report.seconds_in(*names)))
                 entry = publish(staged, slot)
         runner.discard(root)
         return Layer(entry, reused=False)
@@ -67,12 +72,8 @@ def dependency_layer(runner: StepRunner, base: Base, cache: Cache) -> Layer | No
 
 
 def pack_changes(runner: StepRunner, base: Base, root: Root, output: Path) -> None:
-    options = [
-        *options_like(base.image),
-        "-noI",
-        "-noX",
-        "-no-exports",
-    ]  # the graft writes its own tables
+    # The graft writes tables of its own, so these need not be compressed.
+    options = [*options_like(base.image), "-noI", "-noX", "-no-exports"]
     mksquashfs.pack(root.changes, output, options, runner.namespaces.as_root)
 
 
@@ -89,5 +90,5 @@ def _layer_key(runner: StepRunner, base: Base) -> str:
     # One registry image, imported twice, may be packed in two ways.
     packing = options_like(base.image)
     return digest(
-        [FORMAT, base.identity, packing, runner.request.arch, recipe, indexes, runner.plan.lines]
+        [FORMAT, base.content_id, packing, runner.request.arch, recipe, indexes, runner.plan.lines]
     )

@@ -1,12 +1,14 @@
-"""The plain build: unpack the base, install, pack everything. It is the fallback, and the reference for the graft."""
+"""The plain build: unpack the base, install, pack everything. The graft is tested against it."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 
 from fatsqsh.bake.base import Base
-from fatsqsh.bake.step_runner import BuildOutput, StepRunner
+from fatsqsh.bake.output import BuildOutput
+from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.cache.publish import Staged
+from fatsqsh.model.request import Method
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.roots import unpacked
 from fatsqsh.squashfs.options import options_like
@@ -27,4 +29,4 @@ def build_plainly(runner: StepRunner, base: Base, staged: Staged, why: str) -> B
             root.changes, staged.path, options_like(base.image), runner.namespaces.as_root
         )
     runner.check(root)
-    return BuildOutput({"method": "plain", "method-reason": why}, [])
+    return BuildOutput(Method.PLAIN, method_reason=why)

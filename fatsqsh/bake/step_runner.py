@@ -10,10 +10,8 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from fatsqsh.bake.tarball import Tarball
-from fatsqsh.cache.checksum import Part
 from fatsqsh.guest.common import HOST_MOUNT_DIR, STEP_PREFIX
 from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.plan import Plan
@@ -45,14 +43,6 @@ _SCRIPT = f"""
 command -v python3 >/dev/null && exec python3 -I -S -B {HOST_MOUNT_DIR}/{ARCHIVE_FILE}
 echo '{_NO_PYTHON.dumps()}' >{HOST_MOUNT_DIR}/{ANSWER_FILE}
 """
-
-
-class BuildOutput(NamedTuple):
-    """What a method of building reports about the file that it staged."""
-
-    manifest_fields: dict[str, Any]  # for the manifest
-    checksum: list[Part]  # of the ranges that it need not read again
-    reused_seconds: float = 0  # what its dependency layer once took to install
 
 
 class StepRunner:

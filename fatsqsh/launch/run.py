@@ -11,7 +11,6 @@ from pathlib import Path
 from fatsqsh.guest.common import HOST_MOUNT_DIR
 from fatsqsh.guest.errors import Cause
 from fatsqsh.launch.job import START, job_inputs
-from fatsqsh.model.references import RegistryImage
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Result
 from fatsqsh.runtime.choose import choose_runtime
@@ -20,6 +19,7 @@ from fatsqsh.runtime.namespace import Namespaces, probe_namespaces
 from fatsqsh.runtime.protocol import Container, Mount
 from fatsqsh.runtime.roots import Root, overlay, unpacked
 from fatsqsh.runtime.workdir import work_directory
+from fatsqsh.sources import base_source
 from fatsqsh.support import context, process, report
 from fatsqsh.support.errors import Failure, NeedsPlainBuild
 
@@ -45,36 +45,36 @@ def run(
 ) -> int:
     """Start `result`'s image, run the install script and then `command`, and return its status."""
     runtime = choose_runtime(request.settings.runtime)
-    ours, lent_mounts = job_inputs(request, result)
+    ours, host_mounts = job_inputs(request, result)
     variables = (
         {name: context.environ()[name] for name in _FROM_CALLER if name in context.environ()}
         | variables
         | ours
     )
     with work_directory(request.settings.work_dir) as work:
-        lent, private, image = work / "lent", work / "runtime", Path(result.image)
-        lent.mkdir()
+        exchange = work / "exchange"
+        private = work / "runtime"
+        image = Path(result.image)
+        exchange.mkdir()
         private.mkdir()
         exports = "".join(
             f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()
         )
-        (lent / "variables").write_bytes(os.fsencode(exports))
-        if isinstance(request.base, RegistryImage) and not image.is_absolute():
-            from fatsqsh.sources.importer import Importer
-
-            Importer(request, request.base, runtime).pull(image := work / "base.sqsh", work)
+        (exchange / "variables").write_bytes(os.fsencode(exports))
+        if not image.is_absolute():  # it names a registry image that the cache could not hold
+            image = base_source(request).fetch(work, use_cache=False).path
         if not image.is_file():
             raise Failure(Cause.BASE, f"there is no image to run: {image} does not exist")
 
         def command_pid() -> int | None:
             with suppress(OSError, ValueError):
-                return int((lent / "pid").read_text())
+                return int((exchange / "pid").read_text())
             return None
 
         with _root(image, work, probe_namespaces(runtime)) as root:
             mounts = [
-                Mount(str(lent), HOST_MOUNT_DIR, writable=True),
-                *lent_mounts,
+                Mount(str(exchange), HOST_MOUNT_DIR, writable=True),
+                *host_mounts,
                 *host_uv(request.recipe),
                 *mounts,
             ]

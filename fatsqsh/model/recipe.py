@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fatsqsh.guest.common import NEVER_PASSED, decode_text
 from fatsqsh.guest.recipe import Install, InstallerName
 from fatsqsh.support.errors import UsageError
+from fatsqsh.support.records import JsonObject
 
 # What each {placeholder} of [job-env] becomes in the job's shell.
 PLACEHOLDERS = MappingProxyType(
@@ -28,9 +29,9 @@ VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _NO_SOURCE_DIR = r"/($|(proc|sys|dev|run|var/run|var/lock|\.fatsqsh)(/|$))"
 
 
-def as_table(install: Install) -> dict[str, Any]:
+def as_table(install: Install) -> JsonObject:
     """The values under their names in TOML."""
-    table = {}
+    table: JsonObject = {}
     for field, value in install._asdict().items():
         if isinstance(value, tuple):
             value = list(value)
@@ -49,7 +50,7 @@ class Recipe(NamedTuple):
     profiles: tuple[str, ...] = ()
     text: str = ""
 
-    def keyed(self) -> dict[str, Any]:
+    def keyed(self) -> JsonObject:
         """What counts in the key: the values that are not the defaults."""
         table = as_table(self.install)
         return {name: value for name, value in table.items() if value != DEFAULTS[name]}

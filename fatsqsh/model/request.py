@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.model.key import FORMAT, digest
 from fatsqsh.model.recipe import Recipe
 from fatsqsh.model.references import LocalFile, RegistryImage, Url
 from fatsqsh.support.masking import mask_json
+from fatsqsh.support.records import JsonObject
 from fatsqsh.support.units import DAY, HOUR, MINUTE
 
 
@@ -57,22 +58,18 @@ class Request(NamedTuple):
     def key(self) -> str:
         return digest(self._keyed())
 
-    @property
-    def tarball_address(self) -> str:
-        """The path, or the URL with its secrets. For a child's environment, never for its arguments."""
-        return self.tarball.secret if isinstance(self.tarball, Url) else self.tarball.path
-
-    def inputs(self) -> dict[str, Any]:
-        """The key's inputs as a manifest may show them. A hash stands in for the query values that are masked."""
+    def inputs(self) -> JsonObject:
+        """The key's inputs, as a manifest may show them."""
         keyed = self._keyed()
-        shown: dict[str, Any] = mask_json(keyed)
+        shown = mask_json(keyed)
         if shown["tarball"] != keyed["tarball"]:
+            # A hash stands in for the query's values, which are masked.
             shown["tarball"]["query-hash"] = digest(keyed["tarball"])[:8]
         del shown["format"]
-        return shown | {"profiles": list(self.recipe.profiles)}
+        return {**shown, "profiles": list(self.recipe.profiles)}
 
-    def _keyed(self) -> dict[str, Any]:
-        document = {
+    def _keyed(self) -> JsonObject:
+        document: JsonObject = {
             "format": FORMAT,
             "base": self.base.identity(),
             "tarball": {"id": self.tarball_id} if self.tarball_id else self.tarball.identity(),

@@ -13,12 +13,11 @@ from fatsqsh.cache.entry import NewerFormat, inspect
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.inventory import Inventory
 from fatsqsh.cache.layout import Cache, modified
-from fatsqsh.model.references import LocalFile
 from fatsqsh.model.request import Request
 from fatsqsh.ops.compare import Difference, input_differences
 from fatsqsh.slurm.control import job_state
 from fatsqsh.slurm.submit import recorded_job
-from fatsqsh.sources.upstream import change_since
+from fatsqsh.sources import change_since
 from fatsqsh.squashfs.superblock import ImageError
 
 
@@ -73,7 +72,7 @@ def _absent_inputs(request: Request) -> Iterator[Finding]:
     if not request.tarball_id:
         keyed_inputs.append(request.tarball)
     for file in keyed_inputs:
-        if isinstance(file, LocalFile) and not file.state:
+        if file.is_missing:
             text = f"{file} does not exist, and a file's size and times are part of the key"
             yield Finding(State.ABSENT_INPUT, text)
 
@@ -106,7 +105,7 @@ def _image(request: Request, cache: Cache) -> Finding | None:
     except (ImageError, OSError) as error:
         text = f"{slot.path} cannot be used: {error}. `fatsqsh build` replaces it"
         return Finding(State.DAMAGED, text)
-    change = change_since(request, cache, entry.stamp.validators)
+    change = change_since(request, entry.stamp.validators)
     if change:
         text = f"{change} since it was built, so `build` builds it again"
         return Finding(State.STALE, text, modified(slot.path))

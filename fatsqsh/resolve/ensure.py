@@ -12,13 +12,14 @@ from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Result, Status
 from fatsqsh.resolve.freshness import FreshnessCheck
-from fatsqsh.resolve.lookup import base_result, cache_of, fat_result
+from fatsqsh.resolve.lookup import base_result, fat_result
 from fatsqsh.support.errors import Failure
 
 
 def ensure(request: Request) -> Result:
     """The fat image, built if nobody has built it. Whatever goes wrong, the base."""
-    cache, began = cache_of(request), time.monotonic()
+    cache = Cache.of(request.settings)
+    began = time.monotonic()
     try:
         status, entry = _find_or_build(request, cache)
         return fat_result(request, cache, status, entry, waited=time.monotonic() - began)
@@ -30,7 +31,9 @@ def _find_or_build(request: Request, cache: Cache) -> tuple[Status, Entry]:
     freshness = FreshnessCheck(request, cache)
 
     def look() -> tuple[Status, Entry] | None:
-        return (Status.HIT, entry) if (entry := freshness.look()) else None
+        if entry := freshness.look():
+            return Status.HIT, entry
+        return None
 
     def build(claim: Claim) -> tuple[Status, Entry]:
         from fatsqsh.bake.bake import bake
@@ -39,7 +42,8 @@ def _find_or_build(request: Request, cache: Cache) -> tuple[Status, Entry]:
 
     if hit := look():
         return hit
-    if request.arch != (here := os.uname().machine):
+    here = os.uname().machine
+    if request.arch != here:
         raise Failure(
             Cause.ARCHITECTURE,
             f"this {here} node cannot build for {request.arch}; use `fatsqsh submit`",

@@ -8,7 +8,7 @@ from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import find
 from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
-from fatsqsh.sources.upstream import change_since
+from fatsqsh.sources import change_since
 from fatsqsh.support import report
 from fatsqsh.support.errors import Failure
 from fatsqsh.support.units import show_duration
@@ -16,7 +16,8 @@ from fatsqsh.support.units import show_duration
 
 class FreshnessCheck:
     def __init__(self, request: Request, cache: Cache) -> None:
-        self.request, self.cache = request, cache
+        self.request = request
+        self.cache = cache
         self.outdated: Entry | None = None  # the image that a build would replace
         self._first_look = True
         self._dismissed_failure: str | None = None
@@ -35,8 +36,10 @@ class FreshnessCheck:
         entry = find(self.cache, self.request.key)
         if not entry or (self.outdated and entry.id == self.outdated.id):
             return None
-        if not (self.request.settings.refresh and self._first_look):
-            if not (change := change_since(self.request, self.cache, entry.stamp.validators)):
+        is_refreshed = self.request.settings.refresh and self._first_look
+        if not is_refreshed:
+            change = change_since(self.request, entry.stamp.validators)
+            if not change:
                 return entry
             report.note(f"{change} since {entry.path.name} was built")
         self.outdated = entry
@@ -50,10 +53,10 @@ class FreshnessCheck:
         settings = self.request.settings
         age = self.cache.now() - (record.time or 0)
         # One that appeared while we waited is fresh, whatever the clocks say.
-        expired = not settings.retry_after or (
-            self._first_look and (settings.refresh or age >= settings.retry_after)
-        )
-        if expired or change_since(self.request, self.cache, record.validators):
+        is_expired = self._first_look and (settings.refresh or age >= settings.retry_after)
+        if is_expired or not settings.retry_after:
+            return
+        if change_since(self.request, record.validators):
             return
         failure = Failure(
             Cause.REMEMBERED,

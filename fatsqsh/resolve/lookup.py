@@ -5,46 +5,41 @@ from __future__ import annotations
 import re
 
 from fatsqsh.cache import events
-from fatsqsh.cache.bases import Imports
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import find, lease_to_this_job
-from fatsqsh.model.references import LocalFile, RegistryImage
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Result, Status
+from fatsqsh.sources import base_source
 from fatsqsh.support import context, tasks
 from fatsqsh.support.errors import Failure
 
 _BOOKKEEPING_SECONDS = 2
 
 
-def cache_of(request: Request) -> Cache:
-    return Cache.of(request.settings)
-
-
 def lookup(request: Request) -> Result:
-    """The fat image if it is there, else the base. It never builds, waits, locks or uses the network."""
-    cache = cache_of(request)
+    """The fat image, or else the base. It never builds, waits, locks or uses the network."""
+    cache = Cache.of(request.settings)
     try:
         entry = find(cache, request.key)
     except Exception as error:
         return base_result(request, cache, Failure.of(error))
-    return fat_result(request, cache, Status.HIT, entry) if entry else base_result(request, cache)
+    if entry is None:
+        return base_result(request, cache)
+    return fat_result(request, cache, Status.HIT, entry)
 
 
 def fat_result(
     request: Request, cache: Cache, status: Status, entry: Entry, waited: float = 0
 ) -> Result:
-    """`status` is hit or built. The time for which the caller `waited` is taken off what a hit saved."""
+    """A hit or a build. The time that the caller `waited` is taken off what a hit saved."""
 
     def keep_books() -> None:
         lease_to_this_job(cache, request.key)
-        saved = (
-            round(max(0, (entry.stamp.install_seconds or 0) - waited), 1)
-            if status == Status.HIT
-            else 0
-        )
+        saved = 0.0
+        if status is Status.HIT:
+            saved = round(max(0, (entry.stamp.install_seconds or 0) - waited), 1)
         events.record(cache, _event(status, request.key)._replace(image=entry.id, saved=saved))
 
     with tasks.Task(keep_books, grace=_BOOKKEEPING_SECONDS):
@@ -52,16 +47,13 @@ def fat_result(
 
 
 def base_result(request: Request, cache: Cache, failure: Failure | None = None) -> Result:
-    """A miss, or with `failure` a fallback. It needs nothing of the cache, and waits only briefly for it."""
-    images = [base_name(request.base)]
+    """A miss, or with `failure` a fallback. It waits only briefly for the cache."""
+    image = request.base.address
     status = Status.FALLBACK if failure else Status.MISS
 
     def consult() -> None:
-        if isinstance(request.base, RegistryImage) and (
-            best := Imports(cache, request.base, request.arch).best()
-        ):
-            images.append(str(best.slot.path))
-            lease_to_this_job(cache, best.slot.name)
+        nonlocal image
+        image = base_source(request).for_fallback([])["FATSQSH_IMAGE"]
         event = _event(status, request.key)
         if failure:
             event = event._replace(cause=failure.cause)
@@ -69,11 +61,7 @@ def base_result(request: Request, cache: Cache, failure: Failure | None = None) 
 
     with tasks.Task(consult, grace=_BOOKKEEPING_SECONDS):
         pass
-    return Result(status, request.key, images[-1], failure)
-
-
-def base_name(base: LocalFile | RegistryImage) -> str:
-    return base.path if isinstance(base, LocalFile) else base.for_pyxis()
+    return Result(status, request.key, image, failure)
 
 
 def _event(status: Status, key: str) -> Event:

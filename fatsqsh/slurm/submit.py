@@ -13,7 +13,7 @@ from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Result, Status
 from fatsqsh.resolve.freshness import FreshnessCheck
-from fatsqsh.resolve.lookup import base_result, cache_of, fat_result
+from fatsqsh.resolve.lookup import base_result, fat_result
 from fatsqsh.slurm import batch
 from fatsqsh.slurm.control import cluster_name
 from fatsqsh.slurm.follow import Job, follow
@@ -31,7 +31,7 @@ def submit(
 
     `for_step` says that the caller goes on to run the image itself.
     """
-    cache = cache_of(request)
+    cache = Cache.of(request.settings)
     # The job that runs the image counts the time that a hit saves. So that it is not counted twice,
     # any other caller reports an endless wait, which leaves no saving.
     waited = math.inf

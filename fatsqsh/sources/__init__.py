@@ -1,13 +1,31 @@
-"""Where bases and tarballs come from: their freshness, and how they are fetched."""
+"""Where bases and tarballs come from. Only this module asks which kind a reference is."""
 
-from fatsqsh.model.references import Url
+from __future__ import annotations
+
+from fatsqsh.model.manifest import Validators
+from fatsqsh.model.references import RegistryImage, Url
 from fatsqsh.model.request import Request
-from fatsqsh.sources.local import LocalTarball
+from fatsqsh.sources.local import LocalBase, LocalTarball
+from fatsqsh.sources.registry_base import RegistryBase
 from fatsqsh.sources.source import Source
 from fatsqsh.sources.url import UrlTarball
+
+
+def base_source(request: Request) -> Source:
+    if isinstance(request.base, RegistryImage):
+        return RegistryBase(request.base, request)
+    return LocalBase(request.base)
 
 
 def tarball_source(request: Request) -> Source:
     if isinstance(request.tarball, Url):
         return UrlTarball(request.tarball, request)
     return LocalTarball(request.tarball, request)
+
+
+def change_since(request: Request, validators: Validators | None) -> str:
+    """Which of a request's sources has changed since a build saw `validators`, in words."""
+    if validators is None:
+        return ""
+    change = tarball_source(request).change_since(validators)
+    return change or base_source(request).change_since(validators)

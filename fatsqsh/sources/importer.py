@@ -8,14 +8,14 @@ from pathlib import Path
 from fatsqsh.cache.bases import Imports
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.guest.errors import Cause
 from fatsqsh.model.manifest import Stamp
 from fatsqsh.model.references import RegistryImage
 from fatsqsh.model.request import Request
-from fatsqsh.runtime.protocol import Pull, Runtime
+from fatsqsh.runtime.choose import choose_runtime
+from fatsqsh.runtime.protocol import Pull
 from fatsqsh.runtime.workdir import remove_tree
 from fatsqsh.sources.registry import Registry
 from fatsqsh.support import report, tasks
@@ -25,14 +25,16 @@ _PAUSES = (1, 3)
 
 
 class Importer:
-    def __init__(self, request: Request, image: RegistryImage, runtime: Runtime) -> None:
-        self.request, self.image, self.runtime = request, image, runtime
+    def __init__(self, request: Request, image: RegistryImage) -> None:
+        self.request = request
+        self.image = image
+        self.runtime = choose_runtime(request.settings.runtime)
         self.registry = Registry(image, request.arch, request.settings.network_timeout)
         self.digest: str | None = None
         self.problem = ""
 
-    def imported(self, cache: Cache, work: Path) -> Entry:
-        imports = Imports(cache, self.image, self.request.arch)
+    def imported(self, imports: Imports, work: Path) -> Entry:
+        cache = imports.cache
         if not self.image.pinned:
             self._resolve()
             if self.digest:
@@ -52,7 +54,7 @@ class Importer:
         return use(cache, slot) or one_at_a_time(cache, slot.name, lambda: use(cache, slot), make)
 
     def pull(self, output: Path, work: Path) -> None:
-        """Three tries. They go by digest where it is known, so that a tag that moves meanwhile does no harm."""
+        """Three tries, by digest where it is known, in case the tag moves meanwhile."""
         with report.step("import"):
             for pause in (*_PAUSES, None):
                 if not self.digest:
@@ -79,9 +81,10 @@ class Importer:
                     remove_tree(private)
 
     def _resolve(self) -> None:
-        """The runtime may get through where we cannot, by a mirror that the site set up, so this is not the end."""
+        """A failure is not the end: the runtime may get through, by a mirror of the site's."""
         try:
-            self.digest, self.problem = self.registry.digest(), ""
+            self.digest = self.registry.digest()
+            self.problem = ""
         except Failure as failure:
             if failure.cause != Cause.REGISTRY:
                 raise

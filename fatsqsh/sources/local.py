@@ -2,19 +2,74 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import NamedTuple
 
+from fatsqsh.guest.errors import Cause
+from fatsqsh.model.manifest import TarballValidators, Validators
 from fatsqsh.model.references import LocalFile
 from fatsqsh.model.request import Request
-from fatsqsh.runtime.host_mounts import mount_path
 from fatsqsh.runtime.protocol import Mount
+from fatsqsh.sources.source import Fetched
+from fatsqsh.sources.validators import TARBALL_HAS_CHANGED, differ
+from fatsqsh.support.errors import Failure
+
+
+class LocalBase(NamedTuple):
+    reference: LocalFile
+
+    def change_since(self, validators: Validators) -> str:
+        return ""  # a changed file has a new key
+
+    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+        return Fetched(Path(self.reference.path), self.reference.identity())
+
+    def require_unchanged(self) -> None:
+        _require_unchanged(self.reference)
+
+    def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
+        return {"FATSQSH_IMAGE": self.reference.path}
 
 
 class LocalTarball(NamedTuple):
     reference: LocalFile
     request: Request
 
+    def change_since(self, validators: Validators) -> str:
+        """This matters only with --tarball-id. Otherwise a changed file has a new key."""
+        if self.request.sha256 or validators.tarball is None:
+            return ""
+        return TARBALL_HAS_CHANGED if differ(validators.tarball, self._validators()) else ""
+
+    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+        from fatsqsh.cache.checksum import hash_range
+
+        path = Path(self.reference.path)
+        if not path.is_file():
+            message = f"the tarball {path} does not exist or is not a file; check --tarball"
+            raise Failure(Cause.DOWNLOAD, message)
+        with open(path, "rb") as file:
+            whole = hash_range(file.fileno(), 0, path.stat().st_size)
+        return Fetched(path, whole.sha256, Validators(tarball=self._validators()))
+
+    def require_unchanged(self) -> None:
+        _require_unchanged(self.reference)
+
     def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
+        from fatsqsh.runtime.host_mounts import mount_path
+
         if self.reference.is_missing:  # a mount of it would keep the container from starting
             return {"FATSQSH_TARBALL": self.reference.path}
         return {"FATSQSH_TARBALL": mount_path(self.reference.path, mounts)}
+
+    def _validators(self) -> TarballValidators:
+        state = self.reference.state
+        if state is None:
+            return TarballValidators()
+        return TarballValidators(self.reference.path, size=state.size, modified=state.mtime)
+
+
+def _require_unchanged(file: LocalFile) -> None:
+    if LocalFile.at(file.path) != file:
+        message = f"{file} changed during the build; try again once it is complete"
+        raise Failure(Cause.CHANGED, message)
