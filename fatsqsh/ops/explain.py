@@ -13,6 +13,7 @@ from fatsqsh.cache.entry import NewerFormat, inspect
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.inventory import Inventory
 from fatsqsh.cache.layout import Cache, modified
+from fatsqsh.model.references import Reference
 from fatsqsh.model.request import Request
 from fatsqsh.ops.compare import Difference, input_differences
 from fatsqsh.slurm.control import job_state
@@ -68,7 +69,7 @@ def explain(request: Request, cache: Cache) -> Explanation:
 
 
 def _absent_inputs(request: Request) -> Iterator[Finding]:
-    keyed_inputs: list[object] = [request.base]
+    keyed_inputs: list[Reference] = [request.base]
     if not request.tarball_id:
         keyed_inputs.append(request.tarball)
     for file in keyed_inputs:
