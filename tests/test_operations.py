@@ -1,6 +1,5 @@
 """list, show, diff, explain, stats, verify and doctor."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from fatsqsh.cache import events
+from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.layout import Cache
 from fatsqsh.ops.doctor.cache import lock_semantics
 from tests.support.accounts import as_user
@@ -19,7 +19,8 @@ from tests.support.driver import QUICK
 def flip_a_byte(path, offset):
     path.chmod(0o644)
     with open(path, "r+b") as file:
-        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+        (byte,) = os.pread(file.fileno(), 1, offset)
+        os.pwrite(file.fileno(), bytes([byte ^ 1]), offset)
 
 
 def test_list_show_and_diff(fat, web, app, base):
@@ -33,18 +34,15 @@ def test_list_show_and_diff(fat, web, app, base):
         (first.key, str(base), True),
     ]
     assert [(one["host"], one["job"]) for one in listed.builds] == [(os.uname().nodename, "41")]
-    assert all(
-        word in fat.text("list").stdout
-        for word in (first.key, "next.tar.gz", "pinned", "BUILDING", "41")
-    )
+    table = fat.text("list").stdout
+    for word in (first.key, "next.tar.gz", "pinned", "BUILDING", "41"):
+        assert word in table
     running.resume()
 
     assert fat("show", first.image).packages["left"] == "1.0"
     shown = fat.text("show", first.key[:7]).stdout
-    assert all(
-        word in shown
-        for word in (f"{web.url}/app.tar.gz", "tarball sha256", "requirements", "left ")
-    )
+    for word in (f"{web.url}/app.tar.gz", "tarball sha256", "requirements", "left "):
+        assert word in shown
     assert "Successfully installed" in fat.text("show", first.key, "--log").stdout
 
     diff = fat("diff", first.key, second.key)
@@ -68,11 +66,11 @@ def test_keys_that_are_unknown_ambiguous_or_not_keys(fat, base):
         ("../x", 2, "not a key"),
         ("f", 1, "no image"),
     ):
-        assert fat("show", key).code == code and named in fat.calls[-1].stderr
-    assert (
-        fat("show", "aa").size == base.stat().st_size
-        and "gone or damaged" in fat("diff", "aa", "ab").stderr
-    )
+        answer = fat("show", key)
+        assert answer.code == code
+        assert named in answer.stderr
+    assert fat("show", "aa").size == base.stat().st_size
+    assert "gone or damaged" in fat("diff", "aa", "ab").stderr
 
 
 @pytest.mark.parametrize(
@@ -94,7 +92,9 @@ def test_every_operation_survives_a_damaged_manifest(fat, text):
 def test_operations_on_a_cache_that_does_not_exist(fat):
     for command in ("list", "stats", "verify", "prune", "explain"):
         done = fat(command)
-        assert done.code == 0 and done.json and "no cache" in done.stderr
+        assert done.code == 0
+        assert done.json
+        assert "no cache" in done.stderr
     assert not fat.cache.exists()
 
 
@@ -106,7 +106,8 @@ def test_explain_names_the_input_that_differs(fat, base, tmp_dir):
 
     def differences(*words):
         answer = fat("explain", *words)
-        assert (answer.state, answer.nearest["key"]) == ("absent", key)
+        assert answer.state == "absent"
+        assert answer.nearest["key"] == key
         return {one["name"]: one["new"] for one in answer.nearest["differences"]}
 
     assert differences("--arch", "s390x") == {"arch": "s390x"}
@@ -116,13 +117,8 @@ def test_explain_names_the_input_that_differs(fat, base, tmp_dir):
     }
     assert differences("--profile", "ray") == {"profiles": ["ray"], "recipe packages": ["ray"]}
     fat.recipe(QUICK.replace('"]', '", "one more"]'))
-    assert fat.text("explain").stdout.splitlines()[-1].split() == [
-        "recipe",
-        "finish",
-        "-",
-        "one",
-        "more",
-    ]
+    last_row = fat.text("explain").stdout.splitlines()[-1]
+    assert last_row.split() == ["recipe", "finish", "-", "one", "more"]
     fat.recipe(QUICK)
     os.utime(fat.env["FATSQSH_TARBALL"])
     assert differences().keys() == {"tarball ctime", "tarball mtime"}
@@ -131,12 +127,14 @@ def test_explain_names_the_input_that_differs(fat, base, tmp_dir):
 def test_explain_tells_what_became_of_the_key(fat, web):
     def state():
         answer = fat("explain")
-        assert answer.findings[0]["time"] or answer.state == "damaged"
+        if answer.state != "damaged":
+            assert answer.findings[0]["time"]
         return answer.state
 
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", {"App/other": ""})
     key = fat.fallback("recipe").key
-    assert state() == "failed" and "No such file" in fat("show", key, "--log").log
+    assert state() == "failed"
+    assert "No such file" in fat("show", key, "--log").log
     web.put("app.tar.gz", {"App/note": "one"})
     call = fat.paused("^fchmod", "build")
     assert state() == "building"
@@ -161,13 +159,16 @@ def test_stats_count_each_job_once(fat):
     fat.fallback("base", "--base", "/none.sqsh")
     for job in (1, 1, 2):
         fat("lookup", SLURM_JOB_ID=job, SLURM_GPUS_ON_NODE=8, SLURM_NNODES=900)
-    stats, seconds = fat("stats"), fat.manifest(answer)["install-seconds"]
-    assert (stats.hits, stats.misses, stats.builds, stats.fallbacks) == (3, 1, 1, {"base": 1})
-    assert (stats.seconds_saved, stats.gpu_hours_saved) == pytest.approx((2 * seconds, 4 * seconds))
-    assert (
-        stats.disk["image"] > Path(answer.image).stat().st_size
-        and "GPU-hours" in fat.text("stats").stdout
-    )
+    stats = fat("stats")
+    seconds = fat.manifest(answer)["install-seconds"]
+    assert stats.hits == 3
+    assert stats.misses == 1
+    assert stats.builds == 1
+    assert stats.fallbacks == {"base": 1}
+    assert stats.seconds_saved == pytest.approx(2 * seconds)
+    assert stats.gpu_hours_saved == pytest.approx(4 * seconds)  # each job has 7,200 GPUs
+    assert stats.disk["image"] > Path(answer.image).stat().st_size
+    assert "GPU-hours" in fat.text("stats").stdout
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
@@ -185,7 +186,7 @@ def test_counting_is_bounded_and_passes_over_damage(fat, monkeypatch):
     )
     monkeypatch.setattr(events, "LARGEST_FILE", 1000)
     for _ in range(100):
-        events.record(Cache(fat.cache), events.Event.now(events.EventKind.MISS, "k"))
+        events.record(Cache(fat.cache), Event.now(EventKind.MISS, "k"))
     assert 10 < fat("stats").misses < 30
     fat("prune")
     assert len(list(fat.cache.glob("stats/*"))) == 1
@@ -207,8 +208,10 @@ def test_verify_finds_one_wrong_bit_and_repairs(fat, pattern, offset):
     (victim,) = fat.cache.glob(pattern)
     flip_a_byte(victim, offset)
     assert fat("verify").code == 0
-    assert fat("verify", "--deep").code == 1 and victim.exists()
-    assert "removed" in fat.text("verify", "--deep", "--repair").stdout and not victim.exists()
+    assert fat("verify", "--deep").code == 1
+    assert victim.exists()
+    assert "removed" in fat.text("verify", "--deep", "--repair").stdout
+    assert not victim.exists()
     fat("build", "--strict")
     assert fat("verify", "--deep").code == 0
 
@@ -218,22 +221,26 @@ def test_verify_is_quick_to_find_an_image_that_was_cut_short(fat):
     image.chmod(0o644)
     for lost in (4096, 100_000):
         os.truncate(image, image.stat().st_size - lost)
-        assert (fat("verify").code, fat.calls[-1].checked[0]["state"]) == (1, "damaged")
+        answer = fat("verify")
+        assert answer.code == 1
+        assert answer.checked[0]["state"] == "damaged"
 
 
 def findings(answer):
-    assert all(one["fix"] for one in answer.findings if one["state"] != "ok")
-    return {one["check"]: one for one in answer.findings}
+    """Doctor's findings by their checks. Each that is not "ok" must come with a fix."""
+    for finding in answer.findings:
+        if finding["state"] != "ok":
+            assert finding["fix"], finding
+    return {finding["check"]: finding for finding in answer.findings}
 
 
 def test_doctor_on_a_node_that_can_build(fat, runtime, users):
     answer = fat("doctor", prefix=as_user("first"))
     found = findings(answer)
-    assert answer.code == 0 and fat.files() == []
-    assert all(
-        found[name]["state"] == "ok"
-        for name in (runtime, "FUSE", "overlay", "locks", "modes", "reflinks")
-    )
+    assert answer.code == 0
+    assert fat.files() == []
+    for check in (runtime, "FUSE", "overlay", "locks", "modes", "reflinks"):
+        assert found[check]["state"] == "ok", found[check]
 
 
 def test_doctor_names_each_fault(fat, sandbox):
@@ -242,12 +249,13 @@ def test_doctor_names_each_fault(fat, sandbox):
     fat.cache.chmod(0o1777)
     answer = fat("doctor", faults={"flock": "nothing"})
     found = findings(answer)
-    assert "xattrs" in found["overlay"]["detail"] and "2775" in found["modes"]["fix"]
-    assert "does nothing" in found["locks"]["detail"] and "localflock" in lock_semantics(
-        "lustre", ["rw", "localflock"]
-    )
-    assert findings(fat("doctor", "--cache-dir", "/proc/none"))["cache"]["state"] == "failure"
-    assert fat("doctor", "--cache-dir", "/proc/none").code == 1
+    assert "xattrs" in found["overlay"]["detail"]
+    assert "2775" in found["modes"]["fix"]
+    assert "does nothing" in found["locks"]["detail"]
+    assert "localflock" in lock_semantics("lustre", ["rw", "localflock"])
+    no_cache = fat("doctor", "--cache-dir", "/proc/none")
+    assert findings(no_cache)["cache"]["state"] == "failure"
+    assert no_cache.code == 1
 
 
 def test_doctor_where_user_namespaces_are_forbidden(fat, runtime):
@@ -255,5 +263,6 @@ def test_doctor_where_user_namespaces_are_forbidden(fat, runtime):
     answer = fat(
         "doctor", prefix=["unshare", "--user", "--map-root-user", "sh", "-c", forbid, "sh"]
     )
-    assert answer.code == 1 and "max_user_namespaces" in findings(answer)["user namespaces"]["fix"]
-    assert not json.loads(answer.stdout)["can_build"]
+    assert answer.code == 1
+    assert "max_user_namespaces" in findings(answer)["user namespaces"]["fix"]
+    assert not answer.can_build

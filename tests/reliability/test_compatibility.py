@@ -30,11 +30,10 @@ def test_a_request_keeps_its_key(row):
 
 
 def test_a_local_file_keeps_its_key():
-    files = LocalFile("/base.sqsh", (1, 2, 3)), LocalFile("/app.tar.gz", (4, 5, 6))
-    assert (
-        Request(*files, None, None, "x86_64", parse_recipe(""), Settings("")).key
-        == "3cbf65cd5fda37ce"
-    )
+    base = LocalFile("/base.sqsh", (1, 2, 3))
+    tarball = LocalFile("/app.tar.gz", (4, 5, 6))
+    request = Request(base, tarball, None, None, "x86_64", parse_recipe(""), Settings(""))
+    assert request.key == "3cbf65cd5fda37ce"
 
 
 def test_a_cache_of_format_1_opens_whole(fat):
@@ -43,29 +42,34 @@ def test_a_cache_of_format_1_opens_whole(fat):
     fat.recipe(None)
     fat.env |= {"FATSQSH_BASE": "ubuntu", "FATSQSH_TARBALL": URL, "FATSQSH_ARCH": "x86_64"}
     hit = fat("lookup")
-    assert hit.status == "hit" and read(hit.image, "note") == "format 1"
+    assert hit.status == "hit"
+    assert read(hit.image, "note") == "format 1"
     assert fat("lookup", "--tarball-id", "other").image.startswith(f"{fat.cache}/base/")
-    assert (
-        fat("show", hit.key).packages == {"app": "1.0"}
-        and "requirements" in fat("show", hit.key, "--log").log
-    )
+    assert fat("show", hit.key).packages == {"app": "1.0"}
+    assert "requirements" in fat("show", hit.key, "--log").log
     assert [one["detail"] for one in fat("verify", "--deep").checked] == ["checksum"] * 3
     fat.age(8)
     (listed,) = fat("list").images
-    assert listed["pinned"] and listed["leases"] == [{"cluster": "elsewhere", "job": "8"}]
+    assert listed["pinned"]
+    assert listed["leases"] == [{"cluster": "elsewhere", "job": "8"}]
     fat("unpin", hit.key)
     fat.age(31)
-    assert fat("prune").code == 0 and fat.files() == []
+    assert fat("prune").code == 0
+    assert fat.files() == []
 
 
-@pytest.mark.parametrize("where", ["manifest", "stamp"])
-def test_an_entry_of_a_newer_format_is_a_miss_and_is_left_alone(fat, where):
+@pytest.mark.parametrize("suffix", [".json", ".sqsh"], ids=["manifest", "stamp"])
+def test_an_entry_of_a_newer_format_is_a_miss_and_is_left_alone(fat, suffix):
     image = Path(fat.built().image)
-    changed = image.with_suffix(".json") if where == "manifest" else image
+    changed = image.with_suffix(suffix)
     changed.chmod(0o644)
-    changed.write_bytes(b'"format": 2'.join(changed.read_bytes().rsplit(b'"format": 1', 1)))
+    start, _, end = changed.read_bytes().rpartition(b'"format": 1')
+    changed.write_bytes(start + b'"format": 2' + end)
     before = image.read_bytes()
-    assert fat("lookup").status == "miss" and "upgrade" in fat.fallback("format").reason
+    assert fat("lookup").status == "miss"
+    assert "upgrade" in fat.fallback("format").reason
     fat.age(99)
-    assert fat("prune", "--max-size", "0").code == fat("verify", "--deep", "--repair").code == 0
-    assert image.read_bytes() == before and image.with_suffix(".json").exists()
+    assert fat("prune", "--max-size", "0").code == 0
+    assert fat("verify", "--deep", "--repair").code == 0
+    assert image.read_bytes() == before
+    assert image.with_suffix(".json").exists()

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fatsqsh.cache.layout import Cache
-from fatsqsh.cache.verify import verify
+from fatsqsh.cache.verify import State, verify
 from tests.support.artifacts import project, read
 from tests.support.driver import QUICK, wait_until
 
@@ -23,47 +23,56 @@ SAMPLES = [2, pytest.param(None, marks=pytest.mark.stress, id="all")]
 @pytest.fixture(autouse=True)
 def with_a_layer(fat):
     fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]')
-    fat.env["FATSQSH_TAKEOVER_AFTER"] = (
-        "2s"  # for a claim whose holder died before it could sign it
-    )
+    # A holder that is killed before it has signed its claim can only be waited out.
+    fat.env["FATSQSH_TAKEOVER_AFTER"] = "2s"
 
 
 def calls_of(fat, command, *words):
-    """A plan for each call that the command makes. Calls are counted by kind, which threads reorder less."""
+    """A plan for faulty.py for each call that the command makes.
+
+    The calls are counted by kind, because threads change the order among kinds from run to run.
+    """
     trace = fat.write("trace", "")
     assert fat(command, *words, faults={"trace": str(trace)}).code == 0
-    kinds = Counter(
-        line.split()[0]
-        for line in trace.read_text().splitlines()
-        if not line.startswith("write logs")
-    )
-    plans = [
-        {"at": f"^(?!write logs){kind} ", "nth": nth}
-        for kind in sorted(kinds)
-        for nth in range(kinds[kind])
-    ]
-    return [*plans, {"at": "^write logs", "always": True}] if command == "build" else plans
+    lines = trace.read_text().splitlines()
+    counts = Counter(line.split()[0] for line in lines if not line.startswith("write logs"))
+    plans = []
+    for kind, count in sorted(counts.items()):
+        plans += [{"at": f"^(?!write logs){kind} ", "nth": nth} for nth in range(count)]
+    if command == "build":
+        plans.append({"at": "^write logs", "always": True})
+    return plans
 
 
-def some(plans, count, seed):
+def sample(plans, count, seed):
+    """`count` of the plans, or with None all of them."""
     print(len(plans), "calls")
-    return random.Random(seed).sample(plans, count) if count else plans
+    if count is None:
+        return plans
+    return random.Random(seed).sample(plans, count)
 
 
 def assert_whole(fat, answer):
     cache = Cache(fat.cache)
-    assert verify(cache, cache.image(answer.key), deep=True, repair=False) == ("ok", "checksum")
-    assert (read(answer.image, "note"), read(answer.image, "layer")) == ("one", "1\n")
+    verdict = verify(cache, cache.image(answer.key), deep=True, repair=False)
+    assert verdict.state == State.OK
+    assert verdict.detail == "checksum"
+    assert read(answer.image, "note") == "one"
+    assert read(answer.image, "layer") == "1\n"
 
 
 def assert_recovers(fat, sandbox, mounts):
     sandbox.wait_until_empty()
-    if (found := fat("lookup")).skip_install:
+    found = fat("lookup")
+    if found.skip_install:
         assert_whole(fat, found)
     assert_whole(fat, fat("build", "--strict"))
     fat.age(8)
-    assert fat("prune").code == 0 and fat.files() == [] and not list(fat.cache.glob("*/*/"))
-    assert not list(fat.work.iterdir()) and sandbox.mounts() == mounts
+    assert fat("prune").code == 0
+    assert fat.files() == []
+    assert not list(fat.cache.glob("*/*/"))
+    assert not list(fat.work.iterdir())
+    assert sandbox.mounts() == mounts
 
 
 @pytest.mark.parametrize("count", SAMPLES)
@@ -71,24 +80,27 @@ def assert_recovers(fat, sandbox, mounts):
 @pytest.mark.parametrize("refresh", [[], ["--refresh"]], ids=["first", "replacing"])
 def test_a_build(fat, sandbox, refresh, fault, count):
     def prepare():
+        """Start afresh, and return the image that the build is to replace, if any."""
         shutil.rmtree(fat.cache, ignore_errors=True)
-        return refresh and fat.built()
+        if refresh:
+            return fat.built()
+        return None
 
     prepare()
     mounts = sandbox.mounts()
-    plans = [
-        plan
-        for plan in calls_of(fat, "build", *refresh)
-        if fault in ("kill", "EIO") or re.search(WRITES, plan["at"])
-    ]
-    for plan in some(plans, count, f"{fault}{refresh}"):
+    plans = calls_of(fat, "build", *refresh)
+    if fault not in ("kill", "EIO"):  # the other errors come only from calls that write
+        plans = [plan for plan in plans if re.search(WRITES, plan["at"])]
+    for plan in sample(plans, count, f"{fault}{refresh}"):
         print(plan)
         old = prepare()
         call = fat("build", *refresh, faults=plan | {"do": fault})
         if fault != "kill":
             assert call.code == 0, call
-            assert call.status in ("built", "hit") or call.cause in ("space", "filesystem"), call
-        assert not old or Path(old.image).exists()
+            if call.status not in ("built", "hit"):
+                assert call.cause in ("space", "filesystem"), call
+        if old:
+            assert Path(old.image).exists()
         assert_recovers(fat, sandbox, mounts)
 
 
@@ -101,31 +113,34 @@ def test_a_prune(fat, sandbox, fault, count):
 
     prepare()
     mounts = sandbox.mounts()
-    for plan in some(calls_of(fat, "prune"), count, fault):
+    for plan in sample(calls_of(fat, "prune"), count, fault):
         print(plan)
         prepare()
         fat("prune", faults=plan | {"do": fault})
         assert_recovers(fat, sandbox, mounts)
 
 
+def stress(step):
+    return pytest.param(step, marks=pytest.mark.stress)
+
+
 STEPS = [
-    "download",
-    "copy base",
-    "setup",
-    "requirements",
-    "pack dependencies",
-    "source",
+    stress("download"),
+    stress("copy base"),
+    stress("setup"),
+    stress("requirements"),
+    stress("pack dependencies"),
+    stress("source"),
     "wheels",
-    "finish",
-    "pack",
+    stress("finish"),
+    stress("pack"),
+    stress("check"),
+    stress("graft"),
+    stress("publish"),
 ]
-STEPS += ["check", "graft", "publish"]
 
 
-@pytest.mark.parametrize(
-    "step",
-    [pytest.param(step, marks=[] if step == "wheels" else pytest.mark.stress) for step in STEPS],
-)
+@pytest.mark.parametrize("step", STEPS)
 def test_sigkill_during_each_step(fat, sandbox, web, step):
     fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]\ncheck = ["true"]')
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", project() | {"App/note": "one"})
@@ -150,13 +165,13 @@ def test_a_signal_ends_the_children_and_the_daemons(fat, sandbox, runtime, numbe
     if number == signal.SIGKILL:
         assert list(fat.work.iterdir())
         fat("prune")
-    assert not list(fat.work.iterdir()) and not [
-        name for name in fat.files() if "tmp/" in name or "claim" in name
-    ]
+    assert not list(fat.work.iterdir())
+    assert not [name for name in fat.files() if "tmp/" in name or "claim" in name]
 
 
 def test_what_a_finished_program_left_running_ends_with_a_killed_caller(fat, sandbox):
-    caller = """from fatsqsh.support.process import *
+    caller = """import os, signal
+from fatsqsh.support.process import spawn
 with spawn(["sh", "-c", "sleep 999 &"]) as child:
     child.process.wait()
     os.kill(os.getpid(), signal.SIGKILL)"""
@@ -168,13 +183,19 @@ def test_the_purge_of_any_one_file_or_empty_directory(fat, tmp_dir):
     answer = fat.built()
     fat("pin", answer.key)
     whole = shutil.copytree(fat.cache, tmp_dir / "whole")
-    for path in sorted(
-        path.relative_to(whole)
-        for path in whole.rglob("*")
-        if path.is_file() or not any(path.iterdir())
-    ):
+    purgeable = [path for path in whole.rglob("*") if path.is_file() or not any(path.iterdir())]
+    for path in sorted(purgeable):
         shutil.rmtree(fat.cache)
-        victim = shutil.copytree(whole, fat.cache) / path
-        victim.unlink() if victim.is_file() else victim.rmdir()
-        assert fat("lookup").status == ("miss" if str(victim) == answer.image else "hit")
-        assert fat("build", "--strict").code == fat("list").code == fat("prune").code == 0
+        shutil.copytree(whole, fat.cache)
+        victim = fat.cache / path.relative_to(whole)
+        if victim.is_file():
+            victim.unlink()
+        else:
+            victim.rmdir()
+        if str(victim) == answer.image:
+            assert fat("lookup").status == "miss"
+        else:
+            assert fat("lookup").status == "hit", victim
+        assert fat("build", "--strict").code == 0, victim
+        assert fat("list").code == 0, victim
+        assert fat("prune").code == 0, victim

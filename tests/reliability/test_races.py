@@ -11,64 +11,67 @@ import pytest
 
 from tests.support.artifacts import read
 
+MINUTE = 1 / 1440  # in days, which `fat.age` takes
 READS = {"reads": True}
-SAMPLES = [14, pytest.param(None, marks=pytest.mark.stress, id="all")]
+ALL = pytest.param(None, marks=pytest.mark.stress, id="all")
 
 
 def number_of_calls(fat, about, *words, until=None):
+    """How many calls of the command mention `about`, up to the first that begins with `until`."""
     trace = fat.write("trace", "")
     fat(*words, faults={"trace": str(trace), **READS})
-    lines = [
-        line
-        for line in trace.read_text().splitlines()
-        if about in line and not line.startswith("write logs")
-    ]
-    return next(
-        (index + 1 for index, line in enumerate(lines) if until and line.startswith(until)),
-        len(lines),
-    )
+    count = 0
+    for line in trace.read_text().splitlines():
+        if about not in line or line.startswith("write logs"):
+            continue
+        count += 1
+        if until and line.startswith(until):
+            break
+    return count
 
 
-def orders(first, second, count):
-    """Where each of two processes pauses, which of them starts, and which goes on first."""
-    every = list(itertools.product(range(first + 1), range(second + 1), (0, 1), (0, 1)))
-    print(len(every), "orders")
-    return random.Random(1).sample(every, count) if count else every
+def sample(cases, count):
+    """At most `count` of the cases, or with None all of them."""
+    print(len(cases), "cases")
+    if count is None:
+        return cases
+    return random.Random(1).sample(cases, min(count, len(cases)))
 
 
-@pytest.mark.parametrize("count", SAMPLES)
+@pytest.mark.parametrize("count", [14, ALL])
 def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, tmp_dir, count):
     built = fat.built()
-    key, image = built.key, Path(built.image)
+    image = Path(built.image)
     os.link(image, tmp_dir / "image")
 
     def restore():
         shutil.rmtree(fat.cache)
-        fat.write(f"cache/used/{key}", "")
+        fat.write(f"cache/used/{built.key}", "")
         os.link(tmp_dir / "image", image)
         fat.age(8)
 
-    counts = [
-        restore() or number_of_calls(fat, key, command, until="rename fat-")
-        for command in ("lookup", "prune")
-    ]
+    def places_to_pause(command):
+        restore()
+        return range(number_of_calls(fat, built.key, command, until="rename fat-") + 1)
+
+    orders = [("lookup", "prune"), ("prune", "lookup")]
+    cases = itertools.product(places_to_pause("lookup"), places_to_pause("prune"), orders, orders)
     outcomes = set()
-    for *places, starts, goes_on in orders(*counts, count):
+    for case in sample(list(cases), count):
+        lookup_place, prune_place, order_of_starting, order_of_resuming = case
+        places = {"lookup": lookup_place, "prune": prune_place}
         restore()
         calls = {}
-        for index in (starts, 1 - starts):
-            calls[index] = fat.paused(
-                key, ("lookup", "prune")[index], faults={"nth": places[index], **READS}
-            )
-        for index in (goes_on, 1 - goes_on):
-            calls[index].resume()
-            assert calls[0].code is None or calls[0].status == "miss" or image.exists(), (
-                places,
-                starts,
-                goes_on,
-            )
-        assert calls[1].code == 0
-        outcomes.add(calls[0].status)
+        for command in order_of_starting:
+            faults = {"nth": places[command], **READS}
+            calls[command] = fat.paused(built.key, command, faults=faults)
+        lookup = calls["lookup"]
+        for command in order_of_resuming:
+            calls[command].resume()
+            if lookup.code is not None and lookup.status != "miss":
+                assert image.exists(), case
+        assert calls["prune"].code == 0
+        outcomes.add(lookup.status)
     assert outcomes == {"hit", "miss"}
 
 
@@ -78,15 +81,16 @@ def test_two_prunes_cannot_use_each_others_trap(fat):
     late = fat.paused("^rename fat-", "prune")
     second = fat.paused("^mkdir used/.*prune/", "prune")
     assert fat("lookup").status == "hit"
-    assert not second.resume().errors and not late.resume().errors and image.exists()
+    assert not second.resume().errors
+    assert not late.resume().errors
+    assert image.exists()
 
 
-@pytest.mark.parametrize("count", [4, SAMPLES[1]])
+@pytest.mark.parametrize("count", [4, ALL])
 def test_a_refresh_never_hides_the_image(fat, count):
     built = fat.built()
     places = range(number_of_calls(fat, built.key, "build", "--refresh"))
-    print(len(places), "places")
-    for place in random.Random(1).sample(places, count) if count else places:
+    for place in sample(places, count):
         refresh = fat.paused(
             f"^(?!write logs).*{built.key}",
             "build",
@@ -94,11 +98,13 @@ def test_a_refresh_never_hides_the_image(fat, count):
             "--cache-timeout=1m",
             faults={"nth": place, **READS},
         )
-        assert fat("lookup").status == "hit" and fat("prune", "--max-size", "0").code == 0
-        assert read(built.image, "note") == "one" and refresh.resume().status == "built", place
+        assert fat("lookup").status == "hit"
+        assert fat("prune", "--max-size", "0").code == 0
+        assert read(built.image, "note") == "one", place
+        assert refresh.resume().status == "built", place
 
 
-@pytest.mark.parametrize("count", [4, SAMPLES[1]])
+@pytest.mark.parametrize("count", [4, ALL])
 @pytest.mark.parametrize("command", ["lookup", "prune"])
 def test_a_first_build_while_another_command_stands_anywhere(fat, count, command):
     """A purge has taken the image, and left its old mark and its second link."""
@@ -108,12 +114,14 @@ def test_a_first_build_while_another_command_stands_anywhere(fat, count, command
         fat.age(8)
 
     key = fat("key").stdout.strip()
-    places = range(restore() or number_of_calls(fat, key, command))
-    for place in random.Random(1).sample(places, min(count, len(places))) if count else places:
+    restore()
+    places = range(number_of_calls(fat, key, command))
+    for place in sample(places, count):
         restore()
         other = fat.paused(key, command, "--cache-timeout=1m", faults={"nth": place, **READS})
         built = fat.built()
-        assert other.resume().code == 0 and read(built.image, "note") == "one", place
+        assert other.resume().code == 0, place
+        assert read(built.image, "note") == "one", place
         assert fat.manifest(built)["key"] == key, place
 
 
@@ -133,11 +141,9 @@ def test_a_builder_that_wakes_never_replaces_newer_content(fat, web, at):
     newer = fat.built()
     manifest = fat.manifest(newer)
     sleeper.signal(signal.SIGCONT)
-    assert (
-        sleeper.resume().skip_install
-        and read(newer.image, "note") == "3"
-        and fat.manifest(newer) == manifest
-    )
+    assert sleeper.resume().skip_install
+    assert read(newer.image, "note") == "3"
+    assert fat.manifest(newer) == manifest
 
 
 @pytest.mark.parametrize("seconds", [-600, 600])
@@ -147,10 +153,10 @@ def test_clocks_that_are_ten_minutes_apart(fat, seconds):
     fat.fallback("lock-timeout", "--lock-timeout", "1s", faults=wrong)
     assert not fat("prune", "--older-than", "0", faults=wrong).removed
     assert builder.resume().status == "built"
-    fat.age(55 / 1440)
+    fat.age(55 * MINUTE)
     assert not fat("prune", "--older-than", "0", faults=wrong).removed
     fat.recipe('[install]\nfinish = ["false"]')
     fat.fallback("recipe")
     fat.fallback("remembered", faults=wrong)
-    fat.age(11 / 1440)
+    fat.age(11 * MINUTE)
     fat.fallback("recipe", faults=wrong)

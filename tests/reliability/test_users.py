@@ -9,7 +9,8 @@ from tests.support.accounts import USERS, as_user, give_to_group
 from tests.support.driver import QUICK
 
 pytestmark = pytest.mark.usefixtures("users")
-FIRST, SECOND = {"prefix": as_user("first", umask="077")}, {"prefix": as_user("second")}
+FIRST = {"prefix": as_user("first", umask="077")}
+SECOND = {"prefix": as_user("second")}
 
 
 @pytest.mark.parametrize("mode", [0o2770, 0o770])
@@ -19,27 +20,44 @@ def test_a_group_shares_everything_whatever_the_umask(fat, mode):
     key = fat.built(**FIRST).key
     fat("pin", key, **FIRST)
     fat.age(8)
-    assert (
-        fat("lookup", **SECOND).status == "hit"
-        and (fat.cache / "used" / key).stat().st_uid == USERS["second"]
-    )
-    assert fat.manifest(fat.built("--tarball-id", "next", "--deps-max-age", "9d", **SECOND))[
-        "layer"
-    ]["reused"]
+    assert fat("lookup", **SECOND).status == "hit"
+    assert (fat.cache / "used" / key).stat().st_uid == USERS["second"]
+    next_image = fat.built("--tarball-id", "next", "--deps-max-age", "9d", **SECOND)
+    assert fat.manifest(next_image)["layer"]["reused"]
     fat.built("--refresh", **SECOND)
-    assert fat("unpin", key, **SECOND).code == fat("verify", "--deep", **FIRST).code == 0
+    assert fat("unpin", key, **SECOND).code == 0
+    assert fat("verify", "--deep", **FIRST).code == 0
     assert fat("stats", **SECOND).builds == 3
     fat.age(8)
-    assert fat("prune", **SECOND).code == 0 and fat.files() == []
+    assert fat("prune", **SECOND).code == 0
+    assert fat.files() == []
 
 
 def test_a_reader_who_cannot_write_gets_hits(fat):
     fat.cache.chmod(0o755)
     fat.built()
     assert fat("build", **SECOND).status == "hit"
-    assert (
-        "Permission denied" in fat.fallback("filesystem", "--tarball-id", "other", **SECOND).reason
-    )
+    answer = fat.fallback("filesystem", "--tarball-id", "other", **SECOND)
+    assert "Permission denied" in answer.reason
+
+
+def test_a_flock_file_that_may_not_be_opened_fails_no_build(fat):
+    give_to_group(fat.cache)
+    key = fat("key").stdout.strip()
+    flock = fat.write(f"cache/locks/{key}/flock", "")
+    flock.chmod(0o600)
+    give_to_group(flock.parent)
+    fat.built(**SECOND)
+
+
+def test_a_user_with_a_narrow_umask_who_is_killed_shuts_nobody_out(fat):
+    give_to_group(fat.cache)
+    kill = {"at": r"^rename directory\S+ locks$", "do": "kill"}
+    fat("build", faults=kill, **FIRST)
+    assert list(fat.cache.glob("directory.*"))
+    fat.built(**SECOND)
+    assert fat("prune", **SECOND).code == 0
+    assert not list(fat.cache.glob("directory.*"))
 
 
 def test_in_a_world_writable_directory_nothing_of_another_user_is_served(fat):
