@@ -22,8 +22,6 @@ from fatsqsh.support import tasks
 from fatsqsh.support.records import WrongKind, from_json
 from fatsqsh.support.units import MIB
 
-__all__ = ["Part", "complete", "hash_range", "remembered"]
-
 
 def hash_range(descriptor: int, offset: int, length: int) -> Part:
     sha256 = hashlib.sha256()

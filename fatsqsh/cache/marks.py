@@ -79,24 +79,27 @@ def take(cache: Cache, slot: Slot, still_unused: Callable[[], bool]) -> bool:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        # No room even for a directory. Callers cannot write marks then either, so there is no
-        # race left to win.
         with suppress(OSError):
             os.rmdir(trap.parent)
-        if not still_unused():
-            return False
-        slot.path.unlink(missing_ok=True)
-        return True
+        return _take_without_trap(slot, still_unused)
     try:
         if not still_unused():
             return False
         try:
             os.rename(slot.path, trap / "image")
-        except FileNotFoundError:
+        except FileNotFoundError:  # a caller removed the trap, or another prune took the image
             return not os.path.lexists(slot.path) and still_unused()
         return True
     finally:
         clear_trap(trap)
+
+
+def _take_without_trap(slot: Slot, still_unused: Callable[[], bool]) -> bool:
+    """For a disk with no room for a trap. Callers cannot write marks then, so there is no race."""
+    if not still_unused():
+        return False
+    slot.path.unlink(missing_ok=True)
+    return True
 
 
 def clear_trap(trap: Path) -> None:

@@ -1,7 +1,7 @@
 """The outcome of one check."""
 
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from fatsqsh.support.units import GIB, show_size
 
@@ -17,7 +17,7 @@ class State(StrEnum):
 
 class Finding(NamedTuple):
     check: str
-    state: State | Literal["ok", "warning", "failure"]
+    state: State
     detail: str
     fix: str = ""
 
