@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Unpack
 
 from fatsqsh.guest.errors import Cause as Cause
-from fatsqsh.model import result as model
 from fatsqsh.model.options import RequestOptions, SubmitOptions
 from fatsqsh.model.references import is_local_base, parse_base
 from fatsqsh.model.request import Request
+from fatsqsh.model.result import Answer
 from fatsqsh.model.result import Status as Status
 from fatsqsh.resolve import lookup as cached
 from fatsqsh.resolve.request import request_from, settings_from
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 class Result:
     """The image to run, and what a launcher's own `srun` line needs in order to run it."""
 
-    def __init__(self, answer: model.Result, request: Request | None) -> None:
+    def __init__(self, answer: Answer, request: Request | None) -> None:
         self.status: Status = answer.status
         self.key: str = answer.key
         self.image: str = answer.image
@@ -147,18 +147,18 @@ def prune(*, listener: Listener | None = None, **options: Unpack[PruneOptions]) 
         values = read_options(PruneOptions, options)
         settings = settings_from(values)
         cache = Cache(settings.cache_dir, settings.cache_timeout)
-        cache.with_timeout(cache.exists)  # raises a failure if its file system hangs
+        cache.exists()  # raises a failure if its file system hangs
         budget = values.laid_over(pruning.Budget())
         return pruning.prune(cache, budget, values.dry_run, values.work_dir)
 
 
-def _answer(values: Values, ask: Callable[[Request], model.Result]) -> Result:
+def _answer(values: Values, ask: Callable[[Request], Answer]) -> Result:
     try:
         request = request_from(values)
     except Failure as failure:
         # The file system of the inputs hangs, so there is not even a key.
         base = _unread_base(values.base.strip())
-        return Result(model.Result(Status.FALLBACK, "", base, failure), None)
+        return Result(Answer(Status.FALLBACK, "", base, failure), None)
     return Result(ask(request), request)
 
 

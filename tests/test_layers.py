@@ -47,7 +47,8 @@ def test_requirements_that_point_into_the_tarball_are_not_shared(fat):
         name, data = wheel("local", code=f"# {code}")
         fat.tarball({"App/requirements.txt": f"./vendor/{name}", f"App/vendor/{name}": data})
         answer = fat.built()
-        assert fat.manifest(answer)["layer"] is None and "points into the tarball" in answer.stderr
+        assert fat.manifest(answer)["layer"] is None
+        assert "points into the tarball" in answer.stderr
         assert code in read(
             answer.image, "usr/local/lib/python3.11/dist-packages/local/__init__.py"
         )

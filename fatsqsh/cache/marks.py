@@ -24,20 +24,8 @@ from pathlib import Path
 
 from fatsqsh.cache.entry import Entry, peek
 from fatsqsh.cache.files import replace_file
-from fatsqsh.cache.layout import Cache, Slot, cluster_label, names_in, remove, time_limited
+from fatsqsh.cache.layout import Cache, Slot, names_in, remove, time_limited
 from fatsqsh.support import context
-
-__all__ = [
-    "clear_trap",
-    "cluster_label",
-    "find",
-    "lease",
-    "lease_to_this_job",
-    "mark",
-    "set_pin",
-    "take",
-    "use",
-]
 
 
 @time_limited

@@ -14,7 +14,7 @@ def open_cache(options: Mapping[str, object]) -> Cache:
     given = {name: options.get(name) for name in options_in(CacheOptions)}
     settings = settings_from(read_options(CacheOptions, given))
     cache = Cache(settings.cache_dir, settings.cache_timeout)
-    if not cache.with_timeout(cache.exists):
+    if not cache.exists():
         advice = "if you expected one, check --cache-dir"
         say(f"fatsqsh: there is no cache at {cache.directory} yet; {advice}")
     return cache

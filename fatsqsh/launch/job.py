@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from fatsqsh.model.request import Request
-from fatsqsh.model.result import Result
+from fatsqsh.model.result import Answer
 from fatsqsh.runtime.protocol import Mount
 from fatsqsh.runtime.script import job_script
 from fatsqsh.support.masking import mask, mask_urls
@@ -21,7 +21,7 @@ START = (
 )
 
 
-def job_inputs(request: Request, result: Result) -> tuple[dict[str, str], list[Mount]]:
+def job_inputs(request: Request, result: Answer) -> tuple[dict[str, str], list[Mount]]:
     """Variables and mounts. A hit gets no mounts: a path that a node lacks would fail it."""
     variables = result.variables()
     variables[SCRIPT] = job_script(request, baked=result.skip_install)
@@ -33,7 +33,7 @@ def job_inputs(request: Request, result: Result) -> tuple[dict[str, str], list[M
 
 
 def printable_job_inputs(
-    request: Request, result: Result
+    request: Request, result: Answer
 ) -> tuple[dict[str, str], list[Mount], list[str]]:
     """`job_inputs` without any secret, and the installer's variables that were left out."""
     variables = result.variables()

@@ -12,7 +12,7 @@ from fatsqsh.guest.common import HOST_MOUNT_DIR
 from fatsqsh.guest.errors import Cause
 from fatsqsh.launch.job import START, job_inputs
 from fatsqsh.model.request import Request
-from fatsqsh.model.result import Result
+from fatsqsh.model.result import Answer
 from fatsqsh.runtime.choose import choose_runtime
 from fatsqsh.runtime.host_mounts import host_uv
 from fatsqsh.runtime.namespace import Namespaces, probe_namespaces
@@ -38,7 +38,7 @@ _FROM_CALLER = ("TERM", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_
 
 def run(
     request: Request,
-    result: Result,
+    result: Answer,
     command: list[str],
     variables: dict[str, str],
     mounts: list[Mount],

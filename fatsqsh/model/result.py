@@ -13,7 +13,7 @@ class Status(StrEnum):
     FALLBACK = "fallback"
 
 
-class Result(NamedTuple):
+class Answer(NamedTuple):
     status: Status
     key: str
     image: str

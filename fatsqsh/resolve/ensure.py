@@ -10,13 +10,13 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Cache
 from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
-from fatsqsh.model.result import Result, Status
+from fatsqsh.model.result import Answer, Status
 from fatsqsh.resolve.freshness import FreshnessCheck
 from fatsqsh.resolve.lookup import base_result, fat_result
 from fatsqsh.support.errors import Failure
 
 
-def ensure(request: Request) -> Result:
+def ensure(request: Request) -> Answer:
     """The fat image, built if nobody has built it. Whatever goes wrong, the base."""
     cache = Cache.of(request.settings)
     began = time.monotonic()

@@ -10,7 +10,7 @@ from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import find, lease_to_this_job
 from fatsqsh.model.request import Request
-from fatsqsh.model.result import Result, Status
+from fatsqsh.model.result import Answer, Status
 from fatsqsh.sources import base_source
 from fatsqsh.support import context, tasks
 from fatsqsh.support.errors import Failure
@@ -18,7 +18,7 @@ from fatsqsh.support.errors import Failure
 _BOOKKEEPING_SECONDS = 2
 
 
-def lookup(request: Request) -> Result:
+def lookup(request: Request) -> Answer:
     """The fat image, or else the base. It never builds, waits, locks or uses the network."""
     cache = Cache.of(request.settings)
     try:
@@ -32,7 +32,7 @@ def lookup(request: Request) -> Result:
 
 def fat_result(
     request: Request, cache: Cache, status: Status, entry: Entry, waited: float = 0
-) -> Result:
+) -> Answer:
     """A hit or a build. The time that the caller `waited` is taken off what a hit saved."""
 
     def keep_books() -> None:
@@ -43,10 +43,10 @@ def fat_result(
         events.record(cache, _event(status, request.key)._replace(image=entry.id, saved=saved))
 
     with tasks.Task(keep_books, grace=_BOOKKEEPING_SECONDS):
-        return Result(status, request.key, str(entry.path))
+        return Answer(status, request.key, str(entry.path))
 
 
-def base_result(request: Request, cache: Cache, failure: Failure | None = None) -> Result:
+def base_result(request: Request, cache: Cache, failure: Failure | None = None) -> Answer:
     """A miss, or with `failure` a fallback. It waits only briefly for the cache."""
     image = request.base.address
     status = Status.FALLBACK if failure else Status.MISS
@@ -61,7 +61,7 @@ def base_result(request: Request, cache: Cache, failure: Failure | None = None) 
 
     with tasks.Task(consult, grace=_BOOKKEEPING_SECONDS):
         pass
-    return Result(status, request.key, image, failure)
+    return Answer(status, request.key, image, failure)
 
 
 def _event(status: Status, key: str) -> Event:

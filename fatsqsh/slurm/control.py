@@ -7,7 +7,7 @@ import re
 from enum import StrEnum
 from typing import NamedTuple
 
-from fatsqsh.cache.marks import cluster_label
+from fatsqsh.cache.layout import cluster_label
 from fatsqsh.support import context, process
 
 

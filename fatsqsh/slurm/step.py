@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fatsqsh.cache.layout import unique
 from fatsqsh.launch.job import SCRIPT, START, job_inputs, printable_job_inputs
 from fatsqsh.model.request import Request
-from fatsqsh.model.result import Result
+from fatsqsh.model.result import Answer
 from fatsqsh.support import context
 from fatsqsh.support.errors import UsageError
 
@@ -58,7 +58,7 @@ def account_in(options: Sequence[str]) -> str | None:
 
 
 def step(
-    request: Request, result: Result, options: Sequence[str] = (), with_secrets: bool = True
+    request: Request, result: Answer, options: Sequence[str] = (), with_secrets: bool = True
 ) -> Step:
     """Without secrets, the job is left to inherit them from the environment of srun."""
     inherited: list[str] = []

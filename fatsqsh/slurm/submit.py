@@ -11,7 +11,7 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Cache
 from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import Request
-from fatsqsh.model.result import Result, Status
+from fatsqsh.model.result import Answer, Status
 from fatsqsh.resolve.freshness import FreshnessCheck
 from fatsqsh.resolve.lookup import base_result, fat_result
 from fatsqsh.slurm import batch
@@ -26,7 +26,7 @@ _NEGATIVE_CACHE_SECONDS = 60
 
 def submit(
     request: Request, builder: batch.Builder, timeout: float | None, for_step: bool = False
-) -> Result:
+) -> Answer:
     """With no `timeout` it does not wait for the builder.
 
     `for_step` says that the caller goes on to run the image itself.

@@ -63,7 +63,8 @@ def test_links_that_stay_inside_are_kept(tmp_dir):
         link("hard", "a/file", tarfile.LNKTYPE): None,
     }
     tree = unpack_bytes(tmp_dir, tarball(files | {member("program", mode=0o6777): ""}))
-    assert (tree / "b/soft").read_text() == "x" and (tree / "hard").samefile(tree / "a/file")
+    assert (tree / "b/soft").read_text() == "x"
+    assert (tree / "hard").samefile(tree / "a/file")
     assert (tree / "program").stat().st_mode & 0o7777 == 0o755
 
 
@@ -115,7 +116,8 @@ def test_a_damaged_image_is_read_or_refused_in_bounded_memory(tmp_dir, packing, 
                     Graft(image).write_tables(output.fileno(), read_tree(image))
             except ImageError:
                 refused += 1
-        assert tracemalloc.get_traced_memory()[1] < 100 << 20 and refused > runs / 3
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+        assert refused > runs / 3
     finally:
         tracemalloc.stop()
 

@@ -38,7 +38,8 @@ def test_a_recipe(fat, way):
 )
 def test_a_recipe_that_is_refused(fat, text, named):
     answer = fat("key", "--recipe", fat.write("saved", text))
-    assert answer.code == 2 and named in answer.stderr
+    assert answer.code == 2
+    assert named in answer.stderr
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
@@ -50,9 +51,8 @@ def test_requirement_files(fat, web, installer):
     fat.tarball(files)
     fat.recipe(f'[install]\ninstaller = "{installer}"')
     answer = fat.built()
-    assert {"bom", "crlf", "wide", "tabs"} < fat.manifest(answer)[
-        "packages"
-    ].keys() and fat.manifest(answer)["layer"]
+    assert {"bom", "crlf", "wide", "tabs"} < fat.manifest(answer)["packages"].keys()
+    assert fat.manifest(answer)["layer"]
 
 
 def plan_of(tmp_dir, name, data):
@@ -97,7 +97,5 @@ def test_an_escaped_wheel_name_and_a_url_with_a_line_end(fat, web):
     fat.recipe(None)
     url = web.put("app.tar.gz", {name.replace("+", "%2B"): data})
     answer = fat.built("--tarball", url + "\r\n")
-    assert (
-        fat.manifest(answer)["packages"]["app"] == "1.0+cu12"
-        and fat("lookup", "--tarball", url).status == "hit"
-    )
+    assert fat.manifest(answer)["packages"]["app"] == "1.0+cu12"
+    assert fat("lookup", "--tarball", url).status == "hit"
