@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Unpack
 
 from fatsqsh.guest.errors import Cause as Cause
+from fatsqsh.guest.replacement import Replacement
 from fatsqsh.model.options import RequestOptions, SubmitOptions
 from fatsqsh.model.references import is_local_base, parse_base
 from fatsqsh.model.request import Request
@@ -42,6 +43,7 @@ class Result:
         self.image: str = answer.image
         self.skip_install: bool = answer.skip_install
         self.job_id: str | None = answer.job or None
+        self.replaced: Sequence[Replacement] = answer.replaced
         self.failure: Failure | None = answer.failure
         self.reason: str | None = None
         self.cause: Cause | None = None

@@ -1,10 +1,6 @@
 """When two commits share their dependencies, and when they must not."""
 
-import pytest
-
-from fatsqsh.guest.plan import make_plan
-from fatsqsh.guest.recipe import Install
-from tests.support.artifacts import read, wheel
+from tests.support.artifacts import PACKAGES, project, read, wheel
 
 RANDOM = '[install]\nsetup = ["cat /proc/sys/kernel/random/uuid > /layer"]\n'
 
@@ -18,7 +14,8 @@ def test_a_layer_is_reused_until_it_is_old_refreshed_or_for_other_inputs(fat):
 
     seen = [layer()]
     assert layer() == seen[0]
-    seen += [layer("--refresh"), layer(PIP_INDEX_URL="https://other.invalid/")]
+    seen.append(layer("--refresh"))
+    seen.append(layer(PIP_INDEX_URL="https://other.invalid/"))
     assert layer() == seen[1]
     fat.age(2, "deps/*")
     assert layer("--deps-max-age", "3d") in seen[:2]
@@ -49,27 +46,42 @@ def test_requirements_that_point_into_the_tarball_are_not_shared(fat):
         answer = fat.built()
         assert fat.manifest(answer)["layer"] is None
         assert "points into the tarball" in answer.stderr
-        assert code in read(
-            answer.image, "usr/local/lib/python3.11/dist-packages/local/__init__.py"
-        )
+        assert code in read(answer.image, f"{PACKAGES}/local/__init__.py")
 
 
-@pytest.mark.parametrize(
-    "line, shared",
-    [
-        ("a==1 ; python_version > '3'  # ./comment", True),
-        ("--extra-index-url https://i.example/simple", True),
-        (f"a @ git+https://g.example/a@{'0' * 40}", True),
-        (f"a @ https://f.example/a.whl#sha256={'0' * 64}", True),
-        ("a @ git+https://g.example/a@main", False),
-        ("https://f.example/a.whl", False),
-        ("-r https://f.example/more.txt", False),
-        ("-e .", False),
-        ("a @ file:///opt/src/a", False),
-        ("--find-links vendor", False),
-        ("a==${VERSION}", False),
-    ],
-)
-def test_which_lines_allow_sharing(tmp_dir, line, shared):
-    (tmp_dir / "requirements.txt").write_text(line)
-    assert bool(make_plan(tmp_dir, Install()).unshareable) != shared
+def test_a_vendored_wheel_behind_another_option_is_each_commits_own(fat, web):
+    fat.recipe("[install]\nwheels = []")
+    line = f"--extra-index-url {web.url}/simple/ --find-links vendor\nlocal"
+    for code in ("one", "two"):
+        name, data = wheel("local", code=f"# {code}")
+        fat.tarball({"App/requirements.txt": line, f"App/vendor/{name}": data})
+        assert code in read(fat.built().image, f"{PACKAGES}/local/__init__.py")
+
+
+def test_a_nested_file_behind_another_option_counts(fat, web):
+    fat.recipe(None)
+    for version in ("1.0", "2.0"):
+        files = {"requirements.txt": "--prefer-binary -r base.txt", "base.txt": f"right=={version}"}
+        fat.tarball(files)
+        assert fat.manifest(fat.built())["packages"]["right"] == version
+
+
+def test_the_value_of_a_passed_variable_counts_in_the_layer(fat):
+    fat.recipe('[install]\npass-env = ["WHICH"]\nsetup = ["echo $WHICH > /layer"]')
+    for value in ("1", "2"):
+        assert read(fat.built("--tarball-id", value, WHICH=value).image, "layer") == f"{value}\n"
+
+
+def test_a_layer_serves_only_wheels_that_meet_what_its_packages_ask(fat, web):
+    fat.recipe(None)
+    web.put(*wheel("plugin", "1.0", ["app"]))
+    web.put(*wheel("plugin", "2.0", ["app<2"]))
+
+    def build(version):
+        fat.tarball(project(version, requirements="plugin", requires=()))
+        manifest = fat.manifest(fat.built())
+        return manifest["packages"]["plugin"], manifest["layer"]["reused"]
+
+    assert build("1.0") == ("2.0", False)
+    assert build("1.1") == ("2.0", True)
+    assert build("2.0") == ("1.0", False)

@@ -20,6 +20,7 @@ from fatsqsh.cache.entry import Entry, has_newer_format
 from fatsqsh.cache.logs import BuildLog
 from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
 from fatsqsh.guest.errors import Cause
+from fatsqsh.guest.replaced import describe
 from fatsqsh.guest.steps import Stage
 from fatsqsh.model.manifest import Manifest, Stamp, Validators
 from fatsqsh.model.request import Method, Request
@@ -33,6 +34,7 @@ from fatsqsh.support.units import MIB, show_duration, show_size, show_time
 from fatsqsh.support.version import __version__
 
 _CLEAN_UP_SECONDS = 15
+_MOST_REPLACED = 400  # a stamp is at most 64 KiB
 
 
 def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
@@ -97,7 +99,7 @@ class _Build:
         with suppress(Failure):  # the cache itself may be what fails
             log.end_with(ending)
             if failure.cause is Cause.RECIPE:
-                failures.remember(self.cache, self.request.key, failure, self.validators)
+                failures.remember(self.cache, self.request, failure, self.validators)
         return failure
 
     def _get_tarball(self, work: Path) -> Tarball:
@@ -139,8 +141,15 @@ class _Build:
         # What a job on the base image would spend, and so what each hit saves.
         names = [step.name for step in runner.plan.steps_of(Stage.LAYER, Stage.COMMIT)]
         seconds = report.seconds_in("download", "unpack tarball", *names) + output.reused_seconds
+        replaced = list(runner.answer.replaced)
+        if replaced:
+            report.note(describe(replaced))
+        stamp = Stamp(
+            validators=self.validators,
+            install_seconds=round(seconds, 1),
+            replaced=replaced[:_MOST_REPLACED] or None,
+        )
         with report.step("publish"):
-            stamp = Stamp(validators=self.validators, install_seconds=round(seconds, 1))
             staged.seal(self.slot, stamp, output.checksum)
             entry = publish(staged, self.slot, self.replaces)
         elapsed = time.monotonic() - self.began
@@ -171,5 +180,6 @@ class _Build:
             tarball_sha256=runner.tarball.result().sha256,
             size=entry.size,
             checksum=entry.stamp.checksum,
-            packages=runner.packages,
+            packages=runner.answer.packages,
+            replaced=runner.answer.replaced,
         )

@@ -12,11 +12,11 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layers import Layers
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.publish import publish, staging
+from fatsqsh.guest.dependencies import meets_demands
 from fatsqsh.guest.steps import Stage
 from fatsqsh.guest.variables import INDEXES, INDEXES_OF_UV
-from fatsqsh.model.key import FORMAT, digest
+from fatsqsh.model.key import digest
 from fatsqsh.model.manifest import Stamp
-from fatsqsh.model.recipe import as_table
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.roots import Root, overlay
 from fatsqsh.squashfs.options import options_like
@@ -37,15 +37,17 @@ def dependency_layer(runner: StepRunner, base: Base, cache: Cache) -> Layer | No
     """A layer that is young enough, or a new one. None if there is nothing to share."""
     if runner.plan.unshareable:
         report.note(f"not sharing the dependencies: {runner.plan.unshareable}")
-        return None
     if not runner.plan.steps_of(Stage.LAYER):
         return None
     names = [step.name for step in runner.plan.steps_of(Stage.LAYER)]
     settings = runner.request.settings
     layers = Layers(cache, _layer_key(runner, base), settings.deps_max_age, settings.refresh)
 
+    def suits(entry: Entry) -> bool:
+        return meets_demands(runner.plan.wheels, entry.stamp.demands or ())
+
     def look() -> Layer | None:
-        entry = layers.newest()
+        entry = layers.newest(suits)
         if not entry:
             return None
         return Layer(entry, reused=True)
@@ -60,7 +62,8 @@ def dependency_layer(runner: StepRunner, base: Base, cache: Cache) -> Layer | No
             staged.require_ours()
             with report.step("pack dependencies"):
                 pack_changes(runner, base, root, staged.path)
-                staged.seal(slot, Stamp(install_seconds=report.seconds_in(*names)))
+                seconds = report.seconds_in(*names)
+                staged.seal(slot, Stamp(install_seconds=seconds, demands=runner.answer.demands))
                 entry = publish(staged, slot)
         runner.discard(root)
         return Layer(entry, reused=False)
@@ -78,17 +81,18 @@ def pack_changes(runner: StepRunner, base: Base, root: Root, output: Path) -> No
 
 
 def _layer_key(runner: StepRunner, base: Base) -> str:
-    recipe = {
-        name: as_table(runner.request.recipe.install)[name]
-        for name in ("setup", "installer", "salt", "pass-env")
-    }
-    indexes = {
-        name: mask_urls(context.environ()[name])
-        for name in (*INDEXES, *INDEXES_OF_UV)
-        if context.environ().get(name)
-    }
-    # One registry image, imported twice, may be packed in two ways.
-    packing = options_like(base.image)
+    install = runner.request.recipe.install
+    environ = context.environ()
+    indexes = {name: mask_urls(environ.get(name, "")) for name in (*INDEXES, *INDEXES_OF_UV)}
     return digest(
-        [FORMAT, base.content_id, packing, runner.request.arch, recipe, indexes, runner.plan.lines]
+        {
+            "base": base.content_id,
+            "packing": options_like(base.image),  # one image, imported twice, may differ in it
+            "arch": runner.request.arch,
+            "installer": install.installer,
+            "salt": install.salt,
+            "indexes": indexes,
+            "pass-env": {name: environ.get(name) for name in install.pass_env},
+            "steps": [step.identity for step in runner.plan.steps_of(Stage.LAYER)],
+        }
     )

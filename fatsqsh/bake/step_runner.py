@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -54,7 +54,7 @@ class StepRunner:
         self.work = work
         self.tarball = tarball
         self.namespaces = probe_namespaces(runtime)
-        self.packages: Mapping[str, str] = {}
+        self.answer = BuildAnswer()  # of the last container that installed something
         self._variables, self._host_mounts = mount_variables(request.recipe.install.pass_env)
         self._archive = tasks.Task(guest_archive)
         self._tmp_dirs: dict[Path, Path] = {}  # what each root's containers see as /tmp
@@ -87,7 +87,7 @@ class StepRunner:
             for sees_tarball, grouped in groupby(steps, lambda step: step.sees_tarball):
                 group = tuple(grouped)
                 is_last = completes_image and group[-1] is steps[-1]
-                self.packages = self._run_container(root, group, is_last).packages
+                self.answer = self._run_container(root, group, is_last)
                 if not sees_tarball:
                     # On top of a layer, the next step would not find this one's /tmp either.
                     del self._tmp_dirs[root.path]
@@ -99,7 +99,7 @@ class StepRunner:
         exchange = tmp_dir / Path(HOST_MOUNT_DIR).name
         self._write_request(exchange, steps, completes_image)
         mounts = [Mount(str(tmp_dir), "/tmp", writable=True)]
-        mounts += self._host_mounts + host_uv(self.request.recipe)
+        mounts += self._host_mounts + host_uv()
         if steps[0].sees_tarball:
             mounts.append(Mount(str(self.tarball.result().tree), f"{HOST_MOUNT_DIR}/tree"))
         private = Path(tempfile.mkdtemp(prefix="runtime-", dir=self.work))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Area, Cache, Slot, modified, names_in, unique
 from fatsqsh.cache.marks import use
@@ -21,12 +23,12 @@ class Layers:
         oldest = cache.read_clock() - max_age
         self._expired = {slot for slot in self._slots() if refresh or modified(slot.path) <= oldest}
 
-    def newest(self) -> Entry | None:
+    def newest(self, suits: Callable[[Entry], bool]) -> Entry | None:
         for slot in self._slots():
             if slot in self._expired:
                 continue
             entry = use(self.cache, slot)
-            if entry:
+            if entry and suits(entry):
                 return entry
         return None
 

@@ -51,7 +51,7 @@ def print_result(result: Result, output: Format, strict: bool, with_job: bool = 
     return status
 
 
-def report_fallback(result: Result | model.Result, strict: bool) -> int:
+def report_fallback(result: Result | model.Answer, strict: bool) -> int:
     """Explain a fallback on standard error, and return the exit status."""
     context.listener().close()
     if result.failure:
@@ -91,6 +91,7 @@ def _result_fields(result: Result) -> Mapping[str, object]:
         "reason": result.reason,
         "cause": result.cause,
         "log": result.log,
+        "replaced": [one._asdict() for one in result.replaced] or None,
     }
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from fatsqsh.guest.common import HOST_MOUNT_DIR, MARKER
 from fatsqsh.guest.errors import Cause, InstallError
-from fatsqsh.guest.packages import versions
+from fatsqsh.guest.packages import ask_python
+from fatsqsh.guest.replaced import take_replacements
 from fatsqsh.guest.request import ANSWER_FILE, REQUEST_FILE, BuildAnswer, BuildRequest
 from fatsqsh.guest.steps import perform
 from fatsqsh.guest.trees import keep_hidden_source
@@ -36,8 +37,9 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
     workspace = Workspace(request.install, tree, scratch, request.variables, request.workers)
     perform(request.steps, workspace)
     if not request.completes_image:
-        return BuildAnswer()
+        return BuildAnswer(demands=workspace.demands)
     keep_hidden_source(workspace.source_dir)
     Path(MARKER).parent.mkdir(exist_ok=True)
     Path(MARKER).write_text(request.key + "\n")
-    return BuildAnswer(packages=versions(workspace.env))
+    packages = ask_python(workspace.env).versions()
+    return BuildAnswer(packages, take_replacements(packages))

@@ -19,7 +19,9 @@ from fatsqsh.guest.common import (
 )
 from fatsqsh.guest.download import check_sha256, obtain
 from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.packages import ask_python
 from fatsqsh.guest.plan import make_plan
+from fatsqsh.guest.replaced import describe, take_replacements
 from fatsqsh.guest.request import JobRequest
 from fatsqsh.guest.steps import Stage, perform
 from fatsqsh.guest.trees import copy_tree, keep_hidden_source
@@ -108,5 +110,7 @@ def install_in_job(request: JobRequest) -> None:
         workspace = Workspace(request.install, scratch / "tree", scratch, passed, workers)
         perform(plan.steps_of(Stage.LAYER, Stage.COMMIT), workspace)
         keep_hidden_source(workspace.source_dir)
+        if replaced := take_replacements(ask_python(workspace.env).versions()):
+            print(f"fatsqsh: {describe(replaced)}", flush=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

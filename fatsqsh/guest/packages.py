@@ -1,4 +1,4 @@
-"""What the image's Python has installed."""
+"""What the job's Python has installed, and where it installs."""
 
 from __future__ import annotations
 
@@ -7,74 +7,128 @@ import json
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from typing import Iterable, Mapping, NamedTuple
 
-from fatsqsh.guest.requirements import project_name
+from packaging.utils import canonicalize_name
 
+from fatsqsh.guest.errors import Cause, InstallError
 
-def distributions(env: dict[str, str]) -> list[Path]:
-    """Their metadata, in the order of the job's sys.path."""
-    ask = "import json, sys; print(); print(json.dumps(sys.path))"
-    answer = subprocess.run(
-        ["python3", "-c", ask], env=env, cwd="/", stdout=subprocess.PIPE, check=True
-    ).stdout
-    directories = [Path(entry) for entry in json.loads(answer.splitlines()[-1]) if entry]
-    return [
-        path
-        for directory in directories
-        if directory.is_dir()
-        for path in sorted(directory.glob("*.*-info"))
-    ]
-
-
-def versions(env: dict[str, str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for path in distributions(env):
-        for file in (path / "METADATA", path / "PKG-INFO", path):
-            with suppress(OSError, KeyError), open(
-                file, encoding="utf-8", errors="replace"
-            ) as text:
-                fields = dict(
-                    line.strip().partition(": ")[::2]
-                    for line in reversed(text.read(4096).splitlines())
-                )
-                found.setdefault(project_name(fields["Name"]), fields["Version"])
-                break
-    return dict(sorted(found.items()))
+# The blank line ends whatever a sitecustomize may have printed.
+_QUESTION = """
+import importlib.util, json, sys, sysconfig
+print()
+print(json.dumps([
+    sys.executable,
+    sys.prefix,
+    sys.base_prefix,
+    sys.path,
+    [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")],
+    importlib.util.find_spec("pip") is not None,
+]))
+"""
+_SOURCES_FOR_A_WORKER = 50  # fewer are not worth the start of another Python
 
 
-def records(env: dict[str, str]) -> set[tuple[Path, int]]:
-    """Each distribution's list of files, with a time that changes when it is installed again."""
-    paths = [path / "RECORD" for path in distributions(env)]
-    return {(path, path.stat().st_mtime_ns) for path in paths if path.is_file()}
+class Distribution(NamedTuple):
+    name: str
+    version: str
+    path: Path  # its .dist-info or .egg-info
+    metadata: Path
 
 
-def compile_bytecode(changed: set[tuple[Path, int]], env: dict[str, str], workers: int) -> None:
-    """Compile what was just installed. pip would use one core, and uv would go over the base's packages too."""
+class Record(NamedTuple):
+    """A distribution's list of files, with a time that changes when it is installed again."""
+
+    path: Path
+    mtime: int
+
+
+class Python(NamedTuple):
+    """The `python3` that comes first on the job's PATH."""
+
+    executable: str
+    prefix: str
+    base_prefix: str
+    search_path: list[str]
+    site_directories: list[str]  # where packages are installed
+    has_pip: bool
+
+    def distributions(self) -> dict[str, Distribution]:
+        """Of two with one name, the one that an import finds."""
+        found: dict[str, Distribution] = {}
+        for path in self._metadata_paths():
+            if distribution := _read_distribution(path):
+                found.setdefault(distribution.name, distribution)
+        return found
+
+    def versions(self) -> dict[str, str]:
+        return {name: found.version for name, found in sorted(self.distributions().items())}
+
+    def records(self) -> set[Record]:
+        paths = [path / "RECORD" for path in self._metadata_paths()]
+        return {Record(path, path.stat().st_mtime_ns) for path in paths if path.is_file()}
+
+    def _metadata_paths(self) -> list[Path]:
+        # A site directory that does not exist yet is not on the search path, and will come first.
+        absent = [entry for entry in self.site_directories if entry not in self.search_path]
+        paths = []
+        for entry in dict.fromkeys([*absent, *self.search_path]):
+            if entry and Path(entry).is_dir():
+                paths += sorted(Path(entry).glob("*.*-info"))
+        return paths
+
+
+def ask_python(env: Mapping[str, str]) -> Python:
+    answer = subprocess.run(["python3", "-c", _QUESTION], env=env, cwd="/", stdout=subprocess.PIPE)
+    if answer.returncode or not answer.stdout:
+        raise InstallError(Cause.RECIPE, "python3 no longer starts in the image")
+    return Python(*json.loads(answer.stdout.splitlines()[-1]))
+
+
+def _read_distribution(path: Path) -> Distribution | None:
+    for file in (path / "METADATA", path / "PKG-INFO", path):
+        fields: dict[str, str] = {}
+        with suppress(OSError), open(file, encoding="utf-8", errors="replace") as text:
+            for line in text.read(4096).splitlines():
+                name, _, value = line.partition(": ")
+                fields.setdefault(name, value.strip())
+        if "Name" in fields and "Version" in fields:
+            return Distribution(canonicalize_name(fields["Name"]), fields["Version"], path, file)
+    return None
+
+
+def compile_bytecode(records: Iterable[Record], env: Mapping[str, str], workers: int) -> None:
+    """Compile what was just installed. pip would use one core, and uv would visit the base too."""
     sources = []
-    for record, _ in sorted(changed):
-        with open(record, encoding="utf-8", errors="surrogateescape", newline="") as file:
-            rows = [row[0] for row in csv.reader(file) if row]
-        sources += [
-            str(record.parent.parent / row)
-            for row in rows
-            if row.endswith(".py") and not row.startswith("..")
-        ]
-    workers = min(workers, len(sources) // 50 + 1) if sources else 0
-    shares = [Path(env["TMPDIR"], f"compile-{index}") for index in range(workers)]
-    for index, share in enumerate(shares):
-        share.write_text("\n".join(sources[index::workers]), "utf-8", "surrogateescape")
+    for record in sorted(records):
+        sources += _python_files(record)
+    if not sources:
+        return
+    workers = min(workers, len(sources) // _SOURCES_FOR_A_WORKER + 1)
     command = ["python3", "-X", "utf8", "-W", "ignore", "-m", "compileall", "-f", "-qq", "-i"]
-    for process in [subprocess.Popen([*command, str(share)], env=env, cwd="/") for share in shares]:
+    processes = []
+    for index in range(workers):
+        share = Path(env["TMPDIR"], f"compile-{index}")
+        share.write_text("\n".join(sources[index::workers]), "utf-8", "surrogateescape")
+        processes.append(subprocess.Popen([*command, str(share)], env=env, cwd="/"))
+    for process in processes:
         process.wait()  # like pip, pass over files that do not compile
 
 
-def forget_queries(changed: set[tuple[Path, int]]) -> None:
-    """pip records the URL that a package came from without its password, but with its query, which may be a token."""
-    for record, _ in changed:
+def _python_files(record: Record) -> list[str]:
+    with open(record.path, encoding="utf-8", errors="surrogateescape", newline="") as file:
+        names = [row[0] for row in csv.reader(file) if row]
+    site = record.path.parent.parent
+    # Names that begin with .. are scripts and data, outside the site directory.
+    return [str(site / name) for name in names if name.endswith(".py") and name[:2] != ".."]
+
+
+def forget_queries(records: Iterable[Record]) -> None:
+    """pip records a package's URL without its password, but with its query: maybe a token."""
+    for record in records:
         with suppress(OSError, ValueError, KeyError):
-            path = record.with_name("direct_url.json")
+            path = record.path.with_name("direct_url.json")
             origin = json.loads(path.read_text("utf-8"))
             if "?" in origin["url"]:
-                path.write_text(
-                    json.dumps(dict(origin, url=origin["url"].partition("?")[0])), "utf-8"
-                )
+                origin["url"] = origin["url"].partition("?")[0]
+                path.write_text(json.dumps(origin), "utf-8")

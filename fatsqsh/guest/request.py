@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import json
 import pickle
-from typing import TYPE_CHECKING, Mapping, NamedTuple
+from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence
 
 from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.recipe import Install
+from fatsqsh.guest.replacement import Replacement
 
 if TYPE_CHECKING:
     from fatsqsh.guest.steps import Step
@@ -48,6 +49,8 @@ class BuildRequest(NamedTuple):
 
 class BuildAnswer(NamedTuple):
     packages: Mapping[str, str] = {}  # names and versions, once the image is complete
+    replaced: Sequence[Replacement] = ()
+    demands: Sequence[str] = ()  # see Workspace
     cause: Cause | None = None  # None stands for success
     error: str = ""
 
@@ -57,6 +60,7 @@ class BuildAnswer(NamedTuple):
     @classmethod
     def loads(cls, text: str) -> BuildAnswer:
         answer = cls(**json.loads(text))
+        answer = answer._replace(replaced=[Replacement(*row) for row in answer.replaced])
         if answer.cause is None:
             return answer
         return answer._replace(cause=Cause(answer.cause))

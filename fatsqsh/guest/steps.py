@@ -6,14 +6,15 @@ import os
 import shutil
 from enum import Enum
 from pathlib import Path
-from typing import Iterable, NamedTuple, Protocol
-from urllib.parse import unquote
+from typing import NamedTuple, Protocol, Sequence
 
-from fatsqsh.guest import installer
 from fatsqsh.guest.common import HOME_IN_IMAGE, STEP_PREFIX
 from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.installer import Installer
+from fatsqsh.guest.replaced import note_base_packages
 from fatsqsh.guest.trees import copy_tree
-from fatsqsh.guest.workspace import Workspace
+from fatsqsh.guest.wheels import Wheel, choose
+from fatsqsh.guest.workspace import Program, Workspace, run
 
 
 class Stage(Enum):
@@ -33,10 +34,14 @@ class Step(NamedTuple):
     stage: Stage
     action: Action
     sees_tarball: bool = True
+    # Of a step in a layer: all that its result depends on, beside the root that it starts from.
+    identity: object = None
 
 
-def perform(steps: Iterable[Step], workspace: Workspace) -> None:
+def perform(steps: Sequence[Step], workspace: Workspace) -> None:
     os.umask(0o022)
+    if any(step.stage is not Stage.CHECK for step in steps):
+        note_base_packages(workspace.env)
     for step in steps:
         print(STEP_PREFIX + step.name, flush=True)
         try:
@@ -56,61 +61,37 @@ class RunCommands(NamedTuple):
         for command in self.commands:
             # Through a file, since every user of the node can see a process's arguments.
             script = workspace.write("command.sh", command)
-            workspace.run(["sh", "-e", str(script)], Path(self.directory), f"`{command}`")
+            shell = ["sh", "-e", str(script)]
+            run(Program(f"`{command}`", shell, workspace.env, Path(self.directory)))
 
 
 class PlaceSource(NamedTuple):
     """Puts the tarball in source-dir. Its wheels are large and go again, so they are linked."""
 
-    wheels: tuple[str, ...]
+    wheels: tuple[Wheel, ...]
 
     def perform(self, workspace: Workspace) -> None:
-        linked = {str(workspace.tree / wheel) for wheel in self.wheels}
+        linked = {str(workspace.tree / wheel.path) for wheel in self.wheels}
         copy_tree(workspace.tree, workspace.source_dir, linked)
 
 
-class InstallRequirements(NamedTuple):
-    """Paths are relative to the top of the tarball."""
-
-    files: tuple[str, ...]
-    packages: tuple[str, ...]  # the recipe's, then the wheels' dependencies
-    directory: str  # where pip runs, since it resolves local paths from there
-    has_hashes: bool
-    in_source_dir: bool
-
-    def perform(self, workspace: Workspace) -> None:
-        top = workspace.source_dir if self.in_source_dir else workspace.tree
-        files = [top / file for file in self.files]
-        listed = []
-        if self.packages:
-            listed.append(workspace.write("packages.txt", "\n".join(self.packages)))
-        # One --hash makes pip demand hashes for everything in the same call.
-        calls = [files, listed] if self.has_hashes else [files + listed]
-        for call in filter(None, calls):
-            arguments = [f"--requirement={file}" for file in call]
-            uv = installer.find_uv(workspace, fetch=True)
-            installer.install(workspace, arguments, top / self.directory, uv)
-
-
 class InstallWheels(NamedTuple):
-    wheels: tuple[str, ...]
+    wheels: tuple[Wheel, ...]
 
     def perform(self, workspace: Workspace) -> None:
         # pip records where a wheel came from, so a build and a job use the same path.
         links = Path(HOME_IN_IMAGE, "wheels")
         shutil.rmtree(links, ignore_errors=True)
         links.mkdir(parents=True)
-        for wheel in self.wheels:
-            link = links / os.path.basename(unquote(wheel))
+        for wheel in choose(self.wheels):
+            link = links / wheel.file_name
             if not link.exists():
-                link.symlink_to(workspace.tree / wheel)
+                link.symlink_to(workspace.tree / wheel.path)
         arguments = ["--force-reinstall", "--no-deps", *sorted(map(str, links.iterdir()))]
-        installer.install(
-            workspace, arguments, Path("/"), installer.find_uv(workspace, fetch=False)
-        )
+        Installer(workspace, may_fetch_uv=False).install(arguments, Path("/"))
         shutil.rmtree(links)
         for wheel in self.wheels:
-            _remove_keeping_times(workspace.source_dir / wheel)
+            _remove_keeping_times(workspace.source_dir / wheel.path)
 
 
 def _remove_keeping_times(path: Path) -> None:

@@ -43,15 +43,6 @@ PASSED = (
     "UV_INSECURE_HOST",
 )
 
-# uv does not read pip's variables.
-UV_SPELLINGS = {
-    "PIP_INDEX_URL": "UV_INDEX_URL",
-    "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL",
-    "PIP_CONSTRAINT": "UV_CONSTRAINT",
-    "PIP_TRUSTED_HOST": "UV_INSECURE_HOST",
-    "PIP_CERT": "SSL_CERT_FILE",
-}
-
 
 def passed_variables(environ: Mapping[str, str], extra: Iterable[str]) -> dict[str, str]:
     return {name: environ[name] for name in (*PASSED, *extra) if environ.get(name)}
@@ -91,17 +82,9 @@ def installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str,
         UV_BREAK_SYSTEM_PACKAGES="1",
         UV_CACHE_DIR=str(scratch / "uv-cache"),
         UV_LINK_MODE="copy",
-        UV_NO_CONFIG="1",
     )
     move_passwords_to_netrc(env, scratch / "netrc")
     return {name: value for name, value in env.items() if not name.startswith(NEVER_PASSED)}
-
-
-def uv_environment(env: Mapping[str, str]) -> dict[str, str]:
-    spelled = {new: env[old] for old, new in UV_SPELLINGS.items() if env.get(old)}
-    if env.get("PIP_FIND_LINKS"):
-        spelled["UV_FIND_LINKS"] = ",".join(env["PIP_FIND_LINKS"].split())
-    return {"UV_INDEX_STRATEGY": "unsafe-best-match", **spelled, **env}  # that strategy is pip's
 
 
 def move_passwords_to_netrc(env: dict[str, str], netrc: Path) -> None:

@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+import os
+import select
 import subprocess
+import sys
+import time
 from pathlib import Path
-from typing import Mapping
+from typing import Mapping, NamedTuple
 
 from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.recipe import Install
+from fatsqsh.guest.trouble import Trouble, troubles_in
 from fatsqsh.guest.variables import installer_environment
 
 # How a shell reports a child that died of SIGHUP, SIGINT, SIGKILL or SIGTERM.
 _KILLED_STATUSES = (129, 130, 137, 143)
+_RETRY_PAUSES = (2, 8)
+_TAIL_BYTES = 1 << 16
+
+
+class Program(NamedTuple):
+    name: str  # for messages
+    command: list[str]
+    env: Mapping[str, str]
+    directory: Path = Path("/")
+
+
+class NetworkError(InstallError):
+    """Says nothing about the recipe, so it is never held against another caller."""
+
+    def __init__(self, message: str, trouble: Trouble) -> None:
+        super().__init__(Cause.DOWNLOAD, f"{message}: {trouble.value}")
+        self.trouble = trouble
 
 
 class Workspace:
@@ -24,20 +46,71 @@ class Workspace:
         self.workers = workers
         self.source_dir = Path(install.source_dir)
         self.env = installer_environment(passed, scratch)
-
-    def run(
-        self, command: list[str], directory: Path, what: str, env: Mapping[str, str] | None = None
-    ) -> None:
-        """Run a program. `what` names it in the error."""
-        env = env or self.env
-        status = subprocess.call(command, cwd=directory, env=env, stdin=subprocess.DEVNULL)
-        if status < 0 or status in _KILLED_STATUSES:
-            raise InstallError(Cause.SIGNAL, f"{what} was killed by signal {abs(status) % 128}")
-        if status:
-            raise InstallError(Cause.RECIPE, f"{what} failed with status {status}")
+        # The versions that installed packages ask of the source's own wheels, such as app>=2.
+        # A layer serves a later commit only if that commit's wheels meet them.
+        self.demands: list[str] = []
 
     def write(self, name: str, text: str) -> Path:
         """Put text in a scratch file."""
         path = self.scratch / name
+        path.parent.mkdir(exist_ok=True)
         path.write_text(text + "\n", "utf-8")
         return path
+
+
+def run(program: Program) -> None:
+    with subprocess.Popen(
+        program.command,
+        cwd=program.directory,
+        env=program.env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as process:
+        tail = _pass_on_output(process)
+    status = process.returncode
+    if status < 0 or status in _KILLED_STATUSES:
+        raise InstallError(Cause.SIGNAL, f"{program.name} was killed by signal {abs(status) % 128}")
+    if status == 0:
+        return
+    message = f"{program.name} failed with status {status}"
+    troubles = troubles_in(tail)
+    for trouble in Trouble:
+        if trouble in troubles:
+            raise NetworkError(message, trouble)
+    raise InstallError(Cause.RECIPE, message)
+
+
+def run_with_retries(program: Program) -> None:
+    """For installers, which are safe to run twice. A recipe's own commands may not be."""
+    for pause in _RETRY_PAUSES:
+        try:
+            return run(program)
+        except NetworkError as error:
+            if error.trouble is not Trouble.UNAVAILABLE:
+                raise
+            print(f"fatsqsh: {error}; trying again in {pause}s", flush=True)
+            time.sleep(pause)
+    return run(program)
+
+
+def _pass_on_output(process: subprocess.Popen[bytes]) -> str:
+    """Until the process exits, and not until a daemon that it left does. Returns the end of it."""
+    assert process.stdout
+    pipe = process.stdout.fileno()
+    tail = b""
+    while True:
+        has_exited = process.poll() is not None
+        if select.select([pipe], [], [], 0 if has_exited else 0.05)[0]:
+            # One read takes all that a pipe can hold.
+            data = os.read(pipe, 1 << 20)
+            if not data:
+                break
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+            tail = (tail + data)[-_TAIL_BYTES:]
+        if has_exited:
+            break
+    if tail and not tail.endswith(b"\n"):
+        print(flush=True)  # the next step's announcement needs a line of its own
+    return tail.decode(errors="replace")

@@ -75,7 +75,7 @@ def run(
             mounts = [
                 Mount(str(exchange), HOST_MOUNT_DIR, writable=True),
                 *host_mounts,
-                *host_uv(request.recipe),
+                *host_uv(),
                 *mounts,
             ]
             launch = runtime.launch(

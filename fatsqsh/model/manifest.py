@@ -6,6 +6,7 @@ The fields are in the order in which they are written. See support/records.py fo
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fatsqsh.guest.replacement import Replacement
 from fatsqsh.model.key import FORMAT
 from fatsqsh.support.records import Json, JsonObject, Nullable, to_json
 
@@ -43,6 +44,8 @@ class Stamp(NamedTuple):
     checksum: Sequence[Part] = ()
     validators: Validators | None = None  # only of an image
     install_seconds: float | None = None  # of an image or a layer
+    replaced: Sequence[Replacement] | None = None  # of an image
+    demands: Sequence[str] | None = None  # of a layer: the versions it needs of a source's wheels
     image: str | None = None  # of an imported base: its name in the registry
     digest: str | None = None  # of an imported base
 
@@ -83,6 +86,7 @@ class Manifest(NamedTuple):
     size: int | None = None
     checksum: Sequence[Part] = ()
     packages: Mapping[str, str | None] | None = None
+    replaced: Sequence[Replacement] = ()
 
     def as_json(self) -> JsonObject:
         document = to_json(self)

@@ -1,8 +1,10 @@
 """The answer to a request."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
+from fatsqsh.guest.replacement import Replacement
 from fatsqsh.support.errors import Failure
 
 
@@ -19,6 +21,7 @@ class Answer(NamedTuple):
     image: str
     failure: Failure | None = None
     job: str = ""  # the builder that `submit --no-wait` left running
+    replaced: Sequence[Replacement] = ()  # packages of the base
 
     @property
     def skip_install(self) -> bool:

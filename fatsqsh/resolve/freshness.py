@@ -54,7 +54,7 @@ class FreshnessCheck:
         age = self.cache.now() - (record.time or 0)
         # One that appeared while we waited is fresh, whatever the clocks say.
         is_expired = self._first_look and (settings.refresh or age >= settings.retry_after)
-        if is_expired or not settings.retry_after:
+        if is_expired or not settings.retry_after or not record.is_for(self.request):
             return
         if change_since(self.request, record.validators):
             return

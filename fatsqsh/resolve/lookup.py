@@ -43,7 +43,7 @@ def fat_result(
         events.record(cache, _event(status, request.key)._replace(image=entry.id, saved=saved))
 
     with tasks.Task(keep_books, grace=_BOOKKEEPING_SECONDS):
-        return Answer(status, request.key, str(entry.path))
+        return Answer(status, request.key, str(entry.path), replaced=entry.stamp.replaced or ())
 
 
 def base_result(request: Request, cache: Cache, failure: Failure | None = None) -> Answer:

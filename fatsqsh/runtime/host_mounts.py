@@ -8,9 +8,7 @@ from collections.abc import Collection
 from urllib.parse import quote, unquote
 
 from fatsqsh.guest.common import HOST_MOUNT_DIR
-from fatsqsh.guest.recipe import InstallerName
 from fatsqsh.guest.variables import CERTIFICATES, INDEXES, INDEXES_OF_UV, passed_variables
-from fatsqsh.model.recipe import Recipe
 from fatsqsh.runtime.protocol import Mount
 from fatsqsh.support import context, process
 from fatsqsh.support.masking import hide, hide_passwords
@@ -55,7 +53,9 @@ def mount_path(path: str, mounts: list[Mount]) -> str:
     return os.path.normpath(f"{target}/{os.path.relpath(real, source)}")
 
 
-def host_uv(recipe: Recipe) -> list[Mount]:
-    """uv is one self-contained file, so lending it saves the container a download."""
-    program = process.which("uv") if recipe.install.installer is InstallerName.UV else None
-    return [Mount(os.path.realpath(program), f"{HOST_MOUNT_DIR}/uv")] if program else []
+def host_uv() -> list[Mount]:
+    """uv is one self-contained file, so mounting it saves the container a download."""
+    program = process.which("uv")
+    if program is None:
+        return []
+    return [Mount(os.path.realpath(program), f"{HOST_MOUNT_DIR}/uv")]

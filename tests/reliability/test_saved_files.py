@@ -60,7 +60,8 @@ def plan_of(tmp_dir, name, data):
     unpack(tmp_dir / name, tmp_dir / f"{name}.d", MAX_UNPACKED_SIZE, MAX_MEMBERS)
     plan = make_plan(tmp_dir / f"{name}.d", Install())
     files = sorted(path.name for path in (tmp_dir / f"{name}.d").rglob("*") if path.is_file())
-    return plan.lines, [path.rpartition("/")[2] for path in plan.wheels], files
+    identities = [step.identity for step in plan.steps]
+    return identities, [wheel.file_name for wheel in plan.wheels], files
 
 
 @pytest.mark.parametrize(

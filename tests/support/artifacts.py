@@ -15,6 +15,7 @@ from fatsqsh.runtime.workdir import remove_tree
 from scripts.debian import BUILD, debian_base
 
 SMALL_AND_QUICK = ("-all-root", "-comp", "zstd", "-Xcompression-level", "3")
+PACKAGES = "usr/local/lib/python3.11/dist-packages"  # where pip installs in the bases
 
 # What the slim base keeps of Debian: programs in /usr/bin, whole paths, and libraries that are
 # loaded by other means than a name in one of those programs.

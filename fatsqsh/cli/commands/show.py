@@ -58,6 +58,9 @@ def _print_tables(description: Description) -> None:
         print()
         steps = [(name, f"{seconds:.1f}") for name, seconds in manifest.steps.items()]
         print_table(("STEP", "SECONDS"), steps, right=("SECONDS",))
+    if manifest.replaced:
+        print()
+        print_table(("REPLACED", "IN THE BASE", "IN THE IMAGE"), manifest.replaced)
     if manifest.packages:
         print()
         packages = [(name, show(version)) for name, version in manifest.packages.items()]

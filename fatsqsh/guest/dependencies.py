@@ -1,0 +1,154 @@
+"""The step that installs requirements, with the source's own wheels in view."""
+
+from __future__ import annotations
+
+from email.parser import HeaderParser
+from typing import Iterable, NamedTuple, Sequence
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from fatsqsh.guest.installer import Installer
+from fatsqsh.guest.packages import Record
+from fatsqsh.guest.requirements.grammar import Directive, Flag
+from fatsqsh.guest.requirements.reader import Entry
+from fatsqsh.guest.requirements.targets import Kind, parse_target
+from fatsqsh.guest.requirements.writer import render
+from fatsqsh.guest.wheels import Wheel, choose, dependencies, holds
+from fatsqsh.guest.workspace import Workspace
+
+# uv refuses these lines, and they change little: it is given wheels first in any case.
+_NOT_FOR_UV = (Flag.PREFER_BINARY, Flag.USE_FEATURE)
+
+
+class InstallRequirements(NamedTuple):
+    groups: tuple[tuple[Entry, ...], ...]  # the files' entries, and the recipe's
+    wheels: tuple[Wheel, ...]  # the source's own. They satisfy whatever names them
+    wheel_deps: bool
+    directory: str  # where the installer runs, from the top of the source
+
+    def identity(self) -> object:
+        """A wheel's version changes with each commit, and is left out: see `Workspace.demands`."""
+        own = {wheel.name for wheel in self.wheels}
+        entries = [(str(entry.directive), entry.is_constraint) for entry in self.entries()]
+        wheels = [
+            (wheel.name, wheel.tag, [_unversioned(line, own) for line in wheel.requires])
+            for wheel in self.wheels
+        ]
+        return [entries, list(map(len, self.groups)), wheels, self.wheel_deps]
+
+    def entries(self) -> list[Entry]:
+        return [entry for group in self.groups for entry in group]
+
+    def perform(self, workspace: Workspace) -> None:
+        wheels = choose(self.wheels)
+        own = {wheel.name for wheel in wheels}
+        groups = [[one for one in group if not _names_one_of(one, own)] for group in self.groups]
+        lines = dependencies(wheels, self._wanted_of(own))
+        groups.append([Entry(Directive(Flag.REQUIREMENT, line)) for line in lines])
+        installer = Installer(workspace)
+        for call in plan_calls(groups):
+            installed = self._install(installer, call, wheels)
+            workspace.demands += _demands(installed, own)
+
+    def _wanted_of(self, own: set[str]) -> list[tuple[str, str]]:
+        """The wheels whose dependencies are installed, each with an extra or with none."""
+        wanted = []
+        if self.wheel_deps:
+            wanted += [(name, "") for name in sorted(own)]
+        for entry in self.entries():
+            target = entry.target
+            if target and _names_one_of(entry, own) and not entry.is_constraint:
+                extras = ("", *target.extras) if holds(target.marker) else ()
+                wanted += [(target.name, extra) for extra in extras]
+        return wanted
+
+    def _install(self, installer: Installer, call: list[Entry], wheels: list[Wheel]) -> set[Record]:
+        workspace = installer.workspace
+        arguments = []
+        if installer.uv:
+            call = [entry for entry in call if entry.directive.flag not in _NOT_FOR_UV]
+        for flag, is_constraint in (("--requirement", False), ("--constraint", True)):
+            entries = [entry for entry in call if entry.is_constraint == is_constraint]
+            text = render(entries, workspace.source_dir, workspace.env)
+            if text:
+                arguments += [flag, str(workspace.write(f"{flag[2:]}s.txt", text))]
+        directory = workspace.source_dir / self.directory
+        if not directory.is_dir():  # a shared step runs before the source is in place
+            directory = workspace.scratch
+        return installer.install(arguments, directory, wheels)
+
+
+def plan_calls(groups: Sequence[Sequence[Entry]]) -> list[list[Entry]]:
+    """The calls of the installer: one, unless there are hashes.
+
+    One --hash makes pip demand a hash for everything in its call. So each group is then a call of
+    its own, which inherits the earlier ones' options, and holds to their pins as constraints.
+    """
+    entries = [entry for group in groups for entry in group]
+    if not any(map(_demands_hashes, entries)):
+        groups = [entries]
+    calls = []
+    inherited: list[Entry] = []
+    for group in groups:
+        if any(map(_installs_something, group)):
+            calls.append([*inherited, *group])
+        inherited += filter(None, map(_for_later_calls, group))
+    return calls
+
+
+def _demands_hashes(entry: Entry) -> bool:
+    return entry.directive.has_hash or entry.directive.flag is Flag.REQUIRE_HASHES
+
+
+def _installs_something(entry: Entry) -> bool:
+    flags = (Flag.REQUIREMENT, Flag.EDITABLE, Flag.INCLUDE, Flag.UNKNOWN)
+    return entry.directive.flag in flags and not entry.is_constraint
+
+
+def _for_later_calls(entry: Entry) -> Entry | None:
+    target = entry.target
+    if target is None:
+        is_lasting = entry.directive.flag not in (Flag.REQUIRE_HASHES, Flag.INCLUDE, Flag.UNKNOWN)
+        return entry if is_lasting else None
+    if target.kind is not Kind.NAME:
+        return None
+    pin = Requirement(entry.directive.value)
+    pin.extras = set()  # a constraint cannot have any
+    return Entry(Directive(Flag.REQUIREMENT, str(pin)), is_constraint=True)
+
+
+def _names_one_of(entry: Entry, names: set[str]) -> bool:
+    target = entry.target
+    return target is not None and target.kind is Kind.NAME and target.name in names
+
+
+def _unversioned(line: str, own: set[str]) -> object:
+    target = parse_target(line)
+    return (target.name, target.extras, target.marker) if target.name in own else line
+
+
+def _demands(installed: Iterable[Record], own: set[str]) -> list[str]:
+    """The versions that newly installed packages ask of the source's own wheels."""
+    demands = []
+    for record in installed if own else ():
+        text = record.path.with_name("METADATA").read_text("utf-8", "replace")
+        for line in HeaderParser().parsestr(text).get_all("Requires-Dist", []):
+            try:
+                requirement = Requirement(line)
+            except InvalidRequirement:
+                continue
+            name = canonicalize_name(requirement.name)
+            if name in own and requirement.specifier and holds(str(requirement.marker or "")):
+                demands.append(f"{name}{requirement.specifier}")
+    return demands
+
+
+def meets_demands(wheels: Iterable[Wheel], demands: Iterable[str]) -> bool:
+    """Whether a layer that was resolved beside other versions of `wheels` suits these too."""
+    versions = {wheel.name: wheel.version for wheel in wheels}
+    for requirement in map(Requirement, demands):
+        version = versions.get(requirement.name, "")
+        if not requirement.specifier.contains(version, prereleases=True):
+            return False
+    return True

@@ -1,0 +1,102 @@
+"""The source's own wheels: which of them this Python takes, and what they require."""
+
+from __future__ import annotations
+
+import os
+from email.parser import HeaderParser
+from pathlib import Path
+from typing import Iterable, NamedTuple, Sequence
+from urllib.parse import unquote
+
+from packaging.markers import Marker
+from packaging.tags import parse_tag, sys_tags
+from packaging.utils import canonicalize_name
+
+from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.requirements.targets import parse_target
+from fatsqsh.guest.unpack import wheel_file
+
+
+class Wheel(NamedTuple):
+    path: str  # from the top of the source
+    name: str
+    version: str
+    tag: str  # as in its file name: py3-none-any
+    requires: tuple[str, ...]
+    extras: tuple[str, ...]
+
+    @property
+    def file_name(self) -> str:
+        return unquote(os.path.basename(self.path))
+
+
+def read_wheel(tree: Path, path: Path) -> Wheel:
+    try:
+        metadata = HeaderParser().parsestr(wheel_file(path, "METADATA")[1])
+        name, version, *_, python, abi, platform = unquote(path.stem).split("-")
+    except Exception as error:  # zipfile and its decompressors each have errors of their own
+        message = f"the wheel {path.name} cannot be read ({error}); make it again"
+        raise InstallError(Cause.TARBALL, message) from None
+    return Wheel(
+        path=str(path.relative_to(tree)),
+        name=canonicalize_name(name),
+        version=metadata.get("Version", version).strip(),
+        tag=f"{python}-{abi}-{platform}",
+        requires=tuple(" ".join(line.split()) for line in metadata.get_all("Requires-Dist", [])),
+        extras=tuple(metadata.get_all("Provides-Extra", [])),
+    )
+
+
+def choose(wheels: Sequence[Wheel]) -> list[Wheel]:
+    """For each project, the wheel that suits this Python best.
+
+    Where none does, or two do equally, all are kept, and the installer says what is wrong.
+    """
+    if len({wheel.name for wheel in wheels}) == len(wheels):
+        return list(wheels)
+    ranks = {tag: rank for rank, tag in enumerate(sys_tags())}
+
+    def rank_of(wheel: Wheel) -> int:
+        return min(ranks.get(tag, len(ranks)) for tag in parse_tag(wheel.tag))
+
+    chosen = []
+    for wheel in wheels:
+        best = min(rank_of(other) for other in wheels if other.name == wheel.name)
+        if rank_of(wheel) == best:
+            chosen.append(wheel)
+    return chosen
+
+
+def dependencies(wheels: Sequence[Wheel], wanted: Iterable[tuple[str, str]]) -> list[str]:
+    """What the index must supply for `wanted`: names of `wheels`, each with an extra or "".
+
+    What one wheel asks of another is not for the index, but the extras that it names are followed.
+    """
+    by_name = {wheel.name: wheel for wheel in wheels}
+    pending = list(dict.fromkeys(wanted))
+    lines = []
+    for name, extra in pending:  # it grows as it is read
+        for line in by_name[name].requires:
+            target = parse_target(line)
+            if not holds(target.marker, extra):
+                continue
+            if target.name not in by_name:
+                lines.append(without_marker(line, target.marker))
+                continue
+            asked = [(target.name, one) for one in ("", *target.extras)]
+            pending += [pair for pair in asked if pair not in pending]
+    return list(dict.fromkeys(lines))
+
+
+def holds(marker: str, extra: str = "") -> bool:
+    """Whether an environment marker is true of this Python."""
+    try:
+        return not marker or Marker(marker).evaluate({"extra": extra})
+    except (ValueError, RecursionError) as error:
+        raise InstallError(Cause.RECIPE, f"the marker {marker!r} is not valid: {error}") from None
+
+
+def without_marker(line: str, marker: str) -> str:
+    if not marker:
+        return line
+    return line[: line.rindex(marker)].rstrip("; ")
