@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support import accounts
-from tests.support.cluster import missing, slurm_cluster
+from tests.support.cluster import PYXIS, missing, slurm_cluster
 from tests.support.web import web_server
 
 
@@ -31,6 +31,15 @@ def cluster(running_cluster, fat, installed):
         accounts.give_to_group(directory, 0o2775)
     yield running_cluster
     running_cluster.run("scancel", "--user=first")
+
+
+@pytest.fixture
+def mounting_pyxis(cluster):
+    """For this test, pyxis mounts images and does not unpack them."""
+    if not PYXIS or b"use_squashfuse" not in PYXIS.read_bytes():
+        pytest.skip("pyxis 0.22 or later is not installed")
+    with cluster.pyxis_options("use_squashfuse=1"):
+        yield
 
 
 @pytest.fixture

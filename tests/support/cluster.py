@@ -50,13 +50,15 @@ NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=16819 CPUs=8 RealMemory=
 PartitionName=cpu Nodes=n1,n2 Default=YES MaxTime=60
 PartitionName=gpu Nodes=n1,n2
 """
-# Each node has its own /run and its own place for Enroot's data.
+# Each node has its own /run, its own place for Enroot's data, and a /dev/fuse that users may open.
 _NODE = """
 node=$0 uid=$1 home=$2
 mount -t tmpfs -o mode=755 run /run
 install -d -o $uid /run/enroot
 mkdir -p $home/.local
 mount -t tmpfs -o uid=$uid data $home/.local
+mknod -m 666 $home/.local/fuse c 10 229
+mount --bind $home/.local/fuse /dev/fuse
 exec slurmd -D -N $node
 """
 
@@ -95,6 +97,17 @@ class Cluster:
         """sinfo fails until the controller listens, which counts as not idle."""
         states = self.run("sh", "-c", "sinfo -h -N -p cpu -o %T || true")
         return states.split() == ["idle", "idle"]
+
+    @contextmanager
+    def pyxis_options(self, options):
+        """Slurm reads plugstack.conf anew for every step, so no daemon has to restart."""
+        file = self.directory / "plugstack.conf"
+        before = file.read_text()
+        file.write_text(f"required {PYXIS} {options}\n")
+        try:
+            yield
+        finally:
+            file.write_text(before)
 
     @contextmanager
     def on_its_network(self, server):
