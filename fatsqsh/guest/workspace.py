@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import select
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Mapping, NamedTuple
 
 from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.masking import Secrets
+from fatsqsh.guest.output import mask_all_output, pass_on_output
 from fatsqsh.guest.recipe import Install
 from fatsqsh.guest.trouble import Trouble, troubles_in
 from fatsqsh.guest.variables import installer_environment
@@ -18,7 +18,6 @@ from fatsqsh.guest.variables import installer_environment
 # How a shell reports a child that died of SIGHUP, SIGINT, SIGKILL or SIGTERM.
 _KILLED_STATUSES = (129, 130, 137, 143)
 _RETRY_PAUSES = (2, 8)
-_TAIL_BYTES = 1 << 16
 
 
 class Program(NamedTuple):
@@ -40,6 +39,7 @@ class Workspace:
     def __init__(
         self, install: Install, tree: Path, scratch: Path, passed: Mapping[str, str], workers: int
     ) -> None:
+        mask_all_output(secrets_of(install, passed))
         self.install = install
         self.tree = tree
         self.scratch = scratch
@@ -58,6 +58,13 @@ class Workspace:
         return path
 
 
+def secrets_of(install: Install, passed: Mapping[str, str]) -> Secrets:
+    secrets = Secrets()
+    secrets.add_variables(passed, install.pass_env)
+    secrets.add_from_urls(os.environ.get("FATSQSH_TARBALL", ""))
+    return secrets
+
+
 def run(program: Program) -> None:
     with subprocess.Popen(
         program.command,
@@ -67,7 +74,7 @@ def run(program: Program) -> None:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as process:
-        tail = _pass_on_output(process)
+        tail = pass_on_output(process, program.name)
     status = process.returncode
     if status < 0 or status in _KILLED_STATUSES:
         raise InstallError(Cause.SIGNAL, f"{program.name} was killed by signal {abs(status) % 128}")
@@ -92,25 +99,3 @@ def run_with_retries(program: Program) -> None:
             print(f"fatsqsh: {error}; trying again in {pause}s", flush=True)
             time.sleep(pause)
     return run(program)
-
-
-def _pass_on_output(process: subprocess.Popen[bytes]) -> str:
-    """Until the process exits, and not until a daemon that it left does. Returns the end of it."""
-    assert process.stdout
-    pipe = process.stdout.fileno()
-    tail = b""
-    while True:
-        has_exited = process.poll() is not None
-        if select.select([pipe], [], [], 0 if has_exited else 0.05)[0]:
-            # One read takes all that a pipe can hold.
-            data = os.read(pipe, 1 << 20)
-            if not data:
-                break
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
-            tail = (tail + data)[-_TAIL_BYTES:]
-        if has_exited:
-            break
-    if tail and not tail.endswith(b"\n"):
-        print(flush=True)  # the next step's announcement needs a line of its own
-    return tail.decode(errors="replace")

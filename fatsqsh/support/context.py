@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import ParamSpec, TypeVar, cast
 
+from fatsqsh.guest.masking import Secrets
 from fatsqsh.support.listener import Listener
 
 P = ParamSpec("P")
@@ -24,7 +25,7 @@ class Context:
         # The one place on the host that reads the process's environment.
         self.environ: Mapping[str, str] = dict(os.environ)  # noqa: TID251
         self.listener = listener or Listener()
-        self.secrets: set[str] = set()
+        self.secrets = Secrets()
         self.answers: dict[Hashable, object] = {}  # kept by `once_per_call`
 
 

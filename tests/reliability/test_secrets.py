@@ -1,5 +1,7 @@
 """Each secret has a marker, and no marker may turn up where other users can read it."""
 
+import json
+
 import pytest
 
 from scripts.server import Handler
@@ -69,3 +71,41 @@ def test_a_remembered_failure_masks_a_url_in_the_recipe(fat):
     assert "files.invalid" in fat.fallback("recipe").reason
     assert list(fat.cache.glob("logs/*.failed"))
     assert fat.spawn("grep", "-r", "MARKER-", "cache").wait().code == 1
+
+
+def printed_by(fat, how):
+    """All that a build logs, or all that a job which fell back prints."""
+    if how == "fallback":
+        call = fat("run", "--cache-dir", "/proc/none", "--", "true")
+        return call.stdout + call.stderr
+    answer = fat("build")
+    return answer.stderr + fat.text("show", answer.key, "--log").stdout
+
+
+@pytest.mark.parametrize("how", ["build", "fallback"])
+def test_a_step_cannot_print_a_secret_in_any_usual_spelling(fat, how):
+    script = """
+        set -x; : "$KEY" "$PIN"; bash -xc ': "$KEY"; export -p'; sh -c 'export -p'; set +x
+        printf %.7s "$KEY"; sleep 0.1; echo "${KEY#*-}"
+        echo "$PIP_FIND_LINKS" "${PIP_FIND_LINKS#*=}" "$https_proxy" "an ordinary line"
+        python3 -c 'import json, os; print(os.environ, json.dumps(dict(os.environ)))'
+        false https://files.invalid/a?token=MARKER-recipe
+    """
+    fat.recipe(f'[install]\npass-env = ["KEY", "PIN"]\nsetup = [{json.dumps(script)}]')
+    fat.env |= {
+        "KEY": 'MARKER-it\'s\nMARKER-"two" $\\',
+        "PIN": "Zq1\nZq2\nZq3",
+        "PIP_FIND_LINKS": "https://files.invalid/?token=MARKER-query",
+        "https_proxy": "me:MARKER-proxy@proxy.invalid:3128",
+    }
+    printed = printed_by(fat, how)
+    assert "?token=*** *** ***@proxy.invalid:3128 an ordinary line" in printed
+    assert "failed with status 1" in printed
+    assert "MARKER-" not in printed
+    assert "Zq" not in printed
+    assert fat.spawn("grep", "-rsE", "MARKER-|Zq1", "cache/logs").wait().stdout == ""
+
+
+def test_a_secret_that_is_also_the_name_of_a_step_hides_no_step(fat):
+    fat.recipe('[install]\npass-env = ["WORD"]\nfinish = ["true"]')
+    assert "finish" in fat("show", fat.built(WORD="finish").key).steps
