@@ -110,3 +110,57 @@ def test_what_is_not_ours_stays_and_no_link_is_followed(fat):
     for path in precious:
         assert path.exists()
     assert (fat.cache / f"fat-{key}.sqsh").is_symlink()
+
+
+def rebuilt(fat, *ages):
+    """A key in use that was built so many days ago, and its replaced images, oldest first."""
+    links = []
+    for days in ages:
+        key = fat.built("--refresh").key
+        (link,) = set(fat.cache.glob("held/*")) - set(links)
+        fat.age(days, link.name)
+        links.append(link)
+    return key, [f"held/{link.name}" for link in links[:-1]]
+
+
+def test_a_replaced_image_ages_from_when_it_was_replaced(fat):
+    key, replaced = rebuilt(fat, 30, 20, 3, 0)
+    fat("pin", key)
+    assert image_keys(fat("prune").removed) == replaced[:1]
+    answer = fat("prune", "--max-size", "0")
+    assert image_keys(answer.removed) == replaced[1:2]
+    assert (replaced[2], "used within the hour") in reasons(answer.spared)
+    assert fat("lookup").status == "hit"
+
+
+def test_a_replaced_image_is_spared_for_a_job_that_was_leased_before(fat):
+    key, replaced = rebuilt(fat, 30, 20, 10)
+    fat.write(f"cache/used/{key}.lease.elsewhere.7", "")
+    fat.age(15, "*.lease.*")
+    answer = fat("prune")
+    assert image_keys(answer.removed) == replaced[:1]
+    assert reasons(answer.spared) == [(replaced[1], "leased to job 7 on elsewhere")]
+    assert fat("list").replaced[0]["leases"] == [{"cluster": "elsewhere", "job": "7"}]
+
+
+def test_list_stats_and_prune_agree_on_replaced_images(fat):
+    _, (name,) = rebuilt(fat, 30, 20)
+    size = (fat.cache / name).stat().st_size
+    listing = fat("list")
+    statistics = fat("stats")
+    answer = fat("prune")
+    assert [(image["name"], image["size"]) for image in listing.replaced] == [(name, size)]
+    assert statistics.replaced_size == size
+    assert listing.images[0]["size"] == statistics.disk["image"]
+    assert answer.freed == size
+    assert answer.removed[0]["replaced"]
+    assert answer.size == sum(fat("stats").disk.values())
+
+
+def test_a_purged_image_lives_on_for_its_jobs_until_its_last_use_is_old(fat):
+    key, _ = rebuilt(fat, 30)
+    (fat.cache / f"fat-{key}.sqsh").unlink()
+    assert not fat("prune").removed
+    fat.age(9)
+    fat("prune")
+    assert not [name for name in fat.files() if key in name]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.files import read_json, write_record
@@ -13,7 +12,8 @@ from fatsqsh.cache.layout import Cache, modified, remove, time_limited, unique
 from fatsqsh.model.manifest import Validators
 from fatsqsh.model.request import Request
 from fatsqsh.support import context
-from fatsqsh.support.errors import Failure
+from fatsqsh.support.errors import Failure, UsageError
+from fatsqsh.support.limits import read_small_file
 from fatsqsh.support.records import WrongKind, from_json
 
 
@@ -60,7 +60,7 @@ def _caller(request: Request, salt: str) -> str:
 
     variables = passed_variables(context.environ(), request.recipe.install.pass_env)
     logins = ""
-    with suppress(OSError, KeyError):
-        logins = Path(variables["NETRC"]).read_text(errors="replace")
+    with suppress(OSError, KeyError, UsageError):
+        logins = read_small_file(variables["NETRC"]).decode(errors="replace")
     text = json.dumps([variables, logins], sort_keys=True)
     return hashlib.scrypt(text.encode(), salt=salt.encode(), n=1 << 13, r=8, p=1, dklen=8).hex()

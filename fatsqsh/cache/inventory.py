@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -58,6 +59,7 @@ class Item:
     pinned: bool = False
     busy: bool = False  # being built or written
     has_replaced_image: bool = False  # an earlier image lives on under its held link
+    replaced_key: str = ""  # of such an earlier image. Its `last_use` is when it was replaced.
 
 
 class Inventory:
@@ -75,8 +77,8 @@ class Inventory:
         self._scan_locks()
         self._scan_images()
         self._scan_bases_and_layers()
-        self._scan_held_links()
         self._scan_marks()
+        self._scan_held_links()
         self._scan_logs()
         self._scan_tags_and_sums()
         self._scan_unfinished_files()
@@ -87,6 +89,7 @@ class Inventory:
                 item.image_time is None
                 and item.kind in SQUASHFS_KINDS
                 and not item.has_replaced_image
+                and not item.replaced_key
             ):
                 item.last_use = 0  # the image is gone, so its manifest and log expire at once
 
@@ -100,6 +103,9 @@ class Inventory:
             for item in self.items.values()
             if item.image_time is not None and item.kind in kinds
         ]
+
+    def replaced_images(self) -> list[Item]:
+        return [item for item in self.items.values() if item.replaced_key]
 
     def _scan_locks(self) -> None:
         for _, directory in self._entries(Area.LOCKS, _CLAIM):
@@ -143,19 +149,23 @@ class Inventory:
                 item.size = status.st_size
 
     def _scan_held_links(self) -> None:
+        replaced: defaultdict[Item, list[Item]] = defaultdict(list)
         for match, entry in self._entries(Area.HELD, _HELD):
-            item = self._item(match["key"])
-            item.files.append(entry.path)
+            owner = self._item(match["key"])
             # A link to the current image takes no space. The listing usually shows that for free,
             # but some file systems list other inode numbers than `stat` gives.
-            if entry.inode() == item.inode:
+            if entry.inode() == owner.inode:
+                owner.files.append(entry.path)
                 continue
-            with suppress(FileNotFoundError):
-                status = entry.stat()
-                if status.st_ino != item.inode:
-                    item.size += status.st_size
-                    item.has_replaced_image = True
-                    item.last_use = item.last_use or status.st_mtime
+            status = _file_status(entry)
+            if not status:
+                continue
+            if status.st_ino == owner.inode:
+                owner.files.append(entry.path)
+            else:
+                replaced[owner].append(self._lone_file(Kind.IMAGE, entry.path, status))
+        for owner, images in replaced.items():
+            _date_replaced_images(owner, images)
 
     def _scan_marks(self) -> None:
         for match, entry in self._entries(Area.MARKS, _MARK):
@@ -233,6 +243,22 @@ class Inventory:
     def _is_dead(self, process: str, last_sign: float) -> bool:
         """An hour of silence is far more than any difference between clocks."""
         return has_ended(process) or self.now - last_sign > HOUR
+
+
+def _date_replaced_images(owner: Item, images: list[Item]) -> None:
+    """Each was replaced when the next was written, which needs no record and so holds for the
+    images of every release. If the key's own image is gone, the newest served until its last use.
+    """
+    owner.has_replaced_image = True
+    successor_time = owner.image_time or owner.mark_time
+    for image in sorted(images, key=lambda image: image.last_use, reverse=True):
+        written = image.last_use
+        image.replaced_key = owner.name
+        image.last_use = max(written, successor_time)
+        # A job that took its lease later got a later image. The hour is for the time between
+        # writing an image and publishing it.
+        image.leases = [lease for lease in owner.leases if lease.time < image.last_use + HOUR]
+        successor_time = written
 
 
 def _kind_of(name: str) -> Kind:

@@ -9,6 +9,7 @@ from pathlib import Path
 from fatsqsh.cache.layout import Area, Cache, modified, remove
 from fatsqsh.support import report
 from fatsqsh.support.errors import Failure
+from fatsqsh.support.journal import END_KEPT, START_KEPT, gap
 
 
 class BuildLog:
@@ -35,6 +36,18 @@ class BuildLog:
         """Make it the log of the published image. The image does not depend on it."""
         with suppress(OSError, Failure):
             self._cache.with_timeout(lambda: os.rename(self.path, self._cache.log(self._key)))
+
+
+def text_of_log(path: Path) -> str:
+    """Earlier releases wrote logs of any size. Of such a log, the start and the end."""
+    with open(path, "rb") as file:
+        middle = os.fstat(file.fileno()).st_size - START_KEPT - END_KEPT
+        data = file.read(START_KEPT)
+        if middle > END_KEPT:  # our own logs pass the limit by a line or two
+            file.seek(middle, os.SEEK_CUR)
+            data += b"\n" + gap(f"{middle:,} bytes")
+        data += file.read(2 * END_KEPT)
+    return data.decode(errors="replace")
 
 
 def latest_log(cache: Cache, key: str) -> Path | None:

@@ -30,11 +30,29 @@ def print_table(headings: Row, rows: Sequence[Row], right: Row = ()) -> None:
     """`right` names the columns that are aligned to the right. Empty headings are not shown."""
     if not rows:
         return
+    rows = [_printable_row(row) for row in rows]
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
     if sys.stdout.isatty() and len(rows) <= _MOST_RICH_ROWS:
         _print_folded(headings, rows, right, widths)
     else:
         _print_lines(headings, rows, right, widths)
+
+
+def printable(text: str) -> str:
+    """With control characters as escapes, since they would break a row or steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return repr(character)[1:-1]
+
+
+def _printable_row(row: Row) -> Row:
+    return [printable(cell) for cell in row]
 
 
 def counted(number: int, noun: str) -> str:

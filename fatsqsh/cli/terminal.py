@@ -6,7 +6,6 @@ import threading
 from typing import TYPE_CHECKING
 
 from fatsqsh.support.listener import Listener, Outcome
-from fatsqsh.support.masking import mask
 from fatsqsh.support.units import show_duration, show_size
 
 if TYPE_CHECKING:
@@ -46,11 +45,11 @@ class Terminal(Listener):
         from rich.padding import Padding
 
         self.display.console.print(
-            Padding(mask(text), (0, 0, 0, 2), expand=False), style="dim", soft_wrap=False
+            Padding(text, (0, 0, 0, 2), expand=False), style="dim", soft_wrap=False
         )
 
     def relay(self, line: str) -> None:
-        self.display.console.print(mask(line))
+        self.display.console.print(line)
 
     def began(self, step: str) -> None:
         with self._lock:

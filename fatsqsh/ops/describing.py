@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fatsqsh.cache.catalog import full_key, manifest_of, stored_manifest
 from fatsqsh.cache.layout import Cache
-from fatsqsh.cache.logs import latest_log
+from fatsqsh.cache.logs import latest_log, text_of_log
 from fatsqsh.guest.errors import Cause
 from fatsqsh.model.manifest import Manifest
 from fatsqsh.ops.compare import Difference, differences, input_differences
@@ -55,7 +55,7 @@ def read_log(cache: Cache, prefix: str) -> Log:
             Cause.MISSING,
             f"the log of {key} has been purged; `fatsqsh build --refresh` writes a new one",
         )
-    return Log(key, path, path.read_text("utf-8", "replace"))
+    return Log(key, path, text_of_log(path))
 
 
 def compare_images(cache: Cache, old_prefix: str, new_prefix: str) -> Comparison:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,30 +29,54 @@ class ListedImage(NamedTuple):
     leases: list[Lease]  # those that still hold
 
 
+class ReplacedImage(NamedTuple):
+    key: str
+    name: str  # as prune calls it
+    size: int
+    replaced: float
+    leases: list[Lease]  # of the jobs that may still have it mounted
+
+
 class Listing(NamedTuple):
     images: list[ListedImage]  # the most recently used first
     builds: dict[str, Holder]  # by the name of what is being built
     now: float  # by the cache's clock, like the other times
+    replaced: list[ReplacedImage]  # the most recently replaced first
 
 
 def list_cache(cache: Cache) -> Listing:
     inventory = Inventory(cache)
     active_jobs = functools.cache(control.active_jobs)  # once for each cluster, in this listing
     items = sorted(inventory.images(Kind.IMAGE), key=lambda item: -item.last_use)
-    images = [_listed(cache, item, inventory.now, active_jobs) for item in items]
-    return Listing(images, inventory.builds, inventory.now)
+    replaced = []
+    replaced_sizes: Counter[str] = Counter()
+    for item in sorted(inventory.replaced_images(), key=lambda item: -item.last_use):
+        leases = _holding(item, inventory.now, active_jobs)
+        replaced.append(
+            ReplacedImage(item.replaced_key, item.name, item.size, item.last_use, leases)
+        )
+        replaced_sizes[item.replaced_key] += item.size
+    images = []
+    for item in items:
+        leases = _holding(item, inventory.now, active_jobs)
+        images.append(_listed(cache, item, replaced_sizes[item.name], leases))
+    return Listing(images, inventory.builds, inventory.now, replaced)
 
 
-def _listed(cache: Cache, item: Item, now: float, active_jobs: ActiveJobs) -> ListedImage:
+def _holding(item: Item, now: float, active_jobs: ActiveJobs) -> list[Lease]:
+    return [lease for lease in item.leases if lease_holds(lease, now, active_jobs)]
+
+
+def _listed(cache: Cache, item: Item, replaced_size: int, leases: list[Lease]) -> ListedImage:
     inputs = flatten(manifest_of(cache, item.name).inputs or {})
     return ListedImage(
         key=item.name,
         image=cache.image(item.name).path,
         base=inputs.get("base"),
         tarball=inputs.get("tarball"),
-        size=item.size,
+        size=item.size + replaced_size,
         built=item.image_time or 0,
         last_use=item.last_use,
         pinned=item.pinned,
-        leases=[lease for lease in item.leases if lease_holds(lease, now, active_jobs)],
+        leases=leases,
     )

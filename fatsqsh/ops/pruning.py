@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     removed: bool  # in a dry run: whether it would be
     reason: Reason
     explanation: str  # the reason in full, such as "leased to job 7 on alps"
+    replaced: bool = False  # an image that a later build of its key replaced
 
 
 class PruneReport(NamedTuple):
@@ -88,5 +89,12 @@ def _outcome(decision: Decision) -> Outcome:
     item, reason, wording = decision
     explanation = wording or str(reason)
     return Outcome(
-        item.kind, item.name, item.size, item.last_use, decision.remove, reason, explanation
+        item.kind,
+        item.name,
+        item.size,
+        item.last_use,
+        decision.remove,
+        reason,
+        explanation,
+        replaced=bool(item.replaced_key),
     )

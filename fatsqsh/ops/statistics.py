@@ -34,6 +34,7 @@ class Statistics(NamedTuple):
     window_seconds: float  # how far back the totals count
     totals: Totals
     disk: dict[str, int]  # bytes, by Kind
+    replaced_size: int  # the part of the images' bytes that is in replaced ones
 
 
 def gather(cache: Cache, since: float | None = None) -> Statistics:
@@ -43,9 +44,11 @@ def gather(cache: Cache, since: float | None = None) -> Statistics:
     start = time.time() - window
     totals = add_up(event for event in events.read(cache) if event.time >= start)
     disk: dict[str, int] = dict.fromkeys(Kind, 0)
-    for item in Inventory(cache).items.values():
+    inventory = Inventory(cache)
+    for item in inventory.items.values():
         disk[item.kind] += item.size
-    return Statistics(window, totals, disk)
+    replaced_size = sum(item.size for item in inventory.replaced_images())
+    return Statistics(window, totals, disk, replaced_size)
 
 
 def add_up(history: Iterable[Event]) -> Totals:

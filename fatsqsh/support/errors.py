@@ -21,10 +21,10 @@ class Failure(Exception):
     """
 
     def __init__(self, cause: Cause, message: str, output: str = "") -> None:
-        # The message is stored in the cache, and may quote a line of the recipe with a password.
+        # Both texts are stored in the cache, and may quote a line of the recipe with a password.
         super().__init__(mask(message))
         self.cause = cause
-        self.output = output
+        self.output = mask(output)
         self.log = ""
 
     @classmethod

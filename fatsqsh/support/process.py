@@ -34,6 +34,7 @@ _DISK_FULL = ("No space left on device", "Disk quota exceeded")
 _LONGEST_LINE = 1 << 16
 _LINES_KEPT = 200
 _LINES_SHOWN = 20
+_LONGEST_LINE_SHOWN = 2000
 
 # Exit statuses, as shells and timeout(1) give them.
 _TIMED_OUT = 124
@@ -56,7 +57,8 @@ class Child:
         unfinished = b""
         for chunk in self._chunks():
             *lines, unfinished = (unfinished + chunk).split(b"\n")
-            unfinished = unfinished[-_LONGEST_LINE:]
+            if len(unfinished) > 2 * _LONGEST_LINE:
+                unfinished = _end_of_line(unfinished)
             for line in lines:
                 yield line.decode(errors="replace")
         if unfinished:
@@ -96,7 +98,7 @@ class Child:
         elif self._was_killed():
             cause = Cause.SIGNAL
             message += "; it was killed, perhaps for lack of memory"
-        last_lines = list(self.tail)[-_LINES_SHOWN:]
+        last_lines = [line[-_LONGEST_LINE_SHOWN:] for line in list(self.tail)[-_LINES_SHOWN:]]
         return Failure(cause, message, "\n".join(last_lines))
 
     def _ran_out_of_space(self) -> bool:
@@ -107,6 +109,12 @@ class Child:
         """Python reports a signal as a negative status; a shell in between adds it to 128."""
         status = self.process.returncode
         return status < 0 or _SIGNALLED < status < _SIGNALLED + 32
+
+
+def _end_of_line(line: bytes) -> bytes:
+    """It is masked before it is cut, since half a secret would not be recognised."""
+    masked = mask(line.decode(errors="surrogateescape"))
+    return masked.encode(errors="surrogateescape")[-_LONGEST_LINE:]
 
 
 def _is_readable(descriptor: int, within: float) -> bool:

@@ -1,26 +1,20 @@
-"""Tells of the work: to the caller's listener, and to the log of the build in progress."""
+"""Tells of the work: to the caller's listener, and to the log of the build in progress.
+
+All text reaches those two through here, and is masked on the way.
+"""
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from fatsqsh.support import context
+from fatsqsh.support.journal import Journal as Journal
 from fatsqsh.support.listener import Outcome
 from fatsqsh.support.masking import mask
 from fatsqsh.support.units import show_duration
-
-
-class Journal:
-    """One build's log, and the seconds that each of its steps took."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self.steps: dict[str, float] = {}
-
 
 _journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
 
@@ -34,18 +28,14 @@ def recording(descriptor: int) -> Iterator[Journal]:
         yield journal
     finally:
         _journal.reset(token)
-        # A thread that is still unwinding must not write to a number that has been reused.
-        journal.descriptor = -1
-        with suppress(OSError):
-            os.close(descriptor)
+        journal.close()
 
 
 def log(text: str) -> None:
     """Write to the build's log alone. A log that cannot be written fails no build."""
     if journal := _journal.get():
         line = f"{time.strftime('%T')} {mask(text)}\n"
-        with suppress(OSError):
-            os.write(journal.descriptor, line.encode(errors="replace"))
+        journal.add(line.encode(errors="replace"))
 
 
 def note(text: str) -> None:
@@ -58,13 +48,13 @@ def relay(line: str) -> None:
 
 
 def progress(step: str, done: int, total: int | None) -> None:
-    context.listener().advanced(step, done, total)
+    context.listener().advanced(mask(step), done, total)
 
 
 @contextmanager
 def step(name: str) -> Iterator[None]:
     log(f"== {name}")
-    context.listener().began(name)
+    context.listener().began(mask(name))
     start = time.monotonic()
     outcome = Outcome.STOPPED
     try:
@@ -78,7 +68,7 @@ def step(name: str) -> Iterator[None]:
         if journal := _journal.get():
             journal.steps[name] = round(journal.steps.get(name, 0) + seconds, 3)
         log(f"== {name}: {outcome} {show_duration(seconds)}")
-        context.listener().ended(name, outcome, seconds)
+        context.listener().ended(mask(name), outcome, seconds)
 
 
 def seconds_in(*steps: str) -> float:

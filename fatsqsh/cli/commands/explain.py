@@ -4,7 +4,7 @@ from typing import Unpack
 
 from fatsqsh.cli.opening import open_cache
 from fatsqsh.cli.parameters import Format, Strict, TableFormat
-from fatsqsh.cli.tables import print_json, print_table
+from fatsqsh.cli.tables import print_json, print_table, printable
 from fatsqsh.model.options import RequestOptions
 from fatsqsh.ops.explain import Explanation, explain
 from fatsqsh.resolve.request import request_from
@@ -52,7 +52,7 @@ def _print_text(explanation: Explanation) -> None:
         when = ""
         if finding.time:
             when = f" ({show_time(finding.time)}, {show_duration(now - finding.time)} ago)"
-        print(f"- {finding.text}{when}")
+        print(f"- {printable(finding.text)}{when}")
     if not findings:
         print("- there is no such image, and no record of one")
     if nearest:

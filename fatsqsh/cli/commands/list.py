@@ -9,7 +9,7 @@ from fatsqsh.cli.parameters import Format, TableFormat
 from fatsqsh.cli.tables import Row, counted, print_json, print_table
 from fatsqsh.model.options import CacheOptions
 from fatsqsh.ops.compare import show
-from fatsqsh.ops.listing import ListedImage, list_cache
+from fatsqsh.ops.listing import ListedImage, ReplacedImage, list_cache
 from fatsqsh.support.records import JsonObject
 from fatsqsh.support.units import show_duration, show_size, show_time
 
@@ -22,10 +22,16 @@ def command(output: TableFormat = Format.TABLE, **options: Unpack[CacheOptions])
     Example:
       fatsqsh list --cache-dir /scratch/fat
     """
-    images, holders, now = list_cache(open_cache(options))
+    images, holders, now, replaced = list_cache(open_cache(options))
     if output is Format.JSON:
         builds = [_build_fields(name, holder) for name, holder in holders.items()]
-        print_json({"images": [_image_fields(image) for image in images], "builds": builds})
+        print_json(
+            {
+                "images": [_image_fields(image) for image in images],
+                "builds": builds,
+                "replaced": [_replaced_fields(image) for image in replaced],
+            }
+        )
         return 0
 
     headings = ("KEY", "BASE", "TARBALL", "SIZE", "AGE", "USED", "KEPT")
@@ -33,6 +39,10 @@ def command(output: TableFormat = Format.TABLE, **options: Unpack[CacheOptions])
     print_table(headings, rows, right=("SIZE", "AGE", "USED"))
     total = sum(image.size for image in images)
     print(f"{counted(len(images), 'image')}, {show_size(total)}.")
+    if replaced:
+        print()
+        rows = [_replaced_row(image, now) for image in replaced]
+        print_table(("REPLACED", "SIZE", "SINCE", "KEPT"), rows, right=("SIZE", "SINCE"))
     if holders:
         print()
         rows = [_build_row(name, holder, now) for name, holder in holders.items()]
@@ -50,6 +60,16 @@ def _image_fields(image: ListedImage) -> JsonObject:
         "built": show_time(image.built),
         "last_use": show_time(image.last_use),
         "pinned": image.pinned,
+        "leases": [{"cluster": lease.cluster, "job": lease.job} for lease in image.leases],
+    }
+
+
+def _replaced_fields(image: ReplacedImage) -> JsonObject:
+    return {
+        "key": image.key,
+        "name": image.name,
+        "size": image.size,
+        "replaced": show_time(image.replaced),
         "leases": [{"cluster": lease.cluster, "job": lease.job} for lease in image.leases],
     }
 
@@ -75,6 +95,13 @@ def _image_row(image: ListedImage, now: float) -> Row:
     elif image.leases:
         kept = "leased"
     return image.key, base, tarball, show_size(image.size), age, used, kept
+
+
+def _replaced_row(image: ReplacedImage, now: float) -> Row:
+    kept = ""
+    if image.leases:
+        kept = "leased"
+    return image.name, show_size(image.size), show_duration(now - image.replaced), kept
 
 
 def _build_row(name: str, holder: Holder, now: float) -> Row:

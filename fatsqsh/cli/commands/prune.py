@@ -64,6 +64,7 @@ def _fields(outcome: Outcome) -> JsonObject:
         "size": outcome.size,
         "last_use": show_time(outcome.last_use),
         "reason": outcome.explanation,
+        "replaced": outcome.replaced,
     }
 
 

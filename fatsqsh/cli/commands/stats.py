@@ -31,17 +31,28 @@ def command(output: StatsFormat = Format.TABLE, **options: Unpack[StatsOptions])
       fatsqsh stats --format prometheus > fatsqsh.prom
     """
     since = read_options(StatsOptions, options).since
-    window, totals, disk = gather(open_cache(options), since)
+    window, totals, disk, replaced_size = gather(open_cache(options), since)
     if output is Format.JSON:
-        print_json({"window_seconds": window, **totals._asdict(), "method": METHOD, "disk": disk})
+        print_json(
+            {
+                "window_seconds": window,
+                **totals._asdict(),
+                "method": METHOD,
+                "disk": disk,
+                "replaced_size": replaced_size,
+            }
+        )
     elif output is Format.PROMETHEUS:
         _print_metrics(totals, disk, window)
+        _gauge("replaced_bytes", "The part of the images that was replaced.", replaced_size)
     else:
-        _print_tables(totals, disk, window)
+        _print_tables(totals, disk, replaced_size, window)
     return 0
 
 
-def _print_tables(totals: Totals, disk: Mapping[str, int], window: float) -> None:
+def _print_tables(
+    totals: Totals, disk: Mapping[str, int], replaced_size: int, window: float
+) -> None:
     rows = [
         ("hits", str(totals.hits)),
         ("misses", str(totals.misses)),
@@ -55,6 +66,8 @@ def _print_tables(totals: Totals, disk: Mapping[str, int], window: float) -> Non
     print_table((f"LAST {show_duration(window)}", "TOTAL"), rows, right=("TOTAL",))
     print()
     sizes = [(kind, show_size(size)) for kind, size in disk.items()]
+    if replaced_size:
+        sizes.insert(1, ("  of it replaced", show_size(replaced_size)))
     sizes.append(("all", show_size(sum(disk.values()))))
     print_table(("DISK", "SIZE"), sizes, right=("SIZE",))
     print()
