@@ -15,13 +15,7 @@ from fatsqsh.guest.recipe import Install
 from fatsqsh.guest.replacement import Replacement
 
 if TYPE_CHECKING:
-    from fatsqsh.guest.steps import Step
-
-# The files of a build, in the directory that the host mounts for them.
-ARCHIVE_FILE = "guest.zip"
-REQUEST_FILE = "request.pickle"
-ANSWER_FILE = "answer.json"
-STARTED_FILE = "started"
+    from fatsqsh.guest.groups import Group
 
 _PICKLE_PROTOCOL = 5  # the newest that Python 3.8 reads
 
@@ -34,15 +28,15 @@ class JobRequest(NamedTuple):
     sha256: str | None
     max_unpacked_size: int
     max_members: int
+    login_shell: bool
 
 
 class BuildRequest(NamedTuple):
-    """One container of a build performs these steps."""
+    """One container performs this group of steps, in a build or in a job that fell back."""
 
     key: str
     install: Install
-    steps: tuple[Step, ...]
-    completes_image: bool
+    group: Group
     variables: Mapping[str, str]
     workers: int
 

@@ -2,37 +2,64 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 from pathlib import Path
 from typing import Container
 
-from fatsqsh.guest.common import BAKED_SOURCE, HOST_MOUNT_DIR, is_hidden
+from fatsqsh.guest.common import HOST_MOUNT_DIR
+from fatsqsh.guest.mounts import is_within, read_mounts
 
 
-def keep_hidden_source(source_dir: Path) -> None:
-    """Keep a source tree that lies under /tmp where the next container can see it."""
-    shutil.rmtree(BAKED_SOURCE, ignore_errors=True)
-    if is_hidden(str(source_dir)):
-        copy_tree(source_dir, Path(BAKED_SOURCE))
+def copy_tree(
+    source: Path,
+    target: Path,
+    linked: Container[str] = (),
+    skipped: Container[str] = (),
+    hard_links: bool = False,
+) -> None:
+    """Merge `source` into `target`, replacing what is there and following no link in it.
 
-
-def copy_tree(source: Path, target: Path, linked: Container[str] = ()) -> None:
-    """Merge `source` into `target`. Unlike shutil.copytree, it replaces what is there and follows no link in it."""
+    The `linked` paths of `source` become symbolic links. The `skipped` paths of `target` stay.
+    """
     target.mkdir(parents=True, exist_ok=True)
     for entry in os.scandir(source):
-        if entry.path.startswith(HOST_MOUNT_DIR) and str(source) == "/tmp":
+        path = target / entry.name
+        is_ours = entry.path.startswith(HOST_MOUNT_DIR) and str(source) == "/tmp"
+        is_directory = entry.is_dir(follow_symlinks=False)
+        if is_ours or str(path) in skipped or not _make_room(path, is_directory):
             continue
-        path, is_directory = target / entry.name, entry.is_dir(follow_symlinks=False)
-        if os.path.lexists(path):
-            if path.is_symlink() or not path.is_dir():
-                path.unlink()
-            elif not is_directory:
-                shutil.rmtree(path)
         if entry.path in linked:
             os.symlink(entry.path, path)
         elif is_directory:
-            copy_tree(Path(entry.path), path, linked)
+            copy_tree(Path(entry.path), path, linked, skipped, hard_links)
             shutil.copystat(entry.path, path)
+        elif hard_links and not entry.is_symlink():
+            os.link(entry.path, path)
         elif entry.is_symlink() or entry.is_file():
             shutil.copy2(entry.path, path, follow_symlinks=False)
+
+
+def _make_room(path: Path, for_directory: bool) -> bool:
+    """False where a mount is in the way, which then wins."""
+    if not os.path.lexists(path):
+        return True
+    try:
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+        elif os.statvfs(path).f_flag & os.ST_RDONLY:
+            return False
+        elif not for_directory:
+            if _holds_mount(path):
+                return False
+            shutil.rmtree(path)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        return False
+    return True
+
+
+def _holds_mount(directory: Path) -> bool:
+    return any(is_within(mount.point, directory.resolve()) for mount in read_mounts())

@@ -1,4 +1,4 @@
-"""The installer's environment: the image's own variables, and those of the caller that name mirrors."""
+"""The installer's environment: the image's own variables, and the caller's that name mirrors."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Iterable, Mapping
-from urllib.parse import unquote, urlsplit
+from typing import Callable, Iterable, Mapping
+from urllib.parse import quote, unquote, urlsplit
 
 from fatsqsh.guest.common import NEVER_PASSED
 
@@ -48,6 +48,29 @@ def passed_variables(environ: Mapping[str, str], extra: Iterable[str]) -> dict[s
     return {name: environ[name] for name in (*PASSED, *extra) if environ.get(name)}
 
 
+def lend_paths(variables: Mapping[str, str], lend: Callable[[str], str]) -> dict[str, str]:
+    """Replace each existing path that the variables name by what `lend` returns for it."""
+
+    def replace(word: str) -> str:
+        if word.startswith("file://"):
+            path = unquote(word[len("file://") :])
+            if os.path.exists(path):
+                return "file://" + quote(lend(path))
+        elif os.path.exists(word):
+            return lend(word)
+        return word
+
+    lent = dict(variables)
+    for name, value in variables.items():
+        if name in (*CERTIFICATES, "NETRC") or (name == "PIP_FIND_LINKS" and os.path.exists(value)):
+            lent[name] = replace(value)
+        elif name == "UV_FIND_LINKS":
+            lent[name] = ",".join(map(replace, filter(None, value.split(","))))
+        elif name in (*INDEXES, *INDEXES_OF_UV) and name != "PIP_NO_INDEX":
+            lent[name] = " ".join(map(replace, value.split()))
+    return lent
+
+
 def installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str, str]:
     names = ["PATH", "HOME", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]
     with suppress(OSError):
@@ -55,12 +78,12 @@ def installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str,
             r"^\s*(\w+)=", Path("/etc/environment").read_text("utf-8", "replace"), re.MULTILINE
         )
     env = {name: os.environ[name] for name in names if name in os.environ}
+    # It would have every bash script run the image's start-up, which may write files for this host.
+    env.pop("BASH_ENV", None)
     env.update(passed)
     for name in CERTIFICATES:
         if name in env and not os.path.exists(env[name]):
-            print(
-                f"fatsqsh: {name} names a path that the container lacks; using the image's certificates"
-            )
+            print(f"fatsqsh: {name} is not in the container; using the image's certificates")
             del env[name]
     (scratch / "tmp").mkdir(exist_ok=True)
     # apt cannot become its sandbox user where only one user is mapped.
@@ -88,7 +111,7 @@ def installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str,
 
 
 def move_passwords_to_netrc(env: dict[str, str], netrc: Path) -> None:
-    """To build a source package, pip starts another pip with the index URLs as arguments, which all users can see."""
+    """To build a source package, pip gives another pip the index URLs as visible arguments."""
     logins: dict[str, str] = {}
     for name in INDEXES:
         for url in env.get(name, "").split():

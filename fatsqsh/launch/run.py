@@ -46,11 +46,11 @@ def run(
     """Start `result`'s image, run the install script and then `command`, and return its status."""
     runtime = choose_runtime(request.settings.runtime)
     ours, host_mounts = job_inputs(request, result)
-    variables = (
-        {name: context.environ()[name] for name in _FROM_CALLER if name in context.environ()}
-        | variables
-        | ours
-    )
+    # After a fallback, the image's new variables must not replace those that the caller gave.
+    ours["FATSQSH_OWN_VARIABLES"] = ",".join(variables)
+    environ = context.environ()
+    inherited = {name: environ[name] for name in _FROM_CALLER if name in environ}
+    variables = inherited | variables | ours
     with work_directory(request.settings.work_dir) as work:
         exchange = work / "exchange"
         private = work / "runtime"

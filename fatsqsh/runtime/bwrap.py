@@ -5,34 +5,12 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from fatsqsh.guest.startup import start_command
 from fatsqsh.model.request import RuntimeName
 from fatsqsh.runtime import oci
 from fatsqsh.runtime.protocol import Container, Launch, Mount, Pull
 from fatsqsh.runtime.seccomp import pretend_filter
-from fatsqsh.runtime.site import enroot_setting, is_on
-
-# Enroot reads /etc/environment as text, not as shell, and strips one pair of quotes.
-_ENVIRONMENT = r"""
-unset LC_ALL
-export HOME=/root USER=root PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
-[ -r /etc/environment ] && while read -r line || [ -n "$line" ]; do
-    name=${line%%=*} value=${line#*=}
-    case $name in "$line" | '' | [0-9]* | *[!A-Za-z0-9_]*) continue ;; esac
-    case $value in [\"\']*[\"\']) value=${value#?} value=${value%?} ;; esac
-    export "$name=$value"
-done </etc/environment
-unset name value line
-"""
-# Enroot starts a login shell. So the image's profile may replace PATH, and thereby decide which
-# Python gets the packages.
-_LOGIN = """
-shell=/bin/sh
-[ -r /etc/passwd ] && while IFS=: read -r _ _ id _ _ _ program; do
-    [ "$id" = 0 ] && [ -x "$program" ] && shell=$program && break
-done </etc/passwd
-exec "${SHELL:-$shell}" -l -c "$0" fatsqsh "$@"
-"""
-_NO_LOGIN = 'exec /bin/sh -c "$0" fatsqsh "$@"'
+from fatsqsh.runtime.site import uses_login_shell
 
 _AS_ROOT = ("--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL")
 _SYSTEM_MOUNTS = (
@@ -69,10 +47,12 @@ class Bwrap:
             command += option
         for mount in container.mounts:
             command += _bind_option(mount)
+        if not container.writable:
+            command += ["--remount-ro", "/"]
         if seccomp_filter:
             command += ["--seccomp", _FILTER_DESCRIPTOR]
         command += ["--chdir", "/", "--"]
-        command += ["/bin/sh", "-c", _start_script(), container.script, *container.arguments]
+        command += [*start_command(container.script, uses_login_shell()), *container.arguments]
         return Launch(command, env={})
 
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
@@ -83,10 +63,3 @@ def _bind_option(mount: Mount) -> list[str]:
     if mount.writable:
         return ["--bind", mount.source, mount.target]
     return ["--ro-bind", mount.source, mount.target]
-
-
-def _start_script() -> str:
-    """Sets the container up as Enroot would, and then runs the shell text in `$0`."""
-    if is_on(enroot_setting("ENROOT_LOGIN_SHELL") or "yes"):
-        return _ENVIRONMENT + _LOGIN
-    return _ENVIRONMENT + _NO_LOGIN

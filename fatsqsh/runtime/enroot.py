@@ -17,6 +17,7 @@ _BUILD_FSTAB = f"""\
 /proc /proc none x-create=dir,rbind,rw,nosuid,nodev,noexec,rslave 0 -1
 /sys /sys none x-create=dir,rbind,ro,nosuid,nodev,noexec,rslave 0 -1
 /dev /dev none x-create=dir,rbind,rw,nosuid,noexec,rslave 0 -1
+tmpfs /tmp tmpfs x-create=dir,rw,nosuid,nodev,mode=1777 0 -1
 tmpfs /run tmpfs x-create=dir,rw,nosuid,nodev,mode=755 0 -1
 tmpfs /run/lock tmpfs x-create=dir,rw,nosuid,nodev,mode=1777 0 -1
 /etc/hosts /etc/hosts {_HOST_FILE}
@@ -45,7 +46,9 @@ class Enroot:
         rc = private / "rc"
         rc.write_bytes(os.fsencode(container.script))
 
-        command = ["enroot", "start", "--rw", "--root", "--conf", str(conf), "--rc", str(rc)]
+        command = ["enroot", "start", "--root", "--conf", str(conf), "--rc", str(rc)]
+        if container.writable:
+            command.append("--rw")
         command += ["--", container.root.name, *container.arguments]
         return Launch(command, env)
 
@@ -64,6 +67,7 @@ def _start_environment(container: Container, private: Path) -> dict[str, str]:
         "ENROOT_SYSCONF_PATH": str(private / "etc"),
         "ENROOT_CONFIG_PATH": str(private / "config"),
         "ENROOT_UNSHARE_NET": "no",
+        "ENROOT_ROOTFS_WRITABLE": "no",
         "HOME": str(private),
     }
     for name in ("ENROOT_LOGIN_SHELL", "ENROOT_LIBRARY_PATH"):

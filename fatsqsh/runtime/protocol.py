@@ -16,7 +16,7 @@ class Mount(NamedTuple):
 
 
 class Container(NamedTuple):
-    """A writable container whose user is root."""
+    """A container whose user is root."""
 
     root: Path
     script: str  # shell text that runs in place of the image's entry point, with `arguments`
@@ -24,6 +24,7 @@ class Container(NamedTuple):
     mounts: list[Mount]
     # A job gets the site's hooks, which bring the GPUs. A build gets none: they leave traces.
     for_job: bool
+    writable: bool = True
 
 
 class Launch(NamedTuple):

@@ -38,20 +38,27 @@ _INSTALL = """\
             echo "fatsqsh: cannot install: the container's root is read-only; pass {flags}" >&2
             return 1
         fi
-        FATSQSH_TARBALL="${{FATSQSH_TARBALL:-}}" \\
-            python3 -I -S -B - "$fatsqsh_baked" >&2 <<'FATSQSH_PYTHON' || return 1
+        fatsqsh_guest() {{
+            FATSQSH_TARBALL="${{FATSQSH_TARBALL:-}}" \\
+                python3 -I -S -B - "$fatsqsh_baked" 3>&1 >&2 <<'FATSQSH_PYTHON'
 import base64, pickle, sys, tempfile, zlib
 def decode(text):
     return zlib.decompress(base64.b85decode("".join(text.split())))
-archive = tempfile.TemporaryFile()
-archive.write(decode('''
-{archive}'''))
-archive.flush()
-sys.path.insert(0, "/proc/self/fd/%d" % archive.fileno())
+archive = decode('''
+{archive}''')
+file = tempfile.TemporaryFile()
+file.write(archive)
+file.flush()
+sys.path.insert(0, "/proc/self/fd/%d" % file.fileno())
 from fatsqsh.guest.job import main
 main(pickle.loads(decode('''
-{request}''')), is_baked=sys.argv[1] == "1")
-FATSQSH_PYTHON"""
+{request}''')), archive, is_baked=sys.argv[1] == "1")
+FATSQSH_PYTHON
+        }}
+        fatsqsh_changes=$(fatsqsh_guest) || return 1
+        eval "$fatsqsh_changes"
+        unset -f fatsqsh_guest
+        unset fatsqsh_changes"""
 
 _WRONG_IMAGE = """\
         echo 'fatsqsh: this container does not hold the image that fatsqsh answered with' >&2
@@ -88,6 +95,7 @@ def _install(request: Request) -> str:
     # Imported here, so that a hit does not wait for them.
     from fatsqsh.guest.request import JobRequest, dump_request
     from fatsqsh.runtime.guest_archive import guest_archive
+    from fatsqsh.runtime.site import uses_login_shell
 
     job_request = JobRequest(
         key=request.key,
@@ -95,6 +103,7 @@ def _install(request: Request) -> str:
         sha256=request.sha256,
         max_unpacked_size=request.settings.max_unpacked_size,
         max_members=request.settings.max_members,
+        login_shell=uses_login_shell(),
     )
     return _INSTALL.format(
         flags=WRITABLE_FLAGS,

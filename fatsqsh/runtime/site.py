@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,43 @@ def enroot_setting(name: str) -> str:
             if match:
                 return _expand(match[1])
     return ""
+
+
+def uses_login_shell() -> bool:
+    return is_on(enroot_setting("ENROOT_LOGIN_SHELL") or "yes")
+
+
+def site_variables() -> dict[str, str]:
+    """What the files in the site's and the user's environ.d give every container."""
+    variables = {}
+    for directory in _configuration_directories():
+        for file in sorted(directory.glob("environ.d/*.env")):
+            with suppress(OSError):
+                variables.update(_read_variables(file))
+    return variables
+
+
+def _configuration_directories() -> list[Path]:
+    environ = context.environ()
+    files = _configuration_files()
+    site = enroot_setting("ENROOT_SYSCONF_PATH")
+    if files and not site:
+        site = str(files[0].parent)
+    user = enroot_setting("ENROOT_CONFIG_PATH")
+    if files and not user:
+        home = environ.get("XDG_CONFIG_HOME") or f"{environ.get('HOME', '')}/.config"
+        user = f"{home}/enroot"
+    return [Path(path) for path in (site, user) if path and os.access(path, os.X_OK)]
+
+
+def _read_variables(file: Path) -> dict[str, str]:
+    """Enroot replaces ${NAME} by the caller's value, and strips one pair of quotes."""
+    text = os.fsdecode(file.read_bytes())
+    text = re.sub(r"\$\{(\w+)\}", lambda match: context.environ().get(match[1], ""), text)
+    variables = {}
+    for name, value in re.findall(r"^[ \t]*(\w+)=(.*)", text, re.MULTILINE):
+        variables[name] = re.sub(r"""^["'](.*)["']\s*$""", r"\1", value)
+    return variables
 
 
 def _configuration_files() -> list[Path]:

@@ -1,0 +1,40 @@
+"""Has one of a container's tasks do a piece of work for all of them."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from pathlib import Path
+from typing import Callable
+
+from fatsqsh.guest.errors import Cause, InstallError
+
+
+def done_text(what: str) -> str:
+    return f"done {what}"
+
+
+def once(record: Path, what: str, work: Callable[[], None]) -> None:
+    """The other tasks wait, and fail if `work` fails or dies. A later step may try again."""
+    step = " ".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    with open(record, "a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            waited = False
+        except BlockingIOError:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            waited = True
+        file.seek(0)
+        state = file.read()
+        if state == done_text(what):
+            return
+        if state == f"began {what} {step}" and (waited or step.strip()):
+            raise InstallError(
+                Cause.RECIPE, "the install failed in another task of this container; see its output"
+            )
+        file.truncate(0)
+        file.write(f"began {what} {step}")
+        file.flush()
+        work()
+        file.truncate(0)
+        file.write(done_text(what))
