@@ -106,7 +106,8 @@ def test_a_build_that_prints_for_ever_is_refused_and_its_log_keeps_both_ends(fat
 
 
 def test_a_fallback_that_prints_for_ever_is_refused(fat):
-    fat.recipe('[install]\nsetup = ["seq inf"]')
+    command = "python3 -c 'while True: print(chr(10) * 999)'"
+    fat.recipe(f'[install]\nsetup = ["{command}"]')
     call = fat("run", "--cache-dir", "/proc/none", "--", "true")
     assert call.code == 1
     assert "1,000,000 lines" in call.stderr[-500:]
