@@ -57,10 +57,16 @@ class Result:
         # The step is worked out on first use, which is after the call has ended.
         self._context = context.current()
         self._steps: dict[bool, Step] = {}
+        self._is_kept = False
 
     @property
     def srun_args(self) -> list[str]:
-        """The options that make pyxis start the image."""
+        """The options that make pyxis start the image. Prune spares it while this result exists."""
+        from fatsqsh.slurm.keepalive import keep_in_use_with
+
+        if self._request and self._answer.slot and not self._is_kept:
+            keep_in_use_with(self, self._request.settings.cache_dir, self._answer.slot)
+            self._is_kept = True
         return list(self.step().options)
 
     @property

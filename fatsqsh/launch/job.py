@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 
+from fatsqsh.launch.parts import fits_one_variable, in_parts, joined
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer
 from fatsqsh.runtime.protocol import Mount
@@ -11,20 +12,22 @@ from fatsqsh.runtime.script import job_script
 from fatsqsh.support.masking import mask, mask_urls
 
 SCRIPT = "FATSQSH_SCRIPT"
+_PARTS = "FATSQSH_SCRIPT_PARTS"  # the names of the variables that hold a long script
+SQUASH_OPTIONS = "ENROOT_SQUASH_OPTIONS"  # meant for pyxis alone: see slurm/pyxis.py
 _INSTALLER_ENV = "FATSQSH_INSTALLER_ENV"
 _LOGIN = "FATSQSH_TARBALL_LOGIN"
 
 # Shell text that installs and then becomes the command in "$@".
 START = (
     f'eval "${{{SCRIPT}:?must hold the install script}}" || exit; '
-    f'unset {SCRIPT} {_INSTALLER_ENV}; exec "$@"'
+    f'unset {SCRIPT} ${{{_PARTS}-}} {_PARTS} {_INSTALLER_ENV} {SQUASH_OPTIONS}; exec "$@"'
 )
 
 
 def job_inputs(request: Request, result: Answer) -> tuple[dict[str, str], list[Mount]]:
     """Variables and mounts. A hit gets no mounts: a path that a node lacks would fail it."""
     variables = result.variables()
-    variables[SCRIPT] = job_script(request, baked=result.skip_install)
+    variables |= _script_variables(job_script(request, baked=result.skip_install))
     if result.skip_install:
         return variables, []
     installer, mounts = _installer_inputs(request)
@@ -40,7 +43,7 @@ def printable_job_inputs(
     # The script carries the recipe, and a URL in the recipe may have a password or a token.
     recipe = repr((request.recipe.install, request.recipe.job_env))
     if mask_urls(recipe) == recipe:
-        variables[SCRIPT] = job_script(request, baked=result.skip_install)
+        variables |= _script_variables(job_script(request, baked=result.skip_install))
     if result.skip_install:
         return variables, [], []
 
@@ -53,6 +56,14 @@ def printable_job_inputs(
             del installer[name]
     variables[_INSTALLER_ENV] = json.dumps(installer)
     return variables, mounts, left_out
+
+
+def _script_variables(script: str) -> dict[str, str]:
+    """However long the script is, `eval "$FATSQSH_SCRIPT"` runs it."""
+    if fits_one_variable(script):
+        return {SCRIPT: script}
+    parts = in_parts(SCRIPT, script)
+    return {SCRIPT: f"eval {joined(parts)}", _PARTS: " ".join(parts), **parts}
 
 
 def _may_hold_secret(value: str) -> bool:

@@ -116,6 +116,7 @@ class RequestOptions(InputOptions, NodeOptions, total=False):
 
 PARTITION = Option(BUILDER, "NAME", "Its partition.")
 ACCOUNT = Option(BUILDER, "NAME", "Its account.")
+QOS = Option(BUILDER, "NAME", "Its quality of service.")
 TIME = Option(BUILDER, "LIMIT", "Its time limit, as sbatch reads it.")
 CPUS = _count(BUILDER, "Its CPUs (2).")
 MEM = Option(BUILDER, "SIZE", "Its memory, as sbatch reads it.")
@@ -126,7 +127,7 @@ class BuilderOptions(RequestOptions, total=False):
 
     sbatch_arg: Annotated[
         Several,
-        Option(BUILDER, "ARG", "As in --sbatch-arg=--qos=ci; repeats.", split=shlex.split),
+        Option(BUILDER, "ARG", "As in --sbatch-arg=--nice; repeats.", split=shlex.split),
     ]
     builder_command: Annotated[
         Text, Option(BUILDER, "COMMAND", "How to run fatsqsh on its node.", shlex.split)
@@ -137,6 +138,7 @@ class BuilderOptions(RequestOptions, total=False):
 class SubmitOptions(BuilderOptions, total=False):
     partition: Annotated[Text, PARTITION]
     account: Annotated[Text, ACCOUNT]
+    qos: Annotated[Text, QOS]
     time: Annotated[Text, TIME]
     cpus: Annotated[Amount, CPUS]
     mem: Annotated[Text, MEM]

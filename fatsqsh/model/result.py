@@ -22,6 +22,7 @@ class Answer(NamedTuple):
     failure: Failure | None = None
     job: str = ""  # the builder that `submit --no-wait` left running
     replaced: Sequence[Replacement] = ()  # packages of the base
+    slot: str = ""  # the name under which the cache keeps `image`, if it lies there
 
     @property
     def skip_install(self) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
+from pathlib import Path
 
 from fatsqsh.cache import events
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.layout import Cache
-from fatsqsh.cache.marks import find, lease_to_this_job
+from fatsqsh.cache.marks import find, lease_to_this_job, use
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer, Status
 from fatsqsh.sources import base_source
@@ -43,17 +45,20 @@ def fat_result(
         events.record(cache, _event(status, request.key)._replace(image=entry.id, saved=saved))
 
     with tasks.Task(keep_books, grace=_BOOKKEEPING_SECONDS):
-        return Answer(status, request.key, str(entry.path), replaced=entry.stamp.replaced or ())
+        replaced = entry.stamp.replaced or ()
+        return Answer(status, request.key, str(entry.path), replaced=replaced, slot=request.key)
 
 
 def base_result(request: Request, cache: Cache, failure: Failure | None = None) -> Answer:
     """A miss, or with `failure` a fallback. It waits only briefly for the cache."""
     image = request.base.address
+    slot = ""
     status = Status.FALLBACK if failure else Status.MISS
 
     def consult() -> None:
-        nonlocal image
+        nonlocal image, slot
         image = base_source(request).for_fallback([])["FATSQSH_IMAGE"]
+        slot = _keep_if_cached(cache, image)
         event = _event(status, request.key)
         if failure:
             event = event._replace(cause=failure.cause)
@@ -61,7 +66,18 @@ def base_result(request: Request, cache: Cache, failure: Failure | None = None) 
 
     with tasks.Task(consult, grace=_BOOKKEEPING_SECONDS):
         pass
-    return Answer(status, request.key, image, failure)
+    return Answer(status, request.key, image, failure, slot=slot)
+
+
+def _keep_if_cached(cache: Cache, image: str) -> str:
+    """The name of the slot that holds a base, if any does: it is an import, or a fat image."""
+    path = Path(os.path.realpath(image))
+    for slot in (cache.base(path.stem), cache.image(path.stem.removeprefix("fat-"))):
+        if Path(os.path.realpath(slot.path)) == path:
+            use(cache, slot)
+            lease_to_this_job(cache, slot.name)
+            return slot.name
+    return ""
 
 
 def _event(status: Status, key: str) -> Event:

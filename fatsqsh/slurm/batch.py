@@ -1,40 +1,28 @@
-"""Hands a request to a CPU-only batch job.
-
-Other users can see a job's arguments, so the request travels in its environment.
-"""
+"""Submits a CPU-only batch job that builds a request."""
 
 from __future__ import annotations
 
-import shlex
+import math
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import NamedTuple
 
 from fatsqsh.guest.errors import Cause
-from fatsqsh.model.request import Request, Settings
-from fatsqsh.slurm.control import client_environment
+from fatsqsh.model.request import Request
+from fatsqsh.slurm import control
+from fatsqsh.slurm.handover import hand_over
+from fatsqsh.slurm.words import value_in
 from fatsqsh.support import process
 from fatsqsh.support.errors import Failure
+from fatsqsh.support.units import MINUTE
 
-# The script first checks that its node computes our key, and so sees the same base and tarball.
-# With `exec`, Slurm's SIGTERM at the time limit leaves fatsqsh the time to clean up.
-_SCRIPT = """#!/bin/sh
-exec >>"$FATSQSH_BUILDER_LOG" 2>&1
-key=$(printf %s "$FATSQSH_BUILDER_RECIPE" | {command} key {options}) || {{
-    echo 'fatsqsh: the builder cannot run fatsqsh on its node;' \\
-        'name one that runs there with --builder-command'
-    exit 1
-}}
-[ "$key" = {key} ] || {{
-    echo "fatsqsh: the builder's key is $key, not {key};" \\
-        'a local base or tarball must be on a shared file system'
-    exit 1
-}}
-exec {command} build --strict --format json {options} <<END
-$FATSQSH_BUILDER_RECIPE
-END
-"""
+# A job outlasts --build-timeout by this much, so that the builder can say why it stops.
+_SPARE_MINUTES = 10
+# "ID" or "ID;CLUSTER", or sbatch's line for people where a wrapper has dropped --parsable.
+_JOB_ID = re.compile(r"^(?:Submitted batch job )?([0-9]+)(?:;\S+| on cluster \S+)?\s*$", re.M)
 
 
 class Builder(NamedTuple):
@@ -42,40 +30,62 @@ class Builder(NamedTuple):
 
     partition: str | None = None
     account: str | None = None
+    qos: str | None = None
     time: str | None = None
     cpus: int = 2
     mem: str | None = None
     sbatch_arg: Sequence[str] = ()
     builder_command: Sequence[str] = (sys.executable, "-P", "-m", "fatsqsh")
 
+    @property
+    def has_time_limit(self) -> bool:
+        return bool(self.time or value_in(self.sbatch_arg, "--time", "-t"))
+
 
 def job_name(key: str) -> str:
     return f"fatsqsh-{key}"
 
 
-def start(request: Request, builder: Builder, log: Path) -> str:
+def start(request: Request, builder: Builder, log: Path, with_default_time: bool = True) -> str:
     """Submit the job, and return its id."""
-    command = _sbatch_command(builder, job_name(request.key), log)
-    script = _script(request, builder)
-    sbatch = process.capture(command, _environment(request, log), script, seconds=120)
-    # A site's plug-ins may print lines of their own before the last one, "ID" or "ID;CLUSTER".
-    _, _, last_line = sbatch.stdout.strip().rpartition("\n")
-    job, _, _ = last_line.partition(";")
-    if sbatch.returncode or not job.isdecimal():
+    name = job_name(request.key)
+    handover = hand_over(request, builder.builder_command, log)
+
+    def submit(time: str | None) -> CompletedProcess[str]:
+        command = _sbatch_command(builder._replace(time=time), name, log)
+        return process.capture(command, handover.environment, handover.script, seconds=120)
+
+    if builder.has_time_limit or not with_default_time:
+        sbatch = submit(builder.time)
+    else:
+        sbatch = submit(str(_default_minutes(request, builder)))
+        if sbatch.returncode and "time limit" in sbatch.stderr:
+            # A QOS or an account allows less, which we cannot see. Slurm then picks the limit.
+            sbatch = submit(None)
+
+    job = _submitted_job(sbatch, name)
+    if not job:
         problem = " ".join(sbatch.stderr.split()) or "sbatch printed no job id"
         advice = "check its partition, account and limits"
         raise Failure(Cause.SLURM, f"cannot submit the builder: {problem}; {advice}")
     return job
 
 
-def _script(request: Request, builder: Builder) -> str:
-    options = ["--recipe=/dev/stdin"]
-    options += [f"--profile={name}" for name in request.recipe.profiles]
-    if request.settings.refresh:
-        options.append("--refresh")
-    return _SCRIPT.format(
-        command=shlex.join(builder.builder_command), options=shlex.join(options), key=request.key
-    )
+def _default_minutes(request: Request, builder: Builder) -> int:
+    """A job without a limit counts as endless, so Slurm never fits it into a gap."""
+    wanted = math.ceil(request.settings.build_timeout / MINUTE) + _SPARE_MINUTES
+    partitions = value_in(builder.sbatch_arg, "--partition", "-p") or builder.partition
+    return min([wanted, *control.partition_minutes(partitions)])
+
+
+def _submitted_job(sbatch: CompletedProcess[str], name: str) -> str | None:
+    """A site's wrapper may print anything around the id, and fail after it has submitted."""
+    printed: list[str] = _JOB_ID.findall(sbatch.stdout)
+    if len(printed) == 1 and not sbatch.returncode:
+        return printed[0]
+    if not printed and sbatch.returncode:
+        return None
+    return control.newest_job(name)
 
 
 def _sbatch_command(builder: Builder, name: str, log: Path) -> list[str]:
@@ -83,6 +93,7 @@ def _sbatch_command(builder: Builder, name: str, log: Path) -> list[str]:
     optional = {
         "--partition": builder.partition,
         "--account": builder.account,
+        "--qos": builder.qos,
         "--time": builder.time,
         "--mem": builder.mem,
     }
@@ -100,47 +111,3 @@ def _output_pattern(log: Path) -> str:
         # It has no way to spell a backslash. The script opens the log by itself in any case.
         return "/dev/null"
     return str(log).replace("%", "%%")
-
-
-def _environment(request: Request, log: Path) -> dict[str, str]:
-    """The caller's variables, with those of fatsqsh replaced by what this request says."""
-    inherited = {
-        name: value
-        for name, value in client_environment().items()
-        if not name.startswith("FATSQSH_")
-    }
-    ours = {
-        "FATSQSH_BASE": request.base.address,
-        "FATSQSH_TARBALL": request.tarball.address,
-        "FATSQSH_TARBALL_ID": request.tarball_id,
-        "FATSQSH_SHA256": request.sha256,
-        "FATSQSH_ARCH": request.arch,
-        "FATSQSH_BUILDER_RECIPE": request.recipe.text,
-        "FATSQSH_BUILDER_LOG": log,
-        **settings_variables(request.settings),
-    }
-    return inherited | {name: str(value) for name, value in ours.items() if value}
-
-
-def settings_variables(settings: Settings) -> dict[str, object]:
-    """The variable of each setting, with a value that the command line reads back the same."""
-    return {
-        "FATSQSH_CACHE_DIR": settings.cache_dir,
-        "FATSQSH_WORK_DIR": settings.work_dir,
-        "FATSQSH_RUNTIME": settings.runtime,
-        "FATSQSH_METHOD": settings.method,
-        "FATSQSH_REFRESH": settings.refresh,
-        "FATSQSH_LOCK_TIMEOUT": _duration(settings.lock_timeout),
-        "FATSQSH_BUILD_TIMEOUT": _duration(settings.build_timeout),
-        "FATSQSH_CACHE_TIMEOUT": _duration(settings.cache_timeout),
-        "FATSQSH_NETWORK_TIMEOUT": _duration(settings.network_timeout),
-        "FATSQSH_TAKEOVER_AFTER": _duration(settings.takeover_after),
-        "FATSQSH_RETRY_AFTER": _duration(settings.retry_after),
-        "FATSQSH_DEPS_MAX_AGE": _duration(settings.deps_max_age),
-        "FATSQSH_MAX_UNPACKED_SIZE": settings.max_unpacked_size,
-        "FATSQSH_MAX_MEMBERS": settings.max_members,
-    }
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:f}s"

@@ -31,15 +31,17 @@ class Ending(StrEnum):
 
 # The states, and the reasons for pending, that a job does not leave by itself.
 _HELD_STATES = ("REQUEUE_HOLD", "SPECIAL_EXIT")
-_HOPELESS_REASONS = (
-    "BadConstraints",
-    "DependencyNeverSatisfied",
-    "JobHoldMaxRequeue",
-    "PartitionConfig",
-    "PartitionNodeLimit",
-    "PartitionTimeLimit",
-    "QOSMaxWallDurationPerJobLimit",
-    "launch failed requeued held",
+_HOPELESS_REASON = re.compile(
+    r"""
+    AccountNotAllowed | BadConstraints | DependencyNeverSatisfied | InvalidAccount | InvalidQOS
+    | JobHeldAdmin | JobHoldMaxRequeue | MaxMemPerLimit | QOSNotAllowed | ReservationDeleted
+    | Partition(Config|Down|Inactive|NodeLimit|TimeLimit)
+    | QOSMin.*                               # the job asks for too little, such as no GPU
+    | (Assoc|QOS).*Per(Job|Node)(Limit)?     # it asks for too much, whatever else runs
+    | (Assoc|QOS)Grp(?!.*Run).*(Minutes|Wall)(Limit)?  # the budget is spent
+    | .*requeued.held | Job's.(account|QOS).not.permitted.*
+    """,
+    re.VERBOSE,
 )
 
 # The caller may itself be in a job. That job's variables would filter a query, or give a builder
@@ -66,7 +68,11 @@ class JobState(NamedTuple):
         """Whether it will wait until somebody steps in."""
         if self.state in _HELD_STATES:
             return True
-        return self.reason.replace("_", " ") in _HOPELESS_REASONS
+        return not self.ended and bool(_HOPELESS_REASON.fullmatch(self.reason))
+
+    @property
+    def asks_too_much_time(self) -> bool:
+        return self.reason.endswith(("PartitionTimeLimit", "WallDurationPerJobLimit"))
 
     def __str__(self) -> str:
         if self.reason:
@@ -108,6 +114,33 @@ def job_state(job: str, name: str) -> JobState | None:
     if reason == "None":
         return JobState(state)
     return JobState(state, reason)
+
+
+def newest_job(name: str) -> str | None:
+    """This user's last job of that name, among those that have not ended."""
+    command = ["squeue", "--noheader", f"--user={os.getuid()}", f"--name={name}", "--format=%A"]
+    words = process.capture(command, client_environment()).stdout.split()
+    return max(filter(str.isdecimal, words), key=int, default=None)
+
+
+def cancel(job: str) -> None:
+    process.capture(["scancel", job], client_environment())
+
+
+def partition_minutes(names: str | None) -> list[int]:
+    """The time limits of a list of partitions, or else of the default one, where they have any."""
+    command = ["scontrol", "--oneliner", "--all", "show", "partition"]
+    limits = []
+    for line in process.capture(command, client_environment()).stdout.splitlines():
+        fields = dict(re.findall(r"(\w+)=(\S*)", line))
+        is_meant = fields.get("Default") == "YES"
+        if names:
+            is_meant = fields.get("PartitionName") in names.split(",")
+        limit = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):\d+", fields.get("MaxTime", ""))
+        if is_meant and limit:
+            days, hours, minutes = map(int, limit.groups("0"))
+            limits.append((days * 24 + hours) * 60 + minutes)
+    return limits
 
 
 @context.once_per_call

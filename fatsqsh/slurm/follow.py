@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from fatsqsh.cache import jobs
 from fatsqsh.cache.layout import Cache
 from fatsqsh.guest.errors import Cause
+from fatsqsh.model.result import Status
 from fatsqsh.slurm.control import Ending, JobState, job_state
 from fatsqsh.support import report, tasks
 from fatsqsh.support.errors import Failure
@@ -21,6 +22,28 @@ _LONGEST_PAUSE = 30
 _LOG_PAUSE = 0.5
 
 
+class Followed(Protocol):
+    """A builder: a job of its own, or a step of the caller's."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def log(self) -> Path: ...
+
+    def state(self) -> JobState | None: ...
+
+
+class CannotStart(Failure):
+    """The builder would wait in the queue until somebody steps in."""
+
+    def __init__(self, job: Job, state: JobState) -> None:
+        problem = f"the builder job {job.id} cannot start: it is {state}"
+        super().__init__(Cause.SLURM, f"{problem}; check its partition, account, QOS and limits")
+        self.log = str(job.log)
+        self.state = state
+
+
 class Job(NamedTuple):
     id: str
     name: str
@@ -30,14 +53,14 @@ class Job(NamedTuple):
         """None if the controller does not answer. Raises for a job that would wait for ever."""
         state = job_state(self.id, self.name)
         if state and state.stuck:
-            advice = "scancel it, and check its partition and limits"
-            raise self.failure(Cause.SLURM, f"cannot start: it is {state}; {advice}")
+            raise CannotStart(self, state)
         return state
 
-    def failure(self, cause: Cause, what: str) -> Failure:
-        failure = Failure(cause, f"the builder job {self.id} {what}")
-        failure.log = str(self.log)
-        return failure
+
+def builder_failure(job: Followed, cause: Cause, what: str) -> Failure:
+    failure = Failure(cause, f"the builder job {job.id} {what}")
+    failure.log = str(job.log)
+    return failure
 
 
 class _Outcome(NamedTuple):
@@ -46,10 +69,11 @@ class _Outcome(NamedTuple):
     has_image: bool = False
     cause: Cause = Cause.SIGNAL
     reason: str = ""
+    was_hit: bool = False
 
 
-def follow(job: Job, cache: Cache, timeout: float) -> None:
-    """Return once the builder says that the image is there.
+def follow(job: Followed, cache: Cache, timeout: float) -> Status:
+    """Return once the builder says that the image is there, with whether it had to build it.
 
     Giving up does not cancel the job, since other callers may be waiting for it.
     """
@@ -64,10 +88,12 @@ def follow(job: Job, cache: Cache, timeout: float) -> None:
         log.relay()
         if log.outcome is not outcome_before:
             poller.hurry()  # the job is about to end
+        if log.outcome.was_hit:
+            return Status.HIT
         if log.outcome.has_image:
-            return
+            return Status.BUILT
         if state and state.state == Ending.COMPLETED:
-            return
+            return Status.BUILT
         if state and state.ended:
             raise _failure(job, state, log.outcome)
         if state and state != last_state:
@@ -75,22 +101,22 @@ def follow(job: Job, cache: Cache, timeout: float) -> None:
             last_state = state
         if time.monotonic() >= deadline:
             problem = f"is still {last_state or 'unseen'} after {show_duration(timeout)}"
-            raise job.failure(Cause.TIMEOUT, f"{problem}; see --timeout")
+            raise builder_failure(job, Cause.TIMEOUT, f"{problem}; see --timeout")
         tasks.sleep(_LOG_PAUSE)
 
 
-def _failure(job: Job, state: JobState, outcome: _Outcome) -> Failure:
+def _failure(job: Followed, state: JobState, outcome: _Outcome) -> Failure:
     """The builder's own account if it failed by itself, and Slurm's if it was stopped."""
     if state.state == Ending.FAILED and outcome.cause != Cause.SIGNAL:
-        return job.failure(outcome.cause, f"failed: {outcome.reason}")
+        return builder_failure(job, outcome.cause, f"failed: {outcome.reason}")
     advice = "see its log, and its limits on time and memory"
-    return job.failure(Cause.SLURM, f"ended as {state}; {advice}")
+    return builder_failure(job, Cause.SLURM, f"ended as {state}; {advice}")
 
 
 class _Poller:
     """Asks at growing intervals, since hundreds of callers may follow one job."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Followed) -> None:
         self._job = job
         self._pause = _SHORTEST_PAUSE
         self._due = 0.0
@@ -131,4 +157,9 @@ def _parse_outcome(line: bytes) -> _Outcome:
         cause = Cause(fields.get("cause", Cause.SIGNAL))
     except ValueError:
         cause = Cause.SLURM  # the builder may be a later release, with causes of its own
-    return _Outcome(bool(fields.get("skip_install")), cause, str(fields.get("reason", "")))
+    return _Outcome(
+        has_image=bool(fields.get("skip_install")),
+        cause=cause,
+        reason=str(fields.get("reason", "")),
+        was_hit=fields.get("status") == Status.HIT,
+    )

@@ -9,21 +9,25 @@ import os
 import select
 import subprocess
 import sys
+import threading
+import weakref
 from contextlib import suppress
 
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import mark
 from fatsqsh.support.units import MINUTE
 
+_INTERVAL = 10 * MINUTE
 
-def keep_in_use(cache_dir: str, key: str, interval: float = 10 * MINUTE) -> None:
+
+def keep_in_use(cache_dir: str, slot: str, interval: float = _INTERVAL) -> None:
     """Until this process ends, or the program that it becomes by `exec`."""
     # Nothing is ever written to the pipe. It closes when we end, which tells the child to end too.
     read_end, write_end = os.pipe()
     os.set_inheritable(write_end, True)
     with suppress(OSError):
         subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, cache_dir, key, str(interval)],
+            [sys.executable, "-P", "-m", __name__, cache_dir, slot, str(interval)],
             stdin=read_end,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -32,12 +36,24 @@ def keep_in_use(cache_dir: str, key: str, interval: float = 10 * MINUTE) -> None
     os.close(read_end)
 
 
-def _mark_until_input_closes(cache_dir: str, key: str, interval: str) -> None:
+def keep_in_use_with(owner: object, cache_dir: str, slot: str, interval: float = _INTERVAL) -> None:
+    """For as long as `owner` exists. This suits a launcher, which outlives its srun."""
+    is_gone = threading.Event()
+    weakref.finalize(owner, is_gone.set)
+
+    def mark_until_gone() -> None:
+        while not is_gone.wait(interval):
+            mark(Cache(cache_dir), slot)
+
+    threading.Thread(target=mark_until_gone, daemon=True).start()
+
+
+def _mark_until_input_closes(cache_dir: str, slot: str, interval: str) -> None:
     while True:
         closed, _, _ = select.select([sys.stdin], [], [], float(interval))
         if closed:
             return
-        mark(Cache(cache_dir), key)
+        mark(Cache(cache_dir), slot)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
-from fatsqsh.cache.layout import unique
 from fatsqsh.launch.job import SCRIPT, START, job_inputs, printable_job_inputs
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer
+from fatsqsh.slurm import pyxis
+from fatsqsh.slurm.words import value_in
 from fatsqsh.support import context
 from fatsqsh.support.errors import UsageError
 
@@ -44,19 +44,6 @@ def check_options(options: Sequence[str]) -> None:
             raise UsageError(f"{flag} cannot be passed to srun: {_REFUSED[flag]}")
 
 
-def account_in(options: Sequence[str]) -> str | None:
-    """The account that srun's `options` name."""
-    account = None
-    for word, following in pairwise([*options, ""]):
-        if word in ("-A", "--account"):
-            account = following
-        elif word.startswith("--account="):
-            account = word.removeprefix("--account=")
-        elif word.startswith("-A"):
-            account = word.removeprefix("-A")
-    return account
-
-
 def step(
     request: Request, result: Answer, options: Sequence[str] = (), with_secrets: bool = True
 ) -> Step:
@@ -80,13 +67,17 @@ def step(
     ours = [f"--container-image={result.image}", *_ALWAYS]
     ours.append(f"--container-env={','.join(container_env)}")
     if container_mounts:
-        ours.append(f"--container-mounts={','.join(container_mounts)}")
+        ours.append(f"--container-mounts={pyxis.without_spaces(','.join(container_mounts))}")
+    job = value_in(theirs, "--jobid") or context.environ().get("SLURM_JOB_ID")
+    name = pyxis.container_name(names, job, result)
+    if name:
+        ours.append(f"--container-name={name}")
+    elif pyxis.must_be_told_to_unpack(result, theirs):
+        ours.append(pyxis.UNPACK_OPTION)
+        variables |= pyxis.unpack_variables(result)
     if exports:
         needed = dict.fromkeys([*variables, SCRIPT, *inherited])
         ours.append(f"--export={_export(exports[-1], list(needed), with_secrets)}")
-    if names:
-        # Given the name of a container that an earlier job left, pyxis would run that one's root.
-        ours.append(f"--container-name={names[-1].partition(':')[0]}-{unique()}")
     return Step([*ours, *theirs], ["/bin/sh", "-c", START, "fatsqsh"], variables)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
+import time
 
 from fatsqsh.cache import jobs
 from fatsqsh.cache.claim import Claim, one_at_a_time
@@ -15,13 +15,15 @@ from fatsqsh.model.result import Answer, Status
 from fatsqsh.resolve.freshness import FreshnessCheck
 from fatsqsh.resolve.lookup import base_result, fat_result
 from fatsqsh.slurm import batch
-from fatsqsh.slurm.control import cluster_name
-from fatsqsh.slurm.follow import Job, follow
-from fatsqsh.support import report, tasks
+from fatsqsh.slurm.arrival import await_image
+from fatsqsh.slurm.control import cancel, cluster_name, job_state
+from fatsqsh.slurm.follow import CannotStart, Job, builder_failure, follow
+from fatsqsh.support import report
 from fatsqsh.support.errors import Failure
 
-# NFS may remember for this long that a file is not there, and so hide a new image.
-_NEGATIVE_CACHE_SECONDS = 60
+# Another caller's builder may fail for reasons of its own, such as a login or a time limit, so we
+# try again. But if all fail alike, the last of a crowd must not wait for one builder for each.
+_MOST_BUILDERS = 3
 
 
 def submit(
@@ -39,14 +41,10 @@ def submit(
         waited = 0
     submission = _Submission(request, cache, builder)
     try:
-        found = submission.freshness.look() or submission.join_or_start()
+        status, found = submission.resolve(timeout)
         if isinstance(found, Entry):
-            return fat_result(request, cache, Status.HIT, found, waited)
-        if timeout is None:
-            found.state()  # raises if the job can never start
-            return base_result(request, cache)._replace(job=found.id)
-        status, entry = submission.wait_for(found, timeout)
-        return fat_result(request, cache, status, entry, waited)
+            return fat_result(request, cache, status, found, waited)
+        return base_result(request, cache)._replace(job=found.id)
     except Exception as error:
         return base_result(request, cache, Failure.of(error))
 
@@ -65,8 +63,36 @@ class _Submission:
         self.cache = cache
         self.builder = builder
         self.freshness = FreshnessCheck(request, cache)
-        self._status = Status.HIT  # BUILT for the one caller that submits the job
-        self._ended: Job | None = None  # Slurm need not be asked about this one again
+        self._own: Job | None = None  # the last that this caller submitted
+        self._dismissed: set[Job] = set()  # Slurm need not be asked about these again
+        self._with_default_time = not builder.has_time_limit
+        self._has_seen_change = False
+
+    def resolve(self, timeout: float | None) -> tuple[Status, Job | Entry]:
+        """The image, or with no `timeout` the builder that is to make it."""
+        entry = self.freshness.look()
+        if entry:
+            return Status.HIT, entry
+        began = time.monotonic()
+        builders_left = _MOST_BUILDERS
+        while True:
+            job = self.join_or_start()
+            if isinstance(job, Entry):
+                return Status.HIT, job
+            builders_left -= 1
+            try:
+                if timeout is None:
+                    job.state()  # raises if the job can never start
+                    return Status.MISS, job
+                return self._wait_for(job, timeout - int(time.monotonic() - began))
+            except Failure as failure:
+                entry = self._after_failure(job, failure)
+                if entry:
+                    return Status.HIT, entry
+                is_late = timeout is not None and time.monotonic() - began >= timeout
+                if is_late or not builders_left or not self._may_do_better(job, failure):
+                    raise
+                report.note(f"{failure}; trying another builder")
 
     def join_or_start(self) -> Job | Entry:
         """The builder to wait for, or the image if it has appeared meanwhile."""
@@ -76,23 +102,38 @@ class _Submission:
             return found
         return one_at_a_time(self.cache, f"submit-{self.request.key}", self._look, self._start)
 
-    def wait_for(self, job: Job, timeout: float) -> tuple[Status, Entry]:
+    def _wait_for(self, job: Job, timeout: float) -> tuple[Status, Entry]:
+        status = follow(job, self.cache, timeout)
+        arrival = await_image(job, status, self.freshness)
+        if job != self._own:
+            if arrival.is_current:
+                return Status.HIT, arrival.entry
+        elif arrival.is_current or status is Status.HIT or self._has_seen_change:
+            # Our own builder began after this call did, so its image is never older than the call.
+            # That ends the chase after a URL that changes all the time.
+            return status, arrival.entry
+        self._has_seen_change = True
+        raise builder_failure(job, Cause.CHANGED, "built from a base or tarball that has changed")
+
+    def _after_failure(self, job: Job, failure: Failure) -> Entry | None:
+        """A job that did not go through `submit` may have built the image meanwhile."""
+        self._dismissed.add(job)
+        if job == self._own and isinstance(failure, CannotStart):
+            cancel(job.id)  # or it would stay in the queue, and so would the jobs that depend on it
         try:
-            follow(job, self.cache, timeout)
+            return self.freshness.look()
         except Failure:
-            # A job that did not go through `submit` may have built the image meanwhile.
-            with suppress(Failure):
-                entry = self.freshness.look()
-                if entry:
-                    return Status.HIT, entry
-            raise
-        for _ in range(_NEGATIVE_CACHE_SECONDS):
-            entry = self.freshness.look()
-            if entry:
-                return self._status, entry
-            tasks.sleep(1)
-        advice = "the cache must be on a shared file system"
-        raise job.failure(Cause.SLURM, f"has ended, but its image is not here; {advice}")
+            # The failure is remembered for this caller too, so another builder would fail alike.
+            raise failure from None
+
+    def _may_do_better(self, job: Job, failure: Failure) -> bool:
+        if job != self._own or failure.cause is Cause.CHANGED:
+            return True
+        asks_too_much_time = isinstance(failure, CannotStart) and failure.state.asks_too_much_time
+        if asks_too_much_time and self._with_default_time:
+            self._with_default_time = False  # a QOS or an account allows less than the partition
+            return True
+        return False
 
     def _look(self) -> Job | Entry | None:
         # The job comes first. In the other order, one that ended between the two looks would be
@@ -102,19 +143,19 @@ class _Submission:
     def _active_job(self) -> Job | None:
         """A job counts as active also when the controller does not answer."""
         job = recorded_job(self.cache, self.request.key)
-        if job is None or job == self._ended:
+        if job is None or job in self._dismissed:
             return None
-        state = job.state()
-        if state and state.ended:
-            self._ended = job
+        state = job_state(job.id, job.name)
+        if state and (state.ended or state.stuck):
+            self._dismissed.add(job)
             return None
         return job
 
     def _start(self, claim: Claim) -> Job:
         key = self.request.key
         log = jobs.create_log(self.cache, key)
-        job_id = batch.start(self.request, self.builder, log)
-        self._status = Status.BUILT
+        job_id = batch.start(self.request, self.builder, log, self._with_default_time)
+        self._own = Job(job_id, batch.job_name(key), log)
         report.note(f"submitted the builder job {job_id} for {key}")
         jobs.remember(self.cache, key, cluster_name(), jobs.BuilderJob(job_id, log))
-        return Job(job_id, batch.job_name(key), log)
+        return self._own

@@ -12,8 +12,17 @@ set -euo pipefail
 # shellcheck source=scripts/slurm/prologue.sh
 . ./prologue.sh
 
+# An install needs a root on disk. pyxis unpacks, rather than mounts, a container that is to be saved.
+# With these options of mksquashfs, nothing is saved in the end.
+srun=(srun)
+pyxis=$(grep -Rhs '^[^#]*spank_pyxis' "$(dirname "${SLURM_CONF:-/etc/slurm/slurm.conf}")"/plugstack.conf* || :)
+if [[ $SKIP_INSTALL == 0 && $FATSQSH_IMAGE == /* && (-z $pyxis || $pyxis == *use_squashfuse=[1ty]*) ]]; then
+    srun=(env ENROOT_SQUASH_OPTIONS=-help srun --container-save=/proc/nothing-is-saved)
+fi
+
+# The mount is relative, because Enroot may misread a path with a space.
 # A tarball that is a path, not a URL, needs a mount too.
 # shellcheck disable=SC2016 # the container's shell expands these
-srun --container-image="$FATSQSH_IMAGE" --container-env=SKIP_INSTALL --container-mounts="$PWD:/ci" \
+"${srun[@]}" --container-image="$FATSQSH_IMAGE" --container-env=SKIP_INSTALL --container-mounts=./:/ci \
     --container-writable --container-remap-root --kill-on-bad-exit=1 --export=ALL \
     /bin/sh -c 'eval "${FATSQSH_SCRIPT:-. /ci/install.sh}" && exec "$@"' job "$@"

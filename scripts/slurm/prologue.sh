@@ -25,6 +25,27 @@ fatsqsh_use_base() {
     export FATSQSH_IMAGE SKIP_INSTALL=0 FATSQSH_KEY='' FATSQSH_STATUS=fallback
 }
 
+# Linux allows a variable 128 KiB. A longer script is exported in parts, which FATSQSH_SCRIPT joins.
+fatsqsh_export_script() {
+    fatsqsh_size=$(printf %s "$1" | wc -c)
+    if [ "$fatsqsh_size" -le 120000 ]; then
+        FATSQSH_SCRIPT=$1
+        return
+    fi
+    fatsqsh_joined=''
+    fatsqsh_number=0
+    export FATSQSH_SCRIPT_PARTS=''
+    while [ $((fatsqsh_number * 120000)) -lt "$fatsqsh_size" ]; do
+        # The dot keeps the shell from dropping line breaks at the end of the part.
+        fatsqsh_part=$(printf %s "$1" | tail -c +$((fatsqsh_number * 120000 + 1)) | head -c 120000 || :; echo .)
+        fatsqsh_number=$((fatsqsh_number + 1))
+        export "FATSQSH_SCRIPT_$fatsqsh_number=${fatsqsh_part%.}"
+        FATSQSH_SCRIPT_PARTS="$FATSQSH_SCRIPT_PARTS FATSQSH_SCRIPT_$fatsqsh_number"
+        fatsqsh_joined="$fatsqsh_joined\${FATSQSH_SCRIPT_$fatsqsh_number:?}"
+    done
+    FATSQSH_SCRIPT="eval \"$fatsqsh_joined\""
+}
+
 fatsqsh_prologue() {
     export FATSQSH_SCRIPT=''
     fatsqsh_status=0
@@ -35,8 +56,12 @@ fatsqsh_prologue() {
         ;;
     *) fatsqsh_use_base "$fatsqsh_status" ;;
     esac
-    FATSQSH_SCRIPT=$(fatsqsh install-script 2>/dev/null) || FATSQSH_SCRIPT=''
+    fatsqsh_answer=$(fatsqsh install-script 2>/dev/null) || fatsqsh_answer=''
+    # As an argument of this function, the script stays out of the environment even under `set -a`.
+    set -- "$fatsqsh_answer"
     unset fatsqsh_status fatsqsh_answer
+    fatsqsh_export_script "$1"
+    unset fatsqsh_size fatsqsh_joined fatsqsh_number fatsqsh_part
 }
 
 fatsqsh_prologue

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from fatsqsh.model.request import Settings
-from fatsqsh.slurm.batch import settings_variables
-from fatsqsh.slurm.control import active_jobs, cluster_name
+from fatsqsh.slurm.control import JobState, active_jobs, cluster_name
+from fatsqsh.slurm.handover import settings_variables
 from fatsqsh.support.context import Context, using
 
 
@@ -44,3 +44,30 @@ def test_the_configuration_is_read_again_in_the_next_call(fake):
 def test_every_setting_reaches_the_builder():
     expected = {f"FATSQSH_{name.upper()}" for name in Settings._fields}
     assert settings_variables(Settings("/cache")).keys() == expected
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [
+        "QOSMinGRES",
+        "QOSMinCpuNotSatisfied",
+        "InvalidAccount",
+        "InvalidQOS",
+        "AssocMaxCpuPerJobLimit",
+        "AssocMaxGRESPerJob",
+        "QOSMaxMemoryPerNode",
+        "AssocGrpCPUMinutesLimit",
+        "JobHeldAdmin",
+        "launch failed requeued held",
+    ],
+)
+def test_reasons_that_never_pass(reason):
+    assert JobState("PENDING", reason).stuck
+
+
+@pytest.mark.parametrize(
+    "reason",
+    ["Priority", "QOSMaxJobsPerUserLimit", "AssocGrpCpuLimit", "AssocGrpCPURunMinutesLimit", ""],
+)
+def test_reasons_that_pass_when_other_jobs_end(reason):
+    assert not JobState("PENDING", reason).stuck

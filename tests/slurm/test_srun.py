@@ -1,6 +1,8 @@
 """`fatsqsh srun` and the example job, with real pyxis and Enroot as they are by default."""
 
 import json
+import random
+import re
 import shutil
 import signal
 
@@ -137,3 +139,97 @@ def test_the_example_job(fat, cluster, web, case, expected):
     output = (fat.tmp_dir / "out").read_text()
     assert job.code == 0, output
     assert output.splitlines()[-1] == expected
+
+
+def test_steps_of_one_job_and_key_share_a_named_container(fat, cluster):
+    step = "fatsqsh srun -w n1 --container-name=w"
+    count = "-- sh -c 'printf x >>/steps; cat /steps; echo'"
+    script = f"{step} {count}; {step} {count}; {step} --tarball-id=other {count}"
+    for _ in range(2):
+        done = fat.spawn("salloc", "-Q", "-w", "n1", "sh", "-ec", script).wait()
+        assert done.stdout.split() == ["x", "xx", "x"], done
+
+
+def containers_on(fat, node):
+    return fat.spawn("srun", "-w", node, "enroot", "list").wait().stdout
+
+
+def test_a_name_outside_a_job_leaves_no_container(fat, cluster):
+    before = containers_on(fat, "n1")
+    assert fat("srun", "-w", "n1", "--container-name=w", "--", "cat", "/note").stdout == "one"
+    assert containers_on(fat, "n1") == before
+
+
+def test_under_salloc_a_node_of_the_job_builds(fat, cluster):
+    # This builder notes where it runs.
+    note_node = f"""sh -c 'echo $SLURMD_NODENAME >{fat.tmp_dir}/node; exec fatsqsh "$@"' sh"""
+    done = in_a_job(fat, "--builder-command", note_node, "-N1", "-n1", "--", "cat", "/note")
+    assert done.stdout == "one", done
+    assert "not baked" not in done.stderr
+    assert (fat.tmp_dir / "node").read_text().strip() in ("n1", "n2")
+    assert fat("stats").builds == 1
+
+
+def test_a_mount_with_spaces_on_both_sides(fat, cluster):
+    mine = fat.write("my files/mine", "two")
+    done = fat(
+        "srun", f"--container-mounts={mine.parent},{mine}:/a b/c", "--", "cat", mine, "/a b/c"
+    )
+    assert done.stdout == "twotwo", done
+
+
+@pytest.mark.parametrize("cache, skip", [("cache", "1"), ("/proc/none", "0")])
+def test_a_recipe_longer_than_a_variable(fat, cluster, web, cache, skip):
+    fat.recipe(long_recipe())
+    fat.env["FATSQSH_CACHE_DIR"] = cache
+    show = "echo $SKIP_INSTALL $(cat /note) ${FATSQSH_SCRIPT_1:+part}"
+    done = fat("srun", "--export=NONE", "--", "sh", "-c", show)
+    assert done.stdout == f"{skip} one\n", done
+    assert fat("run", "--", "sh", "-c", show).stdout == f"{skip} one\n"
+
+    example = REPOSITORY / "scripts/slurm/example.sbatch"
+    shutil.copy(example, fat.tmp_dir)
+    shutil.copy(example.with_name("prologue.sh"), fat.tmp_dir)
+    job = fat.shell("sbatch --wait -o out example.sbatch grep -q one /note")
+    assert job.code == 0, (fat.tmp_dir / "out").read_text()
+
+
+def long_recipe():
+    """2,000 lines that do not compress, and that their markers keep pip from installing."""
+    numbers = random.Random(1)
+    lines = [f"p{numbers.randbytes(70).hex()}; python_version < '3'" for _ in range(2000)]
+    return f"{QUICK}packages = {json.dumps(lines)}\n"
+
+
+# Removing a directory of the image is what an upgrade does, and what fails on a mounted image.
+REMOVES_A_DIRECTORY = """[install]
+finish = [
+    "python3 -c 'import pip, shutil; shutil.rmtree(pip.__path__[0] + \\"/_vendor/idna\\")'",
+    "cat App/note > /note",
+]
+"""
+FROM_THE_API = """
+import fatsqsh, os, subprocess
+result = fatsqsh.build()
+line = ["srun", *result.srun_args, *result.command(["cat", "/note"])]
+subprocess.run(line, env=os.environ | result.env, check=True)
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "fatsqsh srun --export=NONE -- cat /note",
+        'python -c "$FROM_THE_API"',
+        "sbatch -Q --wait -o out example.sbatch cat /note; cat out",
+    ],
+)
+def test_a_fallback_is_unpacked_where_pyxis_mounts(fat, mounting_pyxis, web, line):
+    for name in ("example.sbatch", "prologue.sh"):
+        shutil.copy(REPOSITORY / "scripts/slurm" / name, fat.tmp_dir)
+    fat.recipe(REMOVES_A_DIRECTORY)
+    before = containers_on(fat, "n1,n2")
+    done = fat.shell(line, FATSQSH_CACHE_DIR="/proc/none", FROM_THE_API=FROM_THE_API)
+    assert re.search("^one", done.stdout, re.MULTILINE), done
+    assert "error" not in done.stdout + done.stderr
+    assert containers_on(fat, "n1,n2") == before

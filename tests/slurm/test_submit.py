@@ -1,6 +1,7 @@
 """Builder jobs, leases and cron, on a real cluster that has no accounting."""
 
 import re
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -212,3 +213,61 @@ def test_doctor_says_whether_pyxis_mounts_images(fat, cluster):
     (finding,) = [finding for finding in fat("doctor").findings if finding["check"] == "pyxis"]
     assert finding["state"] == "warning"
     assert re.search("use_squashfuse=1|install pyxis", finding["fix"])
+
+
+def test_a_builder_that_can_never_start_is_not_joined(fat, cluster):
+    held = fat("submit", "--no-wait", "--sbatch-arg=--hold")
+    cluster.run("scontrol", "hold", held.job_id)  # by root, so that only root can release it
+    assert fat("submit").status == "built"
+
+
+def test_a_builder_that_can_never_start_is_cancelled(fat, cluster):
+    assert "PartitionTimeLimit" in fat("submit", "--time=600").reason
+    assert builders(fat, cluster, "%T") == ["CANCELLED"]
+    assert fat("submit").status == "built"
+
+
+def test_a_builder_that_fails_for_one_caller_does_not_fail_who_joined_it(fat, cluster):
+    fat.recipe('[install]\npass-env = ["TOKEN"]\nfinish = ["test $TOKEN = right"]')
+    first = fat.start("submit", "--sbatch-arg=--hold", TOKEN="wrong").wait_for("is PENDING")
+    second = fat.start("submit", TOKEN="right").wait_for("is PENDING")
+    cluster.run("scontrol", "release", *builders(fat, cluster))
+    assert second.wait().status == "built"
+    assert "failed" in second.stderr
+    first.wait()
+
+
+@pytest.mark.parametrize(
+    "options, limit",
+    [([], "1:00:00"), (["--partition=gpu"], "2:10:00"), (["--sbatch-arg=-pgpu,cpu"], "1:00:00")],
+)
+def test_the_default_time_limit_fits_the_partition(fat, cluster, options, limit):
+    fat("submit", "--no-wait", "--sbatch-arg=--hold", *options)
+    assert builders(fat, cluster, "%l") == [limit]
+
+
+def test_a_url_that_changes_under_the_builder_gives_the_new_image(fat, cluster, web):
+    def serve_and_change(handler):
+        Handler.do_GET(handler)
+        del web.tricks["note.tar.gz"]
+        web.put("note.tar.gz", {"App/note": "another"})
+
+    web.tricks["note.tar.gz"] = serve_and_change
+    answer = fat("submit")
+    assert answer.status == "built"
+    assert read(answer.image, "note") == "another"
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        'echo Hello; "$@"; echo Bye',
+        '"$@"; echo 4000',
+        'echo "Job $("$@") is queued"',
+        '"$@"; false',
+    ],
+)
+def test_a_wrapper_around_sbatch(fat, cluster, wrapper):
+    fat.fake("sbatch", f'set -- {shutil.which("sbatch")} "$@"; {wrapper}')
+    answer = fat("submit", "--no-wait", "--sbatch-arg=--hold")
+    assert builders(fat, cluster) == [answer.job_id]

@@ -3,9 +3,11 @@
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
+from fatsqsh.slurm.keepalive import keep_in_use_with
 from tests.support.driver import REPOSITORY, wait_until
 
 PROLOGUE = f"""set -eu
@@ -140,3 +142,55 @@ def test_systemd_accepts_the_units(fat):
     ).wait()
     assert done.code == 0
     assert "fatsqsh" not in done.stderr
+
+
+@pytest.fixture
+def controller(fat):
+    """Fakes that accept any job. The result is the file of sbatch's arguments, a call a line."""
+    fat.fake("sbatch", 'echo "$@" >>submitted; wc -l <submitted')
+    fat.fake("scontrol", "echo 'ClusterName = fake'")
+    fat.fake("scancel", "true")
+    return fat.tmp_dir / "submitted"
+
+
+def test_a_builder_that_cannot_start_is_named_at_once(fat, controller):
+    fat.fake("squeue", "echo 'PENDING|QOSMinGRES|'")
+    assert "QOSMinGRES" in fat("submit", "--qos=ci").reason
+    (arguments,) = controller.read_text().splitlines()
+    assert "--qos=ci" in arguments.split()
+
+
+def test_the_default_time_limit_gives_way_to_that_of_a_qos(fat, controller):
+    too_long = "PENDING|QOSMaxWallDurationPerJobLimit|"
+    fat.fake("squeue", f"case $* in *jobs=1*) echo '{too_long}';; *) echo 'RUNNING|None|';; esac")
+    assert fat("submit", "--no-wait").job_id == "2"
+    first, second = controller.read_text().splitlines()
+    assert "--time=130" in first
+    assert "--time" not in second
+
+
+def test_srun_keeps_a_base_that_lies_in_the_cache(fat):
+    image = fat.built()
+    fat.age(8)
+    fat.fake("sbatch", "exit 1")
+    fat.fake("scontrol", "exit 1")
+    # The process that keeps the mark fresh is a child of what has become srun.
+    fat.fake(
+        "srun", "for child in $(cat /proc/$$/task/*/children); do cat /proc/$child/cmdline; done"
+    )
+    done = fat("srun", "--base", image.image, "--", "true")
+    assert image.key in done.stdout.split("\0")
+    fat("prune", "--max-size=1")
+    assert Path(image.image).exists()
+
+
+def test_an_image_stays_in_use_while_a_launcher_holds_its_result(fat):
+    class Result:
+        pass
+
+    key = fat.built().key
+    result = Result()
+    keep_in_use_with(result, str(fat.cache), key, 0.05)
+    mark = fat.cache / "used" / key
+    mark.unlink()
+    wait_until(mark.exists)

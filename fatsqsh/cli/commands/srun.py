@@ -10,16 +10,20 @@ from fatsqsh.cli.output import report_fallback
 from fatsqsh.cli.parameters import Strict
 from fatsqsh.cli.wrapping import WrappingCommand, wrapped_command
 from fatsqsh.guest.errors import Cause
-from fatsqsh.model.options import ACCOUNT, CPUS, MEM, PARTITION, TIME, BuilderOptions, Text
+from fatsqsh.model.options import ACCOUNT, CPUS, MEM, PARTITION, QOS, TIME, BuilderOptions, Text
+from fatsqsh.model.request import Request
+from fatsqsh.model.result import Answer
 from fatsqsh.resolve.ensure import ensure
 from fatsqsh.resolve.request import request_from
 from fatsqsh.slurm.builder_options import builder_from, timeout_from
+from fatsqsh.slurm.in_allocation import build_in_allocation, is_off_the_nodes
 from fatsqsh.slurm.keepalive import keep_in_use
-from fatsqsh.slurm.step import account_in, check_options, step
+from fatsqsh.slurm.step import check_options, step
 from fatsqsh.slurm.submit import submit
+from fatsqsh.slurm.words import value_in
 from fatsqsh.support import context, process
 from fatsqsh.support.errors import Failure
-from fatsqsh.support.option import read_options
+from fatsqsh.support.option import Values, read_options
 
 SETTINGS = {
     "cls": WrappingCommand,
@@ -37,6 +41,7 @@ class SrunOptions(BuilderOptions, total=False):
 
     builder_partition: Annotated[Text, PARTITION._replace(stands_for="partition")]
     builder_account: Annotated[Text, ACCOUNT._replace(stands_for="account")]
+    builder_qos: Annotated[Text, QOS._replace(stands_for="qos")]
     builder_time: Annotated[Text, TIME._replace(stands_for="time")]
     builder_cpus: Annotated[Text, CPUS._replace(stands_for="cpus")]
     builder_mem: Annotated[Text, MEM._replace(stands_for="mem")]
@@ -58,17 +63,12 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[SrunO
     if not srun:
         raise Failure(Cause.SLURM, "srun is not on PATH; `fatsqsh run` works without Slurm")
 
-    allocated = bool(context.environ().get("SLURM_JOB_ID"))
-    if allocated and request.arch == os.uname().machine:
-        result = ensure(request)
-    else:
-        values.account = values.account or account_in(call.args)
-        result = submit(request, builder_from(values), timeout_from(values), for_step=True)
+    result = _get_image(request, values, call.args)
     status = report_fallback(result, strict)
     if status:
         return status
-    if result.skip_install and not allocated:
-        keep_in_use(request.settings.cache_dir, result.key)
+    if result.slot and not context.environ().get("SLURM_JOB_ID"):
+        keep_in_use(request.settings.cache_dir, result.slot)
 
     job_step = step(request, result, call.args)
     words = ["srun", *job_step.options, *job_step.command, *wrapped_command(call)]
@@ -77,3 +77,14 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[SrunO
         signal.signal(number, signal.SIG_DFL)
     # From here on, the signals and the exit status are srun's own.
     return os.execve(srun, words, job_step.environment())
+
+
+def _get_image(request: Request, values: Values, srun_options: list[str]) -> Answer:
+    """A build always runs on a compute node."""
+    job = context.environ().get("SLURM_JOB_ID")
+    if job and is_off_the_nodes():
+        return build_in_allocation(request, job, builder_from(values).builder_command)
+    if job and request.arch == os.uname().machine:
+        return ensure(request)
+    values.account = values.account or value_in(srun_options, "--account", "-A")
+    return submit(request, builder_from(values), timeout_from(values), for_step=True)
