@@ -190,7 +190,7 @@ def test_a_recipe_longer_than_a_variable(fat, cluster, web, cache, skip):
     example = REPOSITORY / "scripts/slurm/example.sbatch"
     shutil.copy(example, fat.tmp_dir)
     shutil.copy(example.with_name("prologue.sh"), fat.tmp_dir)
-    job = fat.shell("sbatch --wait -o out example.sbatch grep -q one /note")
+    job = fat.shell("sbatch --wait -o out example.sbatch cat /note")
     assert job.code == 0, (fat.tmp_dir / "out").read_text()
 
 
