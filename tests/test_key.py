@@ -78,7 +78,8 @@ def test_every_other_input_counts():
 
 
 def test_what_changes_no_image_changes_no_key():
-    idle = '[install]\nsource-dir = "/opt/src/"\nsetup = []\n[profiles.a]\nsalt = "1"\n[job-env]\nA = "b"'
+    idle = '[install]\nsource-dir = "/opt/src/"\nsetup = []\n'
+    idle += '[profiles.a]\nsalt = "1"\n[job-env]\nA = "b"'
     assert key(recipe=idle, arch="amd64") == key()
     assert key(tarball="https://mirror.example/1", name="x") == key(name="x")
     two = '[profiles.a]\npackages = ["a"]\n[profiles.b]\npackages = ["b"]'
@@ -157,3 +158,26 @@ def test_any_text_is_a_value_or_a_clear_error(text):
             assert str(error)
         else:
             assert not hasattr(value, "identity") or (value.identity() and str(value))
+
+
+@pytest.mark.parametrize("name", ["base.squashfs", "images/base.sqfs", "nvidia+PyTorch"])
+def test_a_local_image_is_known_by_its_name(tmp_dir, monkeypatch, name):
+    monkeypatch.chdir(tmp_dir)
+    (tmp_dir / "images").mkdir()
+    (tmp_dir / name).touch()
+    assert parse_base(name) == parse_base(f"./{name}")
+
+
+@pytest.mark.parametrize("name", ["ubuntu", "app:1.squashfs", "team/base.squashfs"])
+def test_a_registry_image_stays_one_beside_files_of_its_name(tmp_dir, monkeypatch, name):
+    monkeypatch.chdir(tmp_dir)
+    (tmp_dir / "ubuntu").touch()
+    (tmp_dir / "app:1.squashfs").touch()
+    assert parse_base(name) == parse_base(f"docker://{name}")
+
+
+@pytest.mark.parametrize("name", ["r.example#app:1", "r.example/app:1", f"app@sha256:{'0' * 64}"])
+def test_a_registrys_user_may_be_an_email_address(name):
+    image = parse_base(f"me+ci@corp.example@{name}")
+    assert image == parse_base(name)._replace(user="me+ci@corp.example")
+    assert parse_base(image.for_pyxis()) == image

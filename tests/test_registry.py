@@ -2,13 +2,18 @@
 
 import base64
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
+from fatsqsh.model.references import parse_base
+from fatsqsh.sources.credentials import find_logins
 from tests.support.accounts import as_user
 from tests.support.artifacts import read
-from tests.support.registry import LOGIN, registry_server
+from tests.support.registry import IDENTITY_TOKEN, LOGIN, registry_server, token_front
+from tests.support.web import private_ca, tls_front, tunnel_to
 
 pytestmark = [
     pytest.mark.skipif(
@@ -94,3 +99,99 @@ def test_a_base_for_another_architecture_is_refused(fat, registry):
     foreign = registry.push("foreign:1", "--architecture", "s390x")
     answer = fat.fallback("architecture", "--base", foreign)
     assert "s390x" in answer.reason
+
+
+@pytest.fixture(scope="module")
+def shared_image(server):
+    return server.push("shared:1").removeprefix(server.host)
+
+
+@pytest.fixture
+def front(fat, server, shared_image):
+    with token_front(server) as front:
+        fat.env["FATSQSH_BASE"] = front.host + shared_image
+        yield front
+
+
+def docker_login(fat, host, login, **fields):
+    entry = {"auth": base64.b64encode(login.encode()).decode(), **fields}
+    fat.write(".docker/config.json", json.dumps({"auths": {host: entry}}))
+
+
+def test_an_expired_login_does_not_bar_a_public_image(fat, front, runtime):
+    front.is_public = True
+    docker_login(fat, front.host, "reader:long-expired")
+    fat.built()
+
+
+def test_an_identity_token_is_traded_for_access(fat, front, runtime):
+    docker_login(fat, front.host, "nobody:", identitytoken=IDENTITY_TOKEN)
+    assert IDENTITY_TOKEN not in fat.built().stderr
+
+
+def test_a_busy_registry_is_waited_for_and_no_layer_is_fetched_twice(fat, front, runtime):
+    def busy_at_first(handler):
+        is_first = len(front.paths) == 1
+        if is_first:
+            handler.send(429, b"", {"Retry-After": "1"})
+        return is_first
+
+    front.is_public = True
+    front.trick = busy_at_first
+    # The first try fails after its download.
+    once = fat.tmp_dir / "once"
+    program = {"enroot": "mksquashfs", "bwrap": "umoci"}[runtime]
+    fat.fake(program, f'mkdir {once} && exit 1; exec {shutil.which(program)} "$@"')
+    answer = fat.built()
+    assert "asks to wait 1s" in answer.stderr
+    assert answer.stderr.count("trying again") == 1
+    blobs = [path for path in front.paths if "/blobs/" in path]
+    layers = [path for path in blobs if path != blobs[0]]  # the first is the configuration
+    assert len(layers) == 1
+
+
+def test_a_rate_limit_is_not_blamed_on_the_tag(fat, front):
+    front.trick = lambda handler: handler.send(429, b"", {"Retry-After": "21600"}) or True
+    fat.env["FATSQSH_RUNTIME"] = "bwrap"
+    fat.fake("skopeo", "exit 1")
+    assert "rate limit" in fat.fallback("import").reason
+
+
+def test_a_moved_tag_is_seen_through_the_proxy_and_ca_of_enroots_configuration(fat, server):
+    if not shutil.which("enroot"):
+        pytest.skip("Enroot is not installed")
+    certificate, tls = private_ca(fat.tmp_dir)
+    configuration = fat.tmp_dir / "enroot.conf"
+    script = Path(shutil.which("enroot")).read_text()
+    script = re.sub(r'(?m)^config::init ".*"', f'config::init "{configuration}"', script)
+    fat.fake("enroot", "")
+    fat.write("fakes/enroot", script)
+    fat.write(".config/enroot/.credentials", ENROOT_LOGIN.replace("127.0.0.1", "index.invalid"))
+    fat.env |= {"TOKEN": LOGIN[1], "FATSQSH_BASE": "index.invalid/site:1"}
+
+    with tls_front(f"http://{server.host}", tls) as secure, tunnel_to(secure) as proxy:
+        configuration.write_text(f"https_proxy {proxy}\nSSL_CERT_FILE {certificate}\n")
+        server.push("site:1", "--config.env", "WHICH=first")
+        fat.built()
+        server.push("site:1", "--config.env", "WHICH=second")
+        fat.age(2 / 24, "base/*.json")
+        assert "WHICH=second" in read(fat.built().image, "etc/environment")
+
+
+@pytest.mark.parametrize(
+    ("text", "password"),
+    [
+        ('machine r.example login me password "two \\"words\\""', 'two "words"'),
+        ("machine r.example login me password pass#word # until May", "pass#word"),
+        (
+            "# machine r.example login me password old\nmachine r.example\n password new login me",
+            "new",
+        ),
+        ("machine r.example login me password $(echo from a command) # note", "from a command"),
+        ('machine r.example login me password "$literal"', "$literal"),
+    ],
+)
+def test_enroots_credentials_are_read_as_curl_reads_them(tmp_dir, monkeypatch, text, password):
+    (tmp_dir / ".credentials").write_text(text)
+    monkeypatch.setenv("ENROOT_CONFIG_PATH", str(tmp_dir))
+    assert next(find_logins(parse_base("r.example/app"))) == ("me", password)

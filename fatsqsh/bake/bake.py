@@ -27,6 +27,7 @@ from fatsqsh.model.request import Method, Request
 from fatsqsh.runtime.choose import choose_runtime
 from fatsqsh.runtime.workdir import work_directory
 from fatsqsh.sources import base_source, tarball_source
+from fatsqsh.sources.validators import note_fetched
 from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.support import context, report, tasks
 from fatsqsh.support.errors import Failure, NeedsPlainBuild, Superseded
@@ -105,6 +106,8 @@ class _Build:
     def _get_tarball(self, work: Path) -> Tarball:
         fetched = tarball_source(self.request).fetch(work)
         self.tarball_validators = fetched.validators
+        if self.replaces:
+            note_fetched(self.request, self.replaces.stamp.validators, fetched.validators)
         return open_tarball(self.request, fetched, work)
 
     def _build(self, runner: StepRunner, base: Base) -> Entry:

@@ -43,7 +43,7 @@ class Imports:
         """Gives up on a file system that does not answer."""
         return self.cache.with_timeout(self._read_tag)
 
-    def note_digest(self, image_digest: str) -> None:
+    def note_digest(self, image_digest: str | None) -> None:
         """Gives up on a file system that does not answer."""
 
         def write() -> None:
@@ -54,7 +54,9 @@ class Imports:
 
     def best(self) -> Import | None:
         """The import of the last known digest, or else the newest."""
-        current = self.slot(self._read_tag().digest)
+        current = None
+        if image_digest := self._read_tag().digest:
+            current = self.slot(image_digest)
         slots = [
             self.cache.base(name.removesuffix(".sqsh"))
             for name in names_in(self.cache.area(Area.BASES))

@@ -26,6 +26,7 @@ class TarballValidators(NamedTuple):
     etag: str | None = None
     modified: str | int | None = None  # a Last-Modified header, or a file's time in nanoseconds
     size: int | None = None
+    sha256: str | None = None  # settles it where the others differ, at the price of reading it
 
 
 class Validators(NamedTuple):

@@ -20,6 +20,8 @@ _NAME = re.compile(
     re.ASCII,
 )
 
+_IMAGE_SUFFIXES = (".squashfs", ".sqfs", ".sqshfs", ".squash", ".sfs", ".img")
+
 _TOKENS = "access_token|private_token|job_token"
 
 
@@ -132,12 +134,18 @@ class RegistryImage(NamedTuple):
 
     def for_pyxis(self) -> str:
         """The one spelling that Enroot 3 and 4 both read, for a digest too."""
-        user = f"{self.user}@" if self.user else ""
-        return f"{user}{self.host}#{self.repository}:{self.version}"
+        name = f"{self.host}#{self.repository}:{self.version}"
+        if self.user:
+            return f"{self.user}@{name}"
+        return name
 
     def __str__(self) -> str:
-        host = "docker.io" if self.host == DOCKER_HUB else self.host
-        return f"{host}/{self.repository}{'@' if self.pinned else ':'}{self.version}"
+        host = self.host
+        if host == DOCKER_HUB:
+            host = "docker.io"
+        if self.pinned:
+            return f"{host}/{self.repository}@{self.version}"
+        return f"{host}/{self.repository}:{self.version}"
 
 
 class Url(NamedTuple):
@@ -149,7 +157,7 @@ class Url(NamedTuple):
     def location(self) -> str:
         """Scheme, host and path."""
         parts = urlsplit(self.secret)
-        default_port = ":443" if parts.scheme == "https" else ":80"
+        default_port = {"http": ":80", "https": ":443"}[parts.scheme]
         host = parts.netloc.rpartition("@")[2].lower().removesuffix(default_port)
         # Tools disagree on whether to escape + - . _ ~ and the space.
         path = re.sub(r"%(2[BbDdEe]|5[Ff]|7[Ee]|20)", lambda escape: unquote(escape[0]), parts.path)
@@ -189,26 +197,50 @@ class Url(NamedTuple):
 
 
 def is_local_base(text: str) -> bool:
-    return text.startswith(("/", ".")) or (text.endswith(".sqsh") and "://" not in text)
+    if text.startswith(("/", ".")):
+        return True
+    if "://" in text:
+        return False
+    if text.endswith(".sqsh"):
+        return True
+    if not _is_registry_name(text):
+        return os.path.isfile(text)
+    if not text.endswith(_IMAGE_SUFFIXES) or re.search(r"[:#@]", text):
+        return False
+    # Docker Hub's own images have no such names, but team/base.img may be a repository.
+    return "/" not in text or os.path.isfile(text)
+
+
+def _is_registry_name(text: str) -> bool:
+    try:
+        _parse_registry_image(text)
+    except UsageError:
+        return False
+    return True
 
 
 def parse_base(text: str) -> LocalFile | RegistryImage:
     text = _clean(text)
     if is_local_base(text):
         return LocalFile.at(text)
+    return _parse_registry_image(text)
+
+
+def _parse_registry_image(text: str) -> RegistryImage:
     name = text.removeprefix("docker://")
     user = ""
-    if match := re.fullmatch(r"([^@/#]+)@(?!sha256:)(.+)", name):
+    # The user may be an e-mail address, and so have an @ of its own.
+    if match := re.fullmatch(r"([^/#]+)@(?!sha256:)(.+)", name):
         user, name = match.groups()
     if ":" in user:
         raise UsageError("the base must not hold a password; put it in Enroot's .credentials file")
     host, name = _split_host(name)
     match = _NAME.fullmatch(name)
-    if not match or not _HOST.fullmatch(host) or not re.fullmatch(r"[\w.$+%-]*", user):
+    if not match or not _HOST.fullmatch(host) or not re.fullmatch(r"[\w.$+%@-]*", user):
         raise UsageError(
             f"the base {text!r} is neither a registry image "
             "(host/repository:tag, in lower case) "
-            "nor a local image (a path that starts with / or . or ends in .sqsh)"
+            "nor a local image (a path that starts with / or . or ends in .sqsh or .squashfs)"
         )
     repository = match["repository"]
     if host in DOCKER_HUB_NAMES:

@@ -15,6 +15,8 @@ from fatsqsh.guest.variables import passed_variables
 from fatsqsh.model.references import docker_arch
 from fatsqsh.runtime.mksquashfs import pack
 from fatsqsh.runtime.protocol import Pull
+from fatsqsh.runtime.registry_access import IDENTITY_TOKEN, network_variables
+from fatsqsh.runtime.workdir import remove_tree
 from fatsqsh.squashfs.options import LIKE_ENROOT
 from fatsqsh.support import context, process
 from fatsqsh.support.errors import Failure
@@ -30,8 +32,10 @@ class _ImageConfig(NamedTuple):
 
 
 def pull(pull: Pull, output: Path, private: Path) -> None:
+    """A further try with the same `private` finds the layers that are already there."""
     layout = private / "oci"
     root = private / "root"
+    remove_tree(root)
     _download(pull, layout, private)
     unpack = ["umoci", "raw", "unpack", "--rootless", "--image", f"{layout}:base", str(root)]
     process.run(unpack, Cause.IMPORT, "umoci")
@@ -51,6 +55,7 @@ def _download(pull: Pull, layout: Path, private: Path) -> None:
         command.append("--src-tls-verify=false")
     command += [f"docker://{pull.image}", f"oci:{layout}:base"]
     env = passed_variables(context.environ(), ["HOME", "XDG_CONFIG_HOME"])
+    env |= network_variables()
     env["XDG_DATA_HOME"] = str(private)
     process.run(command, Cause.IMPORT, "skopeo copy", env)
 
@@ -60,6 +65,8 @@ def _auth_json(pull: Pull) -> str:
     login = {}
     if pull.login:
         user, password = pull.login
+        if user == IDENTITY_TOKEN:
+            login["identitytoken"] = password
         login["auth"] = base64.b64encode(f"{user}:{password}".encode()).decode()
     return json.dumps({"auths": {registry: login}})
 

@@ -1,87 +1,155 @@
-"""Finds a registry's login where users of Enroot, skopeo, podman and Docker keep it."""
+"""Finds a registry's logins where users of Enroot, skopeo, podman and Docker keep them."""
 
 from __future__ import annotations
 
 import base64
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from fatsqsh.model.references import DOCKER_HUB, DOCKER_HUB_NAMES, RegistryImage
+from fatsqsh.runtime.registry_access import IDENTITY_TOKEN
 from fatsqsh.runtime.site import enroot_setting
 from fatsqsh.support import context, process
 from fatsqsh.support.masking import hide
-from fatsqsh.support.records import parse_json
+from fatsqsh.support.records import from_json, parse_json
 
-Login = tuple[str, str]
-
-
-def find_login(image: RegistryImage) -> Login | None:
-    for source in (_enroot_logins, _container_logins):
-        for user, password in source(image):
-            if image.user in ("", user):
-                hide(password)
-                return user, password
-    return None
+_NETRC_WORD = re.compile(r'"(?P<quoted>(?:[^"\\]|\\.)*)"|\S+')
+_NETRC_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 
-def _config_home() -> str:
-    return context.environ().get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+class Login(NamedTuple):
+    user: str
+    password: str
+
+
+# These three have the field names of Docker's JSON.
+class _Auth(NamedTuple):
+    auth: str = ""  # user:password in base64
+    identitytoken: str = ""
+
+
+class _DockerConfig(NamedTuple):
+    auths: Mapping[str, _Auth] = {}
+    credHelpers: Mapping[str, str] = {}
+    credsStore: str = ""
+
+
+class _HelperAnswer(NamedTuple):
+    Username: str = ""
+    Secret: str = ""
+
+
+def find_logins(image: RegistryImage) -> Iterator[Login]:
+    """In the order in which to try them. Each is looked up only when it is wanted."""
+    for login in chain(_enroot_logins(image), _container_logins(image)):
+        if image.user in ("", login.user):
+            hide(login.password)
+            yield login
 
 
 def _enroot_logins(image: RegistryImage) -> Iterator[Login]:
     directory = enroot_setting("ENROOT_CONFIG_PATH") or f"{_config_home()}/enroot"
-    hosts = (
-        (*DOCKER_HUB_NAMES, "auth.docker.io")
-        if image.host == DOCKER_HUB
-        else (image.host.partition(":")[0],)
-    )
-    text = _read(f"{directory}/.credentials")
-    for host, user, password in re.findall(
-        r"^\s*machine\s+(\S+)\s+login\s+(\S+)\s+password\s+(.*\S)", text, re.M
-    ):
-        if host in (*hosts, image.host):
-            if password.startswith(
-                "$"
-            ):  # Enroot has the shell expand these: $TOKEN, $(aws ecr get-login-password)
-                password = process.capture(
-                    ["sh"], context.environ(), f"echo {password}"
-                ).stdout.strip()
-            yield user, password
+    hosts = [image.host, image.host.partition(":")[0]]
+    if image.host == DOCKER_HUB:
+        hosts = [*DOCKER_HUB_NAMES, "auth.docker.io"]
+    for entry in _netrc_entries(_read(f"{directory}/.credentials")):
+        if entry.get("machine") not in hosts or "login" not in entry:
+            continue
+        if "password" in entry:
+            yield Login(entry["login"], entry["password"])
+        elif "expression" in entry:
+            echo = process.capture(["sh"], context.environ(), f"echo {entry['expression']}")
+            yield Login(entry["login"], echo.stdout.strip())
+
+
+def _netrc_entries(text: str) -> list[dict[str, str]]:
+    """Each entry's values by keyword, as curl reads them.
+
+    Enroot has a shell expand the rest of a line whose password starts with $, as in $TOKEN or
+    $(aws ecr get-login-password). Such a password is given as "expression".
+    """
+    entries: list[dict[str, str]] = [{}]
+    keyword = ""
+    for line in text.splitlines():
+        for word in _NETRC_WORD.finditer(line):
+            if keyword == "password" and word[0].startswith("$"):
+                entries[-1]["expression"] = line[word.start() :]
+                keyword = ""
+                break
+            if keyword:
+                entries[-1][keyword] = _unquote(word)
+                keyword = ""
+                continue
+            if word[0].startswith("#"):
+                break
+            if word[0] in ("machine", "default"):
+                entries.append({})
+            if word[0] in ("machine", "login", "password", "account"):
+                keyword = word[0]
+    return entries
+
+
+def _unquote(word: re.Match[str]) -> str:
+    if word["quoted"] is None:
+        return word[0]
+    return re.sub(r"\\(.)", lambda match: _NETRC_ESCAPES.get(match[1], match[1]), word["quoted"])
 
 
 def _container_logins(image: RegistryImage) -> Iterator[Login]:
-    runtime_dir = context.environ().get("XDG_RUNTIME_DIR")
-    files = [
-        context.environ().get("REGISTRY_AUTH_FILE", ""),
-        f"{runtime_dir}/containers/auth.json"
-        if runtime_dir
-        else f"/run/containers/{os.getuid()}/auth.json",
+    for file in _auth_files():
+        config = from_json(_DockerConfig, parse_json(_read(file)))
+        # The longest first, so that host/namespace comes before host.
+        scopes = sorted({*config.credHelpers, *config.auths}, key=len, reverse=True)
+        for scope in scopes:
+            if _covers(scope, image):
+                yield from _logins_for(scope, config)
+
+
+def _auth_files() -> list[str]:
+    environ = context.environ()
+    of_this_session = f"/run/containers/{os.getuid()}/auth.json"
+    if runtime_dir := environ.get("XDG_RUNTIME_DIR"):
+        of_this_session = f"{runtime_dir}/containers/auth.json"
+    docker_dir = environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
+    return [
+        environ.get("REGISTRY_AUTH_FILE", ""),
+        of_this_session,
         f"{_config_home()}/containers/auth.json",
-        f"{context.environ().get('DOCKER_CONFIG') or os.path.expanduser('~/.docker')}/config.json",
+        f"{docker_dir}/config.json",
     ]
-    hosts = DOCKER_HUB_NAMES if image.host == DOCKER_HUB else (image.host,)
-    for config in (parse_json(_read(file)) for file in files):
-        helpers, auths = config.get("credHelpers") or {}, config.get("auths") or {}
-        for scope in sorted(
-            {*helpers, *auths}, key=len, reverse=True
-        ):  # host/namespace before host
-            prefix = re.sub(r"^https?://([^/]+).*", r"\1", scope).rstrip("/") + "/"
-            if not any(f"{host}/{image.repository}/".startswith(prefix) for host in hosts):
-                continue
-            if helper := helpers.get(scope) or config.get("credsStore"):
-                answer = parse_json(
-                    process.capture(
-                        [f"docker-credential-{helper}", "get"], context.environ(), scope
-                    ).stdout
-                )
-                if "Secret" in answer:
-                    yield answer.get("Username", ""), answer["Secret"]
-            with suppress(KeyError, ValueError):
-                user, password = base64.b64decode(auths[scope]["auth"]).decode().split(":", 1)
-                yield user, password
+
+
+def _covers(scope: str, image: RegistryImage) -> bool:
+    """A scope is a host, a host with a namespace, or a URL of which only the host counts."""
+    prefix = re.sub(r"^https?://([^/]+).*", r"\1", scope).rstrip("/") + "/"
+    hosts = [image.host]
+    if image.host == DOCKER_HUB:
+        hosts = list(DOCKER_HUB_NAMES)
+    return any(f"{host}/{image.repository}/".startswith(prefix) for host in hosts)
+
+
+def _logins_for(scope: str, config: _DockerConfig) -> Iterator[Login]:
+    if helper := config.credHelpers.get(scope) or config.credsStore:
+        asked = process.capture([f"docker-credential-{helper}", "get"], context.environ(), scope)
+        answer = from_json(_HelperAnswer, parse_json(asked.stdout))
+        if answer.Secret:
+            yield Login(answer.Username, answer.Secret)
+    entry = config.auths.get(scope, _Auth())
+    if entry.identitytoken:
+        yield Login(IDENTITY_TOKEN, entry.identitytoken)
+    with suppress(ValueError):
+        user, _, password = base64.b64decode(entry.auth).decode().partition(":")
+        if password:
+            yield Login(user, password)
+
+
+def _config_home() -> str:
+    return context.environ().get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
 
 
 def _read(path: str) -> str:

@@ -11,7 +11,7 @@ from fatsqsh.model.references import LocalFile
 from fatsqsh.model.request import Request
 from fatsqsh.runtime.protocol import Mount
 from fatsqsh.sources.source import Fetched
-from fatsqsh.sources.validators import TARBALL_HAS_CHANGED, differ
+from fatsqsh.sources.validators import tarball_change
 from fatsqsh.support.errors import Failure
 
 
@@ -39,18 +39,12 @@ class LocalTarball(NamedTuple):
         """This matters only with --tarball-id. Otherwise a changed file has a new key."""
         if self.request.sha256 or validators.tarball is None:
             return ""
-        return TARBALL_HAS_CHANGED if differ(validators.tarball, self._validators()) else ""
+        return tarball_change(self.request, validators.tarball, self._validators(), self._sha256)
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
-        from fatsqsh.cache.checksum import hash_range
-
-        path = Path(self.reference.path)
-        if not path.is_file():
-            message = f"the tarball {path} does not exist or is not a file; check --tarball"
-            raise Failure(Cause.DOWNLOAD, message)
-        with open(path, "rb") as file:
-            whole = hash_range(file.fileno(), 0, path.stat().st_size)
-        return Fetched(path, whole.sha256, Validators(tarball=self._validators()))
+        sha256 = self._sha256()
+        validators = self._validators()._replace(sha256=sha256)
+        return Fetched(Path(self.reference.path), sha256, Validators(tarball=validators))
 
     def require_unchanged(self) -> None:
         _require_unchanged(self.reference)
@@ -61,6 +55,16 @@ class LocalTarball(NamedTuple):
         if self.reference.is_missing:  # a mount of it would keep the container from starting
             return {"FATSQSH_TARBALL": self.reference.path}
         return {"FATSQSH_TARBALL": mount_path(self.reference.path, mounts)}
+
+    def _sha256(self) -> str:
+        from fatsqsh.cache.checksum import hash_range
+
+        path = Path(self.reference.path)
+        if not path.is_file():
+            message = f"the tarball {path} does not exist or is not a file; check --tarball"
+            raise Failure(Cause.DOWNLOAD, message)
+        with open(path, "rb") as file:
+            return hash_range(file.fileno(), 0, path.stat().st_size).sha256
 
     def _validators(self) -> TarballValidators:
         state = self.reference.state

@@ -1,121 +1,208 @@
-"""Asks a registry what a tag points to. Enroot can do that only from 4.0 on, and both runtimes must agree."""
+"""Asks a registry what a tag points to, which Enroot itself can do only from 4.0 on."""
 
 from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from functools import cached_property
+from itertools import chain
 
 import requests
 
+from fatsqsh.guest.connection import Unreachable, basic
 from fatsqsh.guest.errors import Cause
+from fatsqsh.guest.patience import Patience, retry_after
 from fatsqsh.model.references import RegistryImage, docker_arch
+from fatsqsh.runtime.registry_access import IDENTITY_TOKEN
 from fatsqsh.runtime.site import enroot_setting, is_on
-from fatsqsh.sources.credentials import find_login
-from fatsqsh.sources.http import NETWORK_ERRORS, explain, new_session
+from fatsqsh.sources.credentials import Login, find_logins
+from fatsqsh.sources.registry_session import explain, new_session
+from fatsqsh.support import report, tasks
 from fatsqsh.support.errors import Failure
 from fatsqsh.support.masking import hide
+from fatsqsh.support.records import parse_json
 
-_MANIFESTS = ", ".join(
-    f"application/vnd.{kind}+json"
-    for kind in (
-        "oci.image.index.v1",
-        "oci.image.manifest.v1",
-        "docker.distribution.manifest.list.v2",
-        "docker.distribution.manifest.v2",
-    )
+_MANIFESTS = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
 )
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?")
+_DENIED = (401, 403)
 
 
 class Registry:
-    def __init__(self, image: RegistryImage, arch: str, timeout: float) -> None:
-        self.image, self.arch, self.timeout = image, arch, timeout
-        self.login = find_login(image)
+    def __init__(
+        self, image: RegistryImage, arch: str, timeout: float, patience: Patience | None = None
+    ) -> None:
+        """Without `patience`, it does not wait for a registry that is busy."""
+        self.image = image
+        self.arch = arch
+        self.timeout = timeout
+        # The one that the registry took. Until it has been asked, the likeliest.
+        self.login = next(find_logins(image), None)
         self.plain_http = is_on(enroot_setting("ENROOT_ALLOW_HTTP"))
-        self._session = new_session()
-        self._auth: Any = lambda request: request  # keeps requests from looking in .netrc
+        self._patience = patience
+        self._challenge = ""
+        self._authorization = ""
 
     def digest(self) -> str:
         """The digest of the image's manifest for our architecture."""
-        wanted = docker_arch(self.arch)
         try:
             with self._session:
-                response = self._get(f"manifests/{self.image.version}")
-                manifest = response.json()
-                if "manifests" in manifest:
-                    offered = {
-                        entry.get("platform", {}).get("architecture", "unknown"): str(
-                            entry["digest"]
-                        )
-                        for entry in reversed(manifest["manifests"])
-                        if entry.get("platform", {}).get("os", "linux") == "linux"
-                    }
-                else:
-                    config = self._get(f"blobs/{manifest['config']['digest']}").json()
-                    digest = f"sha256:{hashlib.sha256(response.content).hexdigest()}"
-                    offered = {config.get("architecture") or wanted: digest}
-        except (*NETWORK_ERRORS, OSError) as error:
-            raise Failure(
-                Cause.REGISTRY, f"cannot ask the registry for {self.image}: {explain(error)}"
-            ) from None
+                offered = self._digests_by_architecture()
+        except requests.JSONDecodeError:
+            raise self._not_a_manifest() from None
+        except (OSError, Unreachable) as error:
+            message = f"cannot ask the registry for {self.image}: {explain(error)}"
+            raise Failure(Cause.REGISTRY, message) from None
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise Failure(
-                Cause.REGISTRY, f"the registry's answer for {self.image} is not an image manifest"
-            ) from None
+            raise self._not_a_manifest() from None
+        wanted = docker_arch(self.arch)
         if wanted not in offered:
             raise Failure(
                 Cause.ARCHITECTURE,
-                f"the base {self.image} is for {', '.join(offered)}, not the architecture {wanted}; choose another",
+                f"the base {self.image} is for {', '.join(offered)}, "
+                f"not the architecture {wanted}; choose another",
             )
         return offered[wanted]
+
+    def access_token(self) -> str:
+        """A new one for the login, since they last only minutes. Nothing if there is none."""
+        with suppress(OSError, Unreachable), self._session:
+            return self._ask_for_token(self.login)
+        return ""
+
+    @cached_property
+    def _session(self) -> requests.Session:
+        return new_session()
+
+    def _not_a_manifest(self) -> Failure:
+        message = f"the registry's answer for {self.image} is not an image manifest"
+        return Failure(Cause.REGISTRY, message)
+
+    def _digests_by_architecture(self) -> dict[str, str]:
+        response = self._get(f"manifests/{self.image.version}")
+        manifest = response.json()
+        if "manifests" not in manifest:
+            config = self._get(f"blobs/{manifest['config']['digest']}").json()
+            architecture = config.get("architecture") or docker_arch(self.arch)
+            return {architecture: f"sha256:{hashlib.sha256(response.content).hexdigest()}"}
+        digests: dict[str, str] = {}
+        for entry in manifest["manifests"]:
+            platform = entry.get("platform", {})
+            if platform.get("os", "linux") == "linux":
+                digests.setdefault(platform.get("architecture", "unknown"), str(entry["digest"]))
+        return digests
 
     def _get(self, path: str) -> requests.Response:
         try:
             response = self._request(path)
         except requests.exceptions.SSLError:
             # Like Docker, allow plain HTTP for a registry on this machine.
-            if self.plain_http or not re.fullmatch(
-                r"(localhost|127(\.\d+){3})(:\d+)?", self.image.host
-            ):
+            if self.plain_http or not _LOOPBACK.fullmatch(self.image.host):
                 raise
             self.plain_http = True
             response = self._request(path)
         if response.status_code == 401:
-            self._authenticate(response.headers.get("WWW-Authenticate", ""))
-            response = self._request(path)
-        if response.status_code in (401, 403):
-            raise requests.HTTPError(
-                "access denied; put a login in Enroot's .credentials, or run `skopeo login`"
-            )
-        if not response.ok:
-            raise requests.HTTPError(
-                f"HTTP {response.status_code} {response.reason}; check the name and the tag"
-            )
+            self._challenge = response.headers.get("WWW-Authenticate", "")
+            response = self._request_with_each_login(path)
+        _require_success(response)
         return response
 
+    def _request_with_each_login(self, path: str) -> requests.Response:
+        """And lastly with none, since a login that has expired must not bar a public image."""
+        for login in chain(find_logins(self.image), [None]):
+            self._authorization = self._authorization_for(login)
+            response = self._request(path)
+            if response.status_code not in _DENIED:
+                self.login = login
+                break
+        return response
+
+    def _authorization_for(self, login: Login | None) -> str:
+        if not self._challenge.lower().startswith("bearer"):
+            return _basic(login)
+        if token := self._ask_for_token(login):
+            return f"Bearer {token}"
+        return ""
+
+    def _ask_for_token(self, login: Login | None) -> str:
+        """Nothing if the login is refused."""
+        fields = dict(re.findall(r'(\w+)="([^"]*)"', self._challenge))
+        realm = fields.get("realm")
+        if not realm:
+            return ""
+        query = {"scope": fields.get("scope", f"repository:{self.image.repository}:pull")}
+        if "service" in fields:
+            query["service"] = fields["service"]
+        if login and login.user == IDENTITY_TOKEN:
+            query["grant_type"] = "refresh_token"
+            query["refresh_token"] = login.password
+            query["client_id"] = "fatsqsh"
+            response = self._send(requests.Request("POST", realm, data=query))
+        else:
+            headers = _headers(_basic(login))
+            response = self._send(requests.Request("GET", realm, headers, params=query))
+        if _is_busy(response):
+            _require_success(response)
+        answer = parse_json(response.content)
+        token = str(answer.get("token") or answer.get("access_token") or "")
+        hide(token)
+        return token
+
     def _request(self, path: str) -> requests.Response:
-        url = f"{'http' if self.plain_http else 'https'}://{self.image.host}/v2/{self.image.repository}/{path}"
-        return self._session.get(
-            url, headers={"Accept": _MANIFESTS}, auth=self._auth, timeout=self.timeout
-        )
+        scheme = "https"
+        if self.plain_http:
+            scheme = "http"
+        url = f"{scheme}://{self.image.host}/v2/{self.image.repository}/{path}"
+        headers = {"Accept": ", ".join(_MANIFESTS), **_headers(self._authorization)}
+        return self._send(requests.Request("GET", url, headers))
 
-    def _authenticate(self, challenge: str) -> None:
-        self._auth = self.login or self._auth
-        fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
-        if not challenge.lower().startswith("bearer") or "realm" not in fields:
-            return
-        realm = fields.pop("realm")
-        fields.setdefault("scope", f"repository:{self.image.repository}:pull")
-        with suppress(ValueError):
-            answer = self._session.get(
-                realm, params=fields, auth=self._auth, timeout=self.timeout
-            ).json()
-            token = answer.get("token") or answer.get("access_token") or ""
-            hide(token)
+    def _send(self, request: requests.Request) -> requests.Response:
+        """Waits for as long as a busy registry asks, within the limit."""
+        while True:
+            prepared = self._session.prepare_request(request)
+            response = self._session.send(prepared, timeout=self.timeout)
+            if not self._patience or not _is_busy(response):
+                return response
+            headers = response.headers
+            seconds = retry_after(headers.get("Retry-After", ""), headers.get("Date", ""))
+            if seconds is None or not self._patience.allows(seconds):
+                return response
+            report.note(f"the registry is busy, and asks to wait {seconds:.0f}s")
+            tasks.sleep(seconds)
 
-            def bearer(request: requests.PreparedRequest) -> requests.PreparedRequest:
-                request.headers["Authorization"] = f"Bearer {token}"
-                return request
 
-            self._auth = bearer
+def _basic(login: Login | None) -> str:
+    if not login:
+        return ""
+    return basic(f"{login.user}:{login.password}")
+
+
+def _headers(authorization: str) -> Mapping[str, str]:
+    if not authorization:
+        return {}
+    return {"Authorization": authorization}
+
+
+def _is_busy(response: requests.Response) -> bool:
+    return response.status_code == 429 or response.status_code >= 500
+
+
+def _require_success(response: requests.Response) -> None:
+    if response.ok:
+        return
+    status = f"HTTP {response.status_code} {response.reason}"
+    if response.status_code in _DENIED:
+        problem = "access denied; put a login in Enroot's .credentials, or run `skopeo login`"
+    elif response.status_code == 429:
+        problem = f"{status}; its rate limit is reached, so log in or try again later"
+    elif _is_busy(response):
+        problem = f"{status}; try again later"
+    else:
+        problem = f"{status}; check the name and the tag"
+    raise requests.HTTPError(problem)

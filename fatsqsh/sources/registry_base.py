@@ -66,4 +66,4 @@ class RegistryBase(NamedTuple):
         digest = ask_briefly(lambda: Registry(self.reference, arch, PROBE_SECONDS).digest())
         if digest:
             imports.note_digest(digest)
-        return digest
+        return digest or last.digest  # silence does not undo a move that has been seen

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from fatsqsh.model.manifest import Validators
+from fatsqsh.model.manifest import TarballValidators, Validators
 from fatsqsh.model.references import Url
 from fatsqsh.model.request import Request
 from fatsqsh.runtime.protocol import Mount
 from fatsqsh.sources.source import Fetched
-from fatsqsh.sources.validators import PROBE_SECONDS, TARBALL_HAS_CHANGED, ask_briefly, differ
-from fatsqsh.support import report
+from fatsqsh.sources.validators import PROBE_SECONDS, ask_briefly, tarball_change
+from fatsqsh.support import context, report
 
 
 class UrlTarball(NamedTuple):
@@ -24,23 +24,35 @@ class UrlTarball(NamedTuple):
             return ""
         from fatsqsh.sources.http import probe
 
-        now = ask_briefly(lambda: probe(self.reference, PROBE_SECONDS))
-        return TARBALL_HAS_CHANGED if now and differ(validators.tarball, now) else ""
+        now = ask_briefly(lambda: probe(self.reference, PROBE_SECONDS)) or TarballValidators()
+        return tarball_change(self.request, validators.tarball, now, self._sha256)
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
-        from fatsqsh.sources.http import Download
+        from fatsqsh.sources.http import download
 
         path = work / "tarball"
-        download = Download(self.reference, self.request.settings.network_timeout)
-        with report.step("download"):
-            download.to(path)
-        return Fetched(path, download.digest.hexdigest(), Validators(tarball=download.validators))
+        with report.step("download"), open(path, "wb") as file:
+            validators = download(self.reference, self.request.settings.network_timeout, file)
+        return Fetched(path, validators.sha256, Validators(tarball=validators))
 
     def require_unchanged(self) -> None:
         """The image carries the validators of what was downloaded, so a change is seen later."""
 
     def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
-        from fatsqsh.guest.download import netrc_login
+        from fatsqsh.guest import access
+        from fatsqsh.runtime.host_mounts import mount_path
 
-        login = netrc_login(urlsplit(self.reference.address).hostname or "")
-        return {"FATSQSH_TARBALL": self.reference.address, "FATSQSH_TARBALL_LOGIN": login}
+        host = urlsplit(self.reference.address).hostname or ""
+        certificates = access.trusted_certificates(context.environ())
+        return {
+            "FATSQSH_TARBALL": self.reference.address,
+            access.LOGIN: access.netrc_login(host, context.environ()),
+            access.TRUSTED: "\n".join(mount_path(path, mounts) for path in certificates),
+            access.TIMEOUT: str(self.request.settings.network_timeout),
+        }
+
+    def _sha256(self) -> str:
+        from fatsqsh.sources.http import download
+
+        timeout = self.request.settings.network_timeout
+        return download(self.reference, timeout, file=None).sha256 or ""

@@ -1,9 +1,14 @@
 """Debian's docker-registry on loopback, with a login, and images pushed to it by skopeo."""
 
+import base64
+import json
 import socket
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import parse_qs
 
+from scripts.server import Handler, serve
 from tests.support.artifacts import unpack
 from tests.support.driver import wait_until
 
@@ -63,3 +68,66 @@ def registry_server(directory, base):
             yield Registry(directory, host, base)
         finally:
             server.kill()
+
+
+IDENTITY_TOKEN = "lasting-identity"
+_ACCESS_TOKEN = "brief-access"
+
+
+@contextmanager
+def token_front(registry):
+    """The registry's images behind a token service, as public registries have one.
+
+    The server that it gives has a `host`, the `paths` that it was asked for, and settings:
+    `is_public`, and a `trick` that may answer in its place and then returns True.
+    """
+    login = "Basic " + base64.b64encode(":".join(LOGIN).encode()).decode()
+
+    class Front(Handler):
+        def do_GET(self):
+            front.paths.append(self.path)
+            authorization = self.headers.get("Authorization")
+            if front.trick(self):
+                return
+            if self.path.startswith("/token"):
+                self.grant(authorization == login or (front.is_public and not authorization))
+            elif authorization == f"Bearer {_ACCESS_TOKEN}":
+                self.forward()
+            else:
+                challenge = f'Bearer realm="{front.url}/token",service="tests"'
+                self.send(401, b"", {"WWW-Authenticate": challenge})
+
+        def do_POST(self):
+            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.grant(form.get("refresh_token") == [IDENTITY_TOKEN])
+
+        def handle(self):
+            # A TLS greeting need hold no line end, so it is answered before a line is read.
+            if self.connection.recv(1, socket.MSG_PEEK) == b"\x16":
+                self.connection.recv(1 << 16)
+                self.wfile.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            else:
+                super().handle()
+
+        def grant(self, is_allowed):
+            if is_allowed:
+                self.send(200, json.dumps({"access_token": _ACCESS_TOKEN}).encode())
+            else:
+                self.send(401, b"{}")
+
+        def forward(self):
+            accepted = ", ".join(self.headers.get_all("Accept", []))
+            accepted += ", application/vnd.docker.distribution.manifest.v2+json"
+            headers = {"Authorization": login, "Accept": accepted}
+            with closing(HTTPConnection(registry.host)) as connection:
+                connection.request("GET", self.path, headers=headers)
+                answer = connection.getresponse()
+                kind = {"Content-Type": answer.headers["Content-Type"]}
+                self.send(answer.status, answer.read(), kind)
+
+    with serve(None, Front) as front:
+        front.host = front.url.removeprefix("http://")
+        front.paths = []
+        front.is_public = False
+        front.trick = lambda handler: False
+        yield front
