@@ -1,20 +1,22 @@
-"""Unpacks a tarball, or takes a lone wheel, so that nothing lands outside its directory."""
+"""Unpacks a tar or zip archive, or takes a lone wheel, whatever the file is called."""
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
 import tarfile
 import zipfile
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable, Iterator
 
-from fatsqsh.guest.compressed import decompressed
+from fatsqsh.guest.archives import tars, zips
+from fatsqsh.guest.archives.member import Member
+from fatsqsh.guest.archives.writer import TreeWriter
 from fatsqsh.guest.errors import Cause, InstallError
 
-PIECE = 1 << 20
-MACOS_LITTER = re.compile(r"(^|/)(\._[^/]*|\.DS_Store|__MACOSX(/.*)?)$")
+_HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)", re.IGNORECASE)
+_DIST_INFO = r"([\w.+!-]+)\.dist-info/"
+_LARGEST_METADATA = 16 << 20
 
 
 def unpack(
@@ -27,209 +29,83 @@ def unpack(
     """Fill the new directory `tree`. `tick` is called often, and may raise to stop the work."""
     tree.mkdir()
     with open(archive, "rb") as file:
-        head = file.read(512)
-        file.seek(0)
-        if not head:
-            raise InstallError(Cause.TARBALL, "the tarball is empty; check the job that uploads it")
-        if re.match(
-            rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)", head, re.IGNORECASE
-        ):
-            raise InstallError(
-                Cause.TARBALL,
-                "the tarball is an HTML page, probably a login page; check the credentials",
-            )
-        try:
-            if head.startswith(b"PK\x03\x04"):
-                shutil.copyfile(archive, tree / wheel_file_name(archive))
-            else:
-                TarUnpacker(str(tree), max_size, max_members, tick).unpack(decompressed(file))
-        except InstallError:
+        head = file.read(tarfile.BLOCKSIZE)
+    is_zip = head.startswith(zips.MAGICS) and not tars.is_header(head)
+    try:
+        if is_zip and _is_wheel(archive):
+            shutil.copyfile(archive, tree / _wheel_file_name(archive))
+            return
+        writer = TreeWriter(tree, tick)
+        for member in _limited(_members(archive, is_zip), max_size, max_members):
+            tick()
+            writer.add(member)
+        writer.finish()
+    except InstallError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own
+        if isinstance(error, OSError) and error.errno:
             raise
-        except Exception as error:  # each decompressor has errors of its own
-            if isinstance(error, OSError) and error.errno:
-                raise
-            raise InstallError(
-                Cause.TARBALL,
-                f"the tarball is damaged, cut short, or not a tar archive or wheel ({error}); make it again",
-            ) from None
+        raise InstallError(Cause.TARBALL, _why_unreadable(head, error)) from None
+
+
+def _members(archive: Path, is_zip: bool) -> Iterator[Member]:
+    if is_zip:
+        with zipfile.ZipFile(archive) as opened:
+            yield from zips.members(opened)
+    else:
+        with open(archive, "rb") as file:
+            yield from tars.members(file)
+
+
+def _limited(members: Iterator[Member], max_size: int, max_members: int) -> Iterator[Member]:
+    size = 0
+    for count, member in enumerate(members, 1):
+        size += member.size
+        if size > max_size:
+            raise member.refusal(f"takes it past {max_size} bytes (see --max-unpacked-size)")
+        if count > max_members:
+            raise member.refusal(f"takes it past {max_members} members (see --max-members)")
+        yield member
+
+
+def _why_unreadable(head: bytes, error: Exception) -> str:
+    if not head:
+        return "the tarball is empty; check the job that uploads it"
+    if _HTML.match(head):
+        return "the tarball is an HTML page, probably a login page; check the credentials"
+    return (
+        f"the tarball is damaged, cut short, or not a tar archive, zip or wheel ({error}); "
+        "make it again"
+    )
+
+
+def _is_wheel(path: Path) -> bool:
+    """A wheel has one .dist-info at its top. A zip of installed packages has several."""
+    with zipfile.ZipFile(path) as archive:
+        found = [name for name in archive.namelist() if re.fullmatch(_DIST_INFO + "WHEEL", name)]
+    return len(found) == 1
 
 
 def wheel_file(wheel: Path, name: str) -> tuple[str, str]:
     """A wheel's `<name>-<version>`, and the text of one file in its .dist-info."""
     with zipfile.ZipFile(wheel) as archive:
         for member in archive.namelist():
-            match = re.fullmatch(r"([\w.+!-]+)\.dist-info/" + name, member)
+            match = re.fullmatch(_DIST_INFO + name, member)
             if match:
                 with archive.open(member) as file:
-                    return match[1], file.read(16 * PIECE).decode("utf-8", "replace")
-    raise InstallError(
-        Cause.TARBALL, f"{wheel.name} is a zip file but not a wheel; give a tar archive or a .whl"
-    )
+                    return match[1], file.read(_LARGEST_METADATA).decode("utf-8", "replace")
+    message = f"{wheel.name} is a zip file but not a wheel: it has no .dist-info/{name}"
+    raise InstallError(Cause.TARBALL, message)
 
 
-def wheel_file_name(wheel: Path) -> str:
+def _wheel_file_name(wheel: Path) -> str:
     """pip reads a wheel's name, and a URL need not end in it."""
     release, text = wheel_file(wheel, "WHEEL")
-    tags = re.findall(r"^Tag: *([\w.]+)-([\w.]+)-([\w.]+)", text, re.MULTILINE) or [
-        ("py3", "none", "any")
-    ]
+    tags = re.findall(r"^Tag: *([\w.]+)-([\w.]+)-([\w.]+)", text, re.MULTILINE)
+    if not tags:
+        tags = [("py3", "none", "any")]
     project, _, version = release.rpartition("-")
-    columns = (".".join(sorted({tag[column] for tag in tags})) for column in range(3))
-    return "-".join([project.replace("-", "_"), version, *columns]) + ".whl"
-
-
-class ForwardReader:
-    """Lets tarfile read a stream without its slow buffer, and bounds what a header can make it hold in memory."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream, self.position = stream, 0
-
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= 4 * PIECE:
-            raise ValueError("a header is implausibly large")
-        data: bytes = self.stream.read(size)
-        self.position += len(data)
-        return data
-
-    def tell(self) -> int:
-        return self.position
-
-    def seek(self, position: int) -> None:
-        while position != self.position:
-            if not self.read(min(PIECE, position - self.position)):
-                raise EOFError("it ends inside a member")
-
-
-class StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the end of the archive, and says nothing."""
-
-    @classmethod
-    def fromtarfile(cls, archive: Any) -> Any:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise ValueError(error) from None
-
-
-class TarUnpacker:
-    def __init__(
-        self, root: str, max_size: int, max_members: int, tick: Callable[[], None]
-    ) -> None:
-        self.root, self.max_size, self.max_members, self.tick = root, max_size, max_members, tick
-        self.directories: dict[str, tarfile.TarInfo | None] = {"": None}
-        self.links: dict[str, str] = {}
-
-    def unpack(self, stream: Any) -> None:
-        reader: Any = ForwardReader(stream)
-        with tarfile.open(fileobj=reader, mode="r:", tarinfo=StrictHeader) as archive:
-            size = 0
-            for count, member in enumerate(iter(archive.next, None), 1):
-                self.tick()
-                archive.members.clear()  # type: ignore[attr-defined]
-                size += max(member.size, 0)
-                if size > self.max_size:
-                    raise self.refuse(
-                        member.name,
-                        f"takes it past {self.max_size} bytes (see --max-unpacked-size)",
-                    )
-                if count > self.max_members:
-                    raise self.refuse(
-                        member.name, f"takes it past {self.max_members} members (see --max-members)"
-                    )
-                self.extract(archive, member)
-        # The compressor's checksum comes last. Real padding is a few blocks, so endless zeros are not followed.
-        for _ in range(16):
-            reader.read(PIECE)
-        for name in self.links:
-            self.check_link(name)
-        for name, directory in self.directories.items():
-            if directory and name:
-                self.set_attributes(name, directory, 0o700)
-
-    def extract(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
-        name = self.inside(member.name, member.name)
-        if MACOS_LITTER.search(name):
-            return
-        path = os.path.join(self.root, name)
-        if member.isdir():
-            self.make_directory(name, member.name)
-            self.directories[name] = member
-            return
-        if name in self.directories:
-            raise self.refuse(member.name, "would replace a directory")
-        self.make_directory(os.path.dirname(name), member.name)
-        target = self.inside(member.linkname, member.name) if member.islnk() else None
-        if target != name and os.path.lexists(path):
-            os.unlink(path)
-            self.links.pop(name, None)
-        if member.issym():
-            os.symlink(member.linkname, path)
-            self.links[name] = member.linkname
-        elif target is not None:
-            source = os.path.join(self.root, target)
-            if (
-                os.path.dirname(target) not in self.directories
-                or target in self.links
-                or not os.path.isfile(source)
-            ):
-                raise self.refuse(
-                    member.name, "is a hard link to something other than an earlier file"
-                )
-            if target != name:
-                os.link(source, path)
-        elif member.isreg():
-            content: Any = archive.extractfile(member)
-            with open(path, "xb") as file:
-                while data := content.read(PIECE):
-                    self.tick()
-                    file.write(data)
-            self.set_attributes(name, member, 0o600)
-        else:
-            raise self.refuse(member.name, "is a device or another special file")
-
-    def inside(self, path: str, member: str) -> str:
-        parts = [part for part in path.split("/") if part not in ("", ".")]
-        if path.startswith("/") or ".." in parts:
-            raise self.refuse(member, "leads outside its directory")
-        return "/".join(parts)
-
-    def make_directory(self, name: str, member: str) -> None:
-        """Only directories made here are ever entered, so nothing is written through a link."""
-        if name not in self.directories:
-            self.make_directory(os.path.dirname(name), member)
-            path = os.path.join(self.root, name)
-            if os.path.lexists(path):
-                raise self.refuse(member, f"lies behind {name!r}, which is a link or a file")
-            os.mkdir(path)
-            os.chmod(path, 0o755)
-            self.directories[name] = None
-
-    def check_link(self, name: str) -> None:
-        """Follow a link through the others. realpath would pass one that leaves the tree and comes back."""
-        here: list[str] = []
-        ahead, hops = name.split("/"), 0
-        while ahead and hops < 64:  # the kernel gives up on a loop sooner
-            part = ahead.pop(0)
-            target = self.links.get("/".join([*here, part]))
-            if (part == ".." and not here) or (target or "").startswith("/"):
-                raise self.refuse(name, f"is a link to {self.links[name]!r}, outside its directory")
-            if target:
-                ahead, hops = target.split("/") + ahead, hops + 1
-            elif part == "..":
-                here.pop()
-            elif part not in ("", "."):
-                here.append(part)
-
-    def set_attributes(self, name: str, member: tarfile.TarInfo, owner: int) -> None:
-        path = os.path.join(self.root, name)
-        os.chmod(path, member.mode & 0o755 | owner)
-        time = min(max(int(member.mtime), 0), 0xFFFFFFFF)  # what squashfs can hold
-        os.utime(path, (time, time))
-
-    def refuse(self, member: str, why: str) -> InstallError:
-        return InstallError(
-            Cause.TARBALL,
-            f"the tarball is refused: its member {member!r} {why}; pack it without that",
-        )
+    fields = [project.replace("-", "_"), version]
+    for column in range(3):  # Python, ABI and platform
+        fields.append(".".join(sorted({tag[column] for tag in tags})))
+    return "-".join(fields) + ".whl"

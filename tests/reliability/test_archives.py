@@ -37,14 +37,15 @@ def unpack_bytes(tmp_dir, data, name="tree"):
     [
         ["../outside"],
         ["a/../../outside"],
-        ["{tmp_dir}/outside"],
-        [link("up", "..")],
-        [link("absolute", "/etc")],
-        [link("a/b", ".."), link("chain", "a/b/..")],
         [link("door", "."), "door/through"],
         [link("hard", "../archive", tarfile.LNKTYPE)],
-        [member("device", tarfile.CHRTYPE)],
-        [member("pipe", tarfile.FIFOTYPE)],
+        [link("up", ".."), "up/outside"],
+        [link("up", ".."), member("up/outside", tarfile.DIRTYPE)],
+        [link("up", ".."), link("hard", "up/archive", tarfile.LNKTYPE)],
+        [member("a", tarfile.DIRTYPE), link("a", ".."), "a/outside"],
+        ["a/file", link("a", "..")],
+        [link(".", "..")],
+        [link("nowhere", "")],
     ],
 )
 def test_the_last_member_is_refused_by_name(tmp_dir, members):
@@ -95,7 +96,8 @@ def damaged(data, chance, start=0, end=None):
     ["-noI -noX -noF", *(f"-comp {name}" for name in ("lzo", "gzip", "zstd", "lz4", "xz"))],
 )
 def test_a_damaged_image_is_read_or_refused_in_bounded_memory(tmp_dir, packing, runs):
-    script = "mkdir -p a/b c; seq 9999 >a/f; ln a/f c; ln -s f l; mkfifo p; setfattr -n user.a -v b c; touch $(seq 40)"
+    script = """mkdir -p a/b c; seq 9999 >a/f; ln a/f c; ln -s f l; mkfifo p
+        setfattr -n user.a -v b c; touch $(seq 40)"""
     (tmp_dir / "tree").mkdir()
     subprocess.run(["sh", "-ec", script], cwd=tmp_dir / "tree", check=True)
     with Image(

@@ -72,7 +72,7 @@ def plan_of(tmp_dir, name, data):
         tarball(
             project()
             | {
-                "App/._app-1.0-py3-none-any.whl": "x",
+                "App/._app-1.0-py3-none-any.whl": b"\x00\x05\x16\x07\x00\x02\x00\x00Mac OS X",
                 "__MACOSX/requirements.txt": "x",
                 ".DS_Store": "",
             }
