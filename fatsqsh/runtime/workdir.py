@@ -5,13 +5,13 @@ from __future__ import annotations
 import fcntl
 import os
 import re
-import shutil
 import stat
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from fatsqsh.guest.errors import Cause
 from fatsqsh.support import context, report
@@ -118,16 +118,17 @@ def sweep(wanted: str | None) -> None:
     for place in places:
         with suppress(OSError):
             for path in Path(place).glob(pattern):
-                with suppress(OSError):
+                # No leftover, not even one with a garbled name, may stop this call.
+                with suppress(OSError, ValueError, OverflowError):
                     _remove_if_abandoned(path)
 
 
 def _remove_if_abandoned(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    status = path.lstat()
+    if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
+        return
+    descriptor = _open_directory(str(path))
     try:
-        status = os.fstat(descriptor)
-        if status.st_uid != os.geteuid():
-            return
         owner, _, _ = path.name.removeprefix(_prefix()).partition(".")
         if not has_ended(owner):
             # The owner may be of another boot or PID namespace. Then we can only go by its flock,
@@ -140,22 +141,72 @@ def _remove_if_abandoned(path: Path) -> None:
         os.close(descriptor)
 
 
+class _Level(NamedTuple):
+    """A directory that `remove_tree` has entered."""
+
+    name: str
+    status: os.stat_result
+    subdirectories: list[str]  # those that are still to be removed
+
+
 def remove_tree(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    if os.path.lexists(path):
-        # Images have directories that not even their owner may write.
-        _make_directories_writable(path)
-        shutil.rmtree(path, ignore_errors=True)
+    """Remove all that can be removed, whatever its depth and modes. It never raises.
+
+    shutil.rmtree runs out of stack or descriptors in a deep tree. This holds one directory open,
+    and climbs back through `..`.
+    """
+    with suppress(OSError):
+        _empty(path)
+        os.rmdir(path)
 
 
-def _make_directories_writable(top: Path) -> None:
-    for directory, subdirectories, _ in os.walk(top):
-        for name in subdirectories:
-            path = f"{directory}/{name}"
+def _empty(top: Path) -> None:
+    here = _open_directory(str(top))
+    try:
+        levels = [_remove_files(here, top.name)]
+        while levels[-1].subdirectories or len(levels) > 1:
+            if levels[-1].subdirectories:
+                name = levels[-1].subdirectories.pop()
+                with suppress(OSError):
+                    here = _move(here, name)
+                    levels.append(_remove_files(here, name))
+                continue
+            emptied = levels.pop()
+            here = _move(here, "..")
+            if not os.path.samestat(os.fstat(here), levels[-1].status):
+                return  # it was moved meanwhile, so `..` may lie outside the tree
             with suppress(OSError):
-                # os.walk lists links to directories too, and those may lead to the host.
-                if stat.S_ISDIR(os.lstat(path).st_mode):
-                    os.chmod(path, 0o700)
+                os.rmdir(emptied.name, dir_fd=here)
+    finally:
+        os.close(here)
+
+
+def _move(here: int, name: str) -> int:
+    there = _open_directory(name, here)
+    os.close(here)
+    return there
+
+
+def _open_directory(name: str, parent: int | None = None) -> int:
+    """Never through a link, which may lead to the host's files."""
+    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    mode = os.lstat(name, dir_fd=parent).st_mode
+    # Images have directories that not even their owner may read, write or enter.
+    if name != ".." and stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
+        os.chmod(name, stat.S_IRWXU, dir_fd=parent)
+    return os.open(name, flags, dir_fd=parent)
+
+
+def _remove_files(directory: int, name: str) -> _Level:
+    level = _Level(name, os.fstat(directory), [])
+    with suppress(OSError):
+        for entry in list(os.scandir(directory)):
+            with suppress(OSError):
+                if entry.is_dir(follow_symlinks=False):
+                    level.subdirectories.append(entry.name)
+                else:
+                    os.unlink(entry.name, dir_fd=directory)
+    return level
 
 
 def _prefix() -> str:
