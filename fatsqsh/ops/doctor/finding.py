@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fatsqsh.support.units import GIB, show_size
 
+SLOW = "builds unpack the base, which is slow"
 ROOM = 50 * GIB  # for one image from a large base, with a margin
 _LEAST_ROOM = GIB // 10
 

@@ -1,9 +1,8 @@
-"""Programs, namespaces, FUSE, and an overlay in the work directory."""
+"""The runtime, namespaces, FUSE, and an overlay in the work directory."""
 
 from __future__ import annotations
 
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,41 +11,16 @@ from typing import NamedTuple
 
 from fatsqsh.guest.errors import Cause
 from fatsqsh.model.request import RuntimeName, Settings
-from fatsqsh.ops.doctor.finding import Finding, State, room
+from fatsqsh.ops.doctor import versions
+from fatsqsh.ops.doctor.finding import SLOW, Finding, State, room
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.choose import choose_runtime
 from fatsqsh.runtime.namespace import Namespaces, probe_namespaces
 from fatsqsh.runtime.protocol import Runtime
 from fatsqsh.runtime.roots import overlay
 from fatsqsh.runtime.workdir import file_system, is_local, work_directory
-from fatsqsh.support import context, process
+from fatsqsh.support import process
 from fatsqsh.support.errors import Failure, NotInstalled
-
-_SLOW = "builds unpack the base, which is slow"
-_NO_IMPORT = "registry images cannot be imported"
-_NO_PLAIN_BUILD = "there is no plain build to fall back on"
-
-
-class _Program(NamedTuple):
-    name: str
-    version_option: str
-    package: str
-    loss: str = ""  # what goes wrong without it. Empty if nothing can be built at all
-    oldest: tuple[int, ...] = ()
-    only_for: RuntimeName | None = None
-
-
-_MKSQUASHFS = _Program("mksquashfs", "-version", "squashfs-tools", oldest=(4, 4))
-_PROGRAMS = (
-    _Program("enroot", "version", "enroot", oldest=(3, 4), only_for=RuntimeName.ENROOT),
-    _Program("bwrap", "--version", "bubblewrap", only_for=RuntimeName.BWRAP),
-    _MKSQUASHFS,
-    _Program("unsquashfs", "-version", "squashfs-tools", _NO_PLAIN_BUILD),
-    _Program("squashfuse", "--help", "squashfuse", _SLOW),
-    _Program("nsenter", "--version", "util-linux", _SLOW),
-    _Program("skopeo", "--version", "skopeo", _NO_IMPORT, only_for=RuntimeName.BWRAP),
-    _Program("umoci", "--version", "umoci", _NO_IMPORT, only_for=RuntimeName.BWRAP),
-)
 
 
 class _Restriction(NamedTuple):
@@ -76,11 +50,9 @@ def examine(settings: Settings) -> Iterator[Finding]:
         runtime = choose_runtime(settings.runtime)
     except NotInstalled as missing:
         yield Finding("runtime", State.FAILURE, missing.problem, missing.fix)
-        yield _program(_MKSQUASHFS)
+        yield versions.examine_program(versions.MKSQUASHFS)
         return
-    for program in _PROGRAMS:
-        if program.only_for in (None, runtime.name):
-            yield _program(program)
+    yield from versions.examine(runtime.name)
     namespaces = probe_namespaces(runtime)
     yield _namespaces(runtime, namespaces)
     yield _fuse()
@@ -95,39 +67,13 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield Finding("work directory", State.FAILURE, str(error), fix)
 
 
-def _program(program: _Program) -> Finding:
-    name = program.name
-    if not process.which(name):
-        fix = f"install {program.package}"
-        if program.loss:
-            return Finding(name, State.WARNING, f"not installed, so {program.loss}", fix)
-        return Finding(name, State.FAILURE, "not installed, so nothing can be built", fix)
-    version = _version(program)
-    fix = f"upgrade {program.package}"
-    if version and tuple(map(int, version.split("."))) < program.oldest:
-        return Finding(name, State.FAILURE, f"{version} is too old", fix)
-    if program is _MKSQUASHFS and mksquashfs.corrupts_sparse_files():
-        detail = "4.7 to 4.7.4 corrupt sparse files, so holes are stored"
-        return Finding(name, State.WARNING, detail, fix)
-    return Finding(name, State.OK, version or "installed")
-
-
-def _version(program: _Program) -> str | None:
-    env = {**context.environ(), **process.clean_environment()}
-    output = process.capture([program.name, program.version_option], env)
-    match = re.search(r"\d+(\.\d+)+", output.stdout + output.stderr)
-    if not match:
-        return None
-    return match[0]
-
-
 def _namespaces(runtime: Runtime, namespaces: Namespaces) -> Finding:
     check = "user namespaces"
     if not namespaces.refusal:
         return Finding(check, State.OK, f"allowed to {namespaces.as_root[0]}")
     fix = _namespace_fix()
     if runtime.name == RuntimeName.BWRAP and _bwrap_starts():
-        return Finding(check, State.WARNING, f"{namespaces.refusal}; so {_SLOW}", fix)
+        return Finding(check, State.WARNING, f"{namespaces.refusal}; so {SLOW}", fix)
     return Finding(check, State.FAILURE, f"{namespaces.refusal}; so no container can start", fix)
 
 
@@ -150,7 +96,7 @@ def _fuse() -> Finding:
         os.close(os.open("/dev/fuse", os.O_RDWR))
     except OSError as error:
         fix = "as root: modprobe fuse; chmod 666 /dev/fuse"
-        return Finding("FUSE", State.WARNING, f"/dev/fuse: {error.strerror}, so {_SLOW}", fix)
+        return Finding("FUSE", State.WARNING, f"/dev/fuse: {error.strerror}, so {SLOW}", fix)
     return Finding("FUSE", State.OK, "/dev/fuse opens")
 
 
@@ -178,5 +124,5 @@ def _overlay(work: Path, namespaces: Namespaces) -> Finding:
     except Failure as failure:
         needs = "Linux 5.11, and a --work-dir on ext4, XFS or Btrfs"
         fix = f"fix the findings above; it also needs {needs}"
-        return Finding("overlay", State.WARNING, f"{failure}; so {_SLOW}", fix)
+        return Finding("overlay", State.WARNING, f"{failure}; so {SLOW}", fix)
     return Finding("overlay", State.OK, "mounted over a squashfs, and changed")

@@ -1,0 +1,102 @@
+"""Older and newer tools, played by wrappers that refuse what those versions refuse."""
+
+import shutil
+
+import pytest
+
+from fatsqsh.ops.doctor.finding import State
+from fatsqsh.ops.doctor.versions import examine_linux
+from fatsqsh.runtime import mksquashfs
+from fatsqsh.support import allocation
+from fatsqsh.support.units import GIB, MIB
+from tests.support.artifacts import changed_base, read
+
+OPTIONS_OF_4_3 = (
+    "-b|-comp|-X*|-noD|-noF|-noI|-noX|-no-exports|-no-sparse|-no-duplicates|-processors|-mem|"
+    "-noappend|-all-root|-exit-on-error|-no-progress|-user-xattrs|-d"
+)
+
+
+def wrap(fat, program, script):
+    fat.fake(program, f'{script}\nexec {shutil.which(program)} "$@"')
+
+
+@pytest.mark.parametrize("method", ["graft", "plain"])
+def test_squashfs_tools_4_3_builds(fat, method):
+    script = f"""for word; do case $word in
+        -version) echo "version 4.3 (2014/05/12)"; exit ;;
+        {OPTIONS_OF_4_3}) ;;
+        -*) echo "invalid option $word"; exit 1 ;;
+    esac; done"""
+    wrap(fat, "mksquashfs", script)
+    wrap(fat, "unsquashfs", script)
+    assert read(fat.built("--method", method).image, "note") == "one"
+
+
+def test_an_unsquashfs_that_loses_a_file_and_exits_with_0_is_not_believed(fat):
+    complaint = "writer: failed to write data block 0"
+    fat.fake("unsquashfs", f'{shutil.which("unsquashfs")} "$@"; echo "{complaint}"')
+    assert complaint in fat.fallback("base", "--method", "plain").stderr
+
+
+@pytest.mark.parametrize("cpus", [1, 5, 35, 384])
+@pytest.mark.parametrize("memory", [200 * MIB, 2000 * GIB])
+@pytest.mark.parametrize("block_size", [MIB // 8, MIB])
+def test_mksquashfs_gets_the_memory_that_4_7_demands(monkeypatch, cpus, memory, block_size):
+    monkeypatch.setattr(allocation, "cpus", lambda: cpus)
+    monkeypatch.setattr(allocation, "memory", lambda: memory)
+    _, processors, _, megabytes = mksquashfs.limits(block_size)
+    blocks = int(megabytes.removesuffix("M")) * MIB // block_size
+    assert 1 <= int(processors) <= cpus
+    assert blocks >= 44 * int(processors)
+    assert blocks >= 176
+
+
+def test_duplicates_are_sought_unless_many_files_have_one_size(fat):
+    arguments = fat.tmp_dir / "arguments"
+    wrap(fat, "mksquashfs", f'echo "$@" >>{arguments}')
+    fat.built()
+    assert "-no-duplicates" not in arguments.read_text()
+    fat.tarball({"App/note": "one"} | {f"data/{n}": f"{n:05}" for n in range(2001)})
+    fat.built()
+    assert "-no-duplicates" in arguments.read_text()
+
+
+@pytest.mark.parametrize("option", ["userxattr", "volatile"])
+def test_a_kernel_without_an_overlay_option_builds_the_plain_way(fat, option):
+    wrap(fat, "mount", f'case "$*" in *{option}*) echo "mount: bad option"; exit 32; esac')
+    assert fat.manifest(fat.built())["method"] == "plain"
+
+
+def test_the_plain_build_keeps_the_modes_that_a_graft_keeps(fat, base):
+    script = """mkdir odd odd/shared odd/sticky; touch odd/setuid odd/setgid odd/open
+        mkfifo odd/pipe; cd odd; chmod 4755 setuid; chmod 2755 setgid; chmod 666 open pipe
+        chmod 2775 shared; chmod 1777 sticky"""
+    odd = changed_base(base, fat.tmp_dir / "odd.sqsh", script)
+
+    def modes(image):
+        lines = fat.spawn("unsquashfs", "-lln", image, "odd").wait().stdout.splitlines()
+        return [line.split()[0] for line in lines]
+
+    for method in ("graft", "plain"):
+        image = fat.built("--base", odd, "--method", method, "--cache-dir", method).image
+        assert modes(image) == modes(odd), method
+
+
+def test_doctor_names_the_lowest_version(fat):
+    fat.fake("mksquashfs", "echo mksquashfs version 4.2")
+    fat.fake("nsenter", "echo nsenter from util-linux 2.23.2")
+    found = {finding["check"]: finding for finding in fat("doctor").findings}
+    assert found["mksquashfs"]["state"] == "failure"
+    assert "4.3 or later" in found["mksquashfs"]["fix"]
+    assert found["nsenter"]["state"] == "warning"
+    assert "2.26 or later" in found["nsenter"]["fix"]
+    assert "Linux" in found
+
+
+@pytest.mark.parametrize(
+    "release, state",
+    [("2.6.32-754", State.FAILURE), ("4.18.0-553.el8", State.WARNING), ("5.14.0-427", State.OK)],
+)
+def test_doctor_judges_linux(release, state):
+    assert examine_linux(release).state == state
