@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from fatsqsh.cache import events
@@ -58,7 +59,8 @@ def base_result(request: Request, cache: Cache, failure: Failure | None = None) 
     def consult() -> None:
         nonlocal image, slot
         image = base_source(request).for_fallback([])["FATSQSH_IMAGE"]
-        slot = _keep_if_cached(cache, image)
+        with suppress(OSError):  # there may be no cache
+            slot = _keep_if_cached(cache, image)
         event = _event(status, request.key)
         if failure:
             event = event._replace(cause=failure.cause)

@@ -1,5 +1,6 @@
 """What needs no cluster. Fakes of Slurm's commands give states that a test cluster cannot."""
 
+import os
 import re
 import shutil
 import sys
@@ -7,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from fatsqsh.cache.bases import Imports
+from fatsqsh.cache.layout import Cache
+from fatsqsh.model.references import parse_base
 from fatsqsh.slurm.keepalive import keep_in_use_with
 from tests.support.driver import REPOSITORY, wait_until
 
@@ -169,19 +173,29 @@ def test_the_default_time_limit_gives_way_to_that_of_a_qos(fat, controller):
     assert "--time" not in second
 
 
-def test_srun_keeps_a_base_that_lies_in_the_cache(fat):
-    image = fat.built()
-    fat.age(8)
+def names_kept_by_srun(fat, *options):
+    """The arguments of the process that keeps a mark fresh, which is a child of srun."""
     fat.fake("sbatch", "exit 1")
     fat.fake("scontrol", "exit 1")
-    # The process that keeps the mark fresh is a child of what has become srun.
-    fat.fake(
-        "srun", "for child in $(cat /proc/$$/task/*/children); do cat /proc/$child/cmdline; done"
-    )
-    done = fat("srun", "--base", image.image, "--", "true")
-    assert image.key in done.stdout.split("\0")
+    fat.fake("srun", "for pid in $(cat /proc/$$/task/*/children); do cat /proc/$pid/cmdline; done")
+    return fat("srun", *options, "--", "true").stdout.split("\0")
+
+
+def test_srun_keeps_a_fat_image_that_serves_as_a_base(fat):
+    image = fat.built()
+    fat.age(8)
+    assert image.key in names_kept_by_srun(fat, "--base", image.image)
     fat("prune", "--max-size=1")
     assert Path(image.image).exists()
+
+
+def test_srun_keeps_the_imported_base_that_it_falls_back_to(fat, base):
+    name = "127.0.0.1:1/a/b:1"
+    fat.cache.mkdir()
+    slot = Imports(Cache(str(fat.cache)), parse_base(name), os.uname().machine).slot("sha256:1")
+    slot.path.parent.mkdir(parents=True)
+    shutil.copy(base, slot.path)
+    assert slot.name in names_kept_by_srun(fat, "--base", name)
 
 
 def test_an_image_stays_in_use_while_a_launcher_holds_its_result(fat):
