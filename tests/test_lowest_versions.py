@@ -14,8 +14,7 @@ def test_the_lowest_versions_do_the_main_job(fat, web, app, tmp_dir):
     uv = [BIN / "uv", "--quiet", "--native-tls"]
     subprocess.run([*uv, "venv", "--python", sys.executable, venv], check=True)
     install = [*uv, "pip", "install", "--python", venv, "--resolution", "lowest-direct"]
-    # urllib3 comes with requests, and is named so that it too is as old as it may be.
-    wanted = ["-r", REPOSITORY / "pyproject.toml", "urllib3>=1.26.5", REPOSITORY]
+    wanted = ["-r", REPOSITORY / "pyproject.toml", REPOSITORY]
     subprocess.run([*install, *wanted], check=True)
     fat.program = [str(venv / "bin/fatsqsh")]
 
