@@ -33,6 +33,14 @@ def test_squashfs_tools_4_3_builds(fat, method):
     assert read(fat.built("--method", method).image, "note") == "one"
 
 
+@pytest.mark.parametrize("status", [1, 2], ids=["4.4", "4.5"])
+def test_a_device_in_the_base_does_not_stop_the_plain_build(fat, status):
+    complaint = "create_inode: could not create character device dev/null"
+    real = shutil.which("unsquashfs")
+    fat.fake("unsquashfs", f'echo "{complaint}"; {real} "$@"; exit {status}')
+    assert read(fat.built("--method", "plain").image, "note") == "one"
+
+
 def test_an_unsquashfs_that_loses_a_file_and_exits_with_0_is_not_believed(fat):
     complaint = "writer: failed to write data block 0"
     fat.fake("unsquashfs", f'{shutil.which("unsquashfs")} "$@"; echo "{complaint}"')

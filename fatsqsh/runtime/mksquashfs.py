@@ -29,7 +29,7 @@ _BLOCKS_PER_PROCESSOR = 48
 _LEAST_BLOCKS = 192
 
 _MOST_FILES_OF_ONE_SIZE = 2000
-_NON_FATAL_ERRORS = 2  # an exit status of unsquashfs
+_AFTER_ERRORS = (1, 2)  # how unsquashfs 4.4, and later ones, exit after an error that they survive
 _COMPLAINT = re.compile(r"(?i)\b(fail(ed)?|error|could not)\b")
 _DEVICE = re.compile("(character|block) device")
 
@@ -115,7 +115,8 @@ def _has_unpacked(child: process.Child) -> bool:
     if child.process.returncode == 0:
         # 4.3 exits with 0 even if it could not write a file. It is only xattrs that may be lost.
         return all("xattr" in line for line in others)
-    return child.process.returncode == _NON_FATAL_ERRORS and not others
+    has_summary = any(line.startswith("created ") for line in child.tail)
+    return child.process.returncode in _AFTER_ERRORS and has_summary and not others
 
 
 def _restore_modes(top: Path, root: Node) -> None:
