@@ -11,6 +11,7 @@ from fatsqsh.guest import hidden_source, kernel
 from fatsqsh.guest.common import HOST_MOUNT_DIR, MARKER, is_hidden
 from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.exchange import ANSWER_FILE, READ_ONLY_FILE, REQUEST_FILE, TREE_DIRECTORY
+from fatsqsh.guest.output import mask_all_output, secrets_of
 from fatsqsh.guest.packages import ask_python
 from fatsqsh.guest.replaced import take_replacements
 from fatsqsh.guest.request import BuildAnswer, BuildRequest
@@ -24,6 +25,7 @@ def main() -> None:
         (mounted / READ_ONLY_FILE).touch()
         sys.exit(1)
     request: BuildRequest = pickle.loads((mounted / REQUEST_FILE).read_bytes())
+    mask_all_output(secrets_of(request.install, request.variables))
     try:
         answer = _build(request, mounted)
     except InstallError as error:

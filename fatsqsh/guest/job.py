@@ -13,6 +13,7 @@ from fatsqsh.guest.fallback import Fallback
 from fatsqsh.guest.hidden_source import show_source
 from fatsqsh.guest.job_variables import note_changes, shell_changes, starting_variables
 from fatsqsh.guest.once import once
+from fatsqsh.guest.output import mask_all_output, secrets_of
 from fatsqsh.guest.request import JobRequest
 from fatsqsh.guest.variables import passed_variables
 
@@ -43,8 +44,10 @@ def _install(request: JobRequest, archive: bytes) -> None:
     # `fatsqsh run` and `srun` mount the host's files under other names, and say so here.
     given = json.loads(os.environ.get("FATSQSH_INSTALLER_ENV") or "{}")
     os.environ.update(given)
+    passed = passed_variables(os.environ, request.install.pass_env)
+    mask_all_output(secrets_of(request.install, passed))
     variables = {}
-    for name, value in passed_variables(os.environ, request.install.pass_env).items():
+    for name, value in passed.items():
         # The image's own values are left to the image, since a step may change them.
         if name in given or value != before.get(name):
             variables[name] = value

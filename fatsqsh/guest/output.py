@@ -11,11 +11,12 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Mapping
 
 from fatsqsh.guest.common import STEP_PREFIX
 from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.masking import MaskedStream, Secrets
+from fatsqsh.guest.recipe import Install
 
 # Of one command. A verbose build of a large C++ project stays well below both.
 MAX_OUTPUT_BYTES = 256 << 20
@@ -23,6 +24,13 @@ MAX_OUTPUT_LINES = 1_000_000
 
 _TAIL_BYTES = 1 << 16
 _ANNOUNCEMENT = re.compile(rf"({STEP_PREFIX}[\w -]+\n)")
+
+
+def secrets_of(install: Install, passed: Mapping[str, str]) -> Secrets:
+    secrets = Secrets()
+    secrets.add_variables(passed, install.pass_env)
+    secrets.add_from_urls(os.environ.get("FATSQSH_TARBALL", ""))
+    return secrets
 
 
 def mask_all_output(secrets: Secrets) -> None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 import time
 from pathlib import Path
 from typing import Mapping, NamedTuple
 
 from fatsqsh.guest.errors import Cause, InstallError
-from fatsqsh.guest.masking import Secrets
-from fatsqsh.guest.output import mask_all_output, pass_on_output
+from fatsqsh.guest.output import pass_on_output
 from fatsqsh.guest.recipe import Install
 from fatsqsh.guest.trouble import Trouble, troubles_in
 from fatsqsh.guest.variables import installer_environment
@@ -39,7 +37,6 @@ class Workspace:
     def __init__(
         self, install: Install, tree: Path, scratch: Path, passed: Mapping[str, str], workers: int
     ) -> None:
-        mask_all_output(secrets_of(install, passed))
         self.install = install
         self.tree = tree
         self.scratch = scratch
@@ -56,13 +53,6 @@ class Workspace:
         path.parent.mkdir(exist_ok=True)
         path.write_text(text + "\n", "utf-8")
         return path
-
-
-def secrets_of(install: Install, passed: Mapping[str, str]) -> Secrets:
-    secrets = Secrets()
-    secrets.add_variables(passed, install.pass_env)
-    secrets.add_from_urls(os.environ.get("FATSQSH_TARBALL", ""))
-    return secrets
 
 
 def run(program: Program) -> None:

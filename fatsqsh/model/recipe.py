@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fatsqsh.guest.common import NEVER_PASSED, decode_text
 from fatsqsh.guest.recipe import Install, InstallerName
 from fatsqsh.support.errors import UsageError
+from fatsqsh.support.limits import read_small_file
 from fatsqsh.support.records import JsonObject
 
 # What each {placeholder} of [job-env] becomes in the job's shell.
@@ -64,8 +65,7 @@ def load_recipe(path: str | None, profiles: Sequence[str]) -> Recipe:
             )
         return Recipe()
     try:
-        with open(path, "rb") as file:
-            return parse_recipe(decode_text(file.read()), profiles)
+        return parse_recipe(decode_text(read_small_file(path)), profiles)
     except OSError as error:
         message = f"cannot read the recipe {path}: {error.strerror}; check --recipe"
         raise UsageError(message) from None

@@ -10,6 +10,7 @@ from fatsqsh.model.references import parse_base, parse_tarball
 from fatsqsh.model.request import Request, Settings
 from fatsqsh.support import context, tasks
 from fatsqsh.support.errors import Failure, UsageError
+from fatsqsh.support.masking import hide_variables
 from fatsqsh.support.option import Values
 
 
@@ -40,4 +41,6 @@ def request_from(values: Values) -> Request:
     # These files often lie on the same scratch as the cache, and hang with it.
     seconds = settings.cache_timeout
     message = f"the base, tarball or recipe did not answer in {seconds:g}s (see --cache-timeout)"
-    return tasks.within(seconds, Failure(Cause.TIMEOUT, message), read)
+    request = tasks.within(seconds, Failure(Cause.TIMEOUT, message), read)
+    hide_variables(*request.recipe.install.pass_env)
+    return request

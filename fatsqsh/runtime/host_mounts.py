@@ -8,16 +8,12 @@ from collections.abc import Collection
 
 from fatsqsh.guest.common import HOST_MOUNT_DIR
 from fatsqsh.guest.variables import (
-    CERTIFICATES,
-    INDEXES,
-    INDEXES_OF_UV,
     lend_paths,
     passed_variables,
 )
 from fatsqsh.runtime.protocol import Mount
 from fatsqsh.runtime.site import site_variables
 from fatsqsh.support import context, process
-from fatsqsh.support.masking import hide, hide_passwords
 
 
 def installer_variables(pass_env: Collection[str]) -> dict[str, str]:
@@ -31,10 +27,6 @@ def mount_variables(pass_env: Collection[str]) -> tuple[dict[str, str], list[Mou
     variables = installer_variables(pass_env)
     mounts: list[Mount] = []
     lent = lend_paths(variables, lambda path: mount_path(path, mounts))
-    for name, value in variables.items():
-        hide_passwords(value)
-        if name in pass_env and name not in (*CERTIFICATES, *INDEXES, *INDEXES_OF_UV, "NETRC"):
-            hide(value)
     return lent, mounts
 
 
