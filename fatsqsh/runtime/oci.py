@@ -57,6 +57,8 @@ def _download(pull: Pull, layout: Path, private: Path) -> None:
     env = passed_variables(context.environ(), ["HOME", "XDG_CONFIG_HOME"])
     env |= network_variables()
     env["XDG_DATA_HOME"] = str(private)
+    # Where the file gives no login skopeo looks for Docker's, which the registry may have refused.
+    env["DOCKER_CONFIG"] = str(private)
     process.run(command, Cause.IMPORT, "skopeo copy", env)
 
 

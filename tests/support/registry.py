@@ -98,8 +98,19 @@ def token_front(registry):
                 self.send(401, b"", {"WWW-Authenticate": challenge})
 
         def do_POST(self):
-            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            form = parse_qs(self.read_body().decode())
+            self.command = "GET"  # `send` gives no other method a body
             self.grant(form.get("refresh_token") == [IDENTITY_TOKEN])
+
+        def read_body(self):
+            if "Content-Length" in self.headers:
+                return self.rfile.read(int(self.headers["Content-Length"]))
+            body = b""
+            while size := int(self.rfile.readline(), 16):
+                body += self.rfile.read(size)
+                self.rfile.readline()
+            self.rfile.readline()
+            return body
 
         def handle(self):
             # A TLS greeting need hold no line end, so it is answered before a line is read.
