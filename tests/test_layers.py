@@ -38,14 +38,13 @@ def test_a_change_in_a_nested_file_gives_a_new_layer(fat, web):
         assert fat.manifest(fat.built())["packages"]["right"] == version
 
 
-def test_requirements_that_point_into_the_tarball_are_not_shared(fat):
+def test_a_wheel_in_the_tarball_is_an_input_of_the_layer(fat):
     fat.recipe("[install]\nwheels = []")
     for code in ("one", "two"):
         name, data = wheel("local", code=f"# {code}")
         fat.tarball({"App/requirements.txt": f"./vendor/{name}", f"App/vendor/{name}": data})
         answer = fat.built()
-        assert fat.manifest(answer)["layer"] is None
-        assert "points into the tarball" in answer.stderr
+        assert not fat.manifest(answer)["layer"]["reused"]
         assert code in read(answer.image, f"{PACKAGES}/local/__init__.py")
 
 

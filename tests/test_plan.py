@@ -4,7 +4,7 @@ import pytest
 
 from fatsqsh.guest.dependencies import plan_calls
 from fatsqsh.guest.detect import find_requirement_files
-from fatsqsh.guest.plan import make_plan
+from fatsqsh.guest.plan import Plan
 from fatsqsh.guest.recipe import DETECT, Install
 from fatsqsh.guest.requirements.reader import Reader
 from fatsqsh.guest.steps import Stage
@@ -52,9 +52,9 @@ def test_a_link_out_of_the_source_is_not_read(tmp_dir):
 def test_the_order_of_steps(tmp_dir, line, in_the_layer, with_the_commit):
     commands = ("true",)
     install = Install(setup=commands, packages=(line,), finish=commands, check=commands)
-    plan = make_plan(tmp_dir, install)
-    assert [step.name for step in plan.steps] == [*in_the_layer, *with_the_commit, "check"]
-    assert [step.name for step in plan.steps_of(Stage.LAYER)] == in_the_layer
+    steps = list(Plan(tmp_dir, install, {}).steps())
+    assert [step.name for step in steps] == [*in_the_layer, *with_the_commit, "check"]
+    assert [step.name for step in steps if step.stage is Stage.LAYER] == in_the_layer
 
 
 def own_wheel(name, *requires):

@@ -18,7 +18,7 @@ from pip._internal.req.req_file import parse_requirements
 from fatsqsh.guest.errors import InstallError
 from fatsqsh.guest.requirements.grammar import Flag
 from fatsqsh.guest.requirements.reader import Reader
-from fatsqsh.guest.requirements.sharing import why_not_shared
+from fatsqsh.guest.requirements.sharing import Needs, NotShared
 from fatsqsh.guest.requirements.targets import Kind, Target, parse_target
 from fatsqsh.guest.requirements.writer import render
 
@@ -38,6 +38,15 @@ spaced_options = st.tuples(st.sampled_from(SPACES), st.sampled_from(OPTIONS)).ma
 lines = st.tuples(st.sampled_from(STARTS), st.lists(spaced_options, max_size=3).map("".join))
 files = st.lists(lines.map("".join), max_size=4).map("\n".join)
 SESSION = PipSession()
+
+
+def why_not_shared(tree, entries):
+    needs = Needs(tree, ".", {})
+    try:
+        needs.add(entries)
+    except NotShared as why:
+        return str(why)
+    return "".join(f"the host must ask for {url}" for url in needs.urls)
 
 
 def as_pip_reads(*paths_and_kinds):
@@ -75,10 +84,10 @@ def test_what_is_understood_means_to_us_what_it_means_to_pip(top, inner):
         try:
             expected = as_pip_reads((tree / "top.txt", False))
         except PipError:
-            assert why_not_shared(entries)
+            assert why_not_shared(tree, entries)
             return
         if any(entry.directive.flag is Flag.UNKNOWN for entry in entries):
-            assert why_not_shared(entries)
+            assert why_not_shared(tree, entries)
             return
         constraints = [entry for entry in entries if entry.is_constraint]
         others = [entry for entry in entries if not entry.is_constraint]
@@ -115,7 +124,7 @@ def test_what_is_understood_means_to_us_what_it_means_to_pip(top, inner):
     ],
 )
 def test_which_lines_allow_sharing(tmp_dir, line, shared):
-    assert bool(why_not_shared(Reader(tmp_dir).read_lines([line]))) != shared
+    assert bool(why_not_shared(tmp_dir, Reader(tmp_dir).read_lines([line]))) != shared
 
 
 @pytest.mark.parametrize(
@@ -150,4 +159,4 @@ def test_input_past_a_limit_is_refused(tmp_dir, files, named):
 
 @pytest.mark.parametrize("line", ["[" * 99_000, "a;" + "(" * 99_000, "a" + " " * 99_000 + "!"])
 def test_nonsense_within_the_limits_is_left_to_pip(tmp_dir, line):
-    assert "not understood" in why_not_shared(Reader(tmp_dir).read_lines([line]))
+    assert "not understood" in why_not_shared(tmp_dir, Reader(tmp_dir).read_lines([line]))

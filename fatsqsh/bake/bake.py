@@ -21,7 +21,6 @@ from fatsqsh.cache.logs import BuildLog
 from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
 from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.replaced import describe
-from fatsqsh.guest.steps import Stage
 from fatsqsh.model.manifest import Manifest, Stamp, Validators
 from fatsqsh.model.request import Method, Request
 from fatsqsh.runtime.choose import choose_runtime
@@ -142,8 +141,8 @@ class _Build:
         base_source(self.request).require_unchanged()
         tarball_source(self.request).require_unchanged()
         # What a job on the base image would spend, and so what each hit saves.
-        names = [step.name for step in runner.plan.steps_of(Stage.LAYER, Stage.COMMIT)]
-        seconds = report.seconds_in("download", "unpack tarball", *names) + output.reused_seconds
+        seconds = report.seconds_in("download", "unpack tarball", *runner.performed)
+        seconds += sum(layer.seconds_saved for layer in output.layers)
         replaced = list(runner.answer.replaced)
         if replaced:
             report.note(describe(replaced))
@@ -174,7 +173,8 @@ class _Build:
             runtime=runner.runtime.name,
             method=output.method,
             method_reason=output.method_reason,
-            layer=output.layer,
+            layer=output.layers[-1].use() if output.layers else None,
+            layers=[layer.use() for layer in output.layers],
             seconds=round(seconds, 3),
             install_seconds=entry.stamp.install_seconds,
             steps=self.journal.steps,

@@ -22,11 +22,12 @@ def build_plainly(runner: StepRunner, base: Base, staged: Staged, why: str) -> B
     runner.tarball.result()  # a bad tarball should not cost minutes of unpacking
     with report.step("unpack base"):
         root = unpacked(base.image.path, runner.work, runner.namespaces)
-    runner.install_rest(root, has_dependencies=False)
+    checks = runner.install(root, runner.groups())
     staged.require_ours()
     with report.step("pack"):
         mksquashfs.pack(
             root.changes, staged.path, options_like(base.image), runner.namespaces.as_root
         )
-    runner.check(root)
+    for check in checks:
+        runner.perform(root, check)
     return BuildOutput(Method.PLAIN, method_reason=why)

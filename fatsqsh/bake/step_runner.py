@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from fatsqsh.guest.exchange import (
     write_request,
 )
 from fatsqsh.guest.groups import Group, group_steps
+from fatsqsh.guest.inputs import visible_tree
 from fatsqsh.guest.plan import Plan
 from fatsqsh.guest.request import BuildAnswer, BuildRequest
 from fatsqsh.guest.steps import Stage
@@ -45,7 +46,8 @@ class StepRunner:
         self.work = work
         self.tarball = tarball
         self.namespaces = probe_namespaces(runtime)
-        self.answer = BuildAnswer()  # of the last container that installed something
+        self.answer = BuildAnswer()  # of the container that completed the image
+        self.performed: set[str] = set()  # the steps that a job on the base would perform too
         self._variables, self._host_mounts = mount_variables(request.recipe.install.pass_env)
         self._archive = tasks.Task(guest_archive)
         self._starts_writable = False
@@ -55,26 +57,32 @@ class StepRunner:
         """Waits for the tarball."""
         return self.tarball.result().plan
 
-    def groups_of(self, *stages: Stage) -> list[Group]:
-        return [group for group in group_steps(self.plan.steps) if group.stage in stages]
+    def groups(self) -> Iterator[Group]:
+        return group_steps(self.plan.steps())
 
-    def install(self, root: Root, groups: Sequence[Group]) -> None:
+    def install(self, root: Root, groups: Iterable[Group]) -> list[Group]:
+        """Returns the checks. They run after packing, so that they leave nothing in the image."""
+        checks = []
+        for group in groups:
+            if group.stage is Stage.CHECK:
+                checks.append(group)
+            else:
+                self.perform(root, group)
+        return checks
+
+    def perform(self, root: Root, group: Group) -> BuildAnswer:
+        for step in group.steps:
+            if step.note:
+                report.note(step.note)
         with without_traces(root):
-            for group in groups:
-                self.answer = self._perform(root, group)
-
-    def install_dependencies(self, root: Root) -> None:
-        self.install(root, self.groups_of(Stage.LAYER))
-
-    def install_rest(self, root: Root, has_dependencies: bool) -> None:
-        if not has_dependencies:
-            self.install_dependencies(root)
-        self.install(root, self.groups_of(Stage.COMMIT))
-
-    def check(self, root: Root) -> None:
-        """Called after packing, so that a check leaves nothing in the image."""
-        for group in self.groups_of(Stage.CHECK):
-            self._perform(root, group)
+            answer = self._perform(root, group)
+        if group.stage is Stage.QUESTION:
+            self.plan.learn(group.steps[0], answer.project)
+        if group.stage is not Stage.CHECK:
+            self.performed.update(step.name for step in group.steps)
+        if group.completes_image:
+            self.answer = answer
+        return answer
 
     def discard(self, root: Root) -> None:
         """Remove a root's files now, beside the next steps, and not after the last."""
@@ -111,9 +119,8 @@ class StepRunner:
     ) -> AbstractContextManager[process.Child]:
         mounts = [Mount(str(tmp_dir), "/tmp", writable=True)]
         mounts += self._host_mounts + host_uv()
-        if group.sees_tarball:
-            tree = self.tarball.result().tree
-            mounts.append(Mount(str(tree), f"{HOST_MOUNT_DIR}/{TREE_DIRECTORY}"))
+        tree = visible_tree(self.plan.tree, group.visible_files)
+        mounts.append(Mount(str(tree), f"{HOST_MOUNT_DIR}/{TREE_DIRECTORY}"))
         container = Container(
             root.path, ENTRY_SCRIPT, [], mounts, for_job=False, writable=self._starts_writable
         )

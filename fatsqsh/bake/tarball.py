@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from fatsqsh.guest.download import require_sha256
 from fatsqsh.guest.errors import InstallError
-from fatsqsh.guest.plan import Plan, make_plan
+from fatsqsh.guest.plan import Plan
 from fatsqsh.guest.unpack import unpack
 from fatsqsh.model.request import Request
 from fatsqsh.sources.source import Fetched
-from fatsqsh.support import report, tasks
+from fatsqsh.support import context, report, tasks
 from fatsqsh.support.errors import Failure
 
 
@@ -32,6 +32,6 @@ def open_tarball(request: Request, fetched: Fetched, work: Path) -> Tarball:
             unpack(fetched.path, tree, *limits, tasks.checkpoint)
             if fetched.path.parent == work:  # a download, which has served its purpose
                 fetched.path.unlink()
-            return Tarball(tree, make_plan(tree, request.recipe.install), sha256)
+            return Tarball(tree, Plan(tree, request.recipe.install, context.environ()), sha256)
     except InstallError as error:
         raise Failure(error.cause, str(error)) from None

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.layout import Area, Cache, Slot, modified, names_in, unique
+from fatsqsh.cache.entry import Entry, peek
+from fatsqsh.cache.layout import Area, Cache, Slot, modified, names_in
 from fatsqsh.cache.marks import use
+
+_MOST_RECENT = 30
 
 
 class Layers:
@@ -32,13 +34,17 @@ class Layers:
                 return entry
         return None
 
-    def new_slot(self) -> Slot:
-        return self.cache.layer(f"{self.key}-{unique()}")
-
     def _slots(self) -> list[Slot]:
-        slots = [
-            self.cache.layer(name.removesuffix(".sqsh"))
-            for name in names_in(self.cache.area(Area.LAYERS))
-            if name.startswith(self.key)
-        ]
-        return sorted(slots, key=lambda slot: -modified(slot.path))
+        return _newest_first(self.cache, lambda name: name.startswith(self.key))
+
+
+def recent_layers(cache: Cache, family: str) -> list[Entry]:
+    """The last layers of one step, whatever their keys. Looking at them is no use of them."""
+    slots = _newest_first(cache, lambda name: name.partition("-")[2].startswith(family))
+    return [entry for entry in map(peek, slots[:_MOST_RECENT]) if entry]
+
+
+def _newest_first(cache: Cache, is_wanted: Callable[[str], bool]) -> list[Slot]:
+    names = filter(is_wanted, names_in(cache.area(Area.LAYERS)))
+    slots = [cache.layer(name.removesuffix(".sqsh")) for name in names]
+    return sorted(slots, key=lambda slot: -modified(slot.path))

@@ -193,6 +193,10 @@ class Cache:
     def layer(self, name: str) -> Slot:
         return Slot(f"{Kind.LAYER}-{name}", self.area(Area.LAYERS) / f"{name}.sqsh")
 
+    def new_layer(self, key: str, family: str) -> Slot:
+        """The layers of one step have one `family`, by which they are found without a key."""
+        return self.layer(f"{key}-{family}{unique()}")
+
     def slot(self, name: str) -> Slot:
         """The slot of any kind that has this name."""
         kind, _, rest = name.partition("-")

@@ -55,13 +55,15 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
     group = request.group
     source_is_hidden = is_hidden(request.install.source_dir)
     os.umask(0o022)
-    if source_is_hidden and group.follows_source:
+    if source_is_hidden and group.works_in_source:
+        workspace.source_dir.mkdir(parents=True, exist_ok=True)
+    if source_is_hidden and group.follows_source and group.stage is not Stage.QUESTION:
         hidden_source.restore_source(workspace.source_dir)
     perform(group.steps, workspace)
-    if source_is_hidden and group.leaves_source and group.stage is not Stage.CHECK:
+    if source_is_hidden and group.works_in_source:
         hidden_source.bake_source(workspace.source_dir)
     if not group.completes_image:
-        return BuildAnswer(demands=workspace.demands)
+        return BuildAnswer(demands=workspace.demands, project=workspace.project)
     if source_is_hidden:
         hidden_source.have_enroot_mount_source(workspace.source_dir, request.key)
     else:

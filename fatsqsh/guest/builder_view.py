@@ -53,6 +53,8 @@ class BuilderView(NamedTuple):
         self._hide_mounts()
         make_mount_point(Path("/tmp"), is_directory=True)
         kernel.move(self.tmp_dir, Path("/tmp"))
+        # The whole source lies beside `tmp_dir`, and a step may see only what is lent to it.
+        kernel.bind(Path(tempfile.mkdtemp(dir=self.tmp_dir.parent)), self.tmp_dir.parent)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.execve(command[0], command, {})
 

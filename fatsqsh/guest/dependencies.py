@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from email.parser import HeaderParser
-from typing import Iterable, NamedTuple, Sequence
+from typing import Callable, Iterable, NamedTuple, Sequence
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -14,7 +14,7 @@ from fatsqsh.guest.requirements.grammar import Directive, Flag
 from fatsqsh.guest.requirements.reader import Entry
 from fatsqsh.guest.requirements.targets import Kind, parse_target
 from fatsqsh.guest.requirements.writer import render
-from fatsqsh.guest.wheels import Wheel, choose, dependencies, holds
+from fatsqsh.guest.wheels import Wheel, choose, dependencies, holds, may_hold
 from fatsqsh.guest.workspace import Workspace
 
 # uv refuses these lines, and they change little: it is given wheels first in any case.
@@ -23,49 +23,54 @@ _NOT_FOR_UV = (Flag.PREFER_BINARY, Flag.USE_FEATURE)
 
 class InstallRequirements(NamedTuple):
     groups: tuple[tuple[Entry, ...], ...]  # the files' entries, and the recipe's
-    wheels: tuple[Wheel, ...]  # the source's own. They satisfy whatever names them
-    wheel_deps: bool
-    directory: str  # where the installer runs, from the top of the source
+    own: tuple[Wheel, ...] = ()  # the source's own packages. They satisfy whatever names them
+    wanted: tuple[tuple[str, str], ...] = ()  # those whose dependencies count, each with an extra
+    args: tuple[str, ...] = ()
+    directory: str = "."  # where the installer runs, from the top of the source
 
-    def identity(self) -> object:
-        """A wheel's version changes with each commit, and is left out: see `Workspace.demands`."""
-        own = {wheel.name for wheel in self.wheels}
-        entries = [(str(entry.directive), entry.is_constraint) for entry in self.entries()]
-        wheels = [
-            (wheel.name, wheel.tag, [_unversioned(line, own) for line in wheel.requires])
-            for wheel in self.wheels
+    def own_requirements(self) -> list[object]:
+        """Without the own packages' versions, which each commit changes: see `meets_demands`."""
+        names = {wheel.name for wheel in self.own}
+        return [
+            (wheel.name, wheel.tag, [_unversioned(line, names) for line in wheel.requires])
+            for wheel in self.own
         ]
-        return [entries, list(map(len, self.groups)), wheels, self.wheel_deps]
+
+    def possible_entries(self) -> list[Entry]:
+        """All that it may install, whichever Python the image has."""
+        return self.entries() + self._dependencies(self.own, may_hold)
 
     def entries(self) -> list[Entry]:
         return [entry for group in self.groups for entry in group]
 
     def perform(self, workspace: Workspace) -> None:
-        wheels = choose(self.wheels)
+        wheels = choose(self.own)
         own = {wheel.name for wheel in wheels}
         groups = [[one for one in group if not _names_one_of(one, own)] for group in self.groups]
-        lines = dependencies(wheels, self._wanted_of(own))
-        groups.append([Entry(Directive(Flag.REQUIREMENT, line)) for line in lines])
+        groups.append(self._dependencies(wheels, holds))
         installer = Installer(workspace)
         for call in plan_calls(groups):
             installed = self._install(installer, call, wheels)
             workspace.demands += _demands(installed, own)
 
-    def _wanted_of(self, own: set[str]) -> list[tuple[str, str]]:
-        """The wheels whose dependencies are installed, each with an extra or with none."""
-        wanted = []
-        if self.wheel_deps:
-            wanted += [(name, "") for name in sorted(own)]
+    def _dependencies(
+        self, wheels: Sequence[Wheel], applies: Callable[[str, str], bool]
+    ) -> list[Entry]:
+        """Those of the wanted packages, and of own packages that a line names."""
+        names = {wheel.name for wheel in wheels}
+        wanted = list(self.wanted)
         for entry in self.entries():
             target = entry.target
-            if target and _names_one_of(entry, own) and not entry.is_constraint:
-                extras = ("", *target.extras) if holds(target.marker) else ()
-                wanted += [(target.name, extra) for extra in extras]
-        return wanted
+            if not target or entry.is_constraint or not _names_one_of(entry, names):
+                continue
+            if applies(target.marker, ""):
+                wanted += [(target.name, extra) for extra in ("", *target.extras)]
+        lines = dependencies(wheels, wanted, applies)
+        return [Entry(Directive(Flag.REQUIREMENT, line)) for line in lines]
 
     def _install(self, installer: Installer, call: list[Entry], wheels: list[Wheel]) -> set[Record]:
         workspace = installer.workspace
-        arguments = []
+        arguments = list(self.args)
         if installer.uv:
             call = [entry for entry in call if entry.directive.flag not in _NOT_FOR_UV]
         for flag, is_constraint in (("--requirement", False), ("--constraint", True)):

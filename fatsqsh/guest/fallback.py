@@ -14,8 +14,9 @@ from fatsqsh.guest.download import check_sha256, obtain
 from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.exchange import ENTRY_SCRIPT, TREE_DIRECTORY, read_answer, write_request
 from fatsqsh.guest.groups import Group, group_steps
+from fatsqsh.guest.inputs import visible_tree
 from fatsqsh.guest.mounts import mount_holding, mounts_kept, read_mounts
-from fatsqsh.guest.plan import Plan, make_plan
+from fatsqsh.guest.plan import Plan
 from fatsqsh.guest.replaced import describe
 from fatsqsh.guest.request import BuildAnswer, BuildRequest, JobRequest
 from fatsqsh.guest.startup import start_command
@@ -42,8 +43,10 @@ class Fallback:
         try:
             plan = self._open_tarball()
             with mounts_kept():
-                for group in group_steps(plan.steps):
-                    if group.stage is not Stage.CHECK:
+                for group in group_steps(plan.steps()):
+                    if group.stage is Stage.QUESTION:
+                        plan.learn(group.steps[0], self._perform(group).project)
+                    elif group.stage is not Stage.CHECK:
                         answer = self._perform(group)
             if answer.replaced:
                 print(f"fatsqsh: {describe(list(answer.replaced))}", flush=True)
@@ -67,7 +70,7 @@ class Fallback:
             check_sha256(archive, request.sha256)
         unpack(archive, _TREE, request.max_unpacked_size, request.max_members)
         download.unlink(missing_ok=True)
-        return make_plan(_TREE, request.install)
+        return Plan(_TREE, request.install, self.variables)
 
     def _perform(self, group: Group) -> BuildAnswer:
         install = self.request.install
@@ -79,8 +82,7 @@ class Fallback:
             workers=len(os.sched_getaffinity(0)),
         )
         lent = dict(self.lent)
-        if group.sees_tarball:
-            lent[TREE_DIRECTORY] = _TREE
+        lent[TREE_DIRECTORY] = visible_tree(_TREE, group.visible_files)
         tmp_dir = Path(tempfile.mkdtemp(dir=_SCRATCH))
         exchange = write_request(tmp_dir, request, self.archive)
         view = BuilderView(tmp_dir, lent, Path(install.source_dir))

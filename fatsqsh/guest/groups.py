@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from itertools import groupby
-from typing import NamedTuple, Sequence
+from typing import Iterable, Iterator, NamedTuple
 
-from fatsqsh.guest.steps import PlaceSource, Stage, Step
+from fatsqsh.guest.steps import RunCommands, Stage, Step
 
 
 class Group(NamedTuple):
@@ -15,7 +14,7 @@ class Group(NamedTuple):
     """
 
     steps: tuple[Step, ...]
-    follows_source: bool  # an earlier group put the source in place
+    follows_source: bool  # an earlier group has worked in source-dir
     completes_image: bool
 
     @property
@@ -23,22 +22,39 @@ class Group(NamedTuple):
         return self.steps[0].stage
 
     @property
-    def sees_tarball(self) -> bool:
-        """A check sees only what is published."""
-        return self.steps[0].sees_tarball and self.stage is not Stage.CHECK
+    def visible_files(self) -> tuple[str, ...] | None:
+        """The files of the source that it is given. None stands for all of them."""
+        if self.stage is Stage.CHECK:
+            return ()  # a check sees only what is published
+        inputs = self.steps[0].inputs
+        return None if inputs is None else inputs.files
 
     @property
-    def leaves_source(self) -> bool:
-        places_source = any(isinstance(step.action, PlaceSource) for step in self.steps)
-        return self.follows_source or places_source
+    def works_in_source(self) -> bool:
+        return self.stage in (Stage.LAYER, Stage.COMMIT) and self.steps[0].uses_source_dir
 
 
-def group_steps(steps: Sequence[Step]) -> list[Group]:
-    """Takes all the steps of a plan."""
-    installing = [step for step in steps if step.stage is not Stage.CHECK]
-    groups: list[Group] = []
-    for _, neighbours in groupby(steps, lambda step: (step.stage, step.sees_tarball)):
-        members = tuple(neighbours)
-        follows_source = bool(groups) and groups[-1].leaves_source
-        groups.append(Group(members, follows_source, members[-1] is installing[-1]))
-    return groups
+def group_steps(steps: Iterable[Step]) -> Iterator[Group]:
+    """It takes no step from beyond a question before that has been performed."""
+    follows_source = False
+    for members, completes_image in _divide(steps):
+        group = Group(members, follows_source, completes_image)
+        yield group
+        follows_source = follows_source or group.works_in_source
+
+
+def _divide(steps: Iterable[Step]) -> Iterator[tuple[tuple[Step, ...], bool]]:
+    waiting: list[Step] = []
+    for step in steps:
+        # Commands may change the image's profile, which only the next container reads.
+        if waiting and (
+            step.stage is not Stage.COMMIT or isinstance(waiting[-1].action, RunCommands)
+        ):
+            yield tuple(waiting), step.stage is Stage.CHECK
+            waiting = []
+        if step.stage is Stage.COMMIT:
+            waiting.append(step)
+        else:
+            yield (step,), False
+    if waiting:
+        yield tuple(waiting), True

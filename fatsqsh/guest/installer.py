@@ -46,6 +46,11 @@ class Installer:
         compile_bytecode(installed, env, self.workspace.workers)
         return installed
 
+    def dry_run(self, arguments: Sequence[str]) -> None:
+        """Always with pip, since uv does not report a package's metadata."""
+        pip = self._pip_install()
+        run_with_retries(pip._replace(command=[*pip.command, "--dry-run", "--no-deps", *arguments]))
+
     def _choose_uv(self, may_fetch: bool) -> str | None:
         """uv if the recipe asks for it, or if there is no pip to be had."""
         has_pip = self.python.has_pip or self._pip_to_borrow() is not None

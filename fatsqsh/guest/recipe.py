@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, Tuple
 
 # In `requirements` and `wheels`, this stands for the files that detection finds.
 DETECT = ":detect:"
+
+
+Variables = Tuple[Tuple[str, str], ...]  # names and values
 
 
 class InstallerName(str, Enum):
@@ -14,8 +17,24 @@ class InstallerName(str, Enum):
     UV = "uv"
 
 
+class StepTable(NamedTuple):
+    """A recipe's [[step]] table. As with `Install`, the defaults must never change."""
+
+    name: str  # such as "step 2". It is for messages, and no part of the key
+    requirements: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
+    constraints: tuple[str, ...] = ()  # lines. Only --requirements gives these
+    run: tuple[str, ...] = ()
+    project: str = ""
+    extras: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    env: Variables = ()
+
+
 class Install(NamedTuple):
-    """A recipe's [install] table, with the chosen profiles merged in.
+    """A recipe's [install] table and its steps, with the chosen profiles merged in.
 
     A key leaves these defaults out, so changing one would give old keys a new meaning.
     """
@@ -31,3 +50,12 @@ class Install(NamedTuple):
     installer: InstallerName = InstallerName.PIP
     salt: str = ""
     pass_env: tuple[str, ...] = ()
+    env: Variables = ()
+    secrets: tuple[str, ...] = ()
+    needs_source: bool = True
+    steps: tuple[StepTable, ...] = ()
+
+    @property
+    def passed_names(self) -> tuple[str, ...]:
+        """The caller's variables that the recipe asks for."""
+        return (*self.pass_env, *self.secrets)

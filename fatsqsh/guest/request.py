@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence
 from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.recipe import Install
 from fatsqsh.guest.replacement import Replacement
+from fatsqsh.guest.wheels import Wheel
 
 if TYPE_CHECKING:
     from fatsqsh.guest.groups import Group
@@ -45,6 +46,7 @@ class BuildAnswer(NamedTuple):
     packages: Mapping[str, str] = {}  # names and versions, once the image is complete
     replaced: Sequence[Replacement] = ()
     demands: Sequence[str] = ()  # see Workspace
+    project: Wheel | None = None  # the answer to a question
     cause: Cause | None = None  # None stands for success
     error: str = ""
 
@@ -55,6 +57,9 @@ class BuildAnswer(NamedTuple):
     def loads(cls, text: str) -> BuildAnswer:
         answer = cls(**json.loads(text))
         answer = answer._replace(replaced=[Replacement(*row) for row in answer.replaced])
+        if answer.project:
+            *fields, requires, extras = answer.project
+            answer = answer._replace(project=Wheel._make([*fields, (*requires,), (*extras,)]))
         if answer.cause is None:
             return answer
         return answer._replace(cause=Cause(answer.cause))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import shutil
+from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
-from typing import NamedTuple, Protocol, Sequence
+from typing import Iterator, Mapping, NamedTuple, Protocol, Sequence
 
 from fatsqsh.guest.common import HOME_IN_IMAGE, STEP_PREFIX
 from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.inputs import Inputs
 from fatsqsh.guest.installer import Installer
 from fatsqsh.guest.replaced import note_base_packages
 from fatsqsh.guest.trees import copy_tree
@@ -20,8 +22,9 @@ from fatsqsh.guest.workspace import Program, Workspace, run
 class Stage(Enum):
     """Where the result of a step ends up."""
 
-    LAYER = "in the dependency layer, which commits share"
+    LAYER = "in a layer, which commits share"
     COMMIT = "in this commit's image"
+    QUESTION = "in the plan, which needs it in order to go on"
     CHECK = "nowhere"
 
 
@@ -33,24 +36,58 @@ class Step(NamedTuple):
     name: str
     stage: Stage
     action: Action
-    sees_tarball: bool = True
-    # Of a step in a layer: all that its result depends on, beside the root that it starts from.
-    identity: object = None
+    env: Mapping[str, str]  # the recipe's variables for it
+    inputs: Inputs | None = None  # of a step of Stage.LAYER
+    uses_source_dir: bool = True
+    note: str = ""  # what to tell the user before it runs
 
 
 def perform(steps: Sequence[Step], workspace: Workspace) -> None:
-    os.umask(0o022)
-    if any(step.stage is not Stage.CHECK for step in steps):
-        note_base_packages(workspace.env)
+    common_env = workspace.env
+    if steps[0].stage in (Stage.LAYER, Stage.COMMIT):
+        note_base_packages(common_env)
     for step in steps:
         print(STEP_PREFIX + step.name, flush=True)
+        label = step.name if step.name.startswith("step ") else f"step {step.name}"
+        workspace.env = {**common_env, **step.env}
         try:
-            step.action.perform(workspace)
+            with _inputs_in_place(step, workspace):
+                step.action.perform(workspace)
         except InstallError as error:
-            raise InstallError(error.cause, f"step {step.name}: {error}") from None
+            raise InstallError(error.cause, f"{label}: {error}") from None
         except OSError as error:
             print(error, flush=True)
-            raise InstallError(Cause.FILESYSTEM, f"step {step.name}: {error}") from None
+            raise InstallError(Cause.FILESYSTEM, f"{label}: {error}") from None
+    workspace.env = common_env
+
+
+@contextmanager
+def _inputs_in_place(step: Step, workspace: Workspace) -> Iterator[None]:
+    """They go again afterwards, so that the next step finds only its own and what this one made."""
+    if step.inputs is None or not step.inputs.files:
+        yield
+        return
+    paths = [workspace.source_dir / file for file in step.inputs.files]
+    directories = {parent for path in paths for parent in path.parents if not parent.exists()}
+    copy_tree(workspace.tree, workspace.source_dir)
+    placed = {path: _signature(path) for path in paths}
+    yield
+    for path, signature in placed.items():
+        if path.is_dir() and not path.is_symlink():
+            directories.add(path)
+        elif signature and _signature(path) == signature:
+            path.unlink()
+    for directory in sorted(directories, reverse=True):
+        with suppress(OSError):  # the step has made something there
+            directory.rmdir()
+
+
+def _signature(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.lstat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 class RunCommands(NamedTuple):
@@ -58,6 +95,7 @@ class RunCommands(NamedTuple):
     directory: str
 
     def perform(self, workspace: Workspace) -> None:
+        os.makedirs(self.directory, exist_ok=True)
         for command in self.commands:
             # Through a file, since every user of the node can see a process's arguments.
             script = workspace.write("command.sh", command)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from email.parser import HeaderParser
 from pathlib import Path
-from typing import Iterable, NamedTuple, Sequence
+from typing import Callable, Iterable, NamedTuple, Sequence
 from urllib.parse import unquote
 
 from packaging.markers import Marker
@@ -18,6 +19,8 @@ from fatsqsh.guest.unpack import wheel_file
 
 
 class Wheel(NamedTuple):
+    """A package of the source's own: a wheel, or a project and the wheel that it would give."""
+
     path: str  # from the top of the source
     name: str
     version: str
@@ -67,33 +70,45 @@ def choose(wheels: Sequence[Wheel]) -> list[Wheel]:
     return chosen
 
 
-def dependencies(wheels: Sequence[Wheel], wanted: Iterable[tuple[str, str]]) -> list[str]:
-    """What the index must supply for `wanted`: names of `wheels`, each with an extra or "".
-
-    What one wheel asks of another is not for the index, but the extras that it names are followed.
-    """
-    by_name = {wheel.name: wheel for wheel in wheels}
-    pending = list(dict.fromkeys(wanted))
-    lines = []
-    for name, extra in pending:  # it grows as it is read
-        for line in by_name[name].requires:
-            target = parse_target(line)
-            if not holds(target.marker, extra):
-                continue
-            if target.name not in by_name:
-                lines.append(without_marker(line, target.marker))
-                continue
-            asked = [(target.name, one) for one in ("", *target.extras)]
-            pending += [pair for pair in asked if pair not in pending]
-    return list(dict.fromkeys(lines))
-
-
 def holds(marker: str, extra: str = "") -> bool:
     """Whether an environment marker is true of this Python."""
     try:
         return not marker or Marker(marker).evaluate({"extra": extra})
     except (ValueError, RecursionError) as error:
         raise InstallError(Cause.RECIPE, f"the marker {marker!r} is not valid: {error}") from None
+
+
+def may_hold(marker: str, extra: str = "") -> bool:
+    """Whether it could be true of any Python. A plan is made without knowing the image's."""
+    extras = re.findall(r"""extra\s*==\s*['"]([^'"]*)""", marker)
+    return not extras or " or " in marker or any(canonicalize_name(one) == extra for one in extras)
+
+
+def dependencies(
+    wheels: Sequence[Wheel],
+    wanted: Iterable[tuple[str, str]],
+    applies: Callable[[str, str], bool] = holds,
+) -> list[str]:
+    """What the index must supply for `wanted`: names of `wheels`, each with an extra or "".
+
+    What one wheel asks of another is not for the index, but the extras that it names are followed.
+    """
+    requires: dict[str, list[str]] = {}
+    for wheel in wheels:
+        requires.setdefault(wheel.name, []).extend(wheel.requires)
+    pending = list(dict.fromkeys(wanted))
+    lines = []
+    for name, extra in pending:  # it grows as it is read
+        for line in requires[name]:
+            target = parse_target(line)
+            if not applies(target.marker, extra):
+                continue
+            if target.name not in requires:
+                lines.append(without_marker(line, target.marker))
+                continue
+            asked = [(target.name, one) for one in ("", *target.extras)]
+            pending += [pair for pair in asked if pair not in pending]
+    return list(dict.fromkeys(lines))
 
 
 def without_marker(line: str, marker: str) -> str:

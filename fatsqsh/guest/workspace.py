@@ -12,6 +12,7 @@ from fatsqsh.guest.output import pass_on_output
 from fatsqsh.guest.recipe import Install
 from fatsqsh.guest.trouble import Trouble, troubles_in
 from fatsqsh.guest.variables import installer_environment
+from fatsqsh.guest.wheels import Wheel
 
 # How a shell reports a child that died of SIGHUP, SIGINT, SIGKILL or SIGTERM.
 _KILLED_STATUSES = (129, 130, 137, 143)
@@ -46,6 +47,7 @@ class Workspace:
         # The versions that installed packages ask of the source's own wheels, such as app>=2.
         # A layer serves a later commit only if that commit's wheels meet them.
         self.demands: list[str] = []
+        self.project: Wheel | None = None  # the answer to a question about a project's metadata
 
     def write(self, name: str, text: str) -> Path:
         """Put text in a scratch file."""

@@ -47,6 +47,7 @@ class Stamp(NamedTuple):
     install_seconds: float | None = None  # of an image or a layer
     replaced: Sequence[Replacement] | None = None  # of an image
     demands: Sequence[str] | None = None  # of a layer: the versions it needs of a source's wheels
+    inputs: Mapping[str, str] | None = None  # of a layer: a short hash for each, by its name
     image: str | None = None  # of an imported base: its name in the registry
     digest: str | None = None  # of an imported base
 
@@ -58,10 +59,11 @@ class Stamp(NamedTuple):
 
 
 class LayerUse(NamedTuple):
-    """The dependency layer that went into an image."""
+    """The layer of one step, as it went into an image."""
 
     name: str = ""
     reused: bool = False
+    step: str = ""
 
 
 class Manifest(NamedTuple):
@@ -77,7 +79,8 @@ class Manifest(NamedTuple):
     runtime: str | None = None
     method: str | None = None
     method_reason: str | None = None  # why it was built the plain way
-    layer: Nullable[LayerUse] = None
+    layer: Nullable[LayerUse] = None  # the topmost
+    layers: Sequence[LayerUse] = ()
     seconds: float | None = None
     install_seconds: float | None = None
     steps: Mapping[str, float] | None = None

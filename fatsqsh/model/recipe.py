@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from fatsqsh.guest.common import NEVER_PASSED, decode_text
+from fatsqsh.guest.common import decode_text
 from fatsqsh.guest.recipe import Install, InstallerName
+from fatsqsh.model import recipe_values as values
+from fatsqsh.model.recipe_steps import read_steps, step_as_table
 from fatsqsh.support.errors import UsageError
 from fatsqsh.support.limits import read_small_file
 from fatsqsh.support.records import JsonObject
@@ -25,16 +26,19 @@ PLACEHOLDERS = MappingProxyType(
 )
 PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z][a-z_-]*)\}")
 
-VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-
-_NO_SOURCE_DIR = r"/($|(proc|sys|dev|run|var/run|var/lock|\.fatsqsh)(/|$))"
+# These say how to ask for an image, and not what is in it.
+_NOT_KEYED = ("secrets", "needs-source")
 
 
 def as_table(install: Install) -> JsonObject:
     """The values under their names in TOML."""
     table: JsonObject = {}
     for field, value in install._asdict().items():
-        if isinstance(value, tuple):
+        if field == "steps":
+            value = [step_as_table(step) for step in install.steps]
+        elif field == "env":
+            value = dict(install.env)
+        elif isinstance(value, tuple):
             value = list(value)
         elif isinstance(value, InstallerName):
             value = value.value
@@ -43,6 +47,7 @@ def as_table(install: Install) -> JsonObject:
 
 
 DEFAULTS = MappingProxyType(as_table(Install()))
+_INSTALL_KEYS = tuple(name for name in DEFAULTS if name != "steps")
 
 
 class Recipe(NamedTuple):
@@ -54,6 +59,8 @@ class Recipe(NamedTuple):
     def keyed(self) -> JsonObject:
         """What counts in the key: the values that are not the defaults."""
         table = as_table(self.install)
+        for name in _NOT_KEYED:
+            del table[name]
         return {name: value for name, value in table.items() if value != DEFAULTS[name]}
 
 
@@ -80,44 +87,56 @@ def parse_recipe(text: str, profiles: Sequence[str] = ()) -> Recipe:
 
     try:
         document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"not valid TOML: {error}") from None
     for name in document:
-        if name in DEFAULTS:
+        if name in _INSTALL_KEYS:
             raise UsageError(f"{name!r} belongs under an [install] line")
-    _check_names(document, ("install", "profiles", "job-env"), "table")
+    values.check_names(document, ("install", "step", "profiles", "job-env"), "table")
 
-    install = Install(**_fields(document.get("install", {}), "install"))
+    steps = read_steps(document.get("step", []))
+    install = Install(requirements=()) if steps else Install()  # steps turn detection off
+    install = install._replace(**_fields(document.get("install", {}), "install"))
     defined = {}
-    for name, table in _table(document.get("profiles", {}), "profiles").items():
+    for name, table in values.table(document.get("profiles", {}), "profiles").items():
         defined[name] = _fields(table, f"profiles.{name}")
-    _check_names(profiles, defined, "profile")
+    for step in steps:
+        if step.profile is not None:
+            defined.setdefault(step.profile, {})
+    values.check_names(profiles, defined, "profile")
     # In the recipe's order, so that the order of the flags does not change the key.
     chosen = tuple(name for name in defined if name in profiles)
     for name in chosen:
         install = _with_profile(install, defined[name])
+    tables = [step.table for step in steps if step.profile in (None, *chosen)]
+    install = install._replace(steps=tuple(tables))
+    _check_secrets(install)
     return Recipe(install, _job_env(document.get("job-env", {})), chosen, text)
 
 
 def _with_profile(install: Install, profile: Mapping[str, Any]) -> Install:
-    """Lists are appended, and other values replaced."""
+    """Lists are appended, `env` is merged, and other values are replaced."""
     for field, value in profile.items():
-        if isinstance(value, tuple):
+        if field == "env":
+            value = tuple(sorted(dict(install.env + value).items()))
+        elif isinstance(value, tuple):
             value = getattr(install, field) + value
         install = install._replace(**{field: value})
     return install
 
 
-def _table(value: object, where: str) -> Mapping[str, object]:
-    if not isinstance(value, dict):
-        raise UsageError(f"{where} must be a table; write [{where}] on a line of its own")
-    return value
+def _check_secrets(install: Install) -> None:
+    keyed = {*install.pass_env, *dict(install.env)}
+    for step in install.steps:
+        keyed.update(dict(step.env))
+    for name in keyed.intersection(install.secrets):
+        raise UsageError(f"{name} is in secrets, so it cannot be in pass-env or env too")
 
 
 def _fields(value: object, where: str) -> Mapping[str, Any]:
     """A table's values, checked, under their names in `Install`."""
-    table = _table(value, where)
-    _check_names(table, DEFAULTS, f"[{where}] key")
+    table = values.table(value, where)
+    values.check_names(table, _INSTALL_KEYS, f"[{where}] key")
     fields = {}
     for name, item in table.items():
         fields[name.replace("-", "_")] = _value(name, item, f"{name} in [{where}]")
@@ -126,93 +145,36 @@ def _fields(value: object, where: str) -> Mapping[str, Any]:
 
 def _value(name: str, value: object, where: str) -> object:
     match name:
-        case "wheel-deps":
-            if not isinstance(value, bool):
-                raise UsageError(f"{where} must be true or false")
-            return value
+        case "wheel-deps" | "needs-source":
+            return values.boolean(value, where)
+        case "env":
+            return values.variables(value, where)
         case "salt":
-            return _string(value, where)
+            return values.string(value, where)
         case "installer":
-            _check_names([_string(value, where)], ("pip", "uv"), "installer")
+            values.check_names([values.string(value, where)], ("pip", "uv"), "installer")
             return InstallerName(value)
         case "source-dir":
-            return _source_dir(_string(value, where), where)
+            return values.source_dir(values.string(value, where), where)
         case "requirements" | "wheels":
-            return _patterns(_strings(name, value, where), where)
-        case "pass-env":
-            return _variable_names(_strings(name, value, where), where)
+            return values.paths_in_source(values.strings(name, value, where), where)
+        case "pass-env" | "secrets":
+            return values.variable_names(values.strings(name, value, where), where)
         case _:
-            return _strings(name, value, where)
-
-
-def _string(value: object, where: str) -> str:
-    if not isinstance(value, str):
-        raise UsageError(f"{where} must be a string in quotes")
-    if "\0" in value:
-        raise UsageError(f"{where} holds a NUL character; remove it")
-    return value
-
-
-def _strings(name: str, value: object, where: str) -> tuple[str, ...]:
-    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise UsageError(f'{where} must be a list of strings, like {name} = ["…"]')
-    return tuple(_string(item, where) for item in value)
-
-
-def _source_dir(text: str, where: str) -> str:
-    path = "/" + posixpath.normpath(text).lstrip("/")
-    if not text.startswith("/") or re.match(_NO_SOURCE_DIR, path):
-        raise UsageError(
-            f"{where} must be an absolute path in the image, like /opt/src, "
-            "outside /proc, /dev, /run"
-        )
-    return path
-
-
-def _patterns(patterns: tuple[str, ...], where: str) -> tuple[str, ...]:
-    for pattern in patterns:
-        if not pattern or pattern.startswith("/") or ".." in pattern.split("/"):
-            raise UsageError(
-                f"{where}: {pattern!r} is not inside the tarball; "
-                "give a path from the tarball's top"
-            )
-    return patterns
-
-
-def _variable_names(names: tuple[str, ...], where: str) -> tuple[str, ...]:
-    for name in names:
-        if not VARIABLE.fullmatch(name):
-            raise UsageError(
-                f"{where}: {name!r} is not a variable's name; list names without values"
-            )
-        if name.startswith(NEVER_PASSED):
-            raise UsageError(f"{where}: {name} makes an import that starts MPI hang; remove it")
-    return names
+            return values.strings(name, value, where)
 
 
 def _job_env(table: object) -> Mapping[str, str]:
     variables = {}
-    for name, value in _table(table, "job-env").items():
-        if not VARIABLE.fullmatch(name):
+    for name, value in values.table(table, "job-env").items():
+        if not values.VARIABLE.fullmatch(name):
             raise UsageError(
                 f"{name!r} in [job-env] is not a variable's name; use letters, digits and _"
             )
         if type(value) is int:
             value = str(value)
-        variables[name] = _string(value, f"{name} in [job-env]")
-        _check_names(PLACEHOLDER.findall(variables[name]), PLACEHOLDERS, "[job-env] placeholder")
-    return variables
-
-
-def _check_names(names: Iterable[str], known: Iterable[str], what: str) -> None:
-    choices = list(known)
-    for name in names:
-        if name in choices:
-            continue
-        from difflib import get_close_matches
-
-        if nearest := get_close_matches(name.lower(), choices, 1):
-            raise UsageError(f"unknown {what} {name!r}; did you mean {nearest[0]!r}?")
-        raise UsageError(
-            f"unknown {what} {name!r}; the choices are: {', '.join(choices) or 'none'}"
+        variables[name] = values.string(value, f"{name} in [job-env]")
+        values.check_names(
+            PLACEHOLDER.findall(variables[name]), PLACEHOLDERS, "[job-env] placeholder"
         )
+    return variables

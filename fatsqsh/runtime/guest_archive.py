@@ -1,4 +1,4 @@
-"""Packs the guest, and the part of `packaging` that it uses, into a zip that Python can run."""
+"""Packs the guest, and the libraries that it uses, into a zip that Python can run."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ def guest_archive() -> bytes:
 
 def _files() -> Iterator[tuple[str, Traversable]]:
     yield from _modules_in(files("fatsqsh.guest"), "fatsqsh/guest")
+    yield from _modules_in(files("tomli"), "tomli")
     for module in _PACKAGING_MODULES:
         yield f"packaging/{module}.py", files("packaging") / f"{module}.py"
 

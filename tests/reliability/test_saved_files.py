@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
-from fatsqsh.guest.plan import make_plan
+from fatsqsh.guest.plan import Plan
 from fatsqsh.guest.recipe import Install
 from fatsqsh.guest.unpack import unpack
 from tests.support.artifacts import project, tarball, wheel
@@ -58,9 +58,9 @@ def test_requirement_files(fat, web, installer):
 def plan_of(tmp_dir, name, data):
     (tmp_dir / name).write_bytes(data)
     unpack(tmp_dir / name, tmp_dir / f"{name}.d", MAX_UNPACKED_SIZE, MAX_MEMBERS)
-    plan = make_plan(tmp_dir / f"{name}.d", Install())
+    plan = Plan(tmp_dir / f"{name}.d", Install(), {})
     files = sorted(path.name for path in (tmp_dir / f"{name}.d").rglob("*") if path.is_file())
-    identities = [step.identity for step in plan.steps]
+    identities = [step.inputs.identity for step in plan.steps() if step.inputs]
     return identities, [wheel.file_name for wheel in plan.wheels], files
 
 

@@ -11,7 +11,7 @@ from fatsqsh.cli.parameters import Strict
 from fatsqsh.cli.wrapping import WrappingCommand, wrapped_command
 from fatsqsh.launch.run import run
 from fatsqsh.model.options import RequestOptions, Several
-from fatsqsh.model.recipe import VARIABLE
+from fatsqsh.model.recipe_values import VARIABLE
 from fatsqsh.resolve.ensure import ensure
 from fatsqsh.resolve.request import request_from
 from fatsqsh.runtime.protocol import Mount

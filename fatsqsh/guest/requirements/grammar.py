@@ -6,7 +6,7 @@ import optparse
 import re
 import shlex
 from enum import Enum
-from typing import Iterator, NamedTuple, NoReturn
+from typing import Iterator, Mapping, NamedTuple, NoReturn
 
 VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 _COMMENT_START = re.compile(r"(?:^|\s)#")
@@ -75,6 +75,11 @@ class Directive(NamedTuple):
             words = [self.flag.value, self.value]
         words += [f"{option.flag.value}={shlex.quote(option.value)}" for option in self.options]
         return " ".join(words)
+
+
+def expand(text: str, variables: Mapping[str, str]) -> str:
+    """Like pip, leave a ${NAME} that is unset or empty as it is."""
+    return VARIABLE.sub(lambda found: variables.get(found[1]) or found[0], text)
 
 
 def logical_lines(text: str) -> Iterator[str]:

@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     """A directive, and where it stood."""
 
     directive: Directive
-    directory: str = "."  # of its file, from the top of the source
+    file: str = ""  # from the top of the source. Empty for a line of the recipe
     is_constraint: bool = False
 
     @property
@@ -62,26 +62,26 @@ class Reader:
             raise _refusal(f"{path.name} is larger than {MAX_FILE_SIZE >> 20} MiB")
         self._open_files.append(real)
         text = decode_text(path.read_bytes(), "replace")
-        entries = self._read(text, path.parent, path.name, is_constraint)
+        entries = self._read(text, os.path.relpath(path, self._tree), is_constraint)
         self._open_files.pop()
         return entries
 
-    def read_lines(self, lines: Iterable[str]) -> list[Entry]:
+    def read_lines(self, lines: Iterable[str], is_constraint: bool = False) -> list[Entry]:
         """Lines of a recipe. Their paths start at the top of the source."""
-        return self._read("\n".join(lines), self._tree, "packages", is_constraint=False)
+        return self._read("\n".join(lines), "", is_constraint)
 
-    def _read(self, text: str, directory: Path, name: str, is_constraint: bool) -> list[Entry]:
+    def _read(self, text: str, file: str, is_constraint: bool) -> list[Entry]:
         entries = []
-        relative = os.path.relpath(directory, self._tree)
+        directory = self._tree / os.path.dirname(file)
         for line in logical_lines(text):
-            self._count(line, name)
+            self._count(line, file or "packages")
             for directive in parse_line(line):
                 if nested := self._nested_file(directive, directory):
                     entries += self.read_file(nested, directive.flag is Flag.CONSTRAIN)
                 elif directive.flag is Flag.REQUIREMENT:
-                    entries.append(Entry(directive, relative, is_constraint))
+                    entries.append(Entry(directive, file, is_constraint))
                 else:  # an option applies to the whole call, whichever kind of file holds it
-                    entries.append(Entry(directive, relative))
+                    entries.append(Entry(directive, file))
         return entries
 
     def _count(self, line: str, name: str) -> None:

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Iterable, Mapping
 
-from fatsqsh.guest.requirements.grammar import VARIABLE, Directive, Flag
+from fatsqsh.guest.requirements.grammar import Directive, Flag, expand
 from fatsqsh.guest.requirements.reader import Entry
 
 _URL = re.compile(r"[A-Za-z][\w+.-]*:")
@@ -23,10 +23,10 @@ def _anchored(entry: Entry, top: Path, env: Mapping[str, str]) -> Directive:
     directive = entry.directive
     if directive.flag not in (Flag.INCLUDE, Flag.CONSTRAIN, Flag.FIND_LINKS):
         return directive
-    value = VARIABLE.sub(lambda found: env.get(found[1]) or found[0], directive.value)
+    value = expand(directive.value, env)
     if _URL.match(value):
         return directive
-    path = top / entry.directory / value
+    path = top / os.path.dirname(entry.file) / value
     if directive.flag is not Flag.FIND_LINKS:
         return directive._replace(value=str(path))
     if os.path.exists(path):
