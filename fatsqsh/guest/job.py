@@ -14,6 +14,7 @@ from fatsqsh.guest.hidden_source import show_source
 from fatsqsh.guest.job_variables import note_changes, shell_changes, starting_variables
 from fatsqsh.guest.once import once
 from fatsqsh.guest.output import mask_all_output, secrets_of
+from fatsqsh.guest.overlays import make_directories_removable
 from fatsqsh.guest.request import JobRequest
 from fatsqsh.guest.variables import passed_variables
 
@@ -27,15 +28,24 @@ def main(request: JobRequest, archive: bytes, is_baked: bool) -> None:
             # The record lies in the root that it describes, which may outlive this container.
             os.makedirs(HOME_IN_IMAGE, exist_ok=True)
             once(Path(HOME_IN_IMAGE, "installed"), request.key, lambda: _install(request, archive))
-            os.write(_TO_SHELL, os.fsencode(shell_changes()))
         if is_hidden(request.install.source_dir):
             show_source(Path(request.install.source_dir), request.key)
+        if not is_baked:
+            os.write(_TO_SHELL, os.fsencode(shell_changes() + _return_to_directory()))
     except (InstallError, OSError) as error:
         if os.geteuid() and request.install.setup:
             sys.exit(f"fatsqsh: {error}; if that needed root, pass {WRITABLE_FLAGS}")
         sys.exit(f"fatsqsh: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _return_to_directory() -> str:
+    """The install may have put another directory at the path of the shell's working directory."""
+    path = os.environ.get("PWD", "")
+    if os.path.isdir(path) and not os.path.samefile(path, "."):
+        return 'cd "$PWD"\n'
+    return ""
 
 
 def _install(request: JobRequest, archive: bytes) -> None:
@@ -51,5 +61,6 @@ def _install(request: JobRequest, archive: bytes) -> None:
         # The image's own values are left to the image, since a step may change them.
         if name in given or value != before.get(name):
             variables[name] = value
+    make_directories_removable()
     Fallback(request, archive, variables).install()
     note_changes(before, starting_variables(request.login_shell))

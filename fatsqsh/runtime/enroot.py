@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from pathlib import Path
 
 from fatsqsh.model.request import RuntimeName
@@ -11,6 +12,7 @@ from fatsqsh.runtime import enroot_import
 from fatsqsh.runtime.protocol import Container, Launch, Mount, Pull
 from fatsqsh.support import context
 
+_LINKS_IN_CONTAINER = "/run/.fatsqsh-links"
 _HOST_FILE = "none x-create=file,bind,ro,nosuid,nodev,noexec,private,nofail,silent 0 -1"
 # A build does without the site's configuration, so it has to name even these mounts itself.
 _BUILD_FSTAB = f"""\
@@ -38,11 +40,12 @@ class Enroot:
         # Enroot knows a container by its name within the data path.
         env["ENROOT_DATA_PATH"] = str(container.root.parent)
 
-        # The mounts go through a file, since --mount cannot spell a path with a colon or a space.
+        # The mounts go through a file, since --mount cannot spell a path with a colon.
+        mounts = _through_links(container.mounts, private / "links")
         fstab = private / "fstab"
-        fstab.write_bytes(os.fsencode("".join(map(_fstab_line, container.mounts))))
+        fstab.write_bytes(os.fsencode("".join(map(_fstab_line, mounts))))
         conf = private / "conf"
-        conf.write_text(f"mounts() {{ cat {fstab}; }}\n")
+        conf.write_text(f"mounts() {{ cat {shlex.quote(str(fstab))}; }}\n")
         rc = private / "rc"
         rc.write_bytes(os.fsencode(container.script))
 
@@ -76,13 +79,31 @@ def _start_environment(container: Container, private: Path) -> dict[str, str]:
     return env
 
 
+def _through_links(mounts: list[Mount], links: Path) -> list[Mount]:
+    """Reach each path that an fstab cannot spell through a symbolic link.
+
+    An fstab has octal escapes for white space, but Enroot's usual build does not read them.
+    """
+    links.mkdir()
+
+    def spell(path: str, links_as_seen: str) -> str:
+        if not re.search(r"[\s\\]", path):
+            return path
+        name = str(len(os.listdir(links)))
+        (links / name).symlink_to(path)
+        return f"{links_as_seen}/{name}"
+
+    spelled = []
+    for mount in mounts:
+        source = spell(mount.source, str(links))
+        target = spell(mount.target, _LINKS_IN_CONTAINER)
+        if target != mount.target:  # Enroot resolves a target within the container's root
+            spelled.append(Mount(str(links), _LINKS_IN_CONTAINER))
+        spelled.append(Mount(source, target, mount.writable))
+    return list(dict.fromkeys(spelled))
+
+
 def _fstab_line(mount: Mount) -> str:
-    paths = f"{_fstab_path(mount.source)} {_fstab_path(mount.target)}"
     if mount.writable:
-        return f"{paths} none x-create=auto,rbind,rw 0 0\n"
-    return f"{paths} none x-create=auto,rbind,ro 0 0\n"
-
-
-def _fstab_path(path: str) -> str:
-    """An fstab spells white space and backslashes in octal."""
-    return re.sub(r"[ \t\n\\]", lambda match: f"\\{ord(match[0]):03o}", path)
+        return f"{mount.source} {mount.target} none x-create=auto,rbind,rw 0 0\n"
+    return f"{mount.source} {mount.target} none x-create=auto,rbind,ro 0 0\n"

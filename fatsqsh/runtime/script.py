@@ -24,7 +24,8 @@ fatsqsh_install() {{
 {install}
     fi
     unset fatsqsh_baked fatsqsh_marker
-{job_env}}}
+{job_env}{warning}
+}}
 fatsqsh_install
 """
 _NOT_BAKED = '[ "$fatsqsh_baked" = 0 ]'
@@ -60,6 +61,25 @@ FATSQSH_PYTHON
         unset -f fatsqsh_guest
         unset fatsqsh_changes"""
 
+# A mounted home brings the packages in ~/.local, and Python takes those before the image's.
+# Python starts only where there are some, and in one task of a node.
+_WARN_OF_SHADOWS = """\
+    set -- "${PYTHONUSERBASE:-${HOME:-}/.local}"/lib/python3*/site-packages/*-info
+    if [ -e "$1" ] && [ "${SLURM_LOCALID:-0}" = 0 ]; then
+        python3 -B - >&2 <<'FATSQSH_PYTHON' || :
+import glob, os, site, sys
+def names(places):
+    paths = [path for place in places for path in glob.glob(glob.escape(place) + "/*.*-info")]
+    return {os.path.basename(path).split("-")[0].lower() for path in paths}
+if site.USER_SITE in sys.path:
+    later = sys.path[sys.path.index(site.USER_SITE) + 1:]
+    hidden = ", ".join(sorted(names([site.USER_SITE]) & names(later)))
+    if hidden:
+        print(f"fatsqsh: {site.USER_SITE} shadows the image's {hidden}; "
+              "set PYTHONNOUSERSITE=1, or pass --no-container-mount-home to srun")
+FATSQSH_PYTHON
+    fi"""
+
 _WRONG_IMAGE = """\
         echo 'fatsqsh: this container does not hold the image that fatsqsh answered with' >&2
         return 1"""
@@ -87,6 +107,7 @@ def _script(request: Request, condition: str, install: str) -> str:
         marker=MARKER,
         condition=condition,
         install=install,
+        warning=_WARN_OF_SHADOWS,
         job_env=_exports(request.recipe.job_env),
     )
 

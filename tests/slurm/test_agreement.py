@@ -1,0 +1,48 @@
+"""A hit and a fallback agree under pyxis, with a team's own `srun` line."""
+
+from functools import partial
+
+import pytest
+
+from tests.support.agreement import CASES, Trial
+from tests.support.cluster import PYXIS
+
+pytestmark = [
+    pytest.mark.xdist_group("slurm"),
+    pytest.mark.skipif(not PYXIS, reason="pyxis is not installed"),
+]
+
+OWN_LINE = """
+mounts=$1 flags=$2
+shift 2
+eval "$(fatsqsh build $flags)"
+export INSTALL="$(fatsqsh install-script)"
+srun --container-image="$FATSQSH_IMAGE" --container-mounts="$mounts,$FATSQSH_TARBALL" \\
+    --container-writable --container-remap-root sh -c 'eval "$INSTALL" && exec "$@"' sh "$@"
+"""
+
+
+@pytest.fixture(params=["unpacking", "mounting"])
+def pyxis(request, cluster):
+    if request.param == "mounting":
+        request.getfixturevalue("mounting_pyxis")
+
+
+def own_srun(fat, mounts, flags, command):
+    pairs = ",".join(f"{source}:{target}" for source, target in mounts.items())
+    return fat.spawn("bash", "-ec", OWN_LINE, "bash", pairs, " ".join(flags), *command).wait()
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.under_pyxis], ids=lambda case: case.name
+)
+def test_a_hit_and_a_fallback_agree(fat, pyxis, case):
+    trial = Trial(fat, case, partial(own_srun, fat))
+    assert trial.view() == trial.fallback_view()
+
+
+def test_a_source_in_tmp_is_there_without_a_script(fat, pyxis):
+    fat.recipe('[install]\nsource-dir = "/tmp"\nfinish = ["true"]')
+    image = f"--container-image={fat.built().image}"
+    job = fat.spawn("srun", image, "--container-workdir=/tmp/App", "cat", "note").wait()
+    assert job.stdout == "one", job
