@@ -42,14 +42,17 @@ _INSTALL = """\
         fatsqsh_guest() {{
             FATSQSH_TARBALL="${{FATSQSH_TARBALL:-}}" \\
                 python3 -I -S -B - "$fatsqsh_baked" 3>&1 >&2 <<'FATSQSH_PYTHON'
-import base64, pickle, sys, tempfile, zlib
+import base64, pickle, sys, tempfile, zipfile, zlib
 def decode(text):
     return zlib.decompress(base64.b85decode("".join(text.split())))
-archive = decode('''
-{archive}''')
+parts = decode('''
+{archive}''').split(bytes(1))
 file = tempfile.TemporaryFile()
-file.write(archive)
-file.flush()
+with zipfile.ZipFile(file, "w") as modules:
+    for name, text in zip(parts[::2], parts[1::2]):
+        modules.writestr(name.decode(), text)
+file.seek(0)
+archive = file.read()
 sys.path.insert(0, "/proc/self/fd/%d" % file.fileno())
 from fatsqsh.guest.job import main
 main(pickle.loads(decode('''
@@ -62,11 +65,10 @@ FATSQSH_PYTHON
         unset fatsqsh_changes"""
 
 # A mounted home brings the packages in ~/.local, and Python takes those before the image's.
-# Python starts only where there are some, and in one task of a node.
+# Python starts only where there may be some, and in one task of a node.
 _WARN_OF_SHADOWS = """\
-    set -- "${PYTHONUSERBASE:-${HOME:-}/.local}"/lib/python3*/site-packages/*-info
-    if [ -e "$1" ] && [ "${SLURM_LOCALID:-0}" = 0 ]; then
-        python3 -B - >&2 <<'FATSQSH_PYTHON' || :
+    if [ -d "${PYTHONUSERBASE:-${HOME:-}/.local}/lib" ] && [ "${SLURM_LOCALID:-0}" = 0 ]; then
+        (cd / && python3 -B -) >&2 <<'FATSQSH_PYTHON' || :
 import glob, os, site, sys
 def names(places):
     paths = [path for place in places for path in glob.glob(glob.escape(place) + "/*.*-info")]
@@ -116,6 +118,7 @@ def _install(request: Request) -> str:
     # Imported here, so that a hit does not wait for them.
     from fatsqsh.guest.request import JobRequest, dump_request
     from fatsqsh.runtime.guest_archive import guest_archive
+    from fatsqsh.runtime.shrink import shrink
     from fatsqsh.runtime.site import uses_login_shell
 
     job_request = JobRequest(
@@ -128,7 +131,7 @@ def _install(request: Request) -> str:
     )
     return _INSTALL.format(
         flags=WRITABLE_FLAGS,
-        archive=_encode(guest_archive()),
+        archive=_encode(shrink(guest_archive())),
         request=_encode(dump_request(job_request)),
     )
 
