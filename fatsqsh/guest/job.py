@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from shlex import quote
 
 from fatsqsh.guest.common import HOME_IN_IMAGE, WRITABLE_FLAGS, is_hidden
 from fatsqsh.guest.errors import InstallError
@@ -43,9 +44,11 @@ def main(request: JobRequest, archive: bytes, is_baked: bool) -> None:
 def _return_to_directory() -> str:
     """The install may have put another directory at the path of the shell's working directory."""
     path = os.environ.get("PWD", "")
-    if os.path.isdir(path) and not os.path.samefile(path, "."):
-        return 'cd "$PWD"\n'
-    return ""
+    if not os.path.isdir(path) or os.path.samefile(path, "."):
+        return ""
+    if "OLDPWD" in os.environ:
+        return f'cd "$PWD"; OLDPWD={quote(os.environ["OLDPWD"])}\n'
+    return 'cd "$PWD"; unset OLDPWD\n'
 
 
 def _install(request: JobRequest, archive: bytes) -> None:

@@ -5,7 +5,8 @@ To add one, add a `Case` to `CASES`. Each is run with `fatsqsh run`, and those t
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from tests.support.artifacts import project, wheel
@@ -43,7 +44,7 @@ class Case(NamedTuple):
     files: dict  # of the tarball
     expected: tuple  # paths that the job must see, and packages as name==version
     site: Callable = _nothing  # takes `fat`, and changes its variables or its base
-    mounts: dict = {}  # a directory of the container, and the files of the host's that covers it
+    mounts: Mapping = MappingProxyType({})  # for each target, the files of the host's directory
     trees: tuple = ("/opt", "/usr/local", "/tmp")  # what is compared
     under_pyxis: bool = False
 
