@@ -81,6 +81,26 @@ def test_a_mount_within_a_source_in_tmp_wins(fat, runtime, checkout, flags):
     assert contents(checkout) == {"note": "mine"}
 
 
+def test_a_hosts_directory_on_tmp_gets_no_files(fat, checkout):
+    fat.recipe('[install]\nsource-dir = "/tmp"\nfinish = ["true"]')
+    root = unpack(fat.built().image, fat.tmp_dir / "root")
+    container = ["bwrap", "--unshare-user", "--uid", "0", "--cap-add", "ALL", "--bind", root, "/"]
+    container += ["--dev", "/dev", "--bind", "/proc", "/proc", "--bind", checkout, "/tmp"]
+    fat.write("root/install.sh", fat("install-script").stdout)
+    command = ["sh", "-c", ". /install.sh && cat /tmp/App/note"]
+    job = fat.spawn(*container, *command, SKIP_INSTALL=1).wait()
+    assert job.stdout == "one", job
+    assert contents(checkout) == {"note": "mine"}
+
+
+def test_a_fallback_replaces_the_source_that_its_base_has_in_tmp(fat, runtime):
+    fat.recipe('[install]\nsource-dir = "/tmp/src"\nfinish = ["true"]')
+    first = fat.built().image
+    fat.tarball({"App/new": "two"}, "second.tar.gz")
+    job = fat("run", FALL_BACK, "--base", first, "--", "ls", "/tmp/src/App")
+    assert job.stdout == "new\n", job
+
+
 def test_paths_with_spaces_can_be_mounted(fat, runtime, checkout):
     mount = f"--mount={checkout}:/my files/a\\b"
     job = fat("run", mount, "--", "cat", "/my files/a\\b/note")

@@ -61,7 +61,7 @@ def _without_unused_functions(source: bytes, words: Counter[bytes]) -> bytes:
         if not isinstance(node, ast.FunctionDef) or node.name.startswith("_"):
             continue
         if words[node.name.encode()] == 1:
-            first = min(part.lineno for part in [node, *node.decorator_list]) - 1
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)]) - 1
             for number in range(first, node.end_lineno or node.lineno):
                 lines[number] = b""
             lines[first] = b" " * node.col_offset + b"pass"
