@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Container
 
 from fatsqsh.guest.common import HOST_MOUNT_DIR
+from fatsqsh.guest.copying import FileCopier
 from fatsqsh.guest.mounts import is_within, read_mounts
 
 
@@ -18,11 +19,13 @@ def copy_tree(
     linked: Container[str] = (),
     skipped: Container[str] = (),
     hard_links: bool = False,
+    copier: FileCopier | None = None,
 ) -> None:
     """Merge `source` into `target`, replacing what is there and following no link in it.
 
     The `linked` paths of `source` become symbolic links. The `skipped` paths of `target` stay.
     """
+    copier = copier or FileCopier()
     target.mkdir(parents=True, exist_ok=True)
     for entry in os.scandir(source):
         path = target / entry.name
@@ -33,12 +36,12 @@ def copy_tree(
         if entry.path in linked:
             os.symlink(entry.path, path)
         elif is_directory:
-            copy_tree(Path(entry.path), path, linked, skipped, hard_links)
+            copy_tree(Path(entry.path), path, linked, skipped, hard_links, copier)
             shutil.copystat(entry.path, path)
         elif hard_links and not entry.is_symlink():
             os.link(entry.path, path)
-        elif entry.is_symlink() or entry.is_file():
-            shutil.copy2(entry.path, path, follow_symlinks=False)
+        else:
+            copier.copy(Path(entry.path), path)
 
 
 def _make_room(path: Path, for_directory: bool) -> bool:

@@ -232,3 +232,20 @@ def test_a_zip_is_installed(fat, way):
     fat.tarball(zipped(project(requirements="", requires=())), "app.zip")
     job = fat("run", *way, "--", "python3", "-c", "import app; print(app.VERSION)")
     assert job.stdout == "1.0\n", job
+
+
+@pytest.mark.parametrize("way", [["--strict"], ["--cache-dir", "/proc/none"]])
+def test_holes_hard_links_and_fifos_reach_the_job(fat, way):
+    script = f"{ODD_FILES} tar -Scf - -C .. App"
+    fat.tarball(subprocess.check_output(["sh", "-ec", script], cwd=fat.tmp_dir))
+    check = """import os, stat
+os.chdir("/opt/src/App")
+print(stat.S_ISFIFO(os.lstat("pipe").st_mode), os.path.samefile("note", "hard"))
+print(os.stat("holes").st_size)
+print(os.stat("holes").st_blocks * 512)"""
+    job = fat("run", *way, "--", "python3", "-c", check)
+    kinds, size, on_disk = job.stdout.splitlines()
+    assert kinds == "True True"
+    assert int(size) == 8 << 20
+    if "--strict" not in way:  # squashfuse counts an image's holes as blocks
+        assert int(on_disk) < 1 << 20
