@@ -48,7 +48,7 @@ class StepRunner:
         self.namespaces = probe_namespaces(runtime)
         self.answer = BuildAnswer()  # of the container that completed the image
         self.performed: set[str] = set()  # the steps that a job on the base would perform too
-        self._variables, self._host_mounts = mount_variables(request.recipe.install.pass_env)
+        self._variables, self._host_mounts = mount_variables(request.recipe.install.passed_names)
         self._archive = tasks.Task(guest_archive)
         self._starts_writable = False
 

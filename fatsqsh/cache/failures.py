@@ -58,7 +58,7 @@ def _caller(request: Request, salt: str) -> str:
     """A slow, salted hash of the variables that the caller gives the steps. Some are passwords."""
     from fatsqsh.guest.variables import passed_variables
 
-    variables = passed_variables(context.environ(), request.recipe.install.pass_env)
+    variables = passed_variables(context.environ(), request.recipe.install.passed_names)
     logins = ""
     with suppress(OSError, KeyError, UsageError):
         logins = read_small_file(variables["NETRC"]).decode(errors="replace")

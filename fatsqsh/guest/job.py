@@ -57,7 +57,7 @@ def _install(request: JobRequest, archive: bytes) -> None:
     # `fatsqsh run` and `srun` mount the host's files under other names, and say so here.
     given = json.loads(os.environ.get("FATSQSH_INSTALLER_ENV") or "{}")
     os.environ.update(given)
-    passed = passed_variables(os.environ, request.install.pass_env)
+    passed = passed_variables(os.environ, request.install.passed_names)
     mask_all_output(secrets_of(request.install, passed))
     variables = {}
     for name, value in passed.items():

@@ -28,7 +28,7 @@ _ANNOUNCEMENT = re.compile(rf"({STEP_PREFIX}[\w -]+\n)")
 
 def secrets_of(install: Install, passed: Mapping[str, str]) -> Secrets:
     secrets = Secrets()
-    secrets.add_variables(passed, install.pass_env)
+    secrets.add_variables(passed, install.passed_names)
     secrets.add_from_urls(os.environ.get("FATSQSH_TARBALL", ""))
     return secrets
 

@@ -51,7 +51,7 @@ def printable_job_inputs(
     installer.pop(_LOGIN, None)
     left_out = []
     for name, value in list(installer.items()):
-        if name in request.recipe.install.pass_env or _may_hold_secret(value):
+        if name in request.recipe.install.passed_names or _may_hold_secret(value):
             left_out.append(name)
             del installer[name]
     variables[_INSTALLER_ENV] = json.dumps(installer)
@@ -77,6 +77,6 @@ def _installer_inputs(request: Request) -> tuple[dict[str, str], list[Mount]]:
     from fatsqsh.runtime.host_mounts import mount_variables
     from fatsqsh.sources import tarball_source
 
-    variables, mounts = mount_variables(request.recipe.install.pass_env)
+    variables, mounts = mount_variables(request.recipe.install.passed_names)
     variables |= tarball_source(request).for_fallback(mounts)
     return variables, mounts

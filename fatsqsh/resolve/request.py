@@ -42,5 +42,5 @@ def request_from(values: Values) -> Request:
     seconds = settings.cache_timeout
     message = f"the base, tarball or recipe did not answer in {seconds:g}s (see --cache-timeout)"
     request = tasks.within(seconds, Failure(Cause.TIMEOUT, message), read)
-    hide_variables(*request.recipe.install.pass_env)
+    hide_variables(*request.recipe.install.passed_names)
     return request
