@@ -257,3 +257,8 @@ def test_run_passes_on_arguments_status_and_signals(fat, runtime, sandbox):
     assert call.wait().code == 9
     sandbox.wait_until_empty()
     assert not list(fat.work.iterdir())
+
+
+def test_the_install_script_leaves_room_in_a_variable(fat):
+    """Job scripts keep it in one, and Linux limits that to 128 KiB."""
+    assert len(fat("install-script").stdout) < 100_000

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import re
-import zlib
 from collections.abc import Mapping
 from shlex import quote
 
@@ -42,9 +41,13 @@ _INSTALL = """\
         fatsqsh_guest() {{
             FATSQSH_TARBALL="${{FATSQSH_TARBALL:-}}" \\
                 python3 -I -S -B - "$fatsqsh_baked" 3>&1 >&2 <<'FATSQSH_PYTHON'
-import base64, pickle, sys, tempfile, zipfile, zlib
+import base64, pickle, sys, tempfile, zipfile
+try:
+    import bz2
+except ImportError:
+    sys.exit("fatsqsh: the image's python3 has no bz2 module; use a base whose Python has it")
 def decode(text):
-    return zlib.decompress(base64.b85decode("".join(text.split())))
+    return bz2.decompress(base64.b85decode("".join(text.split())))
 parts = decode('''
 {archive}''').split(bytes(1))
 file = tempfile.TemporaryFile()
@@ -138,7 +141,9 @@ def _install(request: Request) -> str:
 
 def _encode(data: bytes) -> str:
     """As short as text can be. Base85 has no quote and no backslash."""
-    text = base64.b85encode(zlib.compress(data, 9)).decode()
+    import bz2  # here, so that a hit does not wait for it
+
+    text = base64.b85encode(bz2.compress(data)).decode()
     return "\n".join(text[start : start + 100] for start in range(0, len(text), 100))
 
 
