@@ -88,11 +88,7 @@ def test_signals_reach_the_command(fat, cluster):
 
 
 def test_an_install_that_fails_on_one_node_ends_the_step_on_all(fat, cluster):
-    # The step fails on node n2, which it learns from its parent's environment. The recipe may be
-    # in that environment too, so the brackets keep the pattern from matching itself.
-    fat.recipe(
-        '[install]\nfinish = ["case $(cat /proc/$PPID/environ) in *NODENAME=n[2]*) false; esac"]'
-    )
+    fat.recipe('[install]\npass-env = ["SLURMD_NODENAME"]\nfinish = ["test $SLURMD_NODENAME = n1"]')
     done = in_a_job(fat, "-N2", "-n4", "--cache-dir=/proc/none", "--", "sleep", "3000")
     assert done.code != 0
     assert done.stderr.count("failed with status") == 1
