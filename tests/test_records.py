@@ -22,6 +22,9 @@ KEY = "c9a46aaf1ba5ded6"
 def test_a_manifest_of_format_1_is_written_as_it_was_read():
     document = parse_json((FORMAT_1 / f"fat-{KEY}.json").read_bytes())
     written = parse_json(json_bytes(from_json(Manifest, document).as_json()))
+    # Fields only grow.
+    assert (written.pop("layers"), written.pop("replaced")) == ([], [])
+    assert written["layer"].pop("step") == ""
     assert written == document
     assert list(written) == list(document)
 
