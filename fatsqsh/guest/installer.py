@@ -38,12 +38,16 @@ class Installer:
         env = self.workspace.env
         program = uv.uv_pip_install(self.uv, self.python, env) if self.uv else self._pip_install()
         program = program._replace(command=[*program.command, *arguments], directory=directory)
+        return self.run(program, provided)
+
+    def run(self, program: Program, provided: Sequence[Wheel] = ()) -> set[Record]:
+        """Run a command that installs packages, and compile them. Returns what is new."""
         before = self.python.records()
         with placeholders(self.python, provided, for_uv=bool(self.uv)):
             run_with_retries(program)
         installed = self.python.records() - before
         forget_queries(installed)
-        compile_bytecode(installed, env, self.workspace.workers)
+        compile_bytecode(installed, self.workspace.env, self.workspace.workers)
         return installed
 
     def dry_run(self, arguments: Sequence[str]) -> None:
@@ -51,24 +55,39 @@ class Installer:
         pip = self._pip_install()
         run_with_retries(pip._replace(command=[*pip.command, "--dry-run", "--no-deps", *arguments]))
 
+    def require_uv(self, versions: str = "") -> str:
+        """Use uv, whatever the recipe asks for. `versions` is a specifier such as >=0.9."""
+        self.uv = uv.find_uv(self.workspace, versions) or self._fetch_uv(versions)
+        if self.uv is None:
+            raise InstallError(Cause.BASE, "uv does not run in this image; add one to the base")
+        return self.uv
+
     def _choose_uv(self, may_fetch: bool) -> str | None:
         """uv if the recipe asks for it, or if there is no pip to be had."""
-        has_pip = self.python.has_pip or self._pip_to_borrow() is not None
+        has_pip = self._can_run_pip()
         if has_pip and self.workspace.install.installer is InstallerName.PIP:
             return None
         if found := uv.find_uv(self.workspace):
             return found
-        if not has_pip:
-            message = (
-                f"{self.python.executable} has no pip, and there is no uv; add one to the base"
-            )
-            raise InstallError(Cause.BASE, message)
-        if may_fetch:
-            pip = self._pip_install()
-            target = str(self.workspace.scratch / uv.FETCHED_DIRECTORY)
-            command = [*pip.command, "--target", target, "uv"]
-            run_with_retries(Program("getting uv", command, pip.env))
-        return uv.find_uv(self.workspace)
+        if has_pip and not may_fetch:
+            return None
+        return self._fetch_uv()
+
+    def _can_run_pip(self) -> bool:
+        return self.python.has_pip or self._pip_to_borrow() is not None
+
+    def _fetch_uv(self, versions: str = "") -> str | None:
+        if not self._can_run_pip():
+            problem = f"{self.python.executable} has no pip, and there is no uv{versions}"
+            raise InstallError(Cause.BASE, f"{problem}; add one to the base")
+        pip = self._pip_install()
+        target = str(self.workspace.scratch / uv.FETCHED_DIRECTORY)
+        command = [*pip.command, "--upgrade", "--target", target, f"uv{versions}"]
+        env = dict(pip.env)
+        if mirror := env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL"):
+            env.setdefault("PIP_INDEX_URL", uv.split_index(mirror)[1])
+        run_with_retries(Program("getting uv", command, env))
+        return uv.find_uv(self.workspace, versions)
 
     def _pip_install(self) -> Program:
         source = pkgutil.get_data("fatsqsh.guest", "pip_launcher.py") or b""

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import configparser
 import os
+import re
 import shutil
 import subprocess
 from contextlib import suppress
 from typing import Mapping
+
+from packaging.specifiers import SpecifierSet
 
 from fatsqsh.guest.common import HOST_MOUNT_DIR
 from fatsqsh.guest.packages import Python
@@ -27,12 +30,12 @@ _UV_VARIABLES = {
 _TRUE = ("1", "true", "yes", "on")
 
 
-def find_uv(workspace: Workspace) -> str | None:
+def find_uv(workspace: Workspace, versions: str = "") -> str | None:
     """The image's, else the host's, else one that was fetched from the index."""
     in_image = shutil.which("uv", path=workspace.env["PATH"])
     fetched = str(workspace.scratch / FETCHED_DIRECTORY / "bin/uv")
     for candidate in (in_image, f"{HOST_MOUNT_DIR}/uv", fetched):
-        if candidate and _runs(candidate):
+        if candidate and _suits(candidate, versions):
             return candidate
     return None
 
@@ -40,13 +43,25 @@ def find_uv(workspace: Workspace) -> str | None:
 def uv_pip_install(uv: str, python: Python, env: Mapping[str, str]) -> Program:
     settings = pip_settings(python, env)
     command = [uv, "pip", "install", "--python", python.executable, *_config_option(env)]
-    if settings.get("no-index", "").lower() in _TRUE:
+    if is_on(settings, "no-index"):
         command.append("--no-index")
-    if settings.get("pre", "").lower() in _TRUE:
+    if is_on(settings, "pre"):
         command.append("--prerelease=allow")
     # pip takes the best version that any index has.
     variables = {"UV_INDEX_STRATEGY": "unsafe-best-match", **uv_variables(settings), **env}
     return Program("uv", command, variables)
+
+
+def is_on(settings: Mapping[str, str], name: str) -> bool:
+    return settings.get(name, "").lower() in _TRUE
+
+
+def split_index(index: str) -> tuple[str, str]:
+    """The name and the URL. uv's variables take `URL` or `name=URL`."""
+    if re.match(r"[\w.-]+=", index):
+        name, _, url = index.partition("=")
+        return name, url
+    return "", index
 
 
 def uv_variables(settings: Mapping[str, str]) -> dict[str, str]:
@@ -103,5 +118,9 @@ def _config_home(env: Mapping[str, str]) -> str:
     return env.get("XDG_CONFIG_HOME") or f"{_home(env)}/.config"
 
 
-def _runs(program: str) -> bool:
-    return not subprocess.call(["sh", "-c", '"$0" --version >/dev/null 2>&1', program])
+def _suits(program: str, versions: str) -> bool:
+    try:
+        answer = subprocess.run([program, "--version"], capture_output=True, check=True, text=True)
+        return not versions or SpecifierSet(versions).contains(answer.stdout.split()[1])
+    except (OSError, subprocess.CalledProcessError, ValueError, IndexError):
+        return False

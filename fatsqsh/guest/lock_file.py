@@ -1,0 +1,124 @@
+"""Finds a project's uv.lock or pylock.toml, and reads which packages come from where."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
+
+from fatsqsh.guest.detect import is_project, matching
+from fatsqsh.guest.projects import Toml, read_toml
+from fatsqsh.guest.requirements.reader import is_inside
+
+UV_LOCK = "uv.lock"
+PYLOCK = "pylock.toml"
+
+
+class Package(NamedTuple):
+    name: str
+    path: str = ""  # of a local one
+    is_own: bool = False  # a member of the workspace, or editable: it goes with the commit
+    is_virtual: bool = False  # only its dependencies are installed
+    registry: str = ""  # the URL or the directory of its index
+
+
+class Lock(NamedTuple):
+    """Every path starts at the top of the source."""
+
+    path: str
+    project: str
+    root: str  # of the project's workspace, or the project itself
+    members: tuple[str, ...]  # as pyproject.toml has them now
+    packages: tuple[Package, ...]
+
+    @property
+    def own(self) -> list[Package]:
+        return [package for package in self.packages if package.is_own]
+
+    @property
+    def indexes(self) -> list[str]:
+        return sorted({package.registry for package in self.packages if "://" in package.registry})
+
+    @property
+    def wheel_directories(self) -> list[str]:
+        """Local directories that served as an index."""
+        local = {package.registry for package in self.packages} - {"", *self.indexes}
+        return [os.path.join(self.root, path) for path in sorted(local)]
+
+
+def find_lock(tree: Path, project: str) -> Lock | None:
+    if not is_project(tree / project):
+        return None
+    root = _workspace_root(tree, project)
+    members = _members(tree, root)
+    for directory, name in ((root, UV_LOCK), (project, PYLOCK), (root, PYLOCK)):
+        path = os.path.normpath(f"{directory}/{name}")
+        if not (tree / path).is_file() or not is_inside(tree / path, tree):
+            continue
+        document = read_toml(tree / path)
+        own = {project, *members}
+        if name == UV_LOCK:
+            packages = [_of_uv(entry, directory, own) for entry in document.get("package", ())]
+        else:
+            packages = [_of_pylock(entry, directory, own) for entry in document.get("packages", ())]
+        return Lock(path, project, root, members, tuple(packages))
+    return None
+
+
+def uv_settings(directory: Path) -> Toml:
+    """uv.toml overrides [tool.uv]."""
+    return {**_tool_uv(directory), **read_toml(directory / "uv.toml")}
+
+
+def _tool_uv(directory: Path) -> Toml:
+    settings: Toml = read_toml(directory / "pyproject.toml").get("tool", {}).get("uv", {})
+    return settings
+
+
+def _workspace_root(tree: Path, project: str) -> str:
+    for directory in [project, *map(str, Path(project).parents)]:
+        if project in _members(tree, directory):
+            return directory
+    return project
+
+
+def _members(tree: Path, root: str) -> tuple[str, ...]:
+    """With the root itself. Empty if that is not the root of a workspace."""
+    workspace = _tool_uv(tree / root).get("workspace")
+    if workspace is None:
+        return ()
+
+    def find(key: str) -> set[str]:
+        found = set()
+        for pattern in workspace.get(key, ()):
+            found |= {os.path.relpath(path, tree) for path in matching(tree / root, pattern)}
+        return found
+
+    members = {root, *(find("members") - find("exclude"))}
+    return tuple(sorted(member for member in members if is_project(tree / member)))
+
+
+def _of_uv(entry: Toml, directory: str, own: set[str]) -> Package:
+    source = entry["source"]
+    name = canonicalize_name(entry["name"])
+    for kind in ("editable", "virtual", "directory", "path"):
+        if kind in source:
+            path = os.path.normpath(os.path.join(directory, source[kind]))
+            is_own = kind in ("editable", "virtual") or path in own
+            return Package(name, path, is_own, is_virtual=kind == "virtual")
+    return Package(name, registry=str(source.get("registry", "")))
+
+
+def _of_pylock(entry: Toml, directory: str, own: set[str]) -> Package:
+    name = canonicalize_name(entry["name"])
+    files = [entry[kind] for kind in ("directory", "archive", "sdist") if kind in entry]
+    files += entry.get("wheels", ())
+    paths = [os.path.join(directory, file["path"]) for file in files if "path" in file]
+    if not paths:
+        return Package(name, registry=str(entry.get("index", "")))
+    # Several local wheels of one package count by the directory that holds them all.
+    path = os.path.normpath(os.path.commonpath(paths))
+    is_own = "directory" in entry and (entry["directory"].get("editable", False) or path in own)
+    return Package(name, path, is_own)
