@@ -7,6 +7,7 @@ BIN := .venv/bin
 TOOLS := .venv/tools.stamp
 SERVERS := .venv/servers.stamp
 BASE := build/debian.sqsh
+DEVELOPER_BASE := build/developer.sqsh
 # Without micromamba, the test of the oldest supported image looks for a python3.8 on PATH.
 OLD_PYTHON := $(if $(shell command -v micromamba),build/python3.8/bin/python3.8)
 
@@ -15,7 +16,7 @@ setup: $(TOOLS) $(BASE)
 demo: $(TOOLS) $(BASE)
 	$(BIN)/python -m scripts.demo
 
-test: $(TOOLS) $(SERVERS) $(BASE) $(OLD_PYTHON)
+test: $(TOOLS) $(SERVERS) $(BASE) $(DEVELOPER_BASE) $(OLD_PYTHON)
 	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
 
 stress: $(TOOLS) $(SERVERS) $(BASE)
@@ -41,6 +42,9 @@ $(SERVERS): pyproject.toml scripts/setup.sh | $(TOOLS)
 
 $(BASE): | $(TOOLS)
 	$(BIN)/python -m scripts.debian
+
+$(DEVELOPER_BASE): | $(TOOLS)
+	$(BIN)/python -m scripts.debian developer
 
 # A failure here stops no other test: the one that needs this Python reports that it is missing.
 build/python3.8/bin/python3.8:

@@ -1,4 +1,4 @@
-"""Makes the small Debian base image that the demo, the benchmark and the tests start from."""
+"""Makes the small Debian base images that the demo, the benchmark and the tests start from."""
 
 import os
 import subprocess
@@ -9,20 +9,35 @@ from pathlib import Path
 BUILD = Path(__file__).resolve().parent.parent / "build"
 PYTHON = "3.11"  # of the suite below
 
+_PACKAGES = "python3,python3-pip,ca-certificates"
+_DEVELOPER_PACKAGES = "git,tcc,libc6-dev,libffi-dev,libpython3-dev"
+_AS_ENROOT_PACKS = ("-comp", "lzo", "-Xalgorithm", "lzo1x_1_15", "-noD")
+_SMALL_AND_QUICK = ("-comp", "zstd", "-Xcompression-level", "3")
+
 _MAKE = """
-trap 'rm -rf --one-file-system "$1"' EXIT
-debootstrap --variant=minbase --include=python3,python3-pip,ca-certificates bookworm "$1" >/dev/null
-cd "$1"
+root=$1 packages=$2 && shift 2
+trap 'rm -rf --one-file-system "$root"' EXIT
+debootstrap --variant=minbase --include="$packages" bookworm "$root" >/dev/null
+cd "$root"
 rm -rf dev/* var/cache/apt/* var/lib/apt/lists/*
 rm -rf usr/share/doc/* usr/share/man/* usr/share/locale/* usr/share/info/*
 : >etc/resolv.conf
-mksquashfs . "$2" -noappend -quiet -no-progress -all-root -comp lzo -Xalgorithm lzo1x_1_15 -noD
+mksquashfs . "$@" -noappend -quiet -no-progress -all-root
 """
 
 
 def debian_base() -> Path:
-    """Debian with Python and pip, packed as Enroot packs. It is made once, which needs root."""
-    image = BUILD / "debian.sqsh"
+    """Debian with Python and pip, packed as Enroot packs."""
+    return _made(BUILD / "debian.sqsh", _PACKAGES, _AS_ENROOT_PACKS)
+
+
+def developer_base() -> Path:
+    """The same with git, a C compiler and Python's headers."""
+    return _made(BUILD / "developer.sqsh", f"{_PACKAGES},{_DEVELOPER_PACKAGES}", _SMALL_AND_QUICK)
+
+
+def _made(image: Path, packages: str, packing: tuple[str, ...]) -> Path:
+    """An image is made once, which needs root."""
     if image.exists():
         return image
     print(f"making {image} with debootstrap; this takes a minute or two", file=sys.stderr)
@@ -30,7 +45,8 @@ def debian_base() -> Path:
     unfinished = image.with_suffix(f".{os.getpid()}")
     unfinished.touch()  # so that the image belongs to this user, although root writes it
     with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
-        command = ["sh", "-ec", _MAKE, "sh", f"{directory}/root", str(unfinished)]
+        arguments = [f"{directory}/root", packages, str(unfinished), *packing]
+        command = ["sh", "-ec", _MAKE, "sh", *arguments]
         if os.geteuid() != 0:
             command.insert(0, "sudo")
         subprocess.run(command, check=True, umask=0o022)
@@ -39,4 +55,7 @@ def debian_base() -> Path:
 
 
 if __name__ == "__main__":
-    print(debian_base())
+    if sys.argv[1:] == ["developer"]:
+        print(developer_base())
+    else:
+        print(debian_base())

@@ -35,6 +35,7 @@ def build_by_graft(runner: StepRunner, base: Base, staged: Staged) -> BuildOutpu
         changes = runner.work / "changes.sqsh"
         with layers.mounted() as root:
             checks = runner.install(root, rest)
+            runner.leaks.require_clean(root.changes)
             with report.step("pack"):
                 layers.pack(root, changes)
             add(changes, "copy changes", is_reused=False)

@@ -110,6 +110,12 @@ class _SharedStep:
         request = self.runner.request
         return remote_versions(self.inputs.urls, request, self.step.env)
 
+    def _servers_say_the_same(self) -> bool:
+        try:
+            return self._ask_servers() == self.versions
+        except Unanswered:
+            return False
+
     def _key(self) -> LayerKey:
         base = self.stack.base
         request = self.runner.request
@@ -136,9 +142,10 @@ class _SharedStep:
             report.note(f"{self.step.name} runs again: {why}")
         with self.stack.mounted() as root, staging(claim) as staged:
             answer = self.runner.perform(root, self.group)
+            self.runner.leaks.require_clean(root.changes)
             staged.require_ours()
             key = self.key.key
-            if self._ask_servers() != self.versions:
+            if not self._servers_say_the_same():
                 key = digest(unique())  # we cannot tell what it got, so it serves this build alone
             slot = self.stack.cache.new_layer(key, self.key.family)
             stamp = Stamp(

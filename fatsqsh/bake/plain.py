@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from fatsqsh.bake.base import Base
+from fatsqsh.bake.leaks import file_system_time
 from fatsqsh.bake.output import BuildOutput
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.cache.publish import Staged
@@ -22,7 +23,9 @@ def build_plainly(runner: StepRunner, base: Base, staged: Staged, why: str) -> B
     runner.tarball.result()  # a bad tarball should not cost minutes of unpacking
     with report.step("unpack base"):
         root = unpacked(base.image.path, runner.work, runner.namespaces)
+    unpacked_at = file_system_time(runner.work)
     checks = runner.install(root, runner.groups())
+    runner.leaks.require_clean(root.changes, written_since=unpacked_at)
     staged.require_ours()
     with report.step("pack"):
         mksquashfs.pack(

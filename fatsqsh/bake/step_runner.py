@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 
+from fatsqsh.bake.leaks import LeakSearch
 from fatsqsh.bake.tarball import Tarball
 from fatsqsh.guest.common import HOST_MOUNT_DIR, STEP_PREFIX
 from fatsqsh.guest.errors import Cause
@@ -49,6 +50,7 @@ class StepRunner:
         self.answer = BuildAnswer()  # of the container that completed the image
         self.performed: set[str] = set()  # the steps that a job on the base would perform too
         self._variables, self._host_mounts = mount_variables(request.recipe.install.passed_names)
+        self.leaks = LeakSearch(request.recipe.install.secrets, self._variables)
         self._archive = tasks.Task(guest_archive)
         self._starts_writable = False
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from email.parser import HeaderParser
 from typing import Callable, Iterable, NamedTuple, Sequence
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from fatsqsh.guest.git_logins import GitLogins
 from fatsqsh.guest.installer import Installer
 from fatsqsh.guest.packages import Record
 from fatsqsh.guest.requirements.grammar import Directive, Flag
@@ -48,9 +50,13 @@ class InstallRequirements(NamedTuple):
         own = {wheel.name for wheel in wheels}
         groups = [[one for one in group if not _names_one_of(one, own)] for group in self.groups]
         groups.append(self._dependencies(wheels, holds))
+        logins = GitLogins(workspace.env)
+        groups = [_without_git_logins(group, logins) for group in groups]
+        workspace.env = logins.env
         installer = Installer(workspace)
         for call in plan_calls(groups):
             installed = self._install(installer, call, wheels)
+            _forget_secrets(installed, workspace)
             workspace.demands += _demands(installed, own)
 
     def _dependencies(
@@ -82,6 +88,28 @@ class InstallRequirements(NamedTuple):
         if not directory.is_dir():  # a shared step runs before the source is in place
             directory = workspace.scratch
         return installer.install(arguments, directory, wheels)
+
+
+def _without_git_logins(entries: Iterable[Entry], logins: GitLogins) -> list[Entry]:
+    stripped = []
+    for entry in entries:
+        directive = entry.directive._replace(value=logins.take_from(entry.directive.value))
+        stripped.append(entry._replace(directive=directive))
+    return stripped
+
+
+def _forget_secrets(installed: Iterable[Record], workspace: Workspace) -> None:
+    """An installer records a package's URL, and a token may be a directory of that."""
+    for name in workspace.install.secrets:
+        value = workspace.env.get(name)
+        if not value:
+            continue
+        for record in installed:
+            origin = record.path.with_name("direct_url.json")
+            with suppress(FileNotFoundError):
+                text = origin.read_text("utf-8")
+                if f"/{value}/" in text:
+                    origin.write_text(text.replace(f"/{value}/", f"/${{{name}}}/"), "utf-8")
 
 
 def plan_calls(groups: Sequence[Sequence[Entry]]) -> list[list[Entry]]:

@@ -29,6 +29,8 @@ _ANNOUNCEMENT = re.compile(rf"({STEP_PREFIX}[\w -]+\n)")
 def secrets_of(install: Install, passed: Mapping[str, str]) -> Secrets:
     secrets = Secrets()
     secrets.add_variables(passed, install.passed_names)
+    for env in (install.env, *(step.env for step in install.steps)):
+        secrets.add_variables(dict(env), secret_names=())
     secrets.add_from_urls(os.environ.get("FATSQSH_TARBALL", ""))
     return secrets
 

@@ -48,6 +48,9 @@ def web_server(directory, host="127.0.0.1"):
             else:
                 super().do_GET()
 
+        def do_POST(self):
+            self.do_GET()
+
     directory.mkdir()
     with serve(directory, Scripted, host) as server:
         web = Web(server)

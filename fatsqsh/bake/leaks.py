@@ -1,0 +1,159 @@
+"""Searches what a build is about to publish for the values of the recipe's secrets."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote, quote_plus, unquote
+
+from fatsqsh.guest.errors import Cause
+from fatsqsh.guest.variables import CERTIFICATES, INDEXES, INDEXES_OF_UV
+from fatsqsh.support import report, tasks
+from fatsqsh.support.errors import Failure
+from fatsqsh.support.masking import MASK
+
+# A shorter value would be found by chance in files that have nothing to do with it.
+SHORTEST_VALUE = 8
+READ_SIZE = 1 << 18  # it stays in the processor's cache from one spelling to the next
+
+_LOGIN = re.compile(r"://([^/\s:]*):?([^/\s]*)@")
+_PERCENT_ESCAPE = re.compile("%[0-9A-F]{2}")
+_NAME_A_PLACE = (*CERTIFICATES, *INDEXES, *INDEXES_OF_UV, "NETRC")
+
+
+class LeakSearch:
+    def __init__(self, names: Sequence[str], variables: Mapping[str, str]) -> None:
+        self._variable_of: dict[bytes, str] = {}  # for each spelling
+        for name in names:
+            for value in _secret_parts(name, variables.get(name, "")):
+                self._add(name, value)
+
+    def require_clean(self, top: Path, written_since: int = 0) -> None:
+        """Raise a failure if a secret lies under `top`.
+
+        A file whose change time, in nanoseconds, is before `written_since` is not read.
+        """
+        if not self._variable_of:
+            return
+        with report.step("search for secrets"):
+            directories = [os.fsencode(top)]  # it grows as the loop goes
+            with _modes_restored() as opened:
+                for directory in directories:
+                    opened.allow(directory, os.R_OK | os.X_OK)
+                    for entry in list(os.scandir(directory)):
+                        self._search_entry(entry, top, written_since, opened)
+                        if entry.is_dir(follow_symlinks=False):
+                            directories.append(entry.path)
+
+    def _add(self, name: str, value: str) -> None:
+        if len(value) < SHORTEST_VALUE:
+            report.note(
+                f"not searching the image for the secret {name}: "
+                f"it is shorter than {SHORTEST_VALUE} characters"
+            )
+            return
+        for spelling in sorted(_spellings(value), key=len):
+            if not any(known in spelling for known in self._variable_of):
+                self._variable_of[spelling] = name
+
+    def _search_entry(
+        self, entry: os.DirEntry[bytes], top: Path, written_since: int, opened: _Opened
+    ) -> None:
+        tasks.checkpoint()
+        path = b"/" + entry.path[len(os.fsencode(top)) + 1 :]
+        self._search(path, "the name of ", path)
+        status = entry.stat(follow_symlinks=False)
+        if status.st_ctime_ns < written_since:
+            return
+        if stat.S_ISLNK(status.st_mode):
+            self._search(os.readlink(entry.path), "the target of ", path)
+        elif stat.S_ISREG(status.st_mode):
+            opened.allow(entry.path, os.R_OK)
+            for piece in _overlapping_pieces(entry.path, max(map(len, self._variable_of))):
+                self._search(piece, "", path)
+
+    def _search(self, data: bytes, part: str, path: bytes) -> None:
+        for spelling, name in self._variable_of.items():
+            if spelling in data:
+                raise Failure(
+                    Cause.RECIPE,
+                    f"{part}{self._shown(path)} holds the value of the secret {name}, "
+                    "so it is not published; keep it out, or remove it in the step that writes it",
+                )
+
+    def _shown(self, path: bytes) -> str:
+        for spelling in self._variable_of:
+            path = path.replace(spelling, MASK.encode())
+        return path.decode(errors="replace")
+
+
+class _Opened:
+    """A step is root in its container, so it may leave files that their owner cannot read."""
+
+    def __init__(self) -> None:
+        self.modes: list[tuple[bytes, int]] = []
+
+    def allow(self, path: bytes, access: int) -> None:
+        if not os.access(path, access):
+            mode = stat.S_IMODE(os.lstat(path).st_mode)
+            self.modes.append((path, mode))
+            os.chmod(path, mode | stat.S_IRUSR | stat.S_IXUSR)
+
+
+@contextmanager
+def _modes_restored() -> Iterator[_Opened]:
+    opened = _Opened()
+    try:
+        yield opened
+    finally:
+        # The innermost first, since a directory's own mode may shut us out of it.
+        for path, mode in reversed(opened.modes):
+            os.chmod(path, mode)
+
+
+def _overlapping_pieces(path: bytes, overlap: int) -> Iterator[bytes]:
+    end_of_last = b""
+    with open(path, "rb", buffering=0) as file:
+        while data := file.read(READ_SIZE):
+            tasks.checkpoint()
+            piece = end_of_last + data
+            yield piece
+            end_of_last = piece[-overlap:]
+
+
+def _secret_parts(name: str, value: str) -> Iterator[str]:
+    """The value, and the password or token of each URL in it."""
+    for user, password in _LOGIN.findall(value):
+        if password in ("", "x-oauth-basic"):  # the user name is a token
+            yield unquote(user)
+        else:
+            yield unquote(password)
+    if value.strip() and name not in _NAME_A_PLACE:
+        yield value.strip()
+
+
+def _spellings(value: str) -> set[bytes]:
+    data = os.fsencode(value)
+    texts = {value, json.dumps(value)[1:-1]}
+    for encoded in (quote(data), quote(data, safe=""), quote_plus(data)):
+        texts.add(encoded)
+        texts.add(_PERCENT_ESCAPE.sub(lambda escape: escape[0].lower(), encoded))
+    spellings = set(map(os.fsencode, texts))
+    # In Basic credentials, the user name shifts the encoding in one of three ways. The characters
+    # at each end depend on what stands beside the value, so they are left out.
+    for shift in range(3):
+        in_base64 = base64.b64encode(bytes(shift) + data)
+        spellings.add(in_base64[(4 * shift + 2) // 3 : 4 * (shift + len(data)) // 3])
+    return spellings
+
+
+def file_system_time(directory: Path) -> int:
+    """The change time that a file written there now would get. Its server's clock may differ."""
+    os.utime(directory)
+    return directory.stat().st_ctime_ns
