@@ -64,8 +64,9 @@ class Result:
         """The options that make pyxis start the image. Prune spares it while this result exists."""
         from fatsqsh.slurm.keepalive import keep_in_use_with
 
-        if self._request and self._answer.slot and not self._is_kept:
-            keep_in_use_with(self, self._request.settings.cache_dir, self._answer.slot)
+        if self._request and not self._is_kept:
+            for slot in self._answer.slots:
+                keep_in_use_with(self, self._request.settings.cache_dir, slot)
             self._is_kept = True
         return list(self.step().options)
 
@@ -136,12 +137,8 @@ def key(*, listener: Listener | None = None, **options: Unpack[RequestOptions]) 
     """The 16 hex digits that name the request's image."""
     with _inside(context.Context(listener)):
         request = request_from(read_options(RequestOptions, options))
-        keyed = [request.base, request.tarball]
-        if request.tarball_id:
-            keyed.pop()
-        for reference in keyed:
-            if reference.is_missing:
-                report.note(f"{reference} does not exist; the key will be another once it does")
+        for reference in request.missing_files():
+            report.note(f"{reference} does not exist; the key will be another once it does")
         return request.key
 
 

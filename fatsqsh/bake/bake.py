@@ -42,7 +42,8 @@ def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
     seconds = request.settings.build_timeout
     late = f"the build took more than {show_duration(seconds)}; see --build-timeout"
     with report.recording(log.open()) as journal:
-        report.note(f"building {request.key} from {request.base} and {request.tarball}")
+        inputs = " and ".join(map(str, filter(None, [request.base, request.source])))
+        report.note(f"building {request.key} from {inputs}")
         build = _Build(request, claim, replaces, journal)
         try:
             entry = tasks.within(

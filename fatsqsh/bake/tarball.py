@@ -18,15 +18,20 @@ from fatsqsh.support.errors import Failure
 class Tarball(NamedTuple):
     tree: Path
     plan: Plan
-    sha256: str
+    sha256: str | None  # None for a checkout, or no source
 
 
 def open_tarball(request: Request, fetched: Fetched, work: Path) -> Tarball:
     settings = request.settings
     tree = work / "tree"
-    sha256 = str(fetched.content_id)
+    sha256 = None
     try:
-        require_sha256(sha256, request.sha256)
+        if request.source is None:
+            tree.mkdir()
+            return Tarball(tree, Plan(tree, request.recipe.install, context.environ()), None)
+        if request.tarball:
+            sha256 = str(fetched.content_id)
+            require_sha256(sha256, request.sha256)
         with report.step("unpack tarball"):
             limits = (settings.max_unpacked_size, settings.max_members)
             unpack(fetched.path, tree, *limits, tasks.checkpoint)

@@ -16,18 +16,19 @@ from typing import NamedTuple
 
 from fatsqsh.cache.claim import Holder
 from fatsqsh.cache.files import read_record
-from fatsqsh.cache.layout import SQUASHFS_KINDS, Area, Cache, Kind, modified
+from fatsqsh.cache.layout import SLOT_KINDS, Area, Cache, Kind, modified
 from fatsqsh.support.owner import has_ended
 from fatsqsh.support.units import HOUR
 
 _KEY = r"[0-9a-f]{16}"
-_SLOT = rf"{_KEY}|(?:base|deps)-{_KEY}(?:-[0-9a-f]+)?"
+_SLOT = rf"{_KEY}|(?:base|deps|source)-{_KEY}(?:-[0-9a-f]+)?"
 _CLAIM = rf"{_SLOT}|submit-{_KEY}"
 _OWNER = r"(?P<process>[0-9a-f]{16}-\d+)\.[0-9a-f]+"
 
 # The names in each directory, as layout.py makes them.
 _AT_THE_TOP = rf"fat-(?P<key>{_KEY})\.(?P<suffix>sqsh|json)|directory\.{_OWNER}"
 _BASE_OR_LAYER = rf"(?P<name>{_KEY}-[0-9a-f]+)\.sqsh"
+_SNAPSHOT = rf"(?P<key>{_KEY})\.tar"
 _TAG_OR_SUM = rf"{_KEY}\.json"
 _HELD = rf"(?P<key>{_KEY})\.[0-9a-f]+"
 _LOCK = r"claim\.(?P<number>\d+)|flock"
@@ -78,6 +79,7 @@ class Inventory:
         self._scan_images()
         self._scan_bases_and_layers()
         self._scan_marks()
+        self._scan_snapshots()
         self._scan_held_links()
         self._scan_logs()
         self._scan_tags_and_sums()
@@ -87,7 +89,7 @@ class Inventory:
                 item.busy = True
             if (
                 item.image_time is None
-                and item.kind in SQUASHFS_KINDS
+                and item.kind in SLOT_KINDS
                 and not item.has_replaced_image
                 and not item.replaced_key
             ):
@@ -147,6 +149,18 @@ class Inventory:
                 item = self._item(f"{kind}-{match['name']}")
                 item.image_time = item.last_use = status.st_mtime
                 item.size = status.st_size
+
+    def _scan_snapshots(self) -> None:
+        for match, _, status in self._files(Area.SNAPSHOTS, _SNAPSHOT):
+            key = match["key"]
+            item = self._item(self._cache.snapshot(key).name)
+            item.image_time = status.st_mtime
+            item.last_use = max(item.last_use, status.st_mtime)
+            item.size = status.st_size
+            item.busy = key in self.builds
+            # A job that holds a lease on the key may have been told to fall back.
+            if key in self.items:
+                item.leases += self.items[key].leases
 
     def _scan_held_links(self) -> None:
         replaced: defaultdict[Item, list[Item]] = defaultdict(list)
@@ -266,6 +280,8 @@ def _kind_of(name: str) -> Kind:
         return Kind.IMAGE
     if name.startswith(Kind.BASE):
         return Kind.BASE
+    if name.startswith(Kind.SNAPSHOT):
+        return Kind.SNAPSHOT
     return Kind.LAYER
 
 

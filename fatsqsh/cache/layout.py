@@ -33,6 +33,7 @@ class Area(StrEnum):
     HELD = "held"  # a second link to each image, which outlives its replacement
     LOCKS = "locks"
     LOGS = "logs"  # also remembered failures and builder jobs
+    SNAPSHOTS = "sources"  # of checkouts. Releases that have none do not look here
     EVENTS = "stats"
     SUMS = "sums"  # the checksums of users' own bases
     UNFINISHED = "tmp"
@@ -45,11 +46,13 @@ class Kind(StrEnum):
     IMAGE = "image"
     BASE = "base"
     LAYER = "deps"
+    SNAPSHOT = "source"
     LOG = "log"  # also the other small files that belong to no image
     LEFTOVER = "leftover"  # an unfinished file
 
 
 SQUASHFS_KINDS = frozenset({Kind.IMAGE, Kind.BASE, Kind.LAYER})
+SLOT_KINDS = SQUASHFS_KINDS | {Kind.SNAPSHOT}  # these are handed to callers, and so have marks
 
 
 class Slot(NamedTuple):
@@ -197,6 +200,9 @@ class Cache:
         """The layers of one step have one `family`, by which they are found without a key."""
         return self.layer(f"{key}-{family}{unique()}")
 
+    def snapshot(self, key: str) -> Slot:
+        return Slot(f"{Kind.SNAPSHOT}-{key}", self.area(Area.SNAPSHOTS) / f"{key}.tar")
+
     def slot(self, name: str) -> Slot:
         """The slot of any kind that has this name."""
         kind, _, rest = name.partition("-")
@@ -204,6 +210,8 @@ class Cache:
             return self.base(rest)
         if kind == Kind.LAYER:
             return self.layer(rest)
+        if kind == Kind.SNAPSHOT:
+            return self.snapshot(rest)
         return self.image(name)
 
     def manifest(self, key: str) -> Path:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fatsqsh.cache import events
 from fatsqsh.cache.entry import has_newer_format
 from fatsqsh.cache.inventory import Inventory, Item
-from fatsqsh.cache.layout import SQUASHFS_KINDS, Cache, Kind, Slot, modified, remove
+from fatsqsh.cache.layout import SLOT_KINDS, SQUASHFS_KINDS, Cache, Kind, Slot, modified, remove
 from fatsqsh.cache.marks import clear_trap, take
 from fatsqsh.cache.policy import ActiveJobs, Decision, Reason, decide, lease_holds
 from fatsqsh.model.key import FORMAT
@@ -105,7 +105,7 @@ def _is_newer_format(cache: Cache, item: Item) -> bool:
 
 def _remove(cache: Cache, item: Item, reason: Reason) -> bool:
     """False if the item has changed or been used since the inventory."""
-    if item.kind not in SQUASHFS_KINDS or item.replaced_key:  # no caller is handed these
+    if item.kind not in SLOT_KINDS or item.replaced_key:  # no caller is handed these
         Path(item.files[0]).unlink(missing_ok=True)
         return True
     slot = cache.slot(item.name)

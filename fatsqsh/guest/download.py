@@ -4,12 +4,37 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from pathlib import Path
+from typing import Mapping
 from urllib.parse import unquote, urlsplit
 
+from fatsqsh.guest.common import HEADER_VARIABLE
 from fatsqsh.guest.errors import Cause, InstallError
 
 _DEFAULT_TIMEOUT = 60
+_HEADER = re.compile(r"([A-Za-z0-9_-]+):[ \t]*([!-~][ -~]*)")
+
+
+def origin_headers(environ: Mapping[str, str]) -> dict[str, str]:
+    """The user's own header for the tarball's server, if there is one."""
+    text = environ.get(HEADER_VARIABLE, "").strip()
+    if not text:
+        return {}
+    header = _HEADER.fullmatch(text)
+    if not header:
+        example = "Authorization: Bearer TOKEN"
+        message = f"{HEADER_VARIABLE} must be one line of ASCII, such as '{example}'"
+        raise InstallError(Cause.USAGE, message)
+    return {header[1]: header[2]}
+
+
+def header_secrets(environ: Mapping[str, str]) -> list[str]:
+    """A server may quote the token without the word before it, such as Bearer."""
+    secrets = []
+    for value in origin_headers(environ).values():
+        secrets += [value, value.split(maxsplit=1)[-1]]
+    return secrets
 
 
 def obtain(address: str, target: Path) -> Path:
@@ -48,6 +73,7 @@ def _download(address: str, target: Path) -> None:
         certificates or access.trusted_certificates(os.environ),
         timeout=float(os.environ.get(access.TIMEOUT) or _DEFAULT_TIMEOUT),
         login=os.environ.get(access.LOGIN, ""),
+        origin_headers=origin_headers(os.environ),
     )
     try:
         Transfer(remote, Observer()).save(target)

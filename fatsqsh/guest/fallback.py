@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Mapping
 
 from fatsqsh.guest.builder_view import BuilderView
+from fatsqsh.guest.checkout import copy_checkout, find_checkout
 from fatsqsh.guest.common import HOME_IN_IMAGE, HOST_MOUNT_DIR
 from fatsqsh.guest.download import check_sha256, obtain
 from fatsqsh.guest.errors import Cause, InstallError
@@ -41,7 +42,8 @@ class Fallback:
         shutil.rmtree(_SCRATCH, ignore_errors=True)
         _SCRATCH.mkdir(0o700)
         try:
-            plan = self._open_tarball()
+            self._get_source()
+            plan = Plan(_TREE, self.request.install, self.variables)
             with mounts_kept():
                 for group in group_steps(plan.steps()):
                     if group.stage is Stage.QUESTION:
@@ -61,8 +63,21 @@ class Fallback:
         self.lent[name] = Path(os.path.realpath(path))
         return f"{HOST_MOUNT_DIR}/{name}"
 
-    def _open_tarball(self) -> Plan:
+    def _get_source(self) -> None:
         """As the job sees things, just as a builder's host does it and not its container."""
+        request = self.request
+        if request.has_tarball:
+            self._unpack_tarball()
+        elif request.checkout is None:
+            _TREE.mkdir()
+        else:
+            place = find_checkout(request.checkout)
+            if place.is_dir():
+                copy_checkout(request.checkout, place, _TREE)
+            else:
+                unpack(place, _TREE, request.max_unpacked_size, request.max_members)
+
+    def _unpack_tarball(self) -> None:
         request = self.request
         download = _SCRATCH / "tarball"
         archive = obtain(os.environ["FATSQSH_TARBALL"].strip(), download)
@@ -70,7 +85,6 @@ class Fallback:
             check_sha256(archive, request.sha256)
         unpack(archive, _TREE, request.max_unpacked_size, request.max_members)
         download.unlink(missing_ok=True)
-        return Plan(_TREE, request.install, self.variables)
 
     def _perform(self, group: Group) -> BuildAnswer:
         install = self.request.install

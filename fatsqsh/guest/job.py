@@ -9,6 +9,7 @@ from pathlib import Path
 from shlex import quote
 
 from fatsqsh.guest.common import HOME_IN_IMAGE, WRITABLE_FLAGS, is_hidden
+from fatsqsh.guest.download import header_secrets
 from fatsqsh.guest.errors import InstallError
 from fatsqsh.guest.fallback import Fallback
 from fatsqsh.guest.hidden_source import show_source
@@ -58,7 +59,11 @@ def _install(request: JobRequest, archive: bytes) -> None:
     given = json.loads(os.environ.get("FATSQSH_INSTALLER_ENV") or "{}")
     os.environ.update(given)
     passed = passed_variables(os.environ, request.install.passed_names)
-    mask_all_output(secrets_of(request.install, passed))
+    secrets = secrets_of(request.install, passed)
+    if request.has_tarball:
+        for secret in header_secrets(os.environ):
+            secrets.add(secret)
+    mask_all_output(secrets)
     variables = {}
     for name, value in passed.items():
         # The image's own values are left to the image, since a step may change them.

@@ -21,6 +21,15 @@ if TYPE_CHECKING:
 _PICKLE_PROTOCOL = 5  # the newest that Python 3.8 reads
 
 
+class JobCheckout(NamedTuple):
+    """Where a checkout lies on the host."""
+
+    directory: str
+    snapshot: str  # empty if there is none
+    names: Sequence[str] | None  # of its files. None where the job is sure to have the snapshot
+    time: int  # that its files are given
+
+
 class JobRequest(NamedTuple):
     """A job on the base image installs this. It never holds the tarball's address or a secret."""
 
@@ -30,6 +39,8 @@ class JobRequest(NamedTuple):
     max_unpacked_size: int
     max_members: int
     login_shell: bool
+    has_tarball: bool = True
+    checkout: JobCheckout | None = None
 
 
 class BuildRequest(NamedTuple):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 
+from fatsqsh.guest.common import HEADER_VARIABLE
 from fatsqsh.launch.parts import fits_one_variable, in_parts, joined
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer
 from fatsqsh.runtime.protocol import Mount
 from fatsqsh.runtime.script import job_script
+from fatsqsh.sources.checkout import job_checkout
 from fatsqsh.support.masking import mask, mask_urls
 
 SCRIPT = "FATSQSH_SCRIPT"
@@ -27,7 +29,7 @@ START = (
 def job_inputs(request: Request, result: Answer) -> tuple[dict[str, str], list[Mount]]:
     """Variables and mounts. A hit gets no mounts: a path that a node lacks would fail it."""
     variables = result.variables()
-    variables |= _script_variables(job_script(request, baked=result.skip_install))
+    variables |= _script_variables(_script(request, result))
     if result.skip_install:
         return variables, []
     installer, mounts = _installer_inputs(request)
@@ -43,19 +45,27 @@ def printable_job_inputs(
     # The script carries the recipe, and a URL in the recipe may have a password or a token.
     recipe = repr((request.recipe.install, request.recipe.job_env))
     if mask_urls(recipe) == recipe:
-        variables |= _script_variables(job_script(request, baked=result.skip_install))
+        variables |= _script_variables(_script(request, result))
     if result.skip_install:
         return variables, [], []
 
     installer, mounts = _installer_inputs(request)
     installer.pop(_LOGIN, None)
     left_out = []
+    if installer.pop(HEADER_VARIABLE, None):
+        left_out.append(HEADER_VARIABLE)
     for name, value in list(installer.items()):
         if name in request.recipe.install.passed_names or _may_hold_secret(value):
             left_out.append(name)
             del installer[name]
     variables[_INSTALLER_ENV] = json.dumps(installer)
     return variables, mounts, left_out
+
+
+def _script(request: Request, result: Answer) -> str:
+    if result.skip_install:
+        return job_script(request, baked=True)
+    return job_script(request, baked=False, checkout=job_checkout(request, is_mounted=True))
 
 
 def _script_variables(script: str) -> dict[str, str]:

@@ -17,6 +17,7 @@ from fatsqsh.support.units import parse_count, parse_duration, parse_size
 # What a keyword accepts. None leaves the option to its variable.
 Text = str | None
 PathName = str | os.PathLike[str] | None
+PathNames = PathName | Sequence[str | os.PathLike[str]]
 Seconds = str | float | None
 Amount = str | int | None
 Several = str | Sequence[str] | None
@@ -66,11 +67,18 @@ class InputOptions(TypedDict, total=False):
     """These make the key."""
 
     base: Annotated[PathName, Option(INPUTS, "IMAGE", "A .sqsh file or a registry image.")]
-    tarball: Annotated[PathName, Option(INPUTS, "URL|PATH", "A tar archive or a single wheel.")]
+    tarball: Annotated[PathName, Option(INPUTS, "URL|PATH", "A tar, a zip or a single wheel.")]
     sha256: Annotated[
         Text, Option(INPUTS, "HEX", "The tarball's checksum; saves asking for it.", parse_sha256)
     ]
     tarball_id: Annotated[Text, Option(INPUTS, "NAME", "Stands for the URL in the key.", str.strip)]
+    source: Annotated[PathName, Option(INPUTS, "DIR", "A checkout, in place of a tarball.")]
+    package: Annotated[
+        Several, Option(INPUTS, "SPEC", "One more package; repeats.", str.strip, split=shlex.split)
+    ]
+    requirements: Annotated[
+        PathNames, Option(INPUTS, "FILE", "More packages; repeats.", split=shlex.split)
+    ]
     recipe: Annotated[PathName, Option(INPUTS, "FILE", "What to install (default: detect it).")]
     profile: Annotated[
         Several,

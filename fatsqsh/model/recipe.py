@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from fatsqsh.guest.common import decode_text
-from fatsqsh.guest.recipe import Install, InstallerName
+from fatsqsh.guest.recipe import Install, InstallerName, StepTable
 from fatsqsh.model import recipe_values as values
 from fatsqsh.model.recipe_steps import read_steps, step_as_table
 from fatsqsh.support.errors import UsageError
@@ -50,11 +50,34 @@ DEFAULTS = MappingProxyType(as_table(Install()))
 _INSTALL_KEYS = tuple(name for name in DEFAULTS if name != "steps")
 
 
+class Additions(NamedTuple):
+    """What a call's options add to its recipe."""
+
+    project: bool = False  # a checkout has a project at its top, and no recipe
+    packages: Sequence[str] = ()
+    constraints: Sequence[str] = ()
+
+
 class Recipe(NamedTuple):
     install: Install = Install()
     job_env: Mapping[str, str] = MappingProxyType({})
     profiles: tuple[str, ...] = ()
     text: str = ""
+    additions: Additions = Additions()  # `install` includes them, and `text` does not
+
+    def with_additions(self, additions: Additions) -> Recipe:
+        install = self.install
+        if additions.project:
+            project = StepTable("step 1", project=".")
+            install = install._replace(requirements=(), wheels=(), steps=(project,))
+        if additions.packages:
+            packages = StepTable(
+                "packages",
+                packages=tuple(additions.packages),
+                constraints=tuple(additions.constraints),
+            )
+            install = install._replace(steps=(*install.steps, packages))
+        return self._replace(install=install, additions=additions)
 
     def keyed(self) -> JsonObject:
         """What counts in the key: the values that are not the defaults."""

@@ -6,11 +6,12 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
+from fatsqsh.model.checkout import Checkout
 from fatsqsh.model.key import FORMAT, digest
 from fatsqsh.model.recipe import Recipe
-from fatsqsh.model.references import LocalFile, RegistryImage, Url
+from fatsqsh.model.references import LocalFile, Reference, RegistryImage, Url
 from fatsqsh.support.masking import mask_json
-from fatsqsh.support.records import JsonObject
+from fatsqsh.support.records import Json, JsonObject
 from fatsqsh.support.units import DAY, HOUR, MINUTE
 
 
@@ -46,13 +47,27 @@ class Settings(NamedTuple):
 
 
 class Request(NamedTuple):
+    """Its source is a tarball, a checkout, or neither."""
+
     base: LocalFile | RegistryImage
-    tarball: LocalFile | Url
+    tarball: LocalFile | Url | None
     tarball_id: str | None
     sha256: str | None
     arch: str
     recipe: Recipe
     settings: Settings
+    checkout: Checkout | None = None
+
+    @property
+    def source(self) -> LocalFile | Url | Checkout | None:
+        return self.tarball or self.checkout
+
+    def missing_files(self) -> list[Reference]:
+        """Those that count in the key by their size and times, but do not exist."""
+        keyed: list[Reference] = [self.base]
+        if self.tarball and not self.tarball_id:
+            keyed.append(self.tarball)
+        return [reference for reference in keyed if reference.is_missing]
 
     @property
     def key(self) -> str:
@@ -62,17 +77,27 @@ class Request(NamedTuple):
         """The key's inputs, as a manifest may show them."""
         keyed = self._keyed()
         shown = mask_json(keyed)
-        if shown["tarball"] != keyed["tarball"]:
+        if shown.get("tarball") != keyed.get("tarball"):
             # A hash stands in for the query's values, which are masked.
             shown["tarball"]["query-hash"] = digest(keyed["tarball"])[:8]
+        if self.checkout:
+            shown["source"]["path"] = self.checkout.path
+        for number, step in enumerate(self.recipe.install.steps):
+            shown["install"]["steps"][number]["name"] = step.name
         del shown["format"]
         return {**shown, "profiles": list(self.recipe.profiles)}
 
     def _keyed(self) -> JsonObject:
+        tarball: Json = None
+        if self.tarball_id:
+            tarball = {"id": self.tarball_id}
+        elif self.tarball:
+            tarball = self.tarball.identity()
         document: JsonObject = {
             "format": FORMAT,
             "base": self.base.identity(),
-            "tarball": {"id": self.tarball_id} if self.tarball_id else self.tarball.identity(),
+            "tarball": tarball,
+            "source": self.checkout and {"content": self.checkout.content},
             "sha256": self.sha256,
             "arch": self.arch,
             "install": self.recipe.keyed(),

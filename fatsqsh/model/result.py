@@ -23,6 +23,12 @@ class Answer(NamedTuple):
     job: str = ""  # the builder that `submit --no-wait` left running
     replaced: Sequence[Replacement] = ()  # packages of the base
     slot: str = ""  # the name under which the cache keeps `image`, if it lies there
+    snapshot_slot: str = ""  # likewise of the checkout's snapshot, which a fallback needs
+
+    @property
+    def slots(self) -> list[str]:
+        """What prune must spare until the job has started."""
+        return [slot for slot in (self.slot, self.snapshot_slot) if slot]
 
     @property
     def skip_install(self) -> bool:

@@ -51,7 +51,10 @@ def input_differences(old: Mapping[str, Json], new: Mapping[str, Json]) -> list[
     found = differences(defaults | flatten(old), defaults | flatten(new))
     # The size and times of a file matter only where it is the same file.
     replaced = tuple(f"{name} " for name, _, _ in found if name in ("base", "tarball"))
-    return [difference for difference in found if not difference.name.startswith(replaced)]
+    found = [difference for difference in found if not difference.name.startswith(replaced)]
+    if "source" in old and "source" in new:  # the path of a checkout does not count
+        return [difference for difference in found if difference.name != "source"]
+    return found
 
 
 def differences(old: Mapping[str, Json], new: Mapping[str, Json]) -> list[Difference]:
@@ -74,7 +77,22 @@ def show(value: Json) -> str:
 
 
 def _recipe_fields(install: Mapping[str, Json]) -> JsonObject:
-    return {f"recipe {field}": value for field, value in install.items()}
+    fields = {f"recipe {field}": value for field, value in install.items() if field != "steps"}
+    steps = install.get("steps")
+    if isinstance(steps, list):
+        for number, step in enumerate(steps, 1):
+            fields |= _step_fields(step, number)
+    return fields
+
+
+def _step_fields(step: Json, number: int) -> JsonObject:
+    if not isinstance(step, dict):
+        return {}
+    fields = dict(step)
+    name = fields.pop("name", f"step {number}")
+    if name == "packages":  # the step that --package and --requirements add
+        return fields
+    return {f"recipe {name} {field}": value for field, value in fields.items()}
 
 
 def _source_fields(name: str, identity: Mapping[str, Json]) -> JsonObject:

@@ -13,7 +13,6 @@ from fatsqsh.cache.entry import NewerFormat, inspect
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.inventory import Inventory
 from fatsqsh.cache.layout import Cache, modified
-from fatsqsh.model.references import Reference
 from fatsqsh.model.request import Request
 from fatsqsh.ops.compare import Difference, input_differences
 from fatsqsh.slurm.control import job_state
@@ -69,13 +68,9 @@ def explain(request: Request, cache: Cache) -> Explanation:
 
 
 def _absent_inputs(request: Request) -> Iterator[Finding]:
-    keyed_inputs: list[Reference] = [request.base]
-    if not request.tarball_id:
-        keyed_inputs.append(request.tarball)
-    for file in keyed_inputs:
-        if file.is_missing:
-            text = f"{file} does not exist, and a file's size and times are part of the key"
-            yield Finding(State.ABSENT_INPUT, text)
+    for file in request.missing_files():
+        text = f"{file} does not exist, and a file's size and times are part of the key"
+        yield Finding(State.ABSENT_INPUT, text)
 
 
 def _findings_in_cache(request: Request, cache: Cache) -> list[Finding]:

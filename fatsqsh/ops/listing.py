@@ -22,6 +22,7 @@ class ListedImage(NamedTuple):
     image: Path
     base: Json  # None where the manifest is gone
     tarball: Json
+    source: Json  # the path that its checkout had
     size: int  # with its manifest, its log and the images that it replaced
     built: float
     last_use: float
@@ -37,11 +38,20 @@ class ReplacedImage(NamedTuple):
     leases: list[Lease]  # of the jobs that may still have it mounted
 
 
+class ListedSnapshot(NamedTuple):
+    key: str
+    path: Path
+    size: int
+    last_use: float
+    leases: list[Lease]
+
+
 class Listing(NamedTuple):
     images: list[ListedImage]  # the most recently used first
     builds: dict[str, Holder]  # by the name of what is being built
     now: float  # by the cache's clock, like the other times
     replaced: list[ReplacedImage]  # the most recently replaced first
+    snapshots: list[ListedSnapshot]  # the most recently used first
 
 
 def list_cache(cache: Cache) -> Listing:
@@ -60,7 +70,12 @@ def list_cache(cache: Cache) -> Listing:
     for item in items:
         leases = _holding(item, inventory.now, active_jobs)
         images.append(_listed(cache, item, replaced_sizes[item.name], leases))
-    return Listing(images, inventory.builds, inventory.now, replaced)
+    snapshots = []
+    for item in sorted(inventory.images(Kind.SNAPSHOT), key=lambda item: -item.last_use):
+        path = cache.slot(item.name).path
+        leases = _holding(item, inventory.now, active_jobs)
+        snapshots.append(ListedSnapshot(path.stem, path, item.size, item.last_use, leases))
+    return Listing(images, inventory.builds, inventory.now, replaced, snapshots)
 
 
 def _holding(item: Item, now: float, active_jobs: ActiveJobs) -> list[Lease]:
@@ -74,6 +89,7 @@ def _listed(cache: Cache, item: Item, replaced_size: int, leases: list[Lease]) -
         image=cache.image(item.name).path,
         base=inputs.get("base"),
         tarball=inputs.get("tarball"),
+        source=inputs.get("source"),
         size=item.size + replaced_size,
         built=item.image_time or 0,
         last_use=item.last_use,

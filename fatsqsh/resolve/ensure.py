@@ -13,6 +13,7 @@ from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer, Status
 from fatsqsh.resolve.freshness import FreshnessCheck
 from fatsqsh.resolve.lookup import base_result, fat_result
+from fatsqsh.sources.checkout import keep_snapshot
 from fatsqsh.support.errors import Failure
 
 
@@ -42,6 +43,7 @@ def _find_or_build(request: Request, cache: Cache) -> tuple[Status, Entry]:
 
     if hit := look():
         return hit
+    keep_snapshot(request)
     here = os.uname().machine
     if request.arch != here:
         raise Failure(

@@ -15,6 +15,7 @@ from fatsqsh.cache.marks import find, lease_to_this_job, use
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer, Status
 from fatsqsh.sources import base_source
+from fatsqsh.sources.checkout import keep_snapshot
 from fatsqsh.support import context, tasks
 from fatsqsh.support.errors import Failure
 
@@ -52,6 +53,9 @@ def fat_result(
 
 def base_result(request: Request, cache: Cache, failure: Failure | None = None) -> Answer:
     """A miss, or with `failure` a fallback. It waits only briefly for the cache."""
+    snapshot_slot = ""
+    if keep_snapshot(request):
+        snapshot_slot = cache.snapshot(request.key).name
     image = request.base.address
     slot = ""
     status = Status.FALLBACK if failure else Status.MISS
@@ -68,7 +72,7 @@ def base_result(request: Request, cache: Cache, failure: Failure | None = None) 
 
     with tasks.Task(consult, grace=_BOOKKEEPING_SECONDS):
         pass
-    return Answer(status, request.key, image, failure, slot=slot)
+    return Answer(status, request.key, image, failure, slot=slot, snapshot_slot=snapshot_slot)
 
 
 def _keep_if_cached(cache: Cache, image: str) -> str:

@@ -6,10 +6,14 @@ import base64
 import re
 from collections.abc import Mapping
 from shlex import quote
+from typing import TYPE_CHECKING
 
 from fatsqsh.guest.common import MARKER, WRITABLE_FLAGS, is_hidden
 from fatsqsh.model.recipe import PLACEHOLDER, PLACEHOLDERS
 from fatsqsh.model.request import Request
+
+if TYPE_CHECKING:
+    from fatsqsh.guest.request import JobCheckout
 
 _SCRIPT = """\
 # The install script of fatsqsh key {key}. Source it in the job's container.
@@ -90,20 +94,20 @@ _WRONG_IMAGE = """\
         return 1"""
 
 
-def install_script(request: Request) -> str:
+def install_script(request: Request, checkout: JobCheckout | None = None) -> str:
     """Shell text for any image, baked or not. Its status is that of the install."""
     condition = _NOT_BAKED
     if is_hidden(request.recipe.install.source_dir):
         # A source tree under /tmp has to be put in place even when nothing is installed.
         condition = "true"
-    return _script(request, condition, _install(request))
+    return _script(request, condition, _install(request, checkout))
 
 
-def job_script(request: Request, baked: bool) -> str:
+def job_script(request: Request, baked: bool, checkout: JobCheckout | None = None) -> str:
     """The install script for a caller that knows the image. On a baked one it is a few lines."""
     if baked and not is_hidden(request.recipe.install.source_dir):
         return _script(request, _NOT_BAKED, _WRONG_IMAGE)
-    return install_script(request)
+    return install_script(request, checkout)
 
 
 def _script(request: Request, condition: str, install: str) -> str:
@@ -117,7 +121,7 @@ def _script(request: Request, condition: str, install: str) -> str:
     )
 
 
-def _install(request: Request) -> str:
+def _install(request: Request, checkout: JobCheckout | None) -> str:
     # Imported here, so that a hit does not wait for them.
     from fatsqsh.guest.request import JobRequest, dump_request
     from fatsqsh.runtime.guest_archive import guest_archive
@@ -131,6 +135,8 @@ def _install(request: Request) -> str:
         max_unpacked_size=request.settings.max_unpacked_size,
         max_members=request.settings.max_members,
         login_shell=uses_login_shell(),
+        has_tarball=request.tarball is not None,
+        checkout=checkout,
     )
     return _INSTALL.format(
         flags=WRITABLE_FLAGS,

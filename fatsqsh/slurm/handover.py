@@ -11,9 +11,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fatsqsh.guest.common import HEADER_VARIABLE
 from fatsqsh.launch.parts import in_parts, joined
 from fatsqsh.model.request import Request, Settings
+from fatsqsh.resolve import handed_over
+from fatsqsh.resolve.handed_over import HandedOver
 from fatsqsh.slurm.control import client_environment
+from fatsqsh.sources.checkout import keep_snapshot
+from fatsqsh.support import context
 
 # The script first checks that its node computes our key, and so sees the same base and tarball.
 # With `exec`, Slurm's SIGTERM at the time limit leaves fatsqsh the time to clean up.
@@ -50,7 +55,15 @@ def hand_over(request: Request, command: Sequence[str], log: Path) -> Handover:
         options=shlex.join(_options(request)),
         key=request.key,
     )
-    return Handover(script, _environment(request, log) | recipe)
+    handed = in_parts(handed_over.VARIABLE, _handed_over(request).dumps())
+    return Handover(script, _environment(request, log) | recipe | handed)
+
+
+def _handed_over(request: Request) -> HandedOver:
+    """Without a snapshot the builder reads the checkout, and the key shows if it has changed."""
+    if request.checkout and keep_snapshot(request):
+        return HandedOver(request.checkout.content, request.recipe.additions)
+    return HandedOver(additions=request.recipe.additions)
 
 
 def _options(request: Request) -> list[str]:
@@ -70,7 +83,9 @@ def _environment(request: Request, log: Path) -> dict[str, str]:
     }
     ours = {
         "FATSQSH_BASE": request.base.address,
-        "FATSQSH_TARBALL": request.tarball.address,
+        "FATSQSH_TARBALL": request.tarball and request.tarball.address,
+        HEADER_VARIABLE: context.environ().get(HEADER_VARIABLE),
+        "FATSQSH_SOURCE": request.checkout and request.checkout.path,
         "FATSQSH_TARBALL_ID": request.tarball_id,
         "FATSQSH_SHA256": request.sha256,
         "FATSQSH_ARCH": request.arch,

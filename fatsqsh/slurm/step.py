@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fatsqsh.launch.job import SCRIPT, START, job_inputs, printable_job_inputs
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer
+from fatsqsh.runtime.protocol import Mount
 from fatsqsh.slurm import pyxis
 from fatsqsh.slurm.words import value_in
 from fatsqsh.support import context
@@ -45,9 +46,16 @@ def check_options(options: Sequence[str]) -> None:
 
 
 def step(
-    request: Request, result: Answer, options: Sequence[str] = (), with_secrets: bool = True
+    request: Request,
+    result: Answer,
+    options: Sequence[str] = (),
+    with_secrets: bool = True,
+    shared: Sequence[Mount] = (),
 ) -> Step:
-    """Without secrets, the job is left to inherit them from the environment of srun."""
+    """Without secrets, the job is left to inherit them from the environment of srun.
+
+    `shared` are directories that the command may write to. The user's own mounts lie over them.
+    """
     inherited: list[str] = []
     if with_secrets:
         variables, mounts = job_inputs(request, result)
@@ -63,6 +71,7 @@ def step(
 
     # These beat the image's own variables. pyxis cannot take one with line breaks, as the script.
     container_env += [*result.variables(), *inherited]
+    container_mounts[:0] = [f"{mount.source}:{mount.target}" for mount in shared]
     container_mounts += [f"{mount.source}:{mount.target}:ro" for mount in mounts]
     ours = [f"--container-image={result.image}", *_ALWAYS]
     ours.append(f"--container-env={','.join(container_env)}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 
-from fatsqsh.cache import jobs
+from fatsqsh.cache import jobs, marks
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Cache
@@ -18,6 +18,7 @@ from fatsqsh.slurm import batch
 from fatsqsh.slurm.arrival import await_image
 from fatsqsh.slurm.control import cancel, cluster_name, job_state
 from fatsqsh.slurm.follow import CannotStart, Job, builder_failure, follow
+from fatsqsh.sources.checkout import keep_snapshot
 from fatsqsh.support import report
 from fatsqsh.support.errors import Failure
 
@@ -73,6 +74,7 @@ class _Submission:
         entry = self.freshness.look()
         if entry:
             return Status.HIT, entry
+        keep_snapshot(self.request)
         began = time.monotonic()
         builders_left = _MOST_BUILDERS
         while True:
@@ -158,4 +160,6 @@ class _Submission:
         self._own = Job(job_id, batch.job_name(key), log)
         report.note(f"submitted the builder job {job_id} for {key}")
         jobs.remember(self.cache, key, cluster_name(), jobs.BuilderJob(job_id, log))
+        if keep_snapshot(self.request):
+            marks.lease(self.cache, self.cache.snapshot(key).name, cluster_name(), job_id)
         return self._own

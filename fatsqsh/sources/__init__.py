@@ -1,10 +1,11 @@
-"""Where bases and tarballs come from. Only this module asks which kind a reference is."""
+"""Where bases and sources come from. Only this module asks which kind a reference is."""
 
 from __future__ import annotations
 
 from fatsqsh.model.manifest import Validators
 from fatsqsh.model.references import RegistryImage, Url
 from fatsqsh.model.request import Request
+from fatsqsh.sources.checkout import CheckoutSource, NoSource
 from fatsqsh.sources.local import LocalBase, LocalTarball
 from fatsqsh.sources.registry_base import RegistryBase
 from fatsqsh.sources.source import Source
@@ -18,6 +19,11 @@ def base_source(request: Request) -> Source:
 
 
 def tarball_source(request: Request) -> Source:
+    """A checkout too reaches a build as an archive."""
+    if request.checkout:
+        return CheckoutSource(request.checkout, request)
+    if request.tarball is None:
+        return NoSource()
     if isinstance(request.tarball, Url):
         return UrlTarball(request.tarball, request)
     return LocalTarball(request.tarball, request)

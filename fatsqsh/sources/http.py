@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from fatsqsh.guest.access import netrc_login, trusted_certificates
 from fatsqsh.guest.connection import Unreachable
+from fatsqsh.guest.download import origin_headers
 from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.remote import RemoteFile, Version
 from fatsqsh.guest.transfer import Observer, Transfer
@@ -58,8 +59,9 @@ def _remote(url: Url, timeout: float) -> RemoteFile:
     login = netrc_login(urlsplit(url.address).hostname or "", environ)
     hide(login.partition(":")[2])
     certificates = trusted_certificates(environ)
+    headers = origin_headers(environ)
     agent = f"fatsqsh/{__version__}"
-    return RemoteFile(url.address, environ, certificates, timeout, login, agent=agent)
+    return RemoteFile(url.address, environ, certificates, timeout, login, headers, agent)
 
 
 def _validators(url: Url, version: Version) -> TarballValidators:

@@ -1,4 +1,4 @@
-"""What the rest of fatsqsh needs from a base or a tarball, wherever it comes from."""
+"""What the rest of fatsqsh needs from a base or a source, wherever it comes from."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from fatsqsh.model.manifest import Validators
-from fatsqsh.model.references import Reference
 from fatsqsh.runtime.protocol import Mount
 from fatsqsh.support.records import Json
 
@@ -18,10 +17,6 @@ class Fetched(NamedTuple):
 
 
 class Source(Protocol):
-    @property
-    def reference(self) -> Reference:
-        """Its identity."""
-
     def change_since(self, validators: Validators) -> str:
         """Its freshness: what has changed under its name, in words. Nothing if nothing is known."""
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from fatsqsh.guest.common import HEADER_VARIABLE
 from fatsqsh.model.manifest import TarballValidators, Validators
 from fatsqsh.model.references import Url
 from fatsqsh.model.request import Request
@@ -47,6 +48,7 @@ class UrlTarball(NamedTuple):
         return {
             "FATSQSH_TARBALL": self.reference.address,
             access.LOGIN: access.netrc_login(host, context.environ()),
+            HEADER_VARIABLE: context.environ().get(HEADER_VARIABLE, ""),
             access.TRUSTED: "\n".join(mount_path(path, mounts) for path in certificates),
             access.TIMEOUT: str(self.request.settings.network_timeout),
         }

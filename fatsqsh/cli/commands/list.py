@@ -9,7 +9,7 @@ from fatsqsh.cli.parameters import Format, TableFormat
 from fatsqsh.cli.tables import Row, counted, print_json, print_table
 from fatsqsh.model.options import CacheOptions
 from fatsqsh.ops.compare import show
-from fatsqsh.ops.listing import ListedImage, ReplacedImage, list_cache
+from fatsqsh.ops.listing import ListedImage, ListedSnapshot, ReplacedImage, list_cache
 from fatsqsh.support.records import JsonObject
 from fatsqsh.support.units import show_duration, show_size, show_time
 
@@ -22,7 +22,7 @@ def command(output: TableFormat = Format.TABLE, **options: Unpack[CacheOptions])
     Example:
       fatsqsh list --cache-dir /scratch/fat
     """
-    images, holders, now, replaced = list_cache(open_cache(options))
+    images, holders, now, replaced, snapshots = list_cache(open_cache(options))
     if output is Format.JSON:
         builds = [_build_fields(name, holder) for name, holder in holders.items()]
         print_json(
@@ -30,11 +30,15 @@ def command(output: TableFormat = Format.TABLE, **options: Unpack[CacheOptions])
                 "images": [_image_fields(image) for image in images],
                 "builds": builds,
                 "replaced": [_replaced_fields(image) for image in replaced],
+                "snapshots": [_snapshot_fields(snapshot) for snapshot in snapshots],
             }
         )
         return 0
 
-    headings = ("KEY", "BASE", "TARBALL", "SIZE", "AGE", "USED", "KEPT")
+    source = "TARBALL"
+    if any(image.base and not image.tarball for image in images):
+        source = "SOURCE"
+    headings = ("KEY", "BASE", source, "SIZE", "AGE", "USED", "KEPT")
     rows = [_image_row(image, now) for image in images]
     print_table(headings, rows, right=("SIZE", "AGE", "USED"))
     total = sum(image.size for image in images)
@@ -43,6 +47,10 @@ def command(output: TableFormat = Format.TABLE, **options: Unpack[CacheOptions])
         print()
         rows = [_replaced_row(image, now) for image in replaced]
         print_table(("REPLACED", "SIZE", "SINCE", "KEPT"), rows, right=("SIZE", "SINCE"))
+    if snapshots:
+        print()
+        rows = [_snapshot_row(snapshot, now) for snapshot in snapshots]
+        print_table(("SNAPSHOT FOR", "SIZE", "USED", "KEPT"), rows, right=("SIZE", "USED"))
     if holders:
         print()
         rows = [_build_row(name, holder, now) for name, holder in holders.items()]
@@ -56,6 +64,7 @@ def _image_fields(image: ListedImage) -> JsonObject:
         "image": str(image.image),
         "base": image.base,
         "tarball": image.tarball,
+        "source": image.source,
         "size": image.size,
         "built": show_time(image.built),
         "last_use": show_time(image.last_use),
@@ -74,6 +83,16 @@ def _replaced_fields(image: ReplacedImage) -> JsonObject:
     }
 
 
+def _snapshot_fields(snapshot: ListedSnapshot) -> JsonObject:
+    return {
+        "key": snapshot.key,
+        "path": str(snapshot.path),
+        "size": snapshot.size,
+        "last_use": show_time(snapshot.last_use),
+        "leases": [{"cluster": lease.cluster, "job": lease.job} for lease in snapshot.leases],
+    }
+
+
 def _build_fields(name: str, holder: Holder) -> JsonObject:
     return {
         "key": name,
@@ -86,7 +105,9 @@ def _build_fields(name: str, holder: Holder) -> JsonObject:
 
 def _image_row(image: ListedImage, now: float) -> Row:
     base = _last_part(show(image.base))
-    tarball = _last_part(show(image.tarball))
+    source = _last_part(show(image.tarball))
+    if image.source:
+        source = os.path.basename(show(image.source)) + "/"
     age = show_duration(now - (image.built or now))
     used = show_duration(now - image.last_use)
     kept = ""
@@ -94,7 +115,7 @@ def _image_row(image: ListedImage, now: float) -> Row:
         kept = "pinned"
     elif image.leases:
         kept = "leased"
-    return image.key, base, tarball, show_size(image.size), age, used, kept
+    return image.key, base, source, show_size(image.size), age, used, kept
 
 
 def _replaced_row(image: ReplacedImage, now: float) -> Row:
@@ -102,6 +123,13 @@ def _replaced_row(image: ReplacedImage, now: float) -> Row:
     if image.leases:
         kept = "leased"
     return image.name, show_size(image.size), show_duration(now - image.replaced), kept
+
+
+def _snapshot_row(snapshot: ListedSnapshot, now: float) -> Row:
+    kept = ""
+    if snapshot.leases:
+        kept = "leased"
+    return snapshot.key, show_size(snapshot.size), show_duration(now - snapshot.last_use), kept
 
 
 def _build_row(name: str, holder: Holder, now: float) -> Row:

@@ -9,6 +9,7 @@ import typer
 from fatsqsh.cli.output import report_fallback
 from fatsqsh.cli.parameters import Strict
 from fatsqsh.cli.wrapping import WrappingCommand, wrapped_command
+from fatsqsh.launch.directory import start_of
 from fatsqsh.launch.run import run
 from fatsqsh.model.options import RequestOptions, Several
 from fatsqsh.model.recipe_values import VARIABLE
@@ -71,4 +72,6 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[RunOp
     variables: dict[str, str] = {}
     for variable in values.env:
         variables |= variable
-    return run(request, result, wrapped_command(call), variables, values.mount)
+    start = start_of(request)
+    words = start.command(wrapped_command(call))
+    return run(request, result, words, variables, [*start.mounts, *values.mount])

@@ -6,7 +6,7 @@ from fatsqsh.cli.console import say
 from fatsqsh.cli.opening import open_cache
 from fatsqsh.cli.parameters import Format, Key, TableFormat, switch
 from fatsqsh.cli.tables import print_json, print_table
-from fatsqsh.model.manifest import TarballValidators
+from fatsqsh.model.manifest import LayerUse, TarballValidators
 from fatsqsh.model.options import CacheOptions
 from fatsqsh.ops.compare import flatten, show
 from fatsqsh.ops.describing import Description, Log, describe, read_log
@@ -58,6 +58,10 @@ def _print_tables(description: Description) -> None:
         print()
         steps = [(name, f"{seconds:.1f}") for name, seconds in manifest.steps.items()]
         print_table(("STEP", "SECONDS"), steps, right=("SECONDS",))
+    if manifest.layers:
+        print()
+        layers = [(layer.step, layer.name, _origin(layer)) for layer in manifest.layers]
+        print_table(("LAYER OF", "NAME", "WAS"), layers)
     if manifest.replaced:
         print()
         print_table(("REPLACED", "IN THE BASE", "IN THE IMAGE"), manifest.replaced)
@@ -67,14 +71,18 @@ def _print_tables(description: Description) -> None:
         print_table(("PACKAGE", "VERSION"), packages)
 
 
+def _origin(layer: LayerUse) -> str:
+    if layer.reused:
+        return "reused"
+    return "built"
+
+
 def _facts(description: Description) -> JsonObject:
     manifest = description.manifest
     tarball = manifest.validators.tarball or TarballValidators()
     layer = None
-    if manifest.layer and manifest.layer.reused:
-        layer = f"{manifest.layer.name} (reused)"
-    elif manifest.layer:
-        layer = f"{manifest.layer.name} (built)"
+    if manifest.layer:
+        layer = f"{manifest.layer.name} ({_origin(manifest.layer)})"
     return {
         "key": description.key,
         "image": str(description.image),

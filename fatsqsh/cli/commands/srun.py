@@ -10,6 +10,7 @@ from fatsqsh.cli.output import report_fallback
 from fatsqsh.cli.parameters import Strict
 from fatsqsh.cli.wrapping import WrappingCommand, wrapped_command
 from fatsqsh.guest.errors import Cause
+from fatsqsh.launch.directory import Start, start_of
 from fatsqsh.model.options import ACCOUNT, CPUS, MEM, PARTITION, QOS, TIME, BuilderOptions, Text
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer
@@ -55,6 +56,7 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[SrunO
 
     Example:
       fatsqsh srun --gpus=8 -- python3 -m pytest /opt/src/App/tests
+      fatsqsh srun --base base.sqsh --package einops -- python3 train.py
     """
     values = read_options(SrunOptions, options)
     check_options(call.args)
@@ -67,16 +69,26 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[SrunO
     status = report_fallback(result, strict)
     if status:
         return status
-    if result.slot and not context.environ().get("SLURM_JOB_ID"):
-        keep_in_use(request.settings.cache_dir, result.slot)
+    if not context.environ().get("SLURM_JOB_ID"):
+        for slot in result.slots:
+            keep_in_use(request.settings.cache_dir, slot)
 
-    job_step = step(request, result, call.args)
-    words = ["srun", *job_step.options, *job_step.command, *wrapped_command(call)]
+    start = _start_of(request, call.args)
+    job_step = step(request, result, call.args, shared=start.mounts)
+    words = ["srun", *job_step.options, *job_step.command, *start.command(wrapped_command(call))]
     # Python ignores these signals, and srun would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     # From here on, the signals and the exit status are srun's own.
     return os.execve(srun, words, job_step.environment())
+
+
+def _start_of(request: Request, srun_options: list[str]) -> Start:
+    """A user who names the container's directory gets that, and no mount."""
+    inherited = context.environ().get("PYXIS_CONTAINER_WORKDIR")
+    if inherited or value_in(srun_options, "--container-workdir"):
+        return Start()
+    return start_of(request, value_in(srun_options, "--chdir", "-D") or ".")
 
 
 def _get_image(request: Request, values: Values, srun_options: list[str]) -> Answer:
