@@ -6,9 +6,9 @@ import os
 import shutil
 from pathlib import Path
 
-from fatsqsh.guest.common import CHECKOUT_VARIABLE
 from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.request import JobCheckout
+from fatsqsh.guest.source_variables import CHECKOUT_VARIABLE
 
 
 def find_checkout(checkout: JobCheckout) -> Path:

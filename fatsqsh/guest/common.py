@@ -11,9 +11,6 @@ BAKED_SOURCE = HOME_IN_IMAGE + "/source"
 HOST_MOUNT_DIR = "/tmp/.fatsqsh"
 STEP_PREFIX = "fatsqsh: step "
 
-HEADER_VARIABLE = "FATSQSH_TARBALL_HEADER"
-CHECKOUT_VARIABLE = "FATSQSH_CHECKOUT"  # where a fallback finds the snapshot or the directory
-
 WRITABLE_FLAGS = "--container-writable --container-remap-root to srun (--rw --root to enroot start)"
 
 # An import that starts MPI hangs when it finds these variables outside a task.

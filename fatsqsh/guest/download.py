@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Mapping
 from urllib.parse import unquote, urlsplit
 
-from fatsqsh.guest.common import HEADER_VARIABLE
 from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.source_variables import HEADER_VARIABLE
 
 _DEFAULT_TIMEOUT = 60
 _HEADER = re.compile(r"([A-Za-z0-9_-]+):[ \t]*([!-~][ -~]*)")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from fatsqsh.guest.common import HEADER_VARIABLE
+from fatsqsh.guest.source_variables import HEADER_VARIABLE
 from fatsqsh.launch.parts import fits_one_variable, in_parts, joined
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer

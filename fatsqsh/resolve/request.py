@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
-from fatsqsh.guest.common import HEADER_VARIABLE
 from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.source_variables import HEADER_VARIABLE
 from fatsqsh.model.checkout import Checkout
 from fatsqsh.model.recipe import Additions, load_recipe
 from fatsqsh.model.references import parse_base, parse_tarball

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.guest.common import HEADER_VARIABLE
+from fatsqsh.guest.source_variables import HEADER_VARIABLE
 from fatsqsh.launch.parts import in_parts, joined
 from fatsqsh.model.request import Request, Settings
 from fatsqsh.resolve import handed_over

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fatsqsh.cache import snapshots
 from fatsqsh.cache.layout import Cache
-from fatsqsh.guest.common import CHECKOUT_VARIABLE
+from fatsqsh.guest.source_variables import CHECKOUT_VARIABLE
 from fatsqsh.model.checkout import Checkout
 from fatsqsh.model.manifest import Validators
 from fatsqsh.model.request import Request

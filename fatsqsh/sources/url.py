@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from fatsqsh.guest.common import HEADER_VARIABLE
+from fatsqsh.guest.source_variables import HEADER_VARIABLE
 from fatsqsh.model.manifest import TarballValidators, Validators
 from fatsqsh.model.references import Url
 from fatsqsh.model.request import Request

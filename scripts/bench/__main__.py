@@ -15,12 +15,13 @@ from fatsqsh.runtime.workdir import file_system, remove_tree
 from scripts.bench import inputs, results
 from scripts.bench.builds import one_round
 from scripts.bench.calls import calls
+from scripts.bench.checkouts import checkouts
 from scripts.bench.scaling import scaling
 from scripts.bench.stage import HAS_ENROOT, Samples, Stage
 from scripts.debian import BUILD
 from scripts.server import serve
 
-PARTS = ("builds", "calls", "scaling")
+PARTS = ("builds", "calls", "checkouts", "scaling")
 Setting = dict[str, str | int]  # labelled facts about the machine and the inputs, for the reader
 Packages = dict[str, set[str]]  # for each contender, what its image has installed
 
@@ -90,6 +91,8 @@ def _measure(stage: Stage, parts: Sequence[str], rounds: int, packages: Packages
             yield from one_round(stage, packages)
     if "calls" in parts:
         yield from calls(stage)
+    if "checkouts" in parts:
+        yield from checkouts(stage)
     if "scaling" in parts:
         yield from scaling(stage, rounds)
 

@@ -24,6 +24,7 @@ TARGETS: list[tuple[str, str | None, str, float]] = [
     ("hit, 10,000 entries", "hit", "<=", 1.1),
     ("prune, a seventh old, less start-up", "ls -l", "<=", 3),
     ("prune, all old, less start-up", "ls -l", "<=", 3),
+    ("key, 20,000 files", "git status and start-up", "<=", 1.5),
     ("path calls of a lookup", None, "<=", 10),
 ]
 CHARTED = (
@@ -77,6 +78,8 @@ def _judged_values(figures: dict[str, Figure]) -> dict[str, float]:
     for name in ("prune, a seventh old", "prune, all old"):
         if name in values:
             values[f"{name}, less start-up"] = values[name] - values["prune, start-up"]
+    if "git status" in values:
+        values["git status and start-up"] = values["git status"] + values["key, start-up"]
     return values
 
 

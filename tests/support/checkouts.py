@@ -1,0 +1,35 @@
+"""Git checkouts, for `--source`."""
+
+import subprocess
+
+_SETTINGS = ["user.name=Test", "user.email=test@example.invalid", "protocol.file.allow=always"]
+
+
+class Checkout:
+    """A directory under `fat`'s, whose files are committed."""
+
+    def __init__(self, fat, files, name="checkout"):
+        self.fat = fat
+        self.path = fat.tmp_dir / name
+        self.write(files)
+        self.git("init", "--quiet")
+        self.commit()
+
+    def write(self, files):
+        for name, content in files.items():
+            self.fat.write(self.path / name, content)
+
+    def git(self, *words):
+        settings = [word for setting in _SETTINGS for word in ("-c", setting)]
+        env = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": str(self.fat.tmp_dir)}
+        command = ["git", *settings, *map(str, words)]
+        subprocess.run(command, cwd=self.path, env=env, check=True, capture_output=True)
+
+    def commit(self):
+        self.git("add", "--all")
+        self.git("commit", "--quiet", "--message=commit")
+
+    def use(self):
+        """Make it the source of `fat`'s request."""
+        self.fat.env |= {"FATSQSH_TARBALL": None, "FATSQSH_SOURCE": self.path}
+        return self
