@@ -1,6 +1,7 @@
 """A recipe's `secrets` reach its steps, and nothing that is published."""
 
 import os
+import sys
 from urllib.parse import quote
 
 import pytest
@@ -99,3 +100,23 @@ def test_of_an_index_only_the_password_is_secret(tmp_dir):
     (tmp_dir / "file").write_text("password MARKER-index")
     with pytest.raises(Failure, match="PIP_INDEX_URL"):
         search(tmp_dir, "https://me:MARKER-index@index.invalid/simple", "PIP_INDEX_URL")
+
+
+def test_a_file_that_its_owner_cannot_read_is_searched_and_keeps_its_mode(fat):
+    program = """if True:
+        import pathlib
+        from fatsqsh.bake.leaks import LeakSearch
+        from fatsqsh.support.errors import Failure
+        try:
+            LeakSearch(["TOKEN"], {"TOKEN": "MARKER-token"}).require_clean(pathlib.Path("top"))
+        except Failure as failure:
+            print(failure)"""
+    file = fat.write("top/shut/file", "MARKER-token")
+    file.chmod(0)
+    file.parent.chmod(0)
+    # In a user namespace that maps nobody, even root has only an owner's rights.
+    call = fat.spawn("unshare", "--user", sys.executable, "-c", program).wait()
+    assert "/shut/file holds" in call.stdout
+    assert file.parent.stat().st_mode & 0o777 == 0
+    file.parent.chmod(0o700)
+    assert file.stat().st_mode & 0o777 == 0

@@ -12,7 +12,7 @@ placeholder, and what it installs shadows the real thing. There is one for:
 from __future__ import annotations
 
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Iterable, Iterator, NamedTuple
 
@@ -26,6 +26,8 @@ class Placeholder(NamedTuple):
     name: str
     version: str
     metadata: str
+    # It hides the real package's own. setuptools, for one, finds its commands through these.
+    entry_points: str = ""
 
 
 @contextmanager
@@ -54,7 +56,10 @@ def _for_wheel(wheel: Wheel) -> Placeholder:
 
 def _for_distribution(distribution: Distribution) -> Placeholder:
     metadata = distribution.metadata.read_text("utf-8", "replace")
-    return Placeholder(distribution.name, distribution.version, metadata)
+    entry_points = ""
+    with suppress(OSError):
+        entry_points = (distribution.path / "entry_points.txt").read_text("utf-8", "replace")
+    return Placeholder(distribution.name, distribution.version, metadata, entry_points)
 
 
 def _write(placeholder: Placeholder, site: Path) -> Path:
@@ -62,6 +67,7 @@ def _write(placeholder: Placeholder, site: Path) -> Path:
     directory = site / f"{stem.replace('/', '_')}.dist-info"
     files = {
         "METADATA": placeholder.metadata,
+        "entry_points.txt": placeholder.entry_points,
         "INSTALLER": _INSTALLER,
         "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }

@@ -1,0 +1,5 @@
+import native
+
+
+def test_the_extension_knows_its_numpy():
+    assert native.NUMPY_ABI > 0
