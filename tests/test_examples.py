@@ -74,7 +74,8 @@ def test_tensorrt_llm(fat, tensorrt_llm):
 
     script = f"""{LIST}
         python3 /tmp/TensorRT-LLM/src/tests/test_llm.py
-        python3 -c 'import ctypes; print("jobs", ctypes.CDLL("/usr/local/lib/scan.so").jobs())'"""
+        python3 -c 'import ctypes; print("jobs", ctypes.CDLL("/usr/local/lib/scan.so").jobs())'
+    """
     lines = set(on_hit_and_fallback(fat, script))
     assert lines >= {"ray==2.55.1", "left==1.0", "mamba_ssm==1.0", "lib==1.0"}
     assert lines >= {"right==1.0", "grpcio==1.0"}  # the later call wins
@@ -103,16 +104,11 @@ def test_extension(fat, web, base_with_numpy):
     web.put(*wheel("pytest"))
     checkout = shutil.copytree(EXAMPLES / "extension", fat.tmp_dir / "checkout")
     fat.env["FATSQSH_RECIPE"] = checkout / "recipe.toml"
-
-    def pack():
-        paths = [path for path in checkout.rglob("*") if path.is_file()]
-        fat.tarball({str(path.relative_to(checkout)): path.read_bytes() for path in paths})
-
-    pack()
+    fat.env["FATSQSH_SOURCE"] = checkout
+    fat.env["FATSQSH_TARBALL"] = None
     fat.built()
     module = checkout / "native/__init__.py"
     module.write_text(module.read_text().replace("compiled", "built"))
-    pack()
     answer = fat.built()
     assert reused(fat, answer) == {"step 1": True}, answer
 
