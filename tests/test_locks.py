@@ -122,10 +122,9 @@ def test_a_lock_is_followed_into_the_systems_python(fat, web, mirror, command):
 
 
 @pytest.mark.parametrize("command", ["lock", EXPORT])
-def test_a_lock_that_is_out_of_date_is_refused_before_the_install(fat, web, command):
+def test_a_lock_that_is_out_of_date_is_refused_before_the_install(fat, command):
     files = locked(fat, app(), command)
     fat.tarball(files | app(requires=["left", "extra"]))
-    web.requests.clear()
     assert "is out of date" in fat.fallback("recipe").reason
     assert not list(fat.cache.glob("deps/*.json"))
 
@@ -244,3 +243,29 @@ def test_uv_comes_from_the_index_for_a_venv_without_pip(fat, web, base):
 def test_a_malformed_lock_is_refused(fat):
     fat.tarball(app() | {"App/uv.lock": "package = [1]"})
     assert "step 1: the lock file of 'App'" in fat.fallback("recipe").reason
+
+
+def test_wheels_in_the_source_are_inputs(fat):
+    name, data = wheel("local")
+    files = app('[tool.uv]\nfind-links = ["wheels"]', requires=["local"])
+    fat.tarball(locked(fat, files | {f"App/wheels/{name}": data}))
+    fat.recipe(f"[install]\nwheels = []\n{STEP}")
+    assert "local" in packages(fat)
+
+
+def test_a_new_member_makes_the_lock_out_of_date(fat):
+    files = locked(fat, app('[tool.uv.workspace]\nmembers = ["more/*"]'))
+    fat.tarball(files)
+    fat.built()
+    fat.tarball(files | static_project("App/more/new", name="new"))
+    assert "is out of date" in fat.fallback("recipe").reason
+
+
+def test_an_index_of_the_lock_is_not_asked_when_there_is_a_mirror(fat, web, mirror):
+    files = locked(fat, app())
+    with web_server(fat.tmp_dir / "origin") as origin:
+        text = files["App/uv.lock"].replace(f"{web.url}/simple/", f"{origin.url}/simple")
+        fat.tarball(files | {"App/uv.lock": text})
+        found = packages(fat, UV_DEFAULT_INDEX=f"{mirror.url}/simple/")
+        assert not origin.requests
+    assert found["left"] == "1.0"
