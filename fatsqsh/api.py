@@ -42,6 +42,8 @@ class Result:
         self.key: str = answer.key
         self.image: str = answer.image
         self.skip_install: bool = answer.skip_install
+        self.layers: Sequence[str] = answer.layers
+        self.is_baked: bool = answer.is_baked
         self.job_id: str | None = answer.job or None
         self.replaced: Sequence[Replacement] = answer.replaced
         self.failure: Failure | None = answer.failure

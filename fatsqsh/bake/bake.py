@@ -2,36 +2,40 @@
 
 from __future__ import annotations
 
-import os
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from fatsqsh.bake.base import Base, open_base
-from fatsqsh.bake.graft import build_by_graft
+from fatsqsh.bake.graft import build_by_graft, graft_layered_entry
+from fatsqsh.bake.layered import build_layered
+from fatsqsh.bake.manifest import complete_manifest, describe_install
 from fatsqsh.bake.output import BuildOutput
 from fatsqsh.bake.plain import build_plainly
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.bake.tarball import Tarball, open_tarball
 from fatsqsh.cache import events, failures
+from fatsqsh.cache.catalog import manifest_of
 from fatsqsh.cache.claim import Claim
-from fatsqsh.cache.entry import Entry, has_newer_format
+from fatsqsh.cache.entry import Entry, has_newer_format, peek
+from fatsqsh.cache.layout import Slot
 from fatsqsh.cache.logs import BuildLog
+from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
 from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.replaced import describe
-from fatsqsh.model.manifest import Manifest, Stamp, Validators
+from fatsqsh.model.manifest import Manifest, Part, Stamp, Validators
 from fatsqsh.model.request import Method, Request
 from fatsqsh.runtime.choose import choose_runtime
 from fatsqsh.runtime.workdir import work_directory
-from fatsqsh.sources import base_source, tarball_source
+from fatsqsh.sources import base_source, change_since, tarball_source
 from fatsqsh.sources.validators import note_fetched
 from fatsqsh.squashfs.superblock import ImageError
-from fatsqsh.support import context, report, tasks
+from fatsqsh.support import report, tasks
 from fatsqsh.support.errors import Failure, NeedsPlainBuild, Superseded
-from fatsqsh.support.units import MIB, show_duration, show_size, show_time
-from fatsqsh.support.version import __version__
+from fatsqsh.support.units import MIB, show_duration, show_size
 
 _CLEAN_UP_SECONDS = 15
 _MOST_REPLACED = 400  # a stamp is at most 64 KiB
@@ -54,7 +58,7 @@ def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
             raise
         except Exception as error:
             raise build.record_failure(Failure.of(error), log) from None
-    log.publish()
+    log.publish(entry.stamp.name or request.key)
     return entry
 
 
@@ -67,7 +71,9 @@ class _Build:
         self.replaces = replaces
         self.journal = journal
         self.cache = claim.cache
-        self.slot = claim.cache.image(request.key)
+        self.fat_slot = claim.cache.image(request.key)
+        self.layered_slot = claim.cache.stack(request.key)
+        self._rejected: dict[Slot, Entry | None] = {}
         self.began = time.monotonic()
         self.tarball_validators = Validators()
         self.base_validators = Validators()
@@ -78,9 +84,15 @@ class _Build:
         return self.tarball_validators._replace(base=self.base_validators.base)
 
     def run(self) -> Entry:
-        if has_newer_format(self.slot):
-            raise Failure(Cause.FORMAT, f"{self.slot.path} is of a newer format; upgrade fatsqsh")
+        _require_our_format(self.fat_slot)
+        if self.request.settings.layered:
+            _require_our_format(self.layered_slot)
+            # Neither would do for the caller, so whichever kind we make replaces its like.
+            self._rejected = {slot: peek(slot) for slot in (self.fat_slot, self.layered_slot)}
         events.expire(self.cache)
+        if layered := self._layers_to_graft():
+            with suppress(ImageError):  # they may still be built anew, or the plain way
+                return self._graft_layers(layered)
         runtime = choose_runtime(self.request.settings.runtime)
         with (
             work_directory(self.request.settings.work_dir) as work,
@@ -89,7 +101,8 @@ class _Build:
             fetched = base_source(self.request).fetch(work)
             self.base_validators = fetched.validators
             with open_base(fetched) as base:
-                self._require_space(base)
+                with suppress(ImageError):  # unsquashfs may read what we cannot
+                    base.require_architecture(self.request.arch)
                 return self._build(StepRunner(self.request, runtime, work, tarball), base)
 
     def record_failure(self, failure: Failure, log: BuildLog) -> Failure:
@@ -113,23 +126,48 @@ class _Build:
     def _build(self, runner: StepRunner, base: Base) -> Entry:
         method = self.request.settings.method
         why_plain = "asked for with --method"
+        build_on_overlay = build_layered
+        if not self.request.settings.layered:
+            self._require_space(base.image.superblock.bytes_used)
+            build_on_overlay = build_by_graft
         if method != Method.PLAIN:
             try:
                 with staging(self.claim) as staged:
-                    return self._publish(staged, build_by_graft(runner, base, staged), runner)
+                    return self._publish(staged, build_on_overlay(runner, base, staged), runner)
             except NeedsPlainBuild as error:
                 why_plain = str(error)
             except ImageError as error:
                 why_plain = f"cannot graft onto the base: {error}"
         if method == Method.GRAFT:
             raise Failure(Cause.RUNTIME, f"{why_plain}; --method auto would build the plain way")
+        self._require_space(base.image.superblock.bytes_used)
         report.note(f"building the plain way ({why_plain})")
         with staging(self.claim) as staged:
             return self._publish(staged, build_plainly(runner, base, staged, why_plain), runner)
 
-    def _require_space(self, base: Base) -> None:
+    def _layers_to_graft(self) -> Entry | None:
+        """The key's layered entry, if a fat image is wanted and may be made of it."""
+        settings = self.request.settings
+        if settings.layered or settings.refresh or settings.method == Method.PLAIN:
+            return None
+        entry = use(self.cache, self.layered_slot)
+        if entry is None or change_since(self.request, entry.stamp.validators):
+            return None
+        return entry
+
+    def _graft_layers(self, layered: Entry) -> Entry:
+        report.note("grafting its layers into a fat image; nothing is installed")
+        self._require_space(sum(path.stat().st_size for path in layered.below))
+        with staging(self.claim) as staged:
+            checksum = graft_layered_entry(layered, staged)
+            base_source(self.request).require_unchanged()
+            entry = self._publish_image(staged, layered.stamp._replace(below=None), checksum)
+        self._describe(entry, manifest_of(self.cache, self.layered_slot.name))
+        return entry
+
+    def _require_space(self, base_size: int) -> None:
         space = self.cache.space()
-        needed = base.image.superblock.bytes_used + MIB
+        needed = base_size + MIB
         if space.total and space.free < needed:
             raise Failure(
                 Cause.SPACE,
@@ -151,39 +189,36 @@ class _Build:
             validators=self.validators,
             install_seconds=round(seconds, 1),
             replaced=replaced[:_MOST_REPLACED] or None,
+            below=output.below,
         )
-        with report.step("publish"):
-            staged.seal(self.slot, stamp, output.checksum)
-            entry = publish(staged, self.slot, self.replaces)
-        elapsed = time.monotonic() - self.began
-        publish_manifest(self.claim, entry, self._manifest(entry, output, runner, elapsed))
-        failures.forget(self.cache, self.request.key)
-        report.note(f"built {entry.path} in {show_duration(elapsed)} (method: {output.method})")
+        entry = self._publish_image(staged, stamp, output.checksum)
+        self._describe(entry, describe_install(output, runner))
         return entry
 
-    def _manifest(
-        self, entry: Entry, output: BuildOutput, runner: StepRunner, seconds: float
-    ) -> Manifest:
-        return Manifest(
-            key=self.request.key,
-            id=entry.id,
-            fatsqsh=__version__,
-            built=show_time(time.time()),
-            host=os.uname().nodename,
-            job=context.environ().get("SLURM_JOB_ID"),
-            runtime=runner.runtime.name,
-            method=output.method,
-            method_reason=output.method_reason,
-            layer=output.layers[-1].use() if output.layers else None,
-            layers=[layer.use() for layer in output.layers],
-            seconds=round(seconds, 3),
-            install_seconds=entry.stamp.install_seconds,
-            steps=self.journal.steps,
-            inputs=self.request.inputs(),
-            validators=self.validators,
-            tarball_sha256=runner.tarball.result().sha256,
-            size=entry.size,
-            checksum=entry.stamp.checksum,
-            packages=runner.answer.packages,
-            replaced=runner.answer.replaced,
-        )
+    def _publish_image(self, staged: Staged, stamp: Stamp, checksum: Sequence[Part]) -> Entry:
+        slot = self.fat_slot
+        if stamp.below:
+            slot = self.layered_slot
+        replaces = self.replaces
+        if self.request.settings.layered:
+            replaces = self._rejected.get(slot)
+        with report.step("publish"):
+            staged.seal(slot, stamp, checksum)
+            entry = publish(staged, slot, replaces)
+        whole = use(self.cache, slot)
+        if whole is None:
+            message = f"{entry.path} lost a layer or its base as it was published; try again"
+            raise Failure(Cause.CHANGED, message)
+        return whole
+
+    def _describe(self, entry: Entry, install: Manifest) -> None:
+        seconds = time.monotonic() - self.began
+        manifest = complete_manifest(install, self.request, entry, self.journal.steps, seconds)
+        publish_manifest(self.claim, entry, manifest)
+        failures.forget(self.cache, self.request.key)
+        report.note(f"built {entry.path} in {show_duration(seconds)} (method: {manifest.method})")
+
+
+def _require_our_format(slot: Slot) -> None:
+    if has_newer_format(slot):
+        raise Failure(Cause.FORMAT, f"{slot.path} is of a newer format; upgrade fatsqsh")

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from fatsqsh.guest.errors import Cause
 from fatsqsh.sources.source import Fetched
 from fatsqsh.squashfs.image import Image
-from fatsqsh.squashfs.reader import find, first_block, read_tree
+from fatsqsh.squashfs.reader import first_block, read_node
 from fatsqsh.squashfs.superblock import ImageError
-from fatsqsh.squashfs.tree import FILE, Node
+from fatsqsh.squashfs.tree import FILE
 from fatsqsh.support.errors import Failure
 from fatsqsh.support.records import Json
 
@@ -30,18 +30,16 @@ class Base(NamedTuple):
     image: Image
     content_id: Json  # differs whenever the content may
 
-    def read_tree(self, arch: str) -> Node:
+    def require_architecture(self, arch: str) -> None:
         """A base for another architecture is refused: under an emulator it would seem to work."""
-        root = read_tree(self.image)
-        found = self._architecture(root)
+        found = self._architecture()
         if found not in (None, arch):
             message = f"the base is for the architecture {found}, not {arch}; choose another"
             raise Failure(Cause.ARCHITECTURE, message)
-        return root
 
-    def _architecture(self, root: Node) -> str | None:
+    def _architecture(self) -> str | None:
         """That of its shell, as the ELF header has it."""
-        shell = find(root, b"bin/sh")
+        shell = read_node(self.image, b"bin/sh")
         if shell is None or shell.kind != FILE:
             return None
         header = first_block(self.image, shell)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import chain
 from pathlib import Path
@@ -38,6 +38,10 @@ class Layer(NamedTuple):
     def seconds_saved(self) -> float:
         return (self.entry.stamp.install_seconds or 0) if self.reused else 0
 
+    @property
+    def images(self) -> list[Path]:
+        return [self.entry.path]
+
     def use(self) -> LayerUse:
         return LayerUse(self.entry.path.stem, self.reused, self.step)
 
@@ -51,8 +55,11 @@ class Stack:
         self.cache = cache
         self.layers: list[Layer] = []
 
+    def entries(self) -> list[Entry]:
+        return [layer.entry for layer in self.layers]
+
     def mounted(self) -> AbstractContextManager[Root]:
-        images = [self.base.image.path, *(layer.entry.path for layer in self.layers)]
+        images = [self.base.image.path, *(entry.path for entry in self.entries())]
         return overlay(images, self.runner.work, self.runner.namespaces)
 
     def pack(self, root: Root, output: Path) -> None:
@@ -75,6 +82,21 @@ class Stack:
             self.layers.append(layer)
             on_layer(layer)
         return groups
+
+    def add_commit(
+        self, groups: Iterable[Group], output: Path, on_packed: Callable[[], None] | None = None
+    ) -> None:
+        """Perform the rest of the plan, and pack what it wrote into `output`."""
+        with self.mounted() as root:
+            checks = self.runner.install(root, groups)
+            self.runner.leaks.require_clean(root.changes)
+            with report.step("pack"):
+                self.pack(root, output)
+            if on_packed:
+                on_packed()
+            for check in checks:
+                self.runner.perform(root, check)
+        self.runner.discard(root)
 
     def _layer_of(self, group: Group) -> Layer | None:
         step = group.steps[0]

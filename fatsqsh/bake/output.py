@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fatsqsh.bake.layers import Layer
-from fatsqsh.model.manifest import Part
+from fatsqsh.model.manifest import Part, Support
 from fatsqsh.model.request import Method
 
 
@@ -15,3 +15,4 @@ class BuildOutput(NamedTuple):
     method_reason: str | None = None
     layers: Sequence[Layer] = ()
     checksum: Sequence[Part] = ()  # of the ranges that need not be read again
+    below: Sequence[Support] | None = None  # what it lies on, if it is a layer and no fat image

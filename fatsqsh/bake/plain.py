@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from fatsqsh.bake.base import Base
 from fatsqsh.bake.leaks import file_system_time
 from fatsqsh.bake.output import BuildOutput
@@ -13,16 +11,13 @@ from fatsqsh.model.request import Method
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.roots import unpacked
 from fatsqsh.squashfs.options import options_like
-from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.support import report
 
 
 def build_plainly(runner: StepRunner, base: Base, staged: Staged, why: str) -> BuildOutput:
-    with suppress(ImageError):  # unsquashfs may read what we cannot
-        base.read_tree(runner.request.arch)
     runner.tarball.result()  # a bad tarball should not cost minutes of unpacking
     with report.step("unpack base"):
-        root = unpacked(base.image.path, runner.work, runner.namespaces)
+        root = unpacked([base.image.path], runner.work, runner.namespaces)
     unpacked_at = file_system_time(runner.work)
     checks = runner.install(root, runner.groups())
     runner.leaks.require_clean(root.changes, written_since=unpacked_at)

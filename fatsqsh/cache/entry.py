@@ -10,12 +10,13 @@ from __future__ import annotations
 import json
 import os
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.files import read_json
 from fatsqsh.cache.layout import Slot
-from fatsqsh.model.key import FORMAT
+from fatsqsh.model.key import FORMAT, LAYERED_FORMAT
 from fatsqsh.model.manifest import Stamp
 from fatsqsh.squashfs.superblock import PAGE, ImageError, page_aligned, read_superblock
 from fatsqsh.support.records import JsonObject, from_json, parse_json
@@ -29,6 +30,7 @@ class Entry(NamedTuple):
     id: str  # differs between any two builds
     stamp: Stamp
     size: int
+    below: Sequence[Path] = ()  # of a layered entry that `marks.use` has found whole
 
 
 class NewerFormat(Exception):
@@ -40,20 +42,31 @@ def stamp_bytes(stamp: Stamp) -> bytes:
     return data.ljust(page_aligned(len(data)), b"\0")
 
 
-def is_newer(document: JsonObject) -> bool:
+def format_of(slot: Slot) -> int:
+    if slot.is_layered:
+        return LAYERED_FORMAT
+    return FORMAT
+
+
+def is_newer(document: JsonObject, ours: int = FORMAT) -> bool:
     """Whether a stamp or a manifest is of a later format than ours."""
     version = document.get("format")
-    return isinstance(version, int) and version > FORMAT
+    return isinstance(version, int) and version > ours
 
 
-def read_stamp(descriptor: int) -> Stamp:
+def file_id(status: os.stat_result) -> str:
+    """Tells the versions of a file apart, where it has no stamp."""
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
+def read_stamp(descriptor: int, ours: int = FORMAT) -> Stamp:
     """Blank for a squashfs that has none. Raises ImageError or NewerFormat."""
     end_of_squashfs = page_aligned(read_superblock(descriptor).bytes_used)
     tail = os.pread(descriptor, _LARGEST_STAMP, end_of_squashfs)
     if not tail:
         return Stamp()
     document = parse_json(tail.removeprefix(_MAGIC).rstrip(b"\0"))
-    if is_newer(document):
+    if is_newer(document, ours):
         raise NewerFormat
     if not document or len(tail) % PAGE:
         raise ImageError("its last block is damaged or cut short")
@@ -69,13 +82,14 @@ def inspect(slot: Slot) -> Entry:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise ImageError("it is not a file")
-        stamp = read_stamp(descriptor)
+        stamp = read_stamp(descriptor, format_of(slot))
     finally:
         os.close(descriptor)
     if stamp.name not in (None, slot.name):
         raise ImageError(f"it was built for {stamp.name}")
-    build_id = stamp.id or f"{status.st_size}-{status.st_mtime_ns}"
-    return Entry(slot.path, build_id, stamp, status.st_size)
+    if slot.is_layered and not stamp.below:
+        raise ImageError("its stamp does not say what it lies on")
+    return Entry(slot.path, stamp.id or file_id(status), stamp, status.st_size)
 
 
 def peek(slot: Slot) -> Entry | None:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
-from fatsqsh.cache.layout import Area, Cache, names_in, remove
+from fatsqsh.cache.layout import Area, Cache, key_of, names_in, remove
 from fatsqsh.support.records import WrongKind, from_json, parse_json, to_json
 from fatsqsh.support.units import DAY
 
@@ -60,7 +60,7 @@ def record(cache: Cache, event: Event) -> None:
 
 
 def record_removal(cache: Cache, name: str, reason: str) -> None:
-    record(cache, Event.now(EventKind.PRUNED, name)._replace(reason=reason))
+    record(cache, Event.now(EventKind.PRUNED, key_of(name))._replace(reason=reason))
 
 
 def read(cache: Cache) -> Iterator[Event]:

@@ -15,13 +15,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.claim import Holder
+from fatsqsh.cache.entry import peek
 from fatsqsh.cache.files import read_record
-from fatsqsh.cache.layout import SLOT_KINDS, Area, Cache, Kind, modified
+from fatsqsh.cache.layout import (
+    SLOT_KINDS,
+    STACK_PREFIX,
+    Area,
+    Cache,
+    Kind,
+    Slot,
+    key_of,
+    modified,
+)
+from fatsqsh.cache.supports import supporting_slots
 from fatsqsh.support.owner import has_ended
 from fatsqsh.support.units import HOUR
 
 _KEY = r"[0-9a-f]{16}"
 _SLOT = rf"{_KEY}|(?:base|deps|source)-{_KEY}(?:-[0-9a-f]+)?"
+_ENTRY = rf"(?:{STACK_PREFIX})?{_KEY}"
 _CLAIM = rf"{_SLOT}|submit-{_KEY}"
 _OWNER = r"(?P<process>[0-9a-f]{16}-\d+)\.[0-9a-f]+"
 
@@ -30,9 +42,10 @@ _AT_THE_TOP = rf"fat-(?P<key>{_KEY})\.(?P<suffix>sqsh|json)|directory\.{_OWNER}"
 _BASE_OR_LAYER = rf"(?P<name>{_KEY}-[0-9a-f]+)\.sqsh"
 _SNAPSHOT = rf"(?P<key>{_KEY})\.tar"
 _TAG_OR_SUM = rf"{_KEY}\.json"
-_HELD = rf"(?P<key>{_KEY})\.[0-9a-f]+"
+_STACK = rf"(?P<key>{_KEY})\.(?P<suffix>sqsh|json|log)"
+_HELD = rf"(?P<key>{_ENTRY})\.[0-9a-f]+"
 _LOCK = r"claim\.(?P<number>\d+)|flock"
-_MARK = rf"({_SLOT})(?:\.(pin|prune)|\.lease\.([\w-]+)\.(\d+))?"
+_MARK = rf"({_SLOT}|{_ENTRY})(?:\.(pin|prune)|\.lease\.([\w-]+)\.(\d+))?"
 _LOG = rf"(?P<key>{_KEY})\.(?P<suffix>log|failed|[0-9a-f]+(?:\.sbatch)?\.log|[\w-]+\.job)"
 _UNFINISHED = rf"(?P<name>{_CLAIM}|file|clock)\.{_OWNER}"
 
@@ -61,6 +74,8 @@ class Item:
     busy: bool = False  # being built or written
     has_replaced_image: bool = False  # an earlier image lives on under its held link
     replaced_key: str = ""  # of such an earlier image. Its `last_use` is when it was replaced.
+    supports: list[Item] = field(default_factory=list)  # what a layered entry lies on
+    dependents: list[Item] = field(default_factory=list)  # the layered entries that lie on it
 
 
 class Inventory:
@@ -77,15 +92,17 @@ class Inventory:
         self._root = str(cache.root)
         self._scan_locks()
         self._scan_images()
+        self._scan_stacks()
         self._scan_bases_and_layers()
         self._scan_marks()
         self._scan_snapshots()
+        self._extend_keys_to_stacks()
         self._scan_held_links()
         self._scan_logs()
         self._scan_tags_and_sums()
         self._scan_unfinished_files()
         for item in self.items.values():
-            if item.name in self.builds:
+            if key_of(item.name) in self.builds:
                 item.busy = True
             if (
                 item.image_time is None
@@ -94,6 +111,7 @@ class Inventory:
                 and not item.replaced_key
             ):
                 item.last_use = 0  # the image is gone, so its manifest and log expire at once
+        self._link_stacks()
 
     @property
     def size(self) -> int:
@@ -132,16 +150,50 @@ class Inventory:
                 if self._is_dead(process, modified(entry.path)):
                     self.stale_paths.append(entry.path)
                 continue
-            status = _file_status(entry)
-            if not status:
-                continue
-            item = self._item(key)
-            item.size += status.st_size
-            if suffix == "sqsh":
-                item.image_time = item.last_use = status.st_mtime
-                item.inode = status.st_ino
-            else:
-                item.files.append(entry.path)
+            if status := _file_status(entry):
+                self._add_to_entry(key, suffix, entry.path, status)
+
+    def _scan_stacks(self) -> None:
+        for match, path, status in self._files(Area.STACKS, _STACK):
+            self._add_to_entry(STACK_PREFIX + match["key"], match["suffix"], path, status)
+
+    def _add_to_entry(self, name: str, suffix: str, path: str, status: os.stat_result) -> None:
+        item = self._item(name)
+        item.size += status.st_size
+        if suffix == "sqsh":
+            item.image_time = item.last_use = status.st_mtime
+            item.inode = status.st_ino
+        else:
+            item.files.append(path)
+
+    def _extend_keys_to_stacks(self) -> None:
+        """Pins and leases are of a key, and so hold for its layered entry too."""
+        for item in self.items.values():
+            of_key = self.items.get(key_of(item.name), item)
+            if of_key is not item:
+                item.pinned |= of_key.pinned
+                item.leases += of_key.leases
+
+    def _link_stacks(self) -> None:
+        """What a layered entry lies on is in use for as long as the entry is."""
+        for item in self.items.values():
+            for name in self._names_below(item):
+                support = self.items.get(name)
+                if support and support.image_time is not None:
+                    item.supports.append(support)
+                    support.dependents.append(item)
+                    support.last_use = max(support.last_use, item.last_use)
+
+    def _names_below(self, item: Item) -> list[str]:
+        if item.replaced_key.startswith(STACK_PREFIX):
+            entry = peek(Slot(item.replaced_key, Path(item.files[0])))
+        elif item.name.startswith(STACK_PREFIX):
+            entry = peek(self._cache.slot(item.name))
+        else:
+            return []
+        if entry is None:
+            return []
+        return supporting_slots(entry)
 
     def _scan_bases_and_layers(self) -> None:
         for kind, area in ((Kind.BASE, Area.BASES), (Kind.LAYER, Area.LAYERS)):
@@ -276,7 +328,7 @@ def _date_replaced_images(owner: Item, images: list[Item]) -> None:
 
 
 def _kind_of(name: str) -> Kind:
-    if "-" not in name:
+    if "-" not in key_of(name):
         return Kind.IMAGE
     if name.startswith(Kind.BASE):
         return Kind.BASE

@@ -22,6 +22,8 @@ from fatsqsh.support.owner import this_process
 T = TypeVar("T")
 P = ParamSpec("P")
 
+STACK_PREFIX = "stack-"  # before a key, it names that key's layered entry
+
 _DEFAULTS = Settings(cache_dir="")
 
 
@@ -34,6 +36,7 @@ class Area(StrEnum):
     LOCKS = "locks"
     LOGS = "logs"  # also remembered failures and builder jobs
     SNAPSHOTS = "sources"  # of checkouts. Releases that have none do not look here
+    STACKS = "stacks"  # layered entries, where releases that know only format 1 do not look
     EVENTS = "stats"
     SUMS = "sums"  # the checksums of users' own bases
     UNFINISHED = "tmp"
@@ -60,6 +63,10 @@ class Slot(NamedTuple):
 
     name: str
     path: Path
+
+    @property
+    def is_layered(self) -> bool:
+        return self.name.startswith(STACK_PREFIX)
 
 
 class Space(NamedTuple):
@@ -190,6 +197,10 @@ class Cache:
     def image(self, key: str) -> Slot:
         return Slot(key, self.root / f"fat-{key}.sqsh")
 
+    def stack(self, key: str) -> Slot:
+        """A layered entry: the commit's own layer, whose stamp names what it lies on."""
+        return Slot(STACK_PREFIX + key, self.area(Area.STACKS) / f"{key}.sqsh")
+
     def base(self, name: str) -> Slot:
         return Slot(f"{Kind.BASE}-{name}", self.area(Area.BASES) / f"{name}.sqsh")
 
@@ -212,13 +223,24 @@ class Cache:
             return self.layer(rest)
         if kind == Kind.SNAPSHOT:
             return self.snapshot(rest)
+        if name.startswith(STACK_PREFIX):
+            return self.stack(rest)
         return self.image(name)
 
-    def manifest(self, key: str) -> Path:
-        return self.root / f"fat-{key}.json"
+    def slot_at(self, file: str | Path) -> Slot | None:
+        """The slot of a base that lies in this cache: it is an import, or a fat image."""
+        path = Path(os.path.realpath(file))
+        for slot in (self.base(path.stem), self.image(path.stem.removeprefix("fat-"))):
+            if Path(os.path.realpath(slot.path)) == path:
+                return slot
+        return None
 
-    def new_held_link(self, key: str) -> Path:
-        return self.area(Area.HELD) / f"{key}.{unique()}"
+    def manifest(self, name: str) -> Path:
+        """Of a fat image or a layered entry."""
+        return self.slot(name).path.with_suffix(".json")
+
+    def new_held_link(self, name: str) -> Path:
+        return self.area(Area.HELD) / f"{name}.{unique()}"
 
     def tag(self, name: str) -> Path:
         return self.area(Area.BASES) / f"{name}.json"
@@ -226,9 +248,11 @@ class Cache:
     def checksum(self, name: str) -> Path:
         return self.area(Area.SUMS) / f"{name}.json"
 
-    def log(self, key: str) -> Path:
-        """The log of the build that made the published image."""
-        return self.area(Area.LOGS) / f"{key}.log"
+    def log(self, name: str) -> Path:
+        """The log of the build that made the published fat image or layered entry."""
+        if name.startswith(STACK_PREFIX):
+            return self.slot(name).path.with_suffix(".log")
+        return self.area(Area.LOGS) / f"{name}.log"
 
     def new_log(self, key: str) -> Path:
         return self.area(Area.LOGS) / f"{key}.{unique()}.log"
@@ -340,6 +364,11 @@ class Cache:
             actual = stat.S_IMODE(os.stat(file).st_mode)
             if mode & ~actual:
                 os.chmod(file, actual | mode)
+
+
+def key_of(name: str) -> str:
+    """The key in the name of a fat image's slot, or a layered entry's."""
+    return name.removeprefix(STACK_PREFIX)
 
 
 def cluster_label(cluster: str) -> str:

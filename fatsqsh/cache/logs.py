@@ -17,7 +17,6 @@ class BuildLog:
 
     def __init__(self, cache: Cache, key: str) -> None:
         self._cache = cache
-        self._key = key
         self.path = cache.new_log(key)
 
     def open(self) -> int:
@@ -32,10 +31,10 @@ class BuildLog:
     def discard(self) -> None:
         self._cache.with_timeout(lambda: remove(self.path))
 
-    def publish(self) -> None:
-        """Make it the log of the published image. The image does not depend on it."""
+    def publish(self, name: str) -> None:
+        """Make it the log of the image in the slot `name`. The image does not depend on it."""
         with suppress(OSError, Failure):
-            self._cache.with_timeout(lambda: os.rename(self.path, self._cache.log(self._key)))
+            self._cache.with_timeout(lambda: os.rename(self.path, self._cache.log(name)))
 
 
 def text_of_log(path: Path) -> str:
@@ -54,4 +53,5 @@ def latest_log(cache: Cache, key: str) -> Path | None:
     """The log of the last attempt, whether or not it succeeded."""
     logs = cache.area(Area.LOGS).glob(f"{key}.*log")
     build_logs = [log for log in logs if not log.name.endswith(".sbatch.log")]
+    build_logs += cache.area(Area.STACKS).glob(f"{key}.log")
     return max(build_logs, key=modified, default=None)

@@ -24,17 +24,29 @@ from pathlib import Path
 
 from fatsqsh.cache.entry import Entry, peek
 from fatsqsh.cache.files import replace_file
-from fatsqsh.cache.layout import Cache, Slot, names_in, remove, time_limited
+from fatsqsh.cache.layout import Cache, Slot, modified, names_in, remove, time_limited
+from fatsqsh.cache.supports import images_below, supporting_slots
+from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.support import context
 
 
 @time_limited
-def find(cache: Cache, key: str) -> Entry | None:
-    """`use` the image of `key`, in a cache that may not exist yet."""
+def find(cache: Cache, key: str, layered: bool = False) -> Entry | None:
+    """`use` the fat image of `key`, in a cache that may not exist yet.
+
+    With `layered`, its layered entry will do too. If it has both, the later build is taken.
+    """
     try:
-        return use(cache, cache.image(key))
+        slots = [cache.image(key)]
+        if layered:
+            slots.append(cache.stack(key))
+            slots.sort(key=lambda slot: -modified(slot.path))
+        for slot in slots:
+            if entry := use(cache, slot):
+                return entry
     except FileNotFoundError:
-        return None
+        pass
+    return None
 
 
 def use(cache: Cache, slot: Slot) -> Entry | None:
@@ -42,7 +54,24 @@ def use(cache: Cache, slot: Slot) -> Entry | None:
     if not os.path.lexists(slot.path):
         return None
     mark(cache, slot.name)
-    return peek(slot)
+    entry = peek(slot)
+    if entry is None or not entry.stamp.below:
+        return entry
+    for name in supporting_slots(entry):
+        mark(cache, name)
+    try:
+        return entry._replace(below=images_below(cache, entry))
+    except ImageError:
+        return None
+
+
+def keep(cache: Cache, name: str) -> None:
+    """Mark the slot `name`, and whatever its image lies on."""
+    mark(cache, name)
+    with suppress(OSError):
+        slot = cache.slot(name)
+        if slot.is_layered:
+            use(cache, slot)
 
 
 def mark(cache: Cache, name: str) -> None:
@@ -101,6 +130,7 @@ def set_pin(cache: Cache, name: str, pinned: bool) -> None:
     if pinned:
         replace_file(cache, cache.pin(name))
         _remove_traps(cache, name)
+        _remove_traps(cache, cache.stack(name).name)
     else:
         cache.pin(name).unlink(missing_ok=True)
 

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     BEING_BUILT = "being built"
     LEASED = "leased"
     RECENTLY_USED = "used within the hour"
+    UNDER_AN_ENTRY = "under a layered entry"
     NEWER_FORMAT = "newer format"
     JUST_USED = "changed or used just now"
     ERROR = "error"
@@ -65,6 +66,7 @@ def decide(
     The result has what is to be removed, and what would be but for a reason to spare it.
     """
     decisions = []
+    going: set[Item] = set()
     for item in sorted(items, key=_order_of_removal):
         reason = _reason_to_remove(item, now, older_than, excess)
         if not reason:
@@ -72,17 +74,20 @@ def decide(
         spared = _protection(item, now, active_jobs)
         if spared:
             decisions.append(spared)
+        elif not going.issuperset(item.dependents):
+            decisions.append(Decision(item, Reason.UNDER_AN_ENTRY))
         elif is_newer_format(item):  # asked last, because it has to read a file
             decisions.append(Decision(item, Reason.NEWER_FORMAT))
         else:
             decisions.append(Decision(item, reason))
+            going.add(item)
             excess -= item.size
     return decisions
 
 
-def _order_of_removal(item: Item) -> tuple[bool, float]:
-    """Leftovers first, then the least recently used."""
-    return item.kind != Kind.LEFTOVER, item.last_use
+def _order_of_removal(item: Item) -> tuple[bool, float, bool]:
+    """Leftovers first, then the least recently used, and an entry before what it lies on."""
+    return item.kind != Kind.LEFTOVER, item.last_use, bool(item.dependents)
 
 
 def _reason_to_remove(item: Item, now: float, older_than: float, excess: int) -> Reason | None:

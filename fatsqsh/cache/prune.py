@@ -12,7 +12,16 @@ from typing import NamedTuple
 from fatsqsh.cache import events
 from fatsqsh.cache.entry import has_newer_format
 from fatsqsh.cache.inventory import Inventory, Item
-from fatsqsh.cache.layout import SLOT_KINDS, SQUASHFS_KINDS, Cache, Kind, Slot, modified, remove
+from fatsqsh.cache.layout import (
+    SLOT_KINDS,
+    SQUASHFS_KINDS,
+    Cache,
+    Kind,
+    Slot,
+    key_of,
+    modified,
+    remove,
+)
 from fatsqsh.cache.marks import clear_trap, take
 from fatsqsh.cache.policy import ActiveJobs, Decision, Reason, decide, lease_holds
 from fatsqsh.model.key import FORMAT
@@ -70,15 +79,20 @@ def carry_out(
         clear_trap(Path(trap))
     outcomes = []
     errors = []
+    gone: set[Item] = set()
     for decision in plan.decisions:
         item = decision.item
         try:
+            if decision.remove and not gone.issuperset(item.dependents):
+                decision = Decision(item, Reason.UNDER_AN_ENTRY)
             if decision.remove and not _remove(cache, item, decision.reason):
                 decision = Decision(item, Reason.JUST_USED)
         except OSError as error:
             errors.append(f"cannot remove {item.name}: {error.strerror}")
             decision = Decision(item, Reason.ERROR, f"error: {error.strerror}")
         outcomes.append(decision)
+        if decision.remove:
+            gone.add(item)
     _remove_ended_leases(plan.inventory, active_jobs)
     _remove_stale_paths(plan.inventory)
     if cache.exists():
@@ -116,7 +130,7 @@ def _remove(cache: Cache, item: Item, reason: Reason) -> bool:
         return (
             modified(mark) in (item.mark_time, 0)
             and modified(slot.path) in (item.image_time, 0)
-            and not cache.pin(item.name).exists()
+            and not cache.pin(key_of(item.name)).exists()
             and not has_newer_format(slot)
         )
 
@@ -128,8 +142,9 @@ def _remove(cache: Cache, item: Item, reason: Reason) -> bool:
     took_all = all(take(cache, slot._replace(path=path), still_unused) for path in files)
     if not took_all and not has_image:
         return False
-    for lease in item.leases:
-        remove(lease.path)
+    if not slot.is_layered and not cache.stack(item.name).path.exists():
+        for lease in item.leases:
+            remove(lease.path)
     if has_image and item.kind == Kind.IMAGE:
         events.record_removal(cache, item.name, reason)
     return True

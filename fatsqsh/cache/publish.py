@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fatsqsh.cache import checksum
 from fatsqsh.cache.claim import Claim
-from fatsqsh.cache.entry import Entry, peek, stamp_bytes
+from fatsqsh.cache.entry import Entry, format_of, peek, stamp_bytes
 from fatsqsh.cache.files import json_bytes
 from fatsqsh.cache.layout import Slot, remove, unique
 from fatsqsh.cache.marks import mark
@@ -37,7 +37,7 @@ class Staged(NamedTuple):
         end = page_aligned(superblock.bytes_used)
         os.ftruncate(self.descriptor, end)
         parts = checksum.complete(self.descriptor, superblock, hashed)
-        stamp = stamp._replace(name=slot.name, id=unique(), checksum=parts)
+        stamp = stamp._replace(format=format_of(slot), name=slot.name, id=unique(), checksum=parts)
         write_all(self.descriptor, stamp_bytes(stamp), end)
 
     def require_ours(self) -> None:
@@ -97,12 +97,15 @@ def publish_manifest(claim: Claim, entry: Entry, manifest: Manifest) -> None:
     own manifest beside its successor's image.
     """
     cache = claim.cache
+    slot = cache.slot(entry.stamp.name or claim.name)
     with suppress(OSError, Superseded), staging(claim) as staged:
-        write_all(staged.descriptor, json_bytes(manifest.as_json()), 0)
+        write_all(
+            staged.descriptor, json_bytes(manifest._replace(format=format_of(slot)).as_json()), 0
+        )
         os.fsync(staged.descriptor)
-        mark(cache, claim.name)
-        if peek(cache.image(claim.name)) == entry:
-            os.rename(staged.path, cache.manifest(claim.name))
+        mark(cache, slot.name)
+        if peek(slot) == entry._replace(below=()):
+            os.rename(staged.path, cache.manifest(slot.name))
 
 
 def _is_damaged(slot: Slot) -> bool:
@@ -121,14 +124,14 @@ def _put_in_place(staged: Staged, slot: Slot, replace: bool) -> None:
     except OSError as error:
         if error.errno not in _NO_HARD_LINKS:
             raise
-        os.rename(staged.path, slot.path)
+        cache.with_parent(slot.path, lambda: os.rename(staged.path, slot.path))
         return
     if replace:
         try:
             os.rename(target, slot.path)
         finally:
             remove(target)
-    if slot.path.parent == cache.root:
+    if slot.path.parent == cache.root or slot.is_layered:
         # If the image is ever replaced, this second link keeps it readable on the nodes that have
         # it mounted.
         held = cache.new_held_link(slot.name)

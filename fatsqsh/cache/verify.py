@@ -11,6 +11,7 @@ from fatsqsh.cache.catalog import manifest_of
 from fatsqsh.cache.entry import Entry, NewerFormat, inspect
 from fatsqsh.cache.layout import Cache, Slot
 from fatsqsh.cache.marks import take
+from fatsqsh.cache.supports import images_below
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError
@@ -58,6 +59,7 @@ def _identity(slot: Slot) -> tuple[int, int]:
 
 def _check(cache: Cache, entry: Entry, deep: bool) -> str:
     """What was checked. Raises ImageError."""
+    images_below(cache, entry)
     parts = entry.stamp.checksum
     if not parts and entry.path.parent == cache.root:
         # An image that was cut short exactly at its stamp looks whole. Only its manifest can tell.

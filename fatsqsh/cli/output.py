@@ -56,7 +56,7 @@ def report_fallback(result: Result | model.Answer, strict: bool) -> int:
     context.listener().close()
     if result.failure:
         say_failure(result.failure, "falling back to the base image")
-    return int(strict and not result.skip_install)
+    return int(strict and not result.is_baked)
 
 
 def print_refusal(output: str, reason: str, status: int) -> None:
@@ -88,6 +88,7 @@ def _result_fields(result: Result) -> Mapping[str, object]:
         "key": result.key,
         "image": result.image,
         "skip_install": result.skip_install,
+        "layers": list(result.layers) or None,
         "reason": result.reason,
         "cause": result.cause,
         "log": result.log,

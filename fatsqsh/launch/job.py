@@ -26,6 +26,14 @@ START = (
 )
 
 
+# As pyxis does by default, skip the image's entry point but keep its working directory.
+TO_WORKING_DIRECTORY = """cd /
+[ -r /etc/rc ] && while read -r line; do
+    case $line in 'cd '* | 'mkdir -p '*) eval "${line%% || exit*}" 2>/dev/null ;; esac
+done </etc/rc
+unset OLDPWD"""
+
+
 def job_inputs(request: Request, result: Answer) -> tuple[dict[str, str], list[Mount]]:
     """Variables and mounts. A hit gets no mounts: a path that a node lacks would fail it."""
     variables = result.variables()

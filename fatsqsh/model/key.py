@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 FORMAT = 1
+LAYERED_FORMAT = 2  # of a layered entry's files. Its key is that of the fat image
 
 
 def digest(document: Any) -> str:

@@ -36,6 +36,14 @@ class Validators(NamedTuple):
     base: Nullable[str] = None  # the digest in the registry
 
 
+class Support(NamedTuple):
+    """An image that another lies on, and which build of it."""
+
+    id: str = ""
+    slot: str | None = None  # its name in the cache
+    path: str | None = None  # of a base outside the cache
+
+
 class Stamp(NamedTuple):
     """What decides whether an image, an imported base or a layer may be served."""
 
@@ -50,6 +58,7 @@ class Stamp(NamedTuple):
     inputs: Mapping[str, str] | None = None  # of a layer: a short hash for each, by its name
     image: str | None = None  # of an imported base: its name in the registry
     digest: str | None = None  # of an imported base
+    below: Sequence[Support] | None = None  # of a layered entry: the base, then each layer
 
     def as_json(self) -> JsonObject:
         document = to_json(self)

@@ -112,6 +112,7 @@ class RequestOptions(InputOptions, NodeOptions, total=False):
     refresh: Annotated[
         Switch, Option(BUILDING, "", "Build again, dependency layer too.", has_variable=False)
     ]
+    layered: Annotated[Switch, Option(BUILDING, "", "Keep the layers, and make no fat image.")]
     retry_after: Annotated[Seconds, duration(BUILDING, "How long a failure is remembered (10m).")]
     deps_max_age: Annotated[Seconds, duration(BUILDING, "How long a layer is reused (24h).")]
     lock_timeout: Annotated[Seconds, duration(LIMITS, "Longest wait for another builder (45m).")]
@@ -120,6 +121,13 @@ class RequestOptions(InputOptions, NodeOptions, total=False):
     takeover_after: Annotated[Seconds, _timeout(LIMITS, "Longest silence of a builder (60s).")]
     max_unpacked_size: Annotated[Amount, size(LIMITS, "Limit on the unpacked tarball (200G).")]
     max_members: Annotated[Amount, _count(LIMITS, "Limit on the tarball's members (2000000).")]
+
+
+CONTAINER = "The container"
+
+
+class LaunchOptions(RequestOptions, total=False):
+    unpack: Annotated[Switch, Option(CONTAINER, "", "Unpack the image, for a job that reads much.")]
 
 
 PARTITION = Option(BUILDER, "NAME", "Its partition.")

@@ -27,6 +27,12 @@ class Method(StrEnum):
     PLAIN = "plain"
 
 
+class Launcher(StrEnum):
+    AUTO = "auto"
+    PYXIS = "pyxis"
+    ENROOT = "enroot"
+
+
 class Settings(NamedTuple):
     """Everything that has no part in the key. Times are in seconds."""
 
@@ -35,6 +41,8 @@ class Settings(NamedTuple):
     runtime: RuntimeName = RuntimeName.AUTO
     method: Method = Method.AUTO
     refresh: bool = False
+    layered: bool = False
+    unpack: bool = False
     lock_timeout: float = 45 * MINUTE
     build_timeout: float = 2 * HOUR
     cache_timeout: float = 10

@@ -24,6 +24,8 @@ class Answer(NamedTuple):
     replaced: Sequence[Replacement] = ()  # packages of the base
     slot: str = ""  # the name under which the cache keeps `image`, if it lies there
     snapshot_slot: str = ""  # likewise of the checkout's snapshot, which a fallback needs
+    # Of a layered entry: the base and the layers on it. `image` is then the base alone.
+    layers: Sequence[str] = ()
 
     @property
     def slots(self) -> list[str]:
@@ -31,8 +33,19 @@ class Answer(NamedTuple):
         return [slot for slot in (self.slot, self.snapshot_slot) if slot]
 
     @property
-    def skip_install(self) -> bool:
+    def is_baked(self) -> bool:
         return self.status in (Status.HIT, Status.BUILT)
+
+    @property
+    def skip_install(self) -> bool:
+        """Whether `image` has everything installed."""
+        return self.is_baked and not self.layers
+
+    def stacked(self) -> "Answer":
+        """As it is for a job whose root is the whole stack."""
+        if not self.layers:
+            return self
+        return self._replace(image=self.layers[-1], layers=())
 
     def variables(self) -> dict[str, str]:
         return {

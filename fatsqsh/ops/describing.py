@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.cache.catalog import full_key, manifest_of, stored_manifest
+from fatsqsh.cache.catalog import full_key, latest_slot, manifest_of, stored_manifest
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.logs import latest_log, text_of_log
 from fatsqsh.guest.errors import Cause
@@ -41,8 +41,8 @@ class Comparison(NamedTuple):
 
 def describe(cache: Cache, prefix: str) -> Description:
     key = full_key(cache, prefix)
-    image = cache.image(key).path
-    stored = stored_manifest(cache, key)
+    name, image = latest_slot(cache, key)
+    stored = stored_manifest(cache, name)
     return Description(key, image, image.stat().st_size, from_json(Manifest, stored), stored)
 
 
@@ -70,11 +70,12 @@ def compare_images(cache: Cache, old_prefix: str, new_prefix: str) -> Comparison
 
 
 def _whole_manifest(cache: Cache, key: str) -> Manifest:
-    manifest = manifest_of(cache, key)
+    name = latest_slot(cache, key).name
+    manifest = manifest_of(cache, name)
     if manifest.inputs is None or manifest.packages is None:
         raise Failure(
             Cause.MISSING,
-            f"{cache.manifest(key)} is gone or damaged; `fatsqsh build --refresh` writes it again",
+            f"{cache.manifest(name)} is gone or damaged; `fatsqsh build --refresh` writes it again",
         )
     return manifest
 

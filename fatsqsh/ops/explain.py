@@ -8,11 +8,12 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from fatsqsh.cache import events, failures
-from fatsqsh.cache.catalog import keys_in, manifest_of
+from fatsqsh.cache.catalog import keys_in, latest_slot, manifest_of
 from fatsqsh.cache.entry import NewerFormat, inspect
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.inventory import Inventory
 from fatsqsh.cache.layout import Cache, modified
+from fatsqsh.cache.supports import images_below
 from fatsqsh.model.request import Request
 from fatsqsh.ops.compare import Difference, input_differences
 from fatsqsh.slurm.control import job_state
@@ -25,6 +26,7 @@ class State(StrEnum):
     HIT = "hit"
     STALE = "stale"
     DAMAGED = "damaged"
+    LAYERED = "layered"
     NEWER_FORMAT = "newer-format"
     BUILDING = "building"
     QUEUED = "queued"
@@ -91,11 +93,14 @@ def _findings_in_cache(request: Request, cache: Cache) -> list[Finding]:
 
 
 def _image(request: Request, cache: Cache) -> Finding | None:
-    slot = cache.image(request.key)
+    slot = latest_slot(cache, request.key)
+    if not request.settings.layered and os.path.lexists(cache.image(request.key).path):
+        slot = cache.image(request.key)
     if not os.path.lexists(slot.path):
         return None
     try:
         entry = inspect(slot)
+        images_below(cache, entry)
     except NewerFormat:
         return Finding(State.NEWER_FORMAT, "a later release of fatsqsh wrote it; upgrade this one")
     except (ImageError, OSError) as error:
@@ -105,6 +110,9 @@ def _image(request: Request, cache: Cache) -> Finding | None:
     if change:
         text = f"{change} since it was built, so `build` builds it again"
         return Finding(State.STALE, text, modified(slot.path))
+    if slot.is_layered and not request.settings.layered:
+        text = "it is there as layers: use --layered, or `build` grafts them and installs nothing"
+        return Finding(State.LAYERED, text, modified(slot.path))
     return Finding(State.HIT, f"it is there: {slot.path}", modified(slot.path))
 
 
@@ -153,7 +161,7 @@ def _nearest(request: Request, cache: Cache) -> Nearest | None:
     wanted_inputs = request.inputs()
     candidates = []
     for key in keys_in(cache):
-        inputs = manifest_of(cache, key).inputs
+        inputs = manifest_of(cache, latest_slot(cache, key).name).inputs
         if inputs and key != wanted_key:
             candidates.append(Nearest(key, input_differences(inputs, wanted_inputs)))
 
@@ -162,6 +170,7 @@ def _nearest(request: Request, cache: Cache) -> Nearest | None:
         # an input of its own: what it changes shows in the recipe.
         inputs = {difference.name.split()[0] for difference in candidate.differences}
         inputs.discard("profiles")
-        return len(inputs), len(candidate.differences), -modified(cache.manifest(candidate.key))
+        built = modified(cache.manifest(latest_slot(cache, candidate.key).name))
+        return len(inputs), len(candidate.differences), -built
 
     return min(candidates, key=distance, default=None)

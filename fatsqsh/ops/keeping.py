@@ -47,5 +47,7 @@ def lease(cache: Cache, prefix: str, job: SlurmJob) -> GrantedLease:
     key = full_key(cache, prefix, must_exist=False)
     cluster = cluster_label(job.cluster or cluster_name())
     marks.lease(cache, key, cluster, job.id)
-    marks.mark(cache, key)  # stops a prune that has already read the leases
+    # These stop a prune that has already read the leases.
+    marks.mark(cache, key)
+    marks.use(cache, cache.stack(key))
     return GrantedLease(key, job.id, cluster)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fatsqsh.cache.catalog import manifest_of
 from fatsqsh.cache.claim import Holder
 from fatsqsh.cache.inventory import Inventory, Item, Lease
-from fatsqsh.cache.layout import Cache, Kind
+from fatsqsh.cache.layout import Cache, Kind, key_of
 from fatsqsh.cache.policy import ActiveJobs, lease_holds
 from fatsqsh.ops.compare import flatten
 from fatsqsh.slurm import control
@@ -28,6 +28,7 @@ class ListedImage(NamedTuple):
     last_use: float
     pinned: bool
     leases: list[Lease]  # those that still hold
+    lies_on: list[str]  # of a layered entry: its layers, and its base if the cache holds that
 
 
 class ReplacedImage(NamedTuple):
@@ -63,7 +64,7 @@ def list_cache(cache: Cache) -> Listing:
     for item in sorted(inventory.replaced_images(), key=lambda item: -item.last_use):
         leases = _holding(item, inventory.now, active_jobs)
         replaced.append(
-            ReplacedImage(item.replaced_key, item.name, item.size, item.last_use, leases)
+            ReplacedImage(key_of(item.replaced_key), item.name, item.size, item.last_use, leases)
         )
         replaced_sizes[item.replaced_key] += item.size
     images = []
@@ -85,8 +86,8 @@ def _holding(item: Item, now: float, active_jobs: ActiveJobs) -> list[Lease]:
 def _listed(cache: Cache, item: Item, replaced_size: int, leases: list[Lease]) -> ListedImage:
     inputs = flatten(manifest_of(cache, item.name).inputs or {})
     return ListedImage(
-        key=item.name,
-        image=cache.image(item.name).path,
+        key=key_of(item.name),
+        image=cache.slot(item.name).path,
         base=inputs.get("base"),
         tarball=inputs.get("tarball"),
         source=inputs.get("source"),
@@ -95,4 +96,5 @@ def _listed(cache: Cache, item: Item, replaced_size: int, leases: list[Lease]) -
         last_use=item.last_use,
         pinned=item.pinned,
         leases=leases,
+        lies_on=[support.name for support in item.supports],
     )

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fatsqsh.cache.catalog import full_key
+from fatsqsh.cache.catalog import full_key, slots_of
+from fatsqsh.cache.entry import peek
 from fatsqsh.cache.inventory import Inventory
 from fatsqsh.cache.layout import SQUASHFS_KINDS, Cache
+from fatsqsh.cache.supports import supporting_slots
 from fatsqsh.cache.verify import State, Verdict, verify
 
 __all__ = ["State", "Verdict", "VerifyReport", "verify_cache"]
@@ -27,8 +29,23 @@ def verify_cache(
 ) -> VerifyReport:
     """With no prefixes of keys, it checks everything."""
     if prefixes:
-        names = [full_key(cache, prefix) for prefix in prefixes]
+        names = []
+        for prefix in prefixes:
+            names += _names_of(cache, full_key(cache, prefix))
     else:
         names = sorted(item.name for item in Inventory(cache).images(*SQUASHFS_KINDS))
     slots = [cache.slot(name) for name in dict.fromkeys(names)]
+    # Layered entries go last, so that a repair of what they lie on shows in their verdicts.
+    slots.sort(key=lambda slot: slot.is_layered)
     return VerifyReport([verify(cache, slot, deep, repair) for slot in slots])
+
+
+def _names_of(cache: Cache, key: str) -> list[str]:
+    """Of its entries, and of what they lie on."""
+    names = []
+    for slot in slots_of(cache, key):
+        names.append(slot.name)
+        entry = slot.is_layered and peek(slot)
+        if entry:
+            names += supporting_slots(entry)
+    return names

@@ -33,7 +33,7 @@ class FreshnessCheck:
             self._first_look = False
 
     def _current_image(self) -> Entry | None:
-        entry = find(self.cache, self.request.key)
+        entry = find(self.cache, self.request.key, self.request.settings.layered)
         if not entry or (self.outdated and entry.id == self.outdated.id):
             return None
         is_refreshed = self.request.settings.refresh and self._first_look

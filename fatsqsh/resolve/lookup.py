@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import re
 from contextlib import suppress
-from pathlib import Path
 
 from fatsqsh.cache import events
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import find, lease_to_this_job, use
+from fatsqsh.cache.supports import supporting_slots
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer, Status
 from fatsqsh.sources import base_source
@@ -23,10 +22,10 @@ _BOOKKEEPING_SECONDS = 2
 
 
 def lookup(request: Request) -> Answer:
-    """The fat image, or else the base. It never builds, waits, locks or uses the network."""
+    """What is baked, or else the base. It never builds, waits, locks or uses the network."""
     cache = Cache.of(request.settings)
     try:
-        entry = find(cache, request.key)
+        entry = find(cache, request.key, request.settings.layered)
     except Exception as error:
         return base_result(request, cache, Failure.of(error))
     if entry is None:
@@ -40,7 +39,9 @@ def fat_result(
     """A hit or a build. The time that the caller `waited` is taken off what a hit saved."""
 
     def keep_books() -> None:
-        lease_to_this_job(cache, request.key)
+        # Releases that know no layered entries spare a layer only for a lease of its own.
+        for name in [request.key, *supporting_slots(entry)]:
+            lease_to_this_job(cache, name)
         saved = 0.0
         if status is Status.HIT:
             saved = round(max(0, (entry.stamp.install_seconds or 0) - waited), 1)
@@ -48,7 +49,14 @@ def fat_result(
 
     with tasks.Task(keep_books, grace=_BOOKKEEPING_SECONDS):
         replaced = entry.stamp.replaced or ()
-        return Answer(status, request.key, str(entry.path), replaced=replaced, slot=request.key)
+        answer = Answer(status, request.key, str(entry.path), replaced=replaced, slot=request.key)
+        if not entry.below:
+            return answer
+        layers = [str(path) for path in (*entry.below, entry.path)]
+        answer = answer._replace(image=layers[0], layers=layers, slot=cache.stack(request.key).name)
+        if keep_snapshot(request):  # a plain pyxis line installs from it
+            answer = answer._replace(snapshot_slot=cache.snapshot(request.key).name)
+        return answer
 
 
 def base_result(request: Request, cache: Cache, failure: Failure | None = None) -> Answer:
@@ -77,13 +85,12 @@ def base_result(request: Request, cache: Cache, failure: Failure | None = None) 
 
 def _keep_if_cached(cache: Cache, image: str) -> str:
     """The name of the slot that holds a base, if any does: it is an import, or a fat image."""
-    path = Path(os.path.realpath(image))
-    for slot in (cache.base(path.stem), cache.image(path.stem.removeprefix("fat-"))):
-        if Path(os.path.realpath(slot.path)) == path:
-            use(cache, slot)
-            lease_to_this_job(cache, slot.name)
-            return slot.name
-    return ""
+    slot = cache.slot_at(image)
+    if slot is None:
+        return ""
+    use(cache, slot)
+    lease_to_this_job(cache, slot.name)
+    return slot.name
 
 
 def _event(status: Status, key: str) -> Event:

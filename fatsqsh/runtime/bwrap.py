@@ -11,8 +11,8 @@ from fatsqsh.runtime import oci
 from fatsqsh.runtime.protocol import Container, Launch, Mount, Pull
 from fatsqsh.runtime.seccomp import pretend_filter
 from fatsqsh.runtime.site import uses_login_shell
+from fatsqsh.support import context
 
-_AS_ROOT = ("--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL")
 _SYSTEM_MOUNTS = (
     ("--bind", "/proc", "/proc"),
     ("--ro-bind-try", "/sys", "/sys"),
@@ -41,10 +41,12 @@ class Bwrap:
         filter_file.write_bytes(seccomp_filter)
 
         command = ["/bin/sh", "-c", _BWRAP_WITH_FILTER, str(filter_file)]
-        command += [*_AS_ROOT, "--die-with-parent"]
+        command += [*_user_options(container.user), "--die-with-parent"]
         command += ["--bind", str(container.root), "/"]
         for option in _SYSTEM_MOUNTS:
             command += option
+        if container.mount_home:
+            command += ["--bind-try", context.environ().get("HOME", "/nonexistent"), "/root"]
         for mount in container.mounts:
             command += _bind_option(mount)
         if not container.writable:
@@ -59,7 +61,17 @@ class Bwrap:
         oci.pull(pull, output, private)
 
 
+def _user_options(user: tuple[int, int] | None) -> list[str]:
+    if user is None:
+        return ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL"]
+    return ["--unshare-user", "--uid", str(user[0]), "--gid", str(user[1])]
+
+
 def _bind_option(mount: Mount) -> list[str]:
+    if mount.source == "tmpfs":
+        return ["--tmpfs", mount.target]
+    if mount.source == "umount":  # it undoes a mount of the site's, and bwrap has none
+        return []
     if mount.writable:
         return ["--bind", mount.source, mount.target]
     return ["--ro-bind", mount.source, mount.target]

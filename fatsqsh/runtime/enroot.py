@@ -49,7 +49,14 @@ class Enroot:
         rc = private / "rc"
         rc.write_bytes(os.fsencode(container.script))
 
-        command = ["enroot", "start", "--root", "--conf", str(conf), "--rc", str(rc)]
+        command = [*_as_user(container.user), "enroot", "start"]
+        command += ["--conf", str(conf), "--rc", str(rc)]
+        env["ENROOT_REMAP_ROOT"] = _yes_or_no(container.user is None)
+        if container.mount_home is not None:
+            env["ENROOT_MOUNT_HOME"] = _yes_or_no(container.mount_home)
+        for name, value in container.variables.items():
+            if value and "\n" not in value:  # Enroot keeps variables in a file, one on each line
+                command += ["--env", name]
         if container.writable:
             command.append("--rw")
         command += ["--", container.root.name, *container.arguments]
@@ -57,6 +64,17 @@ class Enroot:
 
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
         enroot_import.pull(pull, output, private)
+
+
+def _as_user(user: tuple[int, int] | None) -> list[str]:
+    """A root's mounts lie in a namespace in which we are root, and Enroot would leave us so."""
+    if user is None:
+        return []
+    return ["unshare", "--user", f"--map-user={user[0]}", f"--map-group={user[1]}"]
+
+
+def _yes_or_no(setting: bool) -> str:
+    return "yes" if setting else "no"
 
 
 def _start_environment(container: Container, private: Path) -> dict[str, str]:
@@ -99,11 +117,13 @@ def _through_links(mounts: list[Mount], links: Path) -> list[Mount]:
         target = spell(mount.target, _LINKS_IN_CONTAINER)
         if target != mount.target:  # Enroot resolves a target within the container's root
             spelled.append(Mount(str(links), _LINKS_IN_CONTAINER))
-        spelled.append(Mount(source, target, mount.writable))
+        spelled.append(mount._replace(source=source, target=target))
     return list(dict.fromkeys(spelled))
 
 
 def _fstab_line(mount: Mount) -> str:
+    if mount.options:
+        return f"{mount.source} {mount.target} {mount.options}\n"
     if mount.writable:
         return f"{mount.source} {mount.target} none x-create=auto,rbind,rw 0 0\n"
     return f"{mount.source} {mount.target} none x-create=auto,rbind,ro 0 0\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -13,11 +14,10 @@ class Mount(NamedTuple):
     source: str
     target: str
     writable: bool = False
+    options: str = ""  # for Enroot's fstab, where the user gave them in pyxis's way
 
 
 class Container(NamedTuple):
-    """A container whose user is root."""
-
     root: Path
     script: str  # shell text that runs in place of the image's entry point, with `arguments`
     arguments: list[str]
@@ -25,6 +25,9 @@ class Container(NamedTuple):
     # A job gets the site's hooks, which bring the GPUs. A build gets none: they leave traces.
     for_job: bool
     writable: bool = True
+    user: tuple[int, int] | None = None  # a uid and a gid; None is root
+    mount_home: bool | None = None  # None leaves it to the site
+    variables: Mapping[str, str] = {}  # that beat the image's own, also in the eyes of the hooks
 
 
 class Launch(NamedTuple):

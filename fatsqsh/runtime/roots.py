@@ -12,6 +12,7 @@ from typing import NamedTuple
 from fatsqsh.guest.errors import Cause
 from fatsqsh.runtime import mksquashfs
 from fatsqsh.runtime.namespace import Namespaces
+from fatsqsh.runtime.unpack_layer import unpack_layer
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.support import process
@@ -63,14 +64,20 @@ class Root(NamedTuple):
 
 
 @contextmanager
-def overlay(images: Sequence[Path], work: Path, namespaces: Namespaces) -> Iterator[Root]:
-    """Stack `images`, the lowest first, under a new upper directory."""
+def overlay(
+    images: Sequence[Path], work: Path, namespaces: Namespaces, changes: Path | None = None
+) -> Iterator[Root]:
+    """Stack `images`, the lowest first. Writes go to `changes`, or to a new directory in `work`."""
     if namespaces.refusal:
         raise NeedsPlainBuild(f"no user namespace: {namespaces.refusal}")
     for program in ("squashfuse", "nsenter"):
         if not process.which(program):
             raise NeedsPlainBuild(f"{program} is not installed")
     directory = _overlay_directory(work)
+    if changes:
+        changes.mkdir(exist_ok=True)
+        (directory / "upper").rmdir()
+        (directory / "upper").symlink_to(changes)
     command = [*namespaces.as_root, "/bin/sh", "-c", _MOUNT, "mount", str(directory)]
     for image in images:
         command += [_driver(image), str(image)]
@@ -117,9 +124,11 @@ def _driver(image: Path) -> str:
     return f"squashfuse -o uid=0,gid=0,{_CACHING}"
 
 
-def unpacked(image: Path, work: Path, namespaces: Namespaces) -> Root:
+def unpacked(images: Sequence[Path], work: Path, namespaces: Namespaces) -> Root:
     path = Path(tempfile.mkdtemp(prefix="unpacked-", dir=work)) / "root"
-    mksquashfs.unpack(image, path)
+    mksquashfs.unpack(images[0], path)
+    for layer in images[1:]:
+        unpack_layer(layer, path)
     if namespaces.refusal:
         # Outside a user namespace we are not root, and could not pack a file of mode 000.
         process.run(["chmod", "-R", "u+rX", path], Cause.FILESYSTEM, "chmod")

@@ -4,6 +4,8 @@ Only root is mapped in the container, so dpkg and tar would otherwise fail on an
 belongs to another user.
 """
 
+import ctypes
+import os
 import struct
 
 # For each architecture: its audit number, and the numbers of its chown, setuid and setgroups
@@ -12,6 +14,13 @@ _CALLS = {
     "x86_64": (0xC000003E, (92, 93, 94, 260, 105, 106, 113, 114, 116, 117, 119)),
     "aarch64": (0xC00000B7, (54, 55, 143, 144, 145, 146, 147, 149, 159)),
 }
+
+# Operations of prctl.
+_SET_SECCOMP = 22
+_SET_NO_NEW_PRIVS = 38
+_MODE_FILTER = 2
+
+_INSTRUCTION_SIZE = 8
 
 # Operations of classic BPF.
 _LOAD = 0x20
@@ -44,6 +53,23 @@ def pretend_filter(machine: str) -> bytes:
     program.append(_instruction(_RETURN, _ALLOW))
     program.append(_instruction(_RETURN, _PRETEND))
     return b"".join(program)
+
+
+def install_pretend_filter() -> None:
+    """For this process and all that it becomes or starts."""
+    program = pretend_filter(os.uname().machine)
+    if not program:
+        return
+    instructions = ctypes.create_string_buffer(program)
+    description = struct.pack(
+        "HP", len(program) // _INSTRUCTION_SIZE, ctypes.addressof(instructions)
+    )
+    prctl = ctypes.CDLL(None, use_errno=True).prctl
+    unused = ctypes.c_ulong(0)
+    if prctl(_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), unused, unused, unused):
+        raise OSError(ctypes.get_errno(), "cannot give up new privileges")
+    if prctl(_SET_SECCOMP, ctypes.c_ulong(_MODE_FILTER), description, unused, unused):
+        raise OSError(ctypes.get_errno(), "cannot install the seccomp filter")
 
 
 def _instruction(code: int, operand: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:

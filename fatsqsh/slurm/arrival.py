@@ -23,11 +23,12 @@ class Arrival(NamedTuple):
 
 def await_image(job: Followed, status: Status, freshness: FreshnessCheck) -> Arrival:
     """`status` is what the builder has reported."""
+    request = freshness.request
     replaced_id = None
     if freshness.outdated and status is Status.BUILT:
         replaced_id = freshness.outdated.id
     for _ in range(_NEGATIVE_CACHE_SECONDS):
-        entry = find(freshness.cache, freshness.request.key)
+        entry = find(freshness.cache, request.key, request.settings.layered)
         if entry and entry.id != replaced_id:
             current = freshness.look()
             return Arrival(current or entry, is_current=current is not None)

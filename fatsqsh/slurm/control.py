@@ -160,3 +160,9 @@ def active_jobs(cluster: str) -> set[str] | None:
     if squeue.returncode:
         return None
     return set(squeue.stdout.split())
+
+
+def job_has_ended(job: str) -> bool:
+    """Of this cluster. False also where that cannot be known."""
+    jobs = active_jobs(cluster_label(cluster_name()))
+    return jobs is not None and job not in jobs

@@ -158,7 +158,7 @@ def _parse_outcome(line: bytes) -> _Outcome:
     except ValueError:
         cause = Cause.SLURM  # the builder may be a later release, with causes of its own
     return _Outcome(
-        has_image=bool(fields.get("skip_install")),
+        has_image=bool(fields.get("skip_install") or fields.get("layers")),
         cause=cause,
         reason=str(fields.get("reason", "")),
         was_hit=fields.get("status") == Status.HIT,

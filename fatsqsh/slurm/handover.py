@@ -103,6 +103,8 @@ def settings_variables(settings: Settings) -> dict[str, object]:
         "FATSQSH_RUNTIME": settings.runtime,
         "FATSQSH_METHOD": settings.method,
         "FATSQSH_REFRESH": settings.refresh,
+        "FATSQSH_LAYERED": settings.layered,
+        "FATSQSH_UNPACK": settings.unpack,
         "FATSQSH_LOCK_TIMEOUT": _duration(settings.lock_timeout),
         "FATSQSH_BUILD_TIMEOUT": _duration(settings.build_timeout),
         "FATSQSH_CACHE_TIMEOUT": _duration(settings.cache_timeout),

@@ -14,7 +14,7 @@ import weakref
 from contextlib import suppress
 
 from fatsqsh.cache.layout import Cache
-from fatsqsh.cache.marks import mark
+from fatsqsh.cache.marks import keep
 from fatsqsh.support.units import MINUTE
 
 _INTERVAL = 10 * MINUTE
@@ -43,7 +43,7 @@ def keep_in_use_with(owner: object, cache_dir: str, slot: str, interval: float =
 
     def mark_until_gone() -> None:
         while not is_gone.wait(interval):
-            mark(Cache(cache_dir), slot)
+            keep(Cache(cache_dir), slot)
 
     threading.Thread(target=mark_until_gone, daemon=True).start()
 
@@ -53,7 +53,7 @@ def _mark_until_input_closes(cache_dir: str, slot: str, interval: str) -> None:
         closed, _, _ = select.select([sys.stdin], [], [], float(interval))
         if closed:
             return
-        mark(Cache(cache_dir), slot)
+        keep(Cache(cache_dir), slot)
 
 
 if __name__ == "__main__":

@@ -18,9 +18,10 @@ _REFUSED = {
     "--container-image": "fatsqsh chooses the image; give yours as --base",
     "--container-readonly": "a fallback has to install; leave it out",
 }
-_OVERRULED = [
-    f"PYXIS_CONTAINER_{name}" for name in ("IMAGE", "ENV", "MOUNTS", "NAME", "READONLY", "WRITABLE")
-]
+_PYXIS_VARIABLES = "PYXIS_CONTAINER_"
+_OVERRULED = tuple(
+    _PYXIS_VARIABLES + name for name in ("IMAGE", "ENV", "MOUNTS", "NAME", "READONLY", "WRITABLE")
+)
 # A hit gets these too, so that a command cannot come to depend on which of the two it got.
 _ALWAYS = ("--container-writable", "--container-remap-root", "--kill-on-bad-exit=1")
 
@@ -31,11 +32,16 @@ class Step(NamedTuple):
     options: list[str]
     command: list[str]
     variables: dict[str, str]
+    uses_pyxis: bool = True
 
     def environment(self) -> dict[str, str]:
         """The caller's variables and ours, without those that `options` stand in for."""
-        inherited = context.environ().items()
-        return {name: value for name, value in inherited if name not in _OVERRULED} | self.variables
+        kept = {}
+        for name, value in context.environ().items():
+            is_for_pyxis = name.startswith(_PYXIS_VARIABLES)
+            if name not in _OVERRULED and (self.uses_pyxis or not is_for_pyxis):
+                kept[name] = value
+        return kept | self.variables
 
 
 def check_options(options: Sequence[str]) -> None:
@@ -66,7 +72,6 @@ def step(
     theirs = list(options)
     container_env = _take(theirs, "--container-env", "PYXIS_CONTAINER_ENV")
     container_mounts = _take(theirs, "--container-mounts", "PYXIS_CONTAINER_MOUNTS")
-    exports = _take(theirs, "--export", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV")
     names = _take(theirs, "--container-name", "PYXIS_CONTAINER_NAME")
 
     # These beat the image's own variables. pyxis cannot take one with line breaks, as the script.
@@ -84,10 +89,16 @@ def step(
     elif pyxis.must_be_told_to_unpack(result, theirs):
         ours.append(pyxis.UNPACK_OPTION)
         variables |= pyxis.unpack_variables(result)
-    if exports:
-        needed = dict.fromkeys([*variables, SCRIPT, *inherited])
-        ours.append(f"--export={_export(exports[-1], list(needed), with_secrets)}")
+    ours += take_export(theirs, [*variables, SCRIPT, *inherited], with_secrets)
     return Step([*ours, *theirs], ["/bin/sh", "-c", START, "fatsqsh"], variables)
+
+
+def take_export(options: list[str], needed: Sequence[str], with_values: bool) -> list[str]:
+    """Take any --export out of `options`, and return one that lets the `needed` through too."""
+    exports = _take(options, "--export", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV")
+    if not exports:
+        return []
+    return [f"--export={_export(exports[-1], list(dict.fromkeys(needed)), with_values)}"]
 
 
 def _export(theirs: str, needed: list[str], with_values: bool) -> str:

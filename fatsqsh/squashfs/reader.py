@@ -7,6 +7,7 @@ itself, where a function of their own would cost a call each.
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 
 from fatsqsh.squashfs import records
 from fatsqsh.squashfs.image import Image
@@ -28,7 +29,16 @@ def read_tree(image: Image, data_shift: int = 0, fragment_shift: int = 0) -> Nod
         raise ImageError("its tables are damaged") from None
 
 
-def find(root: Node, path: bytes) -> Node | None:
+def read_node(image: Image, path: bytes) -> Node | None:
+    """Like `find`, but it reads only the directories that lead to `path`."""
+    try:
+        reader = _Reader(image, data_shift=0, fragment_shift=0)
+        return find(reader.node(image.superblock.root_inode), path, reader.list_on_demand)
+    except (struct.error, LookupError):
+        raise ImageError("its tables are damaged") from None
+
+
+def find(root: Node, path: bytes, on_entering: Callable[[Node], None] | None = None) -> Node | None:
     """The node at `path`, following symbolic links within the image."""
     trail = [root]  # from the root down to where the walk stands
     ahead = path.split(b"/")
@@ -42,6 +52,8 @@ def find(root: Node, path: bytes) -> Node | None:
         if name == b"..":
             trail = trail[:-1] or [root]
             continue
+        if on_entering:
+            on_entering(trail[-1])
         node = trail[-1].children.get(name)
         if not node:
             return None
@@ -92,6 +104,13 @@ class _Reader:
         if len(self.nodes) != self.superblock.inode_count:
             raise ImageError("its number of inodes disagrees with the superblock")
         return root
+
+    def list_on_demand(self, directory: Node) -> None:
+        for index, (node, reference, size) in enumerate(self.unlisted):
+            if node is directory:
+                del self.unlisted[index]
+                self.list_directory(directory, reference, size)
+                return
 
     def list_directory(self, directory: Node, reference: int, size: int) -> None:
         self.spend(size)

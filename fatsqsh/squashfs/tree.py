@@ -54,6 +54,11 @@ class Node:
         self.reference = 0
 
 
+def is_opaque(directory: Node) -> bool:
+    """Whether it hides the directory of its name in the layers below."""
+    return _OPAQUE in directory.xattrs
+
+
 def merge(lower: Node, upper: Node) -> None:
     """Apply the upper directory of an overlay to the tree `lower`, in place."""
     pending = [(lower, upper)]
@@ -75,7 +80,7 @@ def merge(lower: Node, upper: Node) -> None:
 
 
 def _adds_to(old: Node, new: Node) -> bool:
-    return old.kind == DIRECTORY and new.kind == DIRECTORY and _OPAQUE not in new.xattrs
+    return old.kind == DIRECTORY and new.kind == DIRECTORY and not is_opaque(new)
 
 
 def tidy(root: Node) -> None:

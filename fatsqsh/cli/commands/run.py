@@ -11,18 +11,17 @@ from fatsqsh.cli.parameters import Strict
 from fatsqsh.cli.wrapping import WrappingCommand, wrapped_command
 from fatsqsh.launch.directory import start_of
 from fatsqsh.launch.run import run
-from fatsqsh.model.options import RequestOptions, Several
+from fatsqsh.model.options import CONTAINER, LaunchOptions, Several
 from fatsqsh.model.recipe_values import VARIABLE
 from fatsqsh.resolve.ensure import ensure
 from fatsqsh.resolve.request import request_from
 from fatsqsh.runtime.protocol import Mount
+from fatsqsh.slurm.keepalive import keep_in_use_with
 from fatsqsh.support import context
 from fatsqsh.support.errors import UsageError
 from fatsqsh.support.option import Option, read_options
 
 SETTINGS = {"cls": WrappingCommand, "options_metavar": "[OPTIONS] -- CMD..."}
-
-_TOPIC = "The container"
 
 
 def _parse_variable(text: str) -> dict[str, str]:
@@ -44,14 +43,18 @@ def _parse_mount(text: str) -> Mount:
     return Mount(os.path.realpath(source), target, writable=not text.endswith(":ro"))
 
 
-class RunOptions(RequestOptions, total=False):
+class RunOptions(LaunchOptions, total=False):
     env: Annotated[
         Several,
-        Option(_TOPIC, "NAME[=VALUE]", "A variable; repeats.", _parse_variable, split=shlex.split),
+        Option(
+            CONTAINER, "NAME[=VALUE]", "A variable; repeats.", _parse_variable, split=shlex.split
+        ),
     ]
     mount: Annotated[
         Several,
-        Option(_TOPIC, "SOURCE[:TARGET][:ro]", "A path; repeats.", _parse_mount, split=shlex.split),
+        Option(
+            CONTAINER, "SOURCE[:TARGET][:ro]", "A path; repeats.", _parse_mount, split=shlex.split
+        ),
     ]
 
 
@@ -69,6 +72,8 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[RunOp
     status = report_fallback(result, strict)
     if status:
         return status
+    for slot in result.slots:
+        keep_in_use_with(call, request.settings.cache_dir, slot)
     variables: dict[str, str] = {}
     for variable in values.env:
         variables |= variable

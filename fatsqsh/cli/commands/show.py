@@ -34,7 +34,7 @@ def command(
         return 0
     description = describe(cache, key)
     if not description.stored:
-        path = cache.manifest(description.key)
+        path = description.image.with_suffix(".json")
         say(f"fatsqsh: {path} is gone or cannot be read; the image works without it")
     if output is Format.JSON:
         print_json(description.as_json())

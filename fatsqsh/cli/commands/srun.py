@@ -11,20 +11,32 @@ from fatsqsh.cli.parameters import Strict
 from fatsqsh.cli.wrapping import WrappingCommand, wrapped_command
 from fatsqsh.guest.errors import Cause
 from fatsqsh.launch.directory import Start, start_of
-from fatsqsh.model.options import ACCOUNT, CPUS, MEM, PARTITION, QOS, TIME, BuilderOptions, Text
-from fatsqsh.model.request import Request
+from fatsqsh.model.options import (
+    ACCOUNT,
+    CONTAINER,
+    CPUS,
+    MEM,
+    PARTITION,
+    QOS,
+    TIME,
+    BuilderOptions,
+    LaunchOptions,
+    Text,
+)
+from fatsqsh.model.request import Launcher, Request
 from fatsqsh.model.result import Answer
 from fatsqsh.resolve.ensure import ensure
 from fatsqsh.resolve.request import request_from
 from fatsqsh.slurm.builder_options import builder_from, timeout_from
 from fatsqsh.slurm.in_allocation import build_in_allocation, is_off_the_nodes
 from fatsqsh.slurm.keepalive import keep_in_use
+from fatsqsh.slurm.launcher import choose_launcher, container_words, step_through_enter
 from fatsqsh.slurm.step import check_options, step
 from fatsqsh.slurm.submit import submit
 from fatsqsh.slurm.words import value_in
 from fatsqsh.support import context, process
 from fatsqsh.support.errors import Failure
-from fatsqsh.support.option import Values, read_options
+from fatsqsh.support.option import Option, Values, one_of, read_options
 
 SETTINGS = {
     "cls": WrappingCommand,
@@ -37,9 +49,13 @@ SETTINGS = {
 }
 
 
-class SrunOptions(BuilderOptions, total=False):
+class SrunOptions(BuilderOptions, LaunchOptions, total=False):
     """srun has a --partition and so on of its own, so the builder's begin with --builder-."""
 
+    launcher: Annotated[
+        Text,
+        Option(CONTAINER, "auto|pyxis|enroot", "What starts it; see the manual.", one_of(Launcher)),
+    ]
     builder_partition: Annotated[Text, PARTITION._replace(stands_for="partition")]
     builder_account: Annotated[Text, ACCOUNT._replace(stands_for="account")]
     builder_qos: Annotated[Text, QOS._replace(stands_for="qos")]
@@ -60,6 +76,11 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[SrunO
     """
     values = read_options(SrunOptions, options)
     check_options(call.args)
+    launcher = choose_launcher(values.launcher, values.layered)
+    if launcher is Launcher.PYXIS:
+        values.layered = False  # pyxis cannot stack layers
+    else:
+        container_words(call.args)  # a mistake should not cost a build
     request = request_from(values)
     srun = process.which("srun")
     if not srun:
@@ -73,9 +94,14 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[SrunO
         for slot in result.slots:
             keep_in_use(request.settings.cache_dir, slot)
 
-    start = _start_of(request, call.args)
-    job_step = step(request, result, call.args, shared=start.mounts)
-    words = ["srun", *job_step.options, *job_step.command, *start.command(wrapped_command(call))]
+    wrapped = wrapped_command(call)
+    if launcher is Launcher.PYXIS:
+        start = _start_of(request, call.args)
+        job_step = step(request, result, call.args, shared=start.mounts)
+        wrapped = start.command(wrapped)
+    else:
+        job_step = step_through_enter(request, call.args, builder_from(values).builder_command)
+    words = ["srun", *job_step.options, *job_step.command, *wrapped]
     # Python ignores these signals, and srun would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

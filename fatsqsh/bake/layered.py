@@ -1,0 +1,22 @@
+"""The layered build: install on an overlay, and keep the changes as a layer of their own."""
+
+from __future__ import annotations
+
+from fatsqsh.bake.base import Base
+from fatsqsh.bake.layers import Stack
+from fatsqsh.bake.output import BuildOutput
+from fatsqsh.bake.step_runner import StepRunner
+from fatsqsh.cache.publish import Staged
+from fatsqsh.cache.supports import base_as_support, layer_as_support
+from fatsqsh.model.request import Method
+
+
+def build_layered(runner: StepRunner, base: Base, staged: Staged) -> BuildOutput:
+    """The base is neither copied nor checksummed, and the changes are packed into the cache."""
+    cache = staged.claim.cache
+    below = [base_as_support(cache, base.image.path)]
+    stack = Stack(runner, base, cache)
+    rest = stack.add_shared_steps(lambda layer: None)
+    stack.add_commit(rest, staged.path)
+    below += map(layer_as_support, stack.entries())
+    return BuildOutput(Method.GRAFT, layers=stack.layers, below=below)

@@ -1,0 +1,109 @@
+"""The options of pyxis that our own launcher takes. They mean the same here."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fatsqsh.runtime.protocol import Mount
+from fatsqsh.support import context
+from fatsqsh.support.errors import UsageError
+
+_WITH_VALUE = ("mounts", "workdir", "env", "name")
+_SWITCHES = ("mount-home", "remap-root", "entrypoint")
+_WITHOUT_EFFECT = "--container-writable"  # the root always is
+# What pyxis takes as a mount's source, besides a path.
+_SPECIAL_SOURCES = {"tmpfs": "x-create=dir", "umount": "x-detach"}
+
+
+class ContainerOptions(NamedTuple):
+    mounts: tuple[Mount, ...] = ()
+    workdir: str = ""
+    env: tuple[str, ...] = ()  # the variables in which the job's value beats the image's
+    name: str = ""
+    mount_home: bool | None = None  # None leaves it to the site's Enroot settings
+    remap_root: bool = True  # as under `fatsqsh srun`, since a fallback may need it
+    entrypoint: bool = False
+
+
+def is_container_option(word: str) -> bool:
+    return word.startswith(("--container-", "--no-container-"))
+
+
+def split_container_options(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """pyxis's options, each as one word, and the other words."""
+    ours = []
+    others = []
+    remaining = iter(words)
+    for word in remaining:
+        if word.removeprefix("--container-") in _WITH_VALUE and is_container_option(word):
+            ours.append(f"{word}={next(remaining, '')}")
+        elif is_container_option(word):
+            ours.append(word)
+        else:
+            others.append(word)
+    return ours, others
+
+
+def read_container_options(words: Sequence[str]) -> ContainerOptions:
+    """`words` come from `split_container_options`, and beat pyxis's variables."""
+    given = {word.partition("=")[0] for word in words}
+    defaults = [word for word in options_in_variables() if word.partition("=")[0] not in given]
+    options = ContainerOptions()
+    for word in [*defaults, *words]:
+        options = _with_option(options, word)
+    return options
+
+
+def options_in_variables() -> Iterator[str]:
+    for name in (*_WITH_VALUE, *_SWITCHES):
+        value = context.environ().get(variable_of(name))
+        if value and name in _WITH_VALUE:
+            yield f"--container-{name}={value}"
+        elif value and value.lower() in ("1", "true", "yes", "y"):
+            yield f"--container-{name}"
+        elif value:
+            yield f"--no-container-{name}"
+
+
+def variable_of(name: str) -> str:
+    return "PYXIS_CONTAINER_" + name.replace("-", "_").upper()
+
+
+def _with_option(options: ContainerOptions, word: str) -> ContainerOptions:
+    flag, _, value = word.partition("=")
+    name = flag.removeprefix("--no-container-").removeprefix("--container-")
+    if flag == _WITHOUT_EFFECT:
+        return options
+    if name in _SWITCHES and word == flag:
+        is_on = flag.startswith("--container-")
+        return options._replace(**{name.replace("-", "_"): is_on})  # type: ignore[arg-type]
+    if flag.removeprefix("--container-") not in _WITH_VALUE:
+        raise UsageError(f"{flag} is for pyxis alone; leave it out, or use --launcher pyxis")
+    if not value:
+        raise UsageError(f"{flag} needs a value")
+    items = [item for item in value.split(",") if item]
+    if name == "mounts":
+        return options._replace(mounts=(*options.mounts, *map(_mount, items)))
+    if name == "env":
+        return options._replace(env=(*options.env, *items))
+    if name == "workdir":
+        return options._replace(workdir=value)
+    if ":" in value:
+        raise UsageError(f"the flags of {word} are for pyxis alone; give the name alone")
+    return options._replace(name=value)
+
+
+def _mount(text: str) -> Mount:
+    """SOURCE[:TARGET[:FLAGS]], with + between the flags."""
+    source, target, flags = [*text.split(":", 2), "", ""][:3]
+    target = target or source
+    is_special = source in _SPECIAL_SOURCES
+    if not (is_special or source.startswith(("/", "."))) or not target.startswith(("/", ".")):
+        raise UsageError(f"--container-mounts: {text!r} needs paths that start with / or .")
+    options = [_SPECIAL_SOURCES.get(source, "x-create=auto,rbind"), *filter(None, flags.split("+"))]
+    if not is_special:
+        source = os.path.abspath(source)
+    target = os.path.normpath(os.path.join("/", target))
+    return Mount(source, target, writable="ro" not in options, options=",".join(options))
