@@ -30,7 +30,8 @@ class Layers:
             if slot in self._expired:
                 continue
             entry = use(self.cache, slot)
-            if entry and suits(entry):
+            # One that has no stamp was cut short, and nothing could name it as its support.
+            if entry and entry.stamp.id and suits(entry):
                 return entry
         return None
 
