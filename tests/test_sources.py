@@ -227,6 +227,15 @@ def test_packages_alone_run_a_file_of_the_callers_directory(fat, web, no_source,
     assert (fat.tmp_dir / "out").read_text() == "1.0\n"
 
 
+def test_lookup_loads_the_reader_of_requirements_only_for_packages(fat):
+    def imports(*words):
+        return fat("lookup", *words, PYTHONPROFILEIMPORTTIME=1).stderr
+
+    fat.built()
+    assert "requirements.reader" not in imports()
+    assert "requirements.reader" in imports("--package=left")
+
+
 def test_a_recipe_may_need_no_source(fat, no_source):
     fat.recipe('[install]\nneeds-source = false\nfinish = ["printf one >/note"]')
     assert artifacts.read(fat.built().image, "note") == "one"

@@ -180,7 +180,8 @@ class _Build:
         base_source(self.request).require_unchanged()
         tarball_source(self.request).require_unchanged()
         # What a job on the base image would spend, and so what each hit saves.
-        seconds = report.seconds_in("download", "unpack tarball", *runner.performed)
+        getting_source = ("download", "unpack tarball", "unpack checkout")
+        seconds = report.seconds_in(*getting_source, *runner.performed)
         seconds += sum(layer.seconds_saved for layer in output.layers)
         replaced = list(runner.answer.replaced)
         if replaced:

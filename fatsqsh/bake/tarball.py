@@ -1,4 +1,4 @@
-"""Gets the tarball onto this node, unpacks it, and plans its install."""
+"""Unpacks the tarball, or a checkout's snapshot, and plans its install."""
 
 from __future__ import annotations
 
@@ -29,10 +29,12 @@ def open_tarball(request: Request, fetched: Fetched, work: Path) -> Tarball:
         if request.source is None:
             tree.mkdir()
             return Tarball(tree, Plan(tree, request.recipe.install, context.environ()), None)
+        step = "unpack checkout"
         if request.tarball:
+            step = "unpack tarball"
             sha256 = str(fetched.content_id)
             require_sha256(sha256, request.sha256)
-        with report.step("unpack tarball"):
+        with report.step(step):
             limits = (settings.max_unpacked_size, settings.max_members)
             unpack(fetched.path, tree, *limits, tasks.checkpoint)
             if fetched.path.parent == work:  # a download, which has served its purpose

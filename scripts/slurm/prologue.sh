@@ -1,6 +1,7 @@
 # shellcheck shell=sh
-# Source this in a job script, with FATSQSH_BASE and FATSQSH_TARBALL set. It exports FATSQSH_IMAGE, SKIP_INSTALL,
-# FATSQSH_KEY and FATSQSH_STATUS as `fatsqsh build` does, and the install script as FATSQSH_SCRIPT.
+# Source this in a job script, with FATSQSH_BASE set, and FATSQSH_TARBALL, FATSQSH_SOURCE or FATSQSH_PACKAGE.
+# It exports FATSQSH_IMAGE, SKIP_INSTALL, FATSQSH_KEY and FATSQSH_STATUS as `fatsqsh build` does, and the install
+# script as FATSQSH_SCRIPT.
 #
 # If fatsqsh is missing or crashes, the job gets the base image, SKIP_INSTALL=0 and an empty FATSQSH_SCRIPT.
 # It fails only on a mistake in the call or the recipe, and on a fallback with FATSQSH_STRICT=1.
