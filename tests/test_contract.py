@@ -185,5 +185,5 @@ def test_a_terminal_gets_bars_and_a_line_for_each_step(fat, web):
     screen = fat.spawn(*on_terminal).wait().stdout
     assert "━" in screen
     assert re.search(r"✓\S* download", screen)
-    assert re.search(r"✓\S* copy base", screen)
+    assert not re.search(r"✓\S* publish", screen)
     assert fat.spawn(*on_terminal).wait().stdout == ""

@@ -42,7 +42,7 @@ def test_one_import_serves_every_build_until_the_tag_moves(fat, registry, runtim
     fat.env["FATSQSH_BASE"] = registry.push(f"a/{runtime}:1", "--config.env", "WHICH=first one")
     calls = [fat.start("build", "--tarball-id", number) for number in "12"]
     assert [call.wait().status for call in calls] == ["built"] * 2
-    assert sum("import: started" in call.stderr for call in calls) == 1
+    assert sum("import: done" in call.stderr for call in calls) == 1
     (imported,) = fat.cache.glob("base/*.sqsh")
     assert "WHICH=first one" in read(calls[0].image, "etc/environment")
     assert fat("lookup").image == str(imported)

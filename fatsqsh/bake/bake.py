@@ -194,6 +194,7 @@ class _Build:
         )
         entry = self._publish_image(staged, stamp, output.checksum)
         self._describe(entry, describe_install(output, runner))
+        events.record_layers(self.cache, self.request.key, [one.reused for one in output.layers])
         return entry
 
     def _publish_image(self, staged: Staged, stamp: Stamp, checksum: Sequence[Part]) -> Entry:

@@ -54,6 +54,7 @@ class Stack:
         self.base = base
         self.cache = cache
         self.layers: list[Layer] = []
+        self.builds_layers = True  # without it, sharing ends at the first that the cache lacks
 
     def entries(self) -> list[Entry]:
         return [layer.entry for layer in self.layers]
@@ -121,10 +122,12 @@ class _SharedStep:
         settings = self.runner.request.settings
         self.cached = Layers(stack.cache, self.key.key, settings.deps_max_age, settings.refresh)
 
-    def find_or_build(self) -> Layer:
+    def find_or_build(self) -> Layer | None:
         claim_name = self.cached.claim_name
-        layer = self._find() or one_at_a_time(self.stack.cache, claim_name, self._find, self._build)
-        if layer.reused:
+        layer = self._find()
+        if layer is None and self.stack.builds_layers:
+            layer = one_at_a_time(self.stack.cache, claim_name, self._find, self._build)
+        if layer and layer.reused:
             report.note(f"reusing the layer of {self.step.name}, {layer.entry.path.stem}")
         return layer
 

@@ -53,6 +53,7 @@ class StepRunner:
         self.leaks = LeakSearch(request.recipe.install.secrets, self._variables)
         self._archive = tasks.Task(guest_archive)
         self._starts_writable = False
+        self.last_start: tuple[Container, Path] | None = None  # with its /tmp, for `debug`
 
     @property
     def plan(self) -> Plan:
@@ -109,6 +110,7 @@ class StepRunner:
                     child.tail.clear()
                 else:
                     child.record(line)
+                    report.printed(line)
             if (exchange / READ_ONLY_FILE).exists() and not self._starts_writable:
                 self._starts_writable = True
                 return self._perform(root, group)
@@ -126,6 +128,7 @@ class StepRunner:
         container = Container(
             root.path, ENTRY_SCRIPT, [], mounts, for_job=False, writable=self._starts_writable
         )
+        self.last_start = (container, tmp_dir)
         private = Path(tempfile.mkdtemp(prefix="runtime-", dir=self.work))
         launch = self.runtime.launch(container, private)
         return process.spawn([*root.enter, *self.namespaces.own_pids, *launch.command], launch.env)

@@ -9,7 +9,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
@@ -24,25 +24,28 @@ _FILE_NAME = re.compile(r"(?P<day>\d{8})\.[\w.-]+\.jsonl")
 
 
 class EventKind(StrEnum):
-    """Each status of an answer, and the removal of an image."""
+    """Each status of an answer, the removal of an image, and the layers of a build."""
 
     HIT = "hit"
     BUILT = "built"
     MISS = "miss"
     FALLBACK = "fallback"
     PRUNED = "pruned"
+    LAYERS = "layers"
 
 
 class Event(NamedTuple):
     time: int
     event: EventKind
     key: str
-    image: str | None = None  # the id of the image that was served
+    image: str | None = None  # the id of the image that was served, or what names a removed one
     saved: float | None = None  # the seconds of installing that a hit saved
     job: str | None = None  # the caller's Slurm job
     gpus: int | None = None  # of that job
     cause: str | None = None  # of a fallback; text, because a later release may know more causes
     reason: str | None = None  # for a removal
+    layers_built: int | None = None
+    layers_reused: int | None = None
 
     @staticmethod
     def now(kind: EventKind, key: str) -> "Event":
@@ -59,8 +62,20 @@ def record(cache: Cache, event: Event) -> None:
                 file.write(line.encode())
 
 
-def record_removal(cache: Cache, name: str, reason: str) -> None:
-    record(cache, Event.now(EventKind.PRUNED, key_of(name))._replace(reason=reason))
+def record_removal(cache: Cache, name: str, reason: str, written: float = 0) -> None:
+    """Two prunes may both see one image go. The time at which it was `written` shows that."""
+    event = Event.now(EventKind.PRUNED, key_of(name))._replace(reason=reason)
+    if written:
+        event = event._replace(image=f"{name}@{written}")
+    record(cache, event)
+
+
+def record_layers(cache: Cache, key: str, reused: Sequence[bool]) -> None:
+    """`reused` has an item for each layer of a build."""
+    if not reused:
+        return
+    event = Event.now(EventKind.LAYERS, key)
+    record(cache, event._replace(layers_built=reused.count(False), layers_reused=sum(reused)))
 
 
 def read(cache: Cache) -> Iterator[Event]:

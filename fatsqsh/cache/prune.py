@@ -145,8 +145,8 @@ def _remove(cache: Cache, item: Item, reason: Reason) -> bool:
     if not slot.is_layered and not cache.stack(item.name).path.exists():
         for lease in item.leases:
             remove(lease.path)
-    if has_image and item.kind == Kind.IMAGE:
-        events.record_removal(cache, item.name, reason)
+    if item.image_time is not None and item.kind == Kind.IMAGE:
+        events.record_removal(cache, item.name, reason, item.image_time)
     return True
 
 

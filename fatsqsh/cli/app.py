@@ -13,7 +13,7 @@ from fatsqsh.support.version import __version__
 
 TOPICS = {
     "Get an image": ("build", "lookup", "submit", "key", "install-script"),
-    "Run a command in it": ("run", "srun", "enter"),
+    "Run a command in it": ("run", "srun", "enter", "debug"),
     "Look into the cache": ("list", "show", "diff", "explain", "stats"),
     "Look after the cache": ("prune", "verify", "pin", "unpin", "lease"),
     "Set up": ("doctor", "completion"),

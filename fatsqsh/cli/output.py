@@ -7,8 +7,9 @@ import shlex
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from fatsqsh.cli.console import say_failure
+from fatsqsh.cli.console import say, say_failure
 from fatsqsh.cli.parameters import Format
+from fatsqsh.guest.errors import Cause
 from fatsqsh.model.options import CacheOptions, RequestOptions
 from fatsqsh.resolve.request import settings_from
 from fatsqsh.support import context
@@ -56,6 +57,8 @@ def report_fallback(result: Result | model.Answer, strict: bool) -> int:
     context.listener().close()
     if result.failure:
         say_failure(result.failure, "falling back to the base image")
+        if result.failure.cause in (Cause.RECIPE, Cause.REMEMBERED):
+            say("fatsqsh: for a shell in the failed build, give `fatsqsh debug` the same request")
     return int(strict and not result.is_baked)
 
 

@@ -38,5 +38,6 @@ def switch(name: str, help: str) -> Any:
 AnswerFormat = Annotated[Format, format_option(Format.SH, Format.ENV, Format.JSON)]
 TableFormat = Annotated[Format, format_option(Format.TABLE, Format.JSON)]
 Strict = Annotated[bool, switch("strict", "Exit with 1 on a miss or a fallback.")]
+Verbose = Annotated[bool, switch("verbose", "Show every step, and what the installer prints.")]
 Key = Annotated[str, typer.Argument(metavar="KEY", help="A unique prefix is enough.")]
 Keys = Annotated[list[str], typer.Argument(metavar="KEY...", help="A unique prefix is enough.")]

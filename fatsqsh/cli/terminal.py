@@ -5,14 +5,15 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING
 
-from fatsqsh.support.listener import Listener, Outcome
+from fatsqsh.cli.detail import Display
+from fatsqsh.support.listener import Outcome
 from fatsqsh.support.units import show_duration, show_size
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 
-class Terminal(Listener):
+class Terminal(Display):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._display: Progress | None = None
@@ -67,7 +68,8 @@ class Terminal(Listener):
         with self._lock:
             if step in self._running:
                 self.display.remove_task(self._running.pop(step))
-            self.display.console.print(Text.assemble(sign, f" {step:<18} ", (duration, "cyan")))
+            if self.matters(step, outcome, seconds):
+                self.display.console.print(Text.assemble(sign, f" {step:<18} ", (duration, "cyan")))
             if not self._running:
                 self.close()
 

@@ -29,7 +29,7 @@ def main() -> None:
     try:
         answer = _build(request, mounted)
     except InstallError as error:
-        answer = BuildAnswer(cause=error.cause, error=str(error))
+        answer = BuildAnswer(cause=error.cause, error=str(error), scene=error.scene)
     except OSError as error:
         print(error)
         answer = BuildAnswer(cause=Cause.FILESYSTEM, error=str(error))

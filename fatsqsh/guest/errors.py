@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from typing import Mapping, NamedTuple, Sequence
 
 
 class Cause(str, Enum):
@@ -35,9 +36,18 @@ class Cause(str, Enum):
         return str(self.value)
 
 
+class Scene(NamedTuple):
+    """Where a step failed, for `fatsqsh debug`."""
+
+    command: Sequence[str]  # empty if it was no program that failed
+    env: Mapping[str, str]
+    directory: str
+
+
 class InstallError(Exception):
     """The tarball or a step of the recipe is at fault."""
 
-    def __init__(self, cause: Cause, message: str) -> None:
+    def __init__(self, cause: Cause, message: str, scene: Scene | None = None) -> None:
         super().__init__(message)
         self.cause = cause
+        self.scene = scene

@@ -10,7 +10,7 @@ import json
 import pickle
 from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence
 
-from fatsqsh.guest.errors import Cause
+from fatsqsh.guest.errors import Cause, Scene
 from fatsqsh.guest.recipe import Install
 from fatsqsh.guest.replacement import Replacement
 from fatsqsh.guest.wheels import Wheel
@@ -60,6 +60,7 @@ class BuildAnswer(NamedTuple):
     project: Wheel | None = None  # the answer to a question
     cause: Cause | None = None  # None stands for success
     error: str = ""
+    scene: Scene | None = None
 
     def dumps(self) -> str:
         return json.dumps(self._asdict())
@@ -71,6 +72,8 @@ class BuildAnswer(NamedTuple):
         if answer.project:
             *fields, requires, extras = answer.project
             answer = answer._replace(project=Wheel._make([*fields, (*requires,), (*extras,)]))
+        if answer.scene:
+            answer = answer._replace(scene=Scene(*answer.scene))
         if answer.cause is None:
             return answer
         return answer._replace(cause=Cause(answer.cause))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Iterator, Mapping, NamedTuple, Protocol, Sequence
 
 from fatsqsh.guest.common import HOME_IN_IMAGE, STEP_PREFIX
-from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.errors import Cause, InstallError, Scene
 from fatsqsh.guest.inputs import Inputs
 from fatsqsh.guest.installer import Installer
 from fatsqsh.guest.replaced import note_base_packages
@@ -50,14 +50,15 @@ def perform(steps: Sequence[Step], workspace: Workspace) -> None:
         print(STEP_PREFIX + step.name, flush=True)
         label = step.name if step.name.startswith("step ") else f"step {step.name}"
         workspace.env = {**common_env, **step.env}
+        scene = Scene([], workspace.env, str(workspace.source_dir))
         try:
             with _inputs_in_place(step, workspace):
                 step.action.perform(workspace)
         except InstallError as error:
-            raise InstallError(error.cause, f"{label}: {error}") from None
+            raise InstallError(error.cause, f"{label}: {error}", error.scene or scene) from None
         except OSError as error:
             print(error, flush=True)
-            raise InstallError(Cause.FILESYSTEM, f"{label}: {error}") from None
+            raise InstallError(Cause.FILESYSTEM, f"{label}: {error}", scene) from None
     workspace.env = common_env
 
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Mapping, NamedTuple
 
-from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.errors import Cause, InstallError, Scene
 from fatsqsh.guest.output import pass_on_output
 from fatsqsh.guest.recipe import Install
 from fatsqsh.guest.trouble import Trouble, troubles_in
@@ -58,6 +58,14 @@ class Workspace:
 
 
 def run(program: Program) -> None:
+    try:
+        _run(program)
+    except InstallError as error:
+        error.scene = Scene(program.command, program.env, str(program.directory))
+        raise
+
+
+def _run(program: Program) -> None:
     with subprocess.Popen(
         program.command,
         cwd=program.directory,

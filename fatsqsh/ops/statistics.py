@@ -28,6 +28,16 @@ class Totals(NamedTuple):
     pruned: int
     seconds_saved: float
     gpu_hours_saved: float
+    layers_built: int = 0
+    layers_reused: int = 0
+
+    @property
+    def layer_reuse(self) -> float | None:
+        """The share of the builds' layers that came from the cache. None if they had none."""
+        layers = self.layers_built + self.layers_reused
+        if not layers:
+            return None
+        return round(self.layers_reused / layers, 4)
 
 
 class Statistics(NamedTuple):
@@ -56,6 +66,9 @@ def add_up(history: Iterable[Event]) -> Totals:
     causes: Counter[str] = Counter()
     # A builder job and its submitter both record the build, so builds are told apart by image.
     builds: set[tuple[str, str | int]] = set()
+    removals: set[str | int] = set()  # two prunes may both record one
+    layers_built = 0
+    layers_reused = 0
     served_jobs: set[tuple[str, str]] = set()
     seconds = 0.0
     gpu_seconds = 0.0
@@ -65,6 +78,10 @@ def add_up(history: Iterable[Event]) -> Totals:
             causes[str(event.cause)] += 1
         if event.event == EventKind.BUILT:
             builds.add((event.key, event.image or number))
+        if event.event == EventKind.PRUNED:
+            removals.add(event.image or number)
+        layers_built += event.layers_built or 0
+        layers_reused += event.layers_reused or 0
         if event.event not in (EventKind.HIT, EventKind.BUILT):
             continue
         if event.job is not None:
@@ -79,7 +96,9 @@ def add_up(history: Iterable[Event]) -> Totals:
         misses=counts[EventKind.MISS],
         builds=len(builds),
         fallbacks=dict(causes.most_common()),
-        pruned=counts[EventKind.PRUNED],
+        pruned=len(removals),
         seconds_saved=round(seconds, 1),
         gpu_hours_saved=round(gpu_seconds / HOUR, 4),
+        layers_built=layers_built,
+        layers_reused=layers_reused,
     )

@@ -60,6 +60,9 @@ class LocalTarball(NamedTuple):
         from fatsqsh.cache.checksum import hash_range
 
         path = Path(self.reference.path)
+        if path.is_dir():
+            message = f"the tarball {path} is a directory; pass it as --source, not --tarball"
+            raise Failure(Cause.DOWNLOAD, message)
         if not path.is_file():
             message = f"the tarball {path} does not exist or is not a file; check --tarball"
             raise Failure(Cause.DOWNLOAD, message)

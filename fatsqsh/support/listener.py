@@ -28,6 +28,9 @@ class Listener:
     def ended(self, step: str, outcome: Outcome, seconds: float) -> None:
         """A step has ended."""
 
+    def printed(self, line: str) -> None:
+        """A line that the installer, or a command of the recipe, has printed."""
+
     def relay(self, line: str) -> None:
         """A line that another fatsqsh, in a builder job, has printed."""
 

@@ -43,6 +43,10 @@ def note(text: str) -> None:
     context.listener().note(mask(text))
 
 
+def printed(line: str) -> None:
+    context.listener().printed(mask(line))
+
+
 def relay(line: str) -> None:
     context.listener().relay(mask(line))
 

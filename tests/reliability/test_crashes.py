@@ -146,7 +146,9 @@ def test_sigkill_during_each_step(fat, sandbox, web, step):
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", project() | {"App/note": "one"})
     mounts = sandbox.mounts()
     call = fat.start(
-        "build", faults={"at": "^link .* fat-", "do": "pause", "gate": f"{fat.tmp_dir}/never"}
+        "build",
+        "--verbose",
+        faults={"at": "^link .* fat-", "do": "pause", "gate": f"{fat.tmp_dir}/never"},
     )
     call.wait_for(f"{step}: started").signal(signal.SIGKILL)
     call.wait()

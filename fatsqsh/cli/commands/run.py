@@ -6,8 +6,9 @@ from typing import Annotated, Unpack
 
 import typer
 
+from fatsqsh.cli.console import set_verbose
 from fatsqsh.cli.output import report_fallback
-from fatsqsh.cli.parameters import Strict
+from fatsqsh.cli.parameters import Strict, Verbose
 from fatsqsh.cli.wrapping import WrappingCommand, wrapped_command
 from fatsqsh.launch.directory import start_of
 from fatsqsh.launch.run import run
@@ -58,7 +59,12 @@ class RunOptions(LaunchOptions, total=False):
     ]
 
 
-def command(call: typer.Context, strict: Strict = False, **options: Unpack[RunOptions]) -> int:
+def command(
+    call: typer.Context,
+    strict: Strict = False,
+    verbose: Verbose = False,
+    **options: Unpack[RunOptions],
+) -> int:
     """Build, then run CMD in the image on this machine.
 
     The install script runs first. The exit status is CMD's.
@@ -66,6 +72,7 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[RunOp
     Example:
       fatsqsh run --base base.sqsh --tarball app.tar.gz -- pytest /opt/src
     """
+    set_verbose(verbose)
     values = read_options(RunOptions, options)
     request = request_from(values)
     result = ensure(request)

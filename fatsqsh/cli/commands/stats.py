@@ -37,6 +37,7 @@ def command(output: StatsFormat = Format.TABLE, **options: Unpack[StatsOptions])
             {
                 "window_seconds": window,
                 **totals._asdict(),
+                "layer_reuse": totals.layer_reuse,
                 "method": METHOD,
                 "disk": disk,
                 "replaced_size": replaced_size,
@@ -57,6 +58,7 @@ def _print_tables(
         ("hits", str(totals.hits)),
         ("misses", str(totals.misses)),
         ("builds", str(totals.builds)),
+        ("layers reused", _layer_reuse(totals)),
         ("fallbacks", str(sum(totals.fallbacks.values()))),
         *((f"  {cause}", str(count)) for cause, count in totals.fallbacks.items()),
         ("images pruned", str(totals.pruned)),
@@ -74,6 +76,13 @@ def _print_tables(
     print(textwrap.fill(METHOD, 79))
 
 
+def _layer_reuse(totals: Totals) -> str:
+    if totals.layer_reuse is None:
+        return "-"
+    layers = totals.layers_built + totals.layers_reused
+    return f"{totals.layers_reused} of {layers} ({totals.layer_reuse:.0%})"
+
+
 def _print_metrics(totals: Totals, disk: Mapping[str, int], window: float) -> None:
     """Gauges, not counters: old events leave the window."""
     gpu_seconds = round(totals.gpu_hours_saved * HOUR)
@@ -81,6 +90,8 @@ def _print_metrics(totals: Totals, disk: Mapping[str, int], window: float) -> No
     _gauge("hits", "Requests that found their image.", totals.hits)
     _gauge("misses", "Lookups that did not.", totals.misses)
     _gauge("builds", "Images built.", totals.builds)
+    _gauge("layers_built", "Layers that builds had to make.", totals.layers_built)
+    _gauge("layers_reused", "Layers that builds found in the cache.", totals.layers_reused)
     _labelled_gauge("fallbacks", "Requests that got the base image.", "cause", totals.fallbacks)
     _gauge("pruned_images", "Images removed.", totals.pruned)
     _gauge("saved_install_seconds", "Install time that hits saved.", totals.seconds_saved)
