@@ -43,13 +43,13 @@ def test_a_command_runs_where_the_step_failed(fat, runtime, stage):
 
 @pytest.mark.parametrize("words", [[], ["--layered"], ["--method=plain"]])
 def test_it_has_the_steps_own_directory_and_variables_and_publishes_nothing(fat, words):
-    look = "(pwd; ls App; env | grep -v -e ^TERM= -e ^OLDPWD= -e ^SHLVL= -e ^_= | sort)"
+    look = "(pwd; ls App; unset TERM OLDPWD SHLVL; env)"
     fat.tarball({"App/note": "one", "App/other": "two"})
     step = f'[[step]]\nrun = ["{look} > /seen; false"]\ninputs = ["App/note"]\nenv = {{ A = "b" }}'
     fat.recipe(SHARED + step)
     done = debug(fat, *words, "--", "sh", "-c", f"{look}; echo ==; cat /seen")
     now, then = done.stdout.split("==\n")
-    assert now == then
+    assert set(now.splitlines()) == set(then.splitlines())
     assert now.startswith("/opt/src\nnote\n")
     assert "A=b\n" in now
     assert fat.files() == []
