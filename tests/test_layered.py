@@ -92,7 +92,7 @@ def test_prune_spares_what_a_kept_entry_lies_on(fat, layered, keep):
 def test_prune_takes_an_old_entry_and_only_the_layers_that_no_other_needs(fat, layered):
     fat.age(10)
     fat.tarball({"App/note": "two"})
-    kept = fat.built()
+    kept = fat.built("--deps-max-age=30d")
     fat.age(10, "deps-*")
     fat.age(10, "*-*.sqsh")
     assert len(fat("prune").removed) == 2

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from fatsqsh.bake.base import Base
 from fatsqsh.bake.copies import Copy
-from fatsqsh.bake.layers import Layer, Stack
+from fatsqsh.bake.layers import add_shared_steps
 from fatsqsh.bake.output import BuildOutput
+from fatsqsh.bake.stack import Layer, Stack
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.publish import Staged
@@ -35,7 +36,7 @@ def build_by_graft(runner: StepRunner, base: Base, staged: Staged) -> BuildOutpu
         def add_changes() -> None:
             fat.add(changes, "copy changes", is_reused=False)
 
-        rest = stack.add_shared_steps(add_layer)
+        rest = add_shared_steps(stack, add_layer)
         stack.add_commit(rest, changes, on_packed=add_changes)
         return BuildOutput(Method.GRAFT, layers=stack.layers, checksum=fat.finish())
 

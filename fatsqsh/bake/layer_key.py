@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from fatsqsh.guest.dependencies import InstallRequirements
 from fatsqsh.guest.inputs import Inputs
+from fatsqsh.guest.requirements.grammar import Flag
+from fatsqsh.guest.requirements.targets import Kind
 from fatsqsh.guest.steps import Step
 from fatsqsh.guest.variables import INDEXES, INDEXES_OF_UV
 from fatsqsh.model.key import digest
@@ -20,12 +24,15 @@ from fatsqsh.support.masking import mask, mask_urls
 _MOST_PARTS = 250
 _LONGEST_NAME = 120
 _MOST_SHOWN = 5
+_BUILD_SETTING = re.compile(f"{Flag.CONFIG_SETTINGS.value}|{Flag.GLOBAL_OPTION.value}")
 
 
 class LayerKey(NamedTuple):
     key: str
     family: str  # the same for this step in other commits
     parts: Mapping[str, str]  # a short hash for each input, under a name that people know
+    setting: str  # stands for all of the inputs but the packages that are asked for by name
+    of_wheels: str  # stands for what a source package is compiled on, and with
 
     def changes_since(self, earlier: Mapping[str, str]) -> list[str]:
         names = dict.fromkeys([*self.parts, *earlier])
@@ -37,13 +44,14 @@ def layer_key(
     step: Step,
     inputs: Inputs,
     tree: Path,
-    outside: Mapping[str, object],
+    below: Mapping[str, object],
+    versions: Mapping[str, str],
 ) -> LayerKey:
-    """`outside` is what the step does not know of itself: what it stands on, what its URLs name."""
+    """`below` is what the step stands on, and `versions` what its URLs name now."""
     install = request.recipe.install
     environ = context.environ()
     common: dict[str, object] = {
-        **outside,
+        **below,
         "installer": install.installer,
         "salt": install.salt,
         "source-dir": install.source_dir if step.uses_source_dir else None,
@@ -55,9 +63,37 @@ def layer_key(
     common.update(step.env)
     common = {name: value for name, value in common.items() if value is not None}
     files = {file: _hash_file(tree / file) for file in inputs.files}
-    key = digest([common, step.env, files, inputs.identity])
+    outside = [common, step.env, versions, files]
     family = digest([step.name, type(step.action).__name__, request.arch])[:8]
-    return LayerKey(key, family, _short_hashes({**common, **inputs.parts, **files}))
+    return LayerKey(
+        key=digest([outside, inputs.identity]),
+        family=family,
+        parts=_short_hashes({**common, **versions, **inputs.parts, **files}),
+        setting=digest([outside, _all_but_names(step)]),
+        of_wheels=digest(["wheels", common, step.env, files, _build_settings(step)]),
+    )
+
+
+def _all_but_names(step: Step) -> object:
+    action = step.action
+    if not isinstance(action, InstallRequirements):
+        return None
+    lines = []
+    for entry in action.possible_entries():
+        if entry.target is None or entry.target.kind is not Kind.NAME:
+            lines.append([mask_urls(str(entry.directive)), entry.is_constraint])
+    own = sorted({wheel.name for wheel in action.own})
+    return [lines, own, _build_settings(step)]
+
+
+def _build_settings(step: Step) -> object:
+    """pip's cache of wheels takes no account of these."""
+    action = step.action
+    if not isinstance(action, InstallRequirements):
+        return None
+    lines = [str(entry.directive) for entry in action.entries()]
+    with_settings = [mask_urls(line) for line in lines if _BUILD_SETTING.search(line)]
+    return [action.args, action.directory, with_settings]
 
 
 def describe_changes(names: list[str]) -> str:

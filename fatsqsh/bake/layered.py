@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from fatsqsh.bake.base import Base
-from fatsqsh.bake.layers import Stack
+from fatsqsh.bake.layers import add_shared_steps
 from fatsqsh.bake.output import BuildOutput
+from fatsqsh.bake.stack import Stack
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.cache.publish import Staged
-from fatsqsh.cache.supports import base_as_support, layer_as_support
+from fatsqsh.cache.supports import base_as_support
 from fatsqsh.model.request import Method
 
 
@@ -16,7 +17,8 @@ def build_layered(runner: StepRunner, base: Base, staged: Staged) -> BuildOutput
     cache = staged.claim.cache
     below = [base_as_support(cache, base.image.path)]
     stack = Stack(runner, base, cache)
-    rest = stack.add_shared_steps(lambda layer: None)
+    rest = add_shared_steps(stack)
     stack.add_commit(rest, staged.path)
-    below += map(layer_as_support, stack.entries())
+    for layer in stack.layers:
+        below += layer.supports
     return BuildOutput(Method.GRAFT, layers=stack.layers, below=below)

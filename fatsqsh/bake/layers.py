@@ -2,112 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from itertools import chain
-from pathlib import Path
-from typing import NamedTuple
 
-from fatsqsh.bake.base import Base
 from fatsqsh.bake.layer_key import LayerKey, describe_changes, layer_key
-from fatsqsh.bake.step_runner import StepRunner
+from fatsqsh.bake.making import Made, make_layer
+from fatsqsh.bake.stack import Layer, Stack
 from fatsqsh.cache.claim import Claim, one_at_a_time
-from fatsqsh.cache.entry import Entry
+from fatsqsh.cache.entry import Entry, fits_in_a_stamp
 from fatsqsh.cache.layers import Layers, recent_layers
-from fatsqsh.cache.layout import Cache, unique
+from fatsqsh.cache.layout import unique
+from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.guest.dependencies import meets_demands
+from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.groups import Group
 from fatsqsh.guest.inputs import Inputs
 from fatsqsh.guest.steps import Stage, Step
 from fatsqsh.model.key import digest
-from fatsqsh.model.manifest import LayerUse, Stamp
-from fatsqsh.runtime import mksquashfs
-from fatsqsh.runtime.roots import Root, overlay
 from fatsqsh.sources.remote_versions import Unanswered, remote_versions
 from fatsqsh.squashfs.options import options_like
 from fatsqsh.support import report
+from fatsqsh.support.errors import Failure
 
 
-class Layer(NamedTuple):
-    step: str
-    entry: Entry
-    reused: bool
-
-    @property
-    def seconds_saved(self) -> float:
-        return (self.entry.stamp.install_seconds or 0) if self.reused else 0
-
-    @property
-    def images(self) -> list[Path]:
-        return [self.entry.path]
-
-    def use(self) -> LayerUse:
-        return LayerUse(self.entry.path.stem, self.reused, self.step)
-
-
-class Stack:
-    """The base, and the layers that lie on it so far."""
-
-    def __init__(self, runner: StepRunner, base: Base, cache: Cache) -> None:
-        self.runner = runner
-        self.base = base
-        self.cache = cache
-        self.layers: list[Layer] = []
-        self.builds_layers = True  # without it, sharing ends at the first that the cache lacks
-
-    def entries(self) -> list[Entry]:
-        return [layer.entry for layer in self.layers]
-
-    def mounted(self) -> AbstractContextManager[Root]:
-        images = [self.base.image.path, *(entry.path for entry in self.entries())]
-        return overlay(images, self.runner.work, self.runner.namespaces)
-
-    def pack(self, root: Root, output: Path) -> None:
-        """Pack what was written to `root` as one more layer."""
-        # The graft writes tables of its own, so these need not be compressed.
-        options = [*options_like(self.base.image), "-noI", "-noX", "-no-exports"]
-        mksquashfs.pack(root.changes, output, options, self.runner.namespaces.as_root)
-
-    def add_shared_steps(self, on_layer: Callable[[Layer], None]) -> Iterator[Group]:
-        """Add a layer for each step while they can be shared. Returns the rest of the plan."""
-        groups = self.runner.groups()
-        for group in groups:
-            if group.stage is Stage.QUESTION:
-                with self.mounted() as root:
-                    self.runner.perform(root, group)
-                continue
-            layer = self._layer_of(group)
-            if layer is None:
-                return chain([group], groups)
-            self.layers.append(layer)
+def add_shared_steps(
+    stack: Stack, on_layer: Callable[[Layer], None] | None = None
+) -> Iterator[Group]:
+    """Add a layer for each step while they can be shared. Returns the rest of the plan."""
+    groups = stack.runner.groups()
+    for group in groups:
+        if group.stage is Stage.QUESTION:
+            with stack.mounted() as root:
+                stack.runner.perform(root, group)
+            continue
+        layer = _layer_of(stack, group)
+        if layer is None:
+            return chain([group], groups)
+        stack.layers.append(layer)
+        if on_layer:
             on_layer(layer)
-        return groups
+    return groups
 
-    def add_commit(
-        self, groups: Iterable[Group], output: Path, on_packed: Callable[[], None] | None = None
-    ) -> None:
-        """Perform the rest of the plan, and pack what it wrote into `output`."""
-        with self.mounted() as root:
-            checks = self.runner.install(root, groups)
-            self.runner.leaks.require_clean(root.changes)
-            with report.step("pack"):
-                self.pack(root, output)
-            if on_packed:
-                on_packed()
-            for check in checks:
-                self.runner.perform(root, check)
-        self.runner.discard(root)
 
-    def _layer_of(self, group: Group) -> Layer | None:
-        step = group.steps[0]
-        if step.inputs is None:
-            return None
-        try:
-            return _SharedStep(self, group, step, step.inputs).find_or_build()
-        except Unanswered as why:
-            report.note(f"not sharing {step.name} or what follows it: {why}")
-            return None
+def _layer_of(stack: Stack, group: Group) -> Layer | None:
+    step = group.steps[0]
+    if step.inputs is None:
+        return None
+    try:
+        return _SharedStep(stack, group, step, step.inputs).find_or_build()
+    except Unanswered as why:
+        report.note(f"not sharing {step.name} or what follows it: {why}")
+        return None
 
 
 class _SharedStep:
@@ -123,13 +69,10 @@ class _SharedStep:
         self.cached = Layers(stack.cache, self.key.key, settings.deps_max_age, settings.refresh)
 
     def find_or_build(self) -> Layer | None:
-        claim_name = self.cached.claim_name
         layer = self._find()
-        if layer is None and self.stack.builds_layers:
-            layer = one_at_a_time(self.stack.cache, claim_name, self._find, self._build)
-        if layer and layer.reused:
-            report.note(f"reusing the layer of {self.step.name}, {layer.entry.path.stem}")
-        return layer
+        if layer or not self.stack.builds_layers:
+            return layer
+        return one_at_a_time(self.stack.cache, self.cached.claim_name, self._find, self._build)
 
     def _ask_servers(self) -> dict[str, str]:
         request = self.runner.request
@@ -148,15 +91,17 @@ class _SharedStep:
         outside: dict[str, object] = {
             "the base": [base.content_id, options_like(base.image), request.arch],
             # By name and not by key: a layer that is built again need not come out the same.
-            "an earlier step": [layer.entry.path.stem for layer in self.stack.layers],
-            **self.versions,
+            "an earlier step": [path.stem for path in self.stack.images[1:]],
         }
-        return layer_key(request, self.step, self.inputs, self.runner.plan.tree, outside)
+        return layer_key(
+            request, self.step, self.inputs, self.runner.plan.tree, outside, self.versions
+        )
 
     def _find(self) -> Layer | None:
         entry = self.cached.newest(self._suits)
         if entry is None:
             return None
+        report.note(f"reusing the layer of {self.step.name}, {entry.path.stem}")
         return Layer(self.step.name, entry, reused=True)
 
     def _suits(self, entry: Entry) -> bool:
@@ -165,25 +110,31 @@ class _SharedStep:
     def _build(self, claim: Claim) -> Layer:
         if why := self._why_again():
             report.note(f"{self.step.name} runs again: {why}")
-        with self.stack.mounted() as root, staging(claim) as staged:
-            answer = self.runner.perform(root, self.group)
-            self.runner.leaks.require_clean(root.changes)
+        with make_layer(self.stack, self.group, self.key, claim) as made:
+            self.runner.leaks.require_clean(made.changes)
+            entry = self._publish(made, claim)
+        return Layer(self.step.name, entry, reused=bool(entry.stamp.is_empty))
+
+    def _publish(self, made: Made, claim: Claim) -> Entry:
+        key = self.key.key
+        stamp = made.stamp._replace(inputs=self.key.parts, setting=self.key.setting)
+        if not self._servers_say_the_same():
+            # We cannot tell what it got, so it serves this build alone.
+            key = digest(unique())
+            stamp = stamp._replace(setting=None)
+        if not fits_in_a_stamp(stamp):
+            stamp = stamp._replace(resolved=None)
+        slot = self.stack.cache.new_layer(key, self.key.family)
+        with staging(claim) as staged, report.step("pack dependencies"):
             staged.require_ours()
-            key = self.key.key
-            if not self._servers_say_the_same():
-                key = digest(unique())  # we cannot tell what it got, so it serves this build alone
-            slot = self.stack.cache.new_layer(key, self.key.family)
-            stamp = Stamp(
-                install_seconds=report.seconds_in(self.step.name),
-                demands=answer.demands,
-                inputs=self.key.parts,
-            )
-            with report.step("pack dependencies"):
-                self.stack.pack(root, staged.path)
-                staged.seal(slot, stamp)
-                entry = publish(staged, slot)
-        self.runner.discard(root)
-        return Layer(self.step.name, entry, reused=False)
+            self.stack.pack(made.changes, staged.path)
+            staged.seal(slot, stamp)
+            publish(staged, slot)
+        entry = use(self.stack.cache, slot)
+        if entry is None:
+            message = f"the layer under {slot.path} was removed during the build; try again"
+            raise Failure(Cause.CHANGED, message)
+        return entry
 
     def _why_again(self) -> str:
         """By the most similar layer that this step has had. Nothing if it has had none."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fatsqsh.bake.layers import Layer
+from fatsqsh.bake.stack import Layer
 from fatsqsh.model.manifest import Part, Support
 from fatsqsh.model.request import Method
 

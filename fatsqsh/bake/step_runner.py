@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from fatsqsh.guest.plan import Plan
 from fatsqsh.guest.request import BuildAnswer, BuildRequest
 from fatsqsh.guest.steps import Stage
 from fatsqsh.model.request import Request
-from fatsqsh.runtime.guest_archive import guest_archive
+from fatsqsh.runtime.guest_archive import builder_archive
 from fatsqsh.runtime.host_mounts import host_uv, mount_variables
 from fatsqsh.runtime.namespace import probe_namespaces
 from fatsqsh.runtime.protocol import Container, Mount, Runtime
@@ -51,7 +51,7 @@ class StepRunner:
         self.performed: set[str] = set()  # the steps that a job on the base would perform too
         self._variables, self._host_mounts = mount_variables(request.recipe.install.passed_names)
         self.leaks = LeakSearch(request.recipe.install.secrets, self._variables)
-        self._archive = tasks.Task(guest_archive)
+        self._archive = tasks.Task(builder_archive)
         self._starts_writable = False
         self.last_start: tuple[Container, Path] | None = None  # with its /tmp, for `debug`
 
@@ -73,12 +73,12 @@ class StepRunner:
                 self.perform(root, group)
         return checks
 
-    def perform(self, root: Root, group: Group) -> BuildAnswer:
+    def perform(self, root: Root, group: Group, mounts: Sequence[Mount] = ()) -> BuildAnswer:
         for step in group.steps:
             if step.note:
                 report.note(step.note)
         with without_traces(root):
-            answer = self._perform(root, group)
+            answer = self._perform(root, group, mounts)
         if group.stage is Stage.QUESTION:
             self.plan.learn(group.steps[0], answer.project)
         if group.stage is not Stage.CHECK:
@@ -91,7 +91,7 @@ class StepRunner:
         """Remove a root's files now, beside the next steps, and not after the last."""
         tasks.Task(partial(remove_tree, root.changes))
 
-    def _perform(self, root: Root, group: Group) -> BuildAnswer:
+    def _perform(self, root: Root, group: Group, mounts: Sequence[Mount]) -> BuildAnswer:
         request = BuildRequest(
             key=self.request.key,
             install=self.request.recipe.install,
@@ -102,7 +102,7 @@ class StepRunner:
         tmp_dir = Path(tempfile.mkdtemp(prefix="tmp-", dir=self.work))
         exchange = write_request(tmp_dir, request, self._archive.result())
         announcements = {STEP_PREFIX + step.name: step.name for step in group.steps}
-        with self._start(root, group, tmp_dir) as child, ExitStack() as running_step:
+        with self._start(root, group, tmp_dir, mounts) as child, ExitStack() as running_step:
             for line in child.lines():
                 if line in announcements:
                     running_step.close()
@@ -113,16 +113,16 @@ class StepRunner:
                     report.printed(line)
             if (exchange / READ_ONLY_FILE).exists() and not self._starts_writable:
                 self._starts_writable = True
-                return self._perform(root, group)
+                return self._perform(root, group, mounts)
             answer = self._read_answer(child, exchange, on_overlay=root.path != root.changes)
         tasks.Task(partial(remove_tree, tmp_dir))
         return answer
 
     def _start(
-        self, root: Root, group: Group, tmp_dir: Path
+        self, root: Root, group: Group, tmp_dir: Path, of_step: Sequence[Mount]
     ) -> AbstractContextManager[process.Child]:
         mounts = [Mount(str(tmp_dir), "/tmp", writable=True)]
-        mounts += self._host_mounts + host_uv()
+        mounts += [*self._host_mounts, *host_uv(), *of_step]
         tree = visible_tree(self.plan.tree, group.visible_files)
         mounts.append(Mount(str(tree), f"{HOST_MOUNT_DIR}/{TREE_DIRECTORY}"))
         container = Container(

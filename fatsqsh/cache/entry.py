@@ -42,6 +42,11 @@ def stamp_bytes(stamp: Stamp) -> bytes:
     return data.ljust(page_aligned(len(data)), b"\0")
 
 
+def fits_in_a_stamp(stamp: Stamp) -> bool:
+    """With room for the name, the id and the checksum that sealing adds."""
+    return len(stamp_bytes(stamp)) + PAGE <= _LARGEST_STAMP
+
+
 def format_of(slot: Slot) -> int:
     if slot.is_layered:
         return LAYERED_FORMAT

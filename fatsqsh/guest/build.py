@@ -63,7 +63,12 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
     if source_is_hidden and group.works_in_source:
         hidden_source.bake_source(workspace.source_dir)
     if not group.completes_image:
-        return BuildAnswer(demands=workspace.demands, project=workspace.project)
+        return BuildAnswer(
+            demands=workspace.demands,
+            project=workspace.project,
+            resolved=workspace.resolved,
+            why_inexact=workspace.why_inexact,
+        )
     if source_is_hidden:
         hidden_source.have_enroot_mount_source(workspace.source_dir, request.key)
     else:

@@ -57,7 +57,7 @@ class InstallRequirements(NamedTuple):
         for call in plan_calls(groups):
             installed = self._install(installer, call, wheels)
             _forget_secrets(installed, workspace)
-            workspace.demands += _demands(installed, own)
+            workspace.demands += demands_of(installed, own)
 
     def _dependencies(
         self, wheels: Sequence[Wheel], applies: Callable[[str, str], bool]
@@ -161,7 +161,7 @@ def _unversioned(line: str, own: set[str]) -> object:
     return (target.name, target.extras, target.marker) if target.name in own else line
 
 
-def _demands(installed: Iterable[Record], own: set[str]) -> list[str]:
+def demands_of(installed: Iterable[Record], own: set[str]) -> list[str]:
     """The versions that newly installed packages ask of the source's own wheels."""
     demands = []
     for record in installed if own else ():

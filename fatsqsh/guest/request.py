@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence
 from fatsqsh.guest.errors import Cause, Scene
 from fatsqsh.guest.recipe import Install
 from fatsqsh.guest.replacement import Replacement
+from fatsqsh.guest.resolved import Resolved
 from fatsqsh.guest.wheels import Wheel
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ class BuildAnswer(NamedTuple):
     replaced: Sequence[Replacement] = ()
     demands: Sequence[str] = ()  # see Workspace
     project: Wheel | None = None  # the answer to a question
+    resolved: Sequence[Resolved] | None = None
+    why_inexact: str = ""
     cause: Cause | None = None  # None stands for success
     error: str = ""
     scene: Scene | None = None
@@ -69,6 +72,8 @@ class BuildAnswer(NamedTuple):
     def loads(cls, text: str) -> BuildAnswer:
         answer = cls(**json.loads(text))
         answer = answer._replace(replaced=[Replacement(*row) for row in answer.replaced])
+        if answer.resolved is not None:
+            answer = answer._replace(resolved=[Resolved(*row) for row in answer.resolved])
         if answer.project:
             *fields, requires, extras = answer.project
             answer = answer._replace(project=Wheel._make([*fields, (*requires,), (*extras,)]))

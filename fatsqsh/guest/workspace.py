@@ -10,6 +10,7 @@ from typing import Mapping, NamedTuple
 from fatsqsh.guest.errors import Cause, InstallError, Scene
 from fatsqsh.guest.output import pass_on_output
 from fatsqsh.guest.recipe import Install
+from fatsqsh.guest.resolved import Resolved
 from fatsqsh.guest.trouble import Trouble, troubles_in
 from fatsqsh.guest.variables import installer_environment
 from fatsqsh.guest.wheels import Wheel
@@ -48,6 +49,8 @@ class Workspace:
         # A layer serves a later commit only if that commit's wheels meet them.
         self.demands: list[str] = []
         self.project: Wheel | None = None  # the answer to a question about a project's metadata
+        self.resolved: list[Resolved] | None = None  # what a step's requirements came to
+        self.why_inexact = ""  # why an earlier layer could not be amended
 
     def write(self, name: str, text: str) -> Path:
         """Put text in a scratch file."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fatsqsh.guest.replacement import Replacement
+from fatsqsh.guest.resolved import Resolved
 from fatsqsh.model.key import FORMAT
 from fatsqsh.support.records import Json, JsonObject, Nullable, to_json
 
@@ -58,7 +59,11 @@ class Stamp(NamedTuple):
     inputs: Mapping[str, str] | None = None  # of a layer: a short hash for each, by its name
     image: str | None = None  # of an imported base: its name in the registry
     digest: str | None = None  # of an imported base
-    below: Sequence[Support] | None = None  # of a layered entry: the base, then each layer
+    # Of a layered entry: the base, then each layer. Of a difference: the step's earlier layers.
+    below: Sequence[Support] | None = None
+    resolved: Sequence[Resolved] | None = None  # of a layer of requirements: its packages
+    setting: str | None = None  # of such a layer: only one with the same may be made from it
+    is_empty: bool | None = None  # of such a layer: it is no different from those `below`
 
     def as_json(self) -> JsonObject:
         document = to_json(self)

@@ -14,8 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from fatsqsh.bake.base import Base, open_base
-from fatsqsh.bake.layers import Stack
+from fatsqsh.bake.layers import add_shared_steps
 from fatsqsh.bake.leaks import file_system_time
+from fatsqsh.bake.stack import Stack
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.bake.tarball import Tarball, open_tarball
 from fatsqsh.cache.layout import Cache
@@ -27,7 +28,7 @@ from fatsqsh.guest.groups import Group
 from fatsqsh.guest.request import BuildAnswer
 from fatsqsh.model.request import Method, Request
 from fatsqsh.runtime.choose import choose_runtime
-from fatsqsh.runtime.protocol import Container
+from fatsqsh.runtime.protocol import Container, Mount
 from fatsqsh.runtime.roots import Root, unpacked
 from fatsqsh.runtime.workdir import work_directory
 from fatsqsh.sources import base_source, change_since, tarball_source
@@ -115,7 +116,7 @@ def _build(runner: StepRunner, base: Base, cache: Cache) -> None:
 def _build_on_cached_layers(runner: StepRunner, base: Base, cache: Cache) -> None:
     stack = Stack(runner, base, cache)
     stack.builds_layers = False
-    rest = stack.add_shared_steps(lambda layer: None)
+    rest = add_shared_steps(stack)
     with stack.mounted() as root:
         _install_and_check(runner, root, rest)
 
@@ -135,7 +136,7 @@ class _VisitingRunner(StepRunner):
     command: Sequence[str]
     announce: Announce
 
-    def perform(self, root: Root, group: Group) -> BuildAnswer:
+    def perform(self, root: Root, group: Group, mounts: Sequence[Mount] = ()) -> BuildAnswer:
         self.last_start = None
         try:
             return super().perform(root, group)

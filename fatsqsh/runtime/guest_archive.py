@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ast
 import io
+import marshal
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from importlib.machinery import SourceFileLoader
 from importlib.resources import files
 from importlib.resources.abc import Traversable
+from importlib.util import MAGIC_NUMBER
 
 _PACKAGING_MODULES = (
     "__init__",
@@ -25,17 +28,37 @@ _PACKAGING_MODULES = (
     "version",
 )
 _MAIN = "from fatsqsh.guest.build import main\nmain()\n"
+_ONLY_FOR_BUILDERS = "fatsqsh/guest/builder/"
+# The rest of the header of a .pyc file that is not compared with its source, as in PEP 552.
+_UNCHECKED_BYTECODE = (1).to_bytes(4, "little") + bytes(8)
 
 
 def guest_archive() -> bytes:
-    """Running it starts a build's entry point. The same sources always give the same bytes."""
-    sources = {"__main__.py": _MAIN, "fatsqsh/__init__.py": ""}
+    """For the install script. The same sources always give the same bytes."""
+    members = {}
     for name, file in _files():
-        sources[name] = _without_prose(file.read_text("utf-8"))
+        if not name.startswith(_ONLY_FOR_BUILDERS):
+            members[name] = _without_prose(file.read_text("utf-8")).encode()
+    return _zipped(members)
+
+
+def builder_archive() -> bytes:
+    """With this Python's bytecode. If the image has the same Python, it starts twice as fast."""
+    members = {}
+    for name, file in _files():
+        members[name] = file.read_bytes()
+        code = SourceFileLoader(name, str(file)).get_code(name)
+        members[f"{name}c"] = MAGIC_NUMBER + _UNCHECKED_BYTECODE + marshal.dumps(code)
+    return _zipped(members)
+
+
+def _zipped(modules: Mapping[str, bytes]) -> bytes:
+    """Running the archive starts a build's entry point."""
+    members = {"__main__.py": _MAIN.encode(), "fatsqsh/__init__.py": b"", **modules}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, text in sorted(sources.items()):
-            archive.writestr(zipfile.ZipInfo(name), text)
+        for name, data in sorted(members.items()):
+            archive.writestr(zipfile.ZipInfo(name), data)
     return buffer.getvalue()
 
 

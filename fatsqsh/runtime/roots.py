@@ -87,6 +87,18 @@ def overlay(
         yield Root(directory / "root", enter, changes=directory / "upper")
 
 
+def lower_view(root: Root, count: int) -> Path:
+    """Where the lowest `count` images of an overlay can be read, by those who `enter` it."""
+    directory = root.path.parent
+    if count == 1:
+        return directory / "lower1"
+    (directory / "view").mkdir()
+    lower = ":".join(f"lower{number}" for number in range(count, 0, -1))
+    script = f'cd "$0" && mount -t overlay -o lowerdir={lower},userxattr overlay view'
+    process.run([*root.enter, "/bin/sh", "-c", script, directory], Cause.RUNTIME, "mounting")
+    return directory / "view"
+
+
 def _overlay_directory(work: Path) -> Path:
     directory = Path(tempfile.mkdtemp(prefix="overlay-", dir=work))
     for name in ("upper", "work", "root"):

@@ -1,0 +1,191 @@
+"""A layer that is made from an earlier one equals the layer that is built from nothing."""
+
+import io
+import random
+import zipfile
+
+import pytest
+
+from tests.support import artifacts
+from tests.support.artifacts import wheel
+from tests.support.projects import BACKEND, static_project
+from tests.support.trees import snapshot
+
+BALLAST = ["pad1", "pad2", "pad3"]  # so that most of the packages stay
+ONLY_THE_DIFFERENCE = "installing only the difference"
+EVERYTHING = "installing everything"
+
+
+def wheel_with(name, version, files, requires=()):
+    file_name, data = wheel(name, version, requires)
+    record = f"{name}-{version}.dist-info/RECORD"
+    with zipfile.ZipFile(io.BytesIO(data)) as plain:
+        members = {path: plain.read(path).decode() for path in plain.namelist()}
+    members |= files
+    members[record] = "".join(f"{path},,\n" for path in members)
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path, text in members.items():
+            archive.writestr(path, text)
+    return file_name, buffer.getvalue()
+
+
+@pytest.fixture
+def index(fat, web):
+    """The first step stands in for a base that has `right` 1.0."""
+    for name in BALLAST:
+        web.put(*wheel(name))
+    web.put(*wheel("top", requires=["left"]))
+    web.put(*wheel("needy", requires=["right>=2"]))
+    for name in ("clash1", "clash2"):
+        web.put(*wheel_with(name, "1.0", {"common/file.py": f"OWNER = {name!r}"}))
+    for version in ("1.0", "2.0"):
+        files = {
+            f"tool/only_{version[0]}/deep.py": "",
+            f"tool-{version}.dist-info/entry_points.txt": f"[console_scripts]\nt{version}=tool:f\n",
+        }
+        web.put(*wheel_with("tool", version, files))
+    use_installer(fat, "pip")
+    return web
+
+
+def use_installer(fat, installer):
+    fat.recipe(f"""[install]
+        installer = "{installer}"
+        [[step]]
+        packages = ["right==1.0"]
+        [[step]]
+        requirements = ["requirements.txt"]""")
+
+
+def commit(fat, lines, *options):
+    note = f"commit {len(fat.calls)}"
+    fat.tarball({"requirements.txt": "\n".join([*BALLAST, *lines]), "note": note})
+    return fat.built(*options)
+
+
+def installed(answer, directory):
+    """Bytecode holds the time of its source, so only its presence is compared."""
+    artifacts.unpack(answer.image, directory)
+    tree = {}
+    for name, facts in snapshot(directory / "usr/local").items():
+        tree[name] = (facts.mode, name.endswith(b".pyc") or facts.content)
+    return tree
+
+
+def assert_as_from_nothing(fat, answer):
+    cache = fat.tmp_dir / f"other-{len(fat.calls)}"
+    fresh = fat.built("--cache-dir", cache)
+    assert fat.manifest(answer)["packages"] == fat.manifest(fresh)["packages"]
+    assert installed(answer, cache / "amended") == installed(fresh, cache / "fresh")
+
+
+def next_lines(lines, chance):
+    """One line of a package comes, goes or changes."""
+    spellings = chance.choice(
+        [
+            ["top"],
+            ["left"],
+            ["needy"],
+            ["clash1"],
+            ["clash2"],
+            ["right==2.0", "right"],
+            ["tool", "tool==1.0", "tool==2.0"],
+        ]
+    )
+    others = [line for line in lines if line not in spellings]
+    choices = [[*others, line] for line in spellings if line not in lines]
+    if others != lines:
+        choices.append(others)
+    return chance.choice(choices)
+
+
+@pytest.mark.parametrize(
+    ("installer", "seed", "length"),
+    [
+        ("pip", 1, 3),
+        ("uv", 2, 4),
+        *(pytest.param("pip", seed, 12, marks=pytest.mark.stress) for seed in range(3, 6)),
+        *(pytest.param("uv", seed, 12, marks=pytest.mark.stress) for seed in range(6, 8)),
+    ],
+)
+def test_random_histories(fat, index, installer, seed, length):
+    use_installer(fat, installer)
+    chance = random.Random(seed)
+    lines = ["top", "tool==1.0"]
+    commit(fat, lines)
+    amended = 0
+    for _ in range(length):
+        lines = next_lines(lines, chance)
+        # uv installs in parallel, so not even two first builds agree on a file that two ship.
+        while installer == "uv" and {"clash1", "clash2"} <= set(lines):
+            lines = next_lines(lines, chance)
+        answer = commit(fat, lines)
+        assert_as_from_nothing(fat, answer)
+        amended += ONLY_THE_DIFFERENCE in answer.stderr and EVERYTHING not in answer.stderr
+    assert amended
+
+
+def test_orphans_and_old_files_go_and_a_package_of_the_base_is_replaced(fat, index, runtime):
+    commit(fat, ["top", "tool==1.0", "extra"])
+    index.requests.clear()
+    answer = commit(fat, ["tool==2.0", "needy", "extra"])
+    assert "-left 1.0, -tool 1.0, -top 1.0, +needy 1.0, +right 2.0, +tool 2.0" in answer.stderr
+    assert EVERYTHING not in answer.stderr
+    assert_as_from_nothing(fat, answer)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "why"),
+    [
+        (["right==2.0"], [], "the base's right has to come back"),
+        (["clash1"], ["clash1", "clash2"], "clash2 and clash1 both ship"),
+        (["clash1", "clash2"], ["clash1"], "clash2 and clash1 both ship"),
+    ],
+)
+def test_what_cannot_be_amended_exactly_is_built_from_nothing(fat, index, before, after, why):
+    commit(fat, before)
+    answer = commit(fat, after)
+    assert f"{EVERYTHING}, because {why}" in answer.stderr
+    assert_as_from_nothing(fat, answer)
+
+
+def test_an_expired_layer_is_kept_until_the_index_moves(fat, index):
+    first = commit(fat, [], "--layered")
+    fat.age(2)
+    second = commit(fat, [], "--layered")
+    assert second.layers[:-1] == first.layers[:-1]
+    assert "runs again" not in commit(fat, [], "--layered").stderr
+    fat.age(2)
+    index.put(*wheel("pad1", "1.1"))
+    third = commit(fat, [], "--layered")
+    assert third.layers[:-2] == first.layers[:-1]
+    assert (
+        fat("run", "--layered", "--", "python3", "-c", "import pad1; print(pad1.VERSION)").stdout
+        == "1.1\n"
+    )
+
+
+def test_the_stack_has_a_greatest_depth(fat, index):
+    use_installer(fat, "uv")
+    depths = []
+    for count in range(6):
+        index.put(*wheel(f"more{count}"))
+        lines = ["top", *(f"more{number}" for number in range(count + 1))]
+        depths.append(len(commit(fat, lines, "--layered").layers))
+    assert depths == [4, 5, 6, 7, 8, 8]
+
+
+def test_a_source_package_is_compiled_once(fat, index):
+    index.put(*BACKEND)
+    files = static_project("native-1.0", name="native")
+    index.put("native-1.0.tar.gz", files)
+    commit(fat, ["native", "right==2.0"])
+    index.requests.clear()
+    assert EVERYTHING not in commit(fat, ["native", "right==2.0", "extra"]).stderr
+    answer = commit(fat, ["native"])
+    assert EVERYTHING in answer.stderr
+    assert fat.manifest(answer)["packages"]["native"] == "1.0"
+    assert index.asked_for("backend") == []
+    commit(fat, ["native"], "--refresh")
+    assert index.asked_for("backend")
