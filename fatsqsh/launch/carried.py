@@ -9,7 +9,8 @@ import base64
 import pickle
 import zlib
 
-from fatsqsh.launch.parts import in_parts
+from fatsqsh.launch.parts import fits_one_variable, in_parts
+from fatsqsh.model.checkout import Checkout
 from fatsqsh.model.request import Request
 from fatsqsh.support import context
 from fatsqsh.support.masking import hide_variables
@@ -19,12 +20,22 @@ CARRIED = "FATSQSH_CARRIED_"
 
 def carry(request: Request) -> dict[str, str]:
     """The variables may hold the tarball's password."""
+    text = _encode(request)
+    if request.checkout and not fits_one_variable(text):
+        # The list of a large checkout's files would not fit in a program's environment. A node
+        # that has to install finds them in the snapshot.
+        from fatsqsh.sources.checkout import keep_snapshot  # here, since no task needs it
+
+        keep_snapshot(request)
+        unlisted = Checkout(request.checkout.path, request.checkout.content, sizes={})
+        text = _encode(request._replace(checkout=unlisted))
+    return {f"{CARRIED}KEY": request.key, **in_parts(f"{CARRIED}PART", text)}
+
+
+def _encode(request: Request) -> str:
     recipe = request.recipe._replace(job_env=dict(request.recipe.job_env), text="")
     data = zlib.compress(pickle.dumps(request._replace(recipe=recipe)))
-    return {
-        f"{CARRIED}KEY": request.key,
-        **in_parts(f"{CARRIED}PART", base64.b64encode(data).decode()),
-    }
+    return base64.b64encode(data).decode()
 
 
 def carried_request() -> Request | None:

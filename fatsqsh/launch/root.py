@@ -9,6 +9,7 @@ from pathlib import Path
 from fatsqsh.cache.layout import Cache
 from fatsqsh.guest.errors import Cause
 from fatsqsh.launch.named import NamedRoot
+from fatsqsh.launch.soundness import check_small_layers
 from fatsqsh.model.request import Request
 from fatsqsh.model.result import Answer
 from fatsqsh.resolve.lookup import base_result
@@ -33,7 +34,9 @@ def job_root(
         root = None
         if answer.is_baked:
             try:
-                root = open_root([Path(image) for image in answer.layers or [answer.image]])
+                images = [Path(image) for image in answer.layers or [answer.image]]
+                check_small_layers(images[1:])
+                root = open_root(images)
                 if answer.layers:  # a base that was replaced just now would give a mixed stack
                     base_source(request).require_unchanged()
             except (Failure, OSError) as error:

@@ -21,6 +21,7 @@ from fatsqsh.runtime.choose import choose_runtime
 from fatsqsh.runtime.host_mounts import host_uv
 from fatsqsh.runtime.protocol import Container, Launch, Mount
 from fatsqsh.runtime.workdir import work_directory
+from fatsqsh.sources.checkout import keep_snapshot
 from fatsqsh.support import context, process, report
 from fatsqsh.support.errors import Failure, UsageError
 
@@ -67,20 +68,24 @@ def start_container(
         kept = cleanup.enter_context(named_root(work.parent, options.name, answer.key))
     root, answer = cleanup.enter_context(job_root(request, answer, runtime, work, kept))
 
-    variables, host_mounts = job_inputs(request, answer)
-    variables["FATSQSH_OWN_VARIABLES"] = ",".join(options.env)
     if not answer.skip_install:
+        request = _with_list_of_files(request)
+    variables, host_mounts = job_inputs(request, answer)
+    if not answer.skip_install:
+        variables["FATSQSH_OWN_VARIABLES"] = ",".join(options.env)
         host_mounts += host_uv()
     start = Start()
     if not options.workdir:
         start = start_of(request)
+    caller = (os.geteuid(), os.getegid())
     container = Container(
         root.path,
         script=_WITH_ENTRY_POINT if options.entrypoint else _WITHOUT_ENTRY_POINT,
         arguments=[],
         mounts=[*host_mounts, *start.mounts, *options.mounts],
         for_job=True,
-        user=None if options.remap_root else (os.geteuid(), os.getegid()),
+        user=None if options.remap_root else caller,
+        started_by=caller,
         mount_home=options.mount_home,
         variables={name: value for name, value in context.environ().items() if name in options.env},
     )
@@ -91,6 +96,17 @@ def start_container(
         prefix = ["/bin/sh", "-c", START, "fatsqsh", *start.command([])]
         running = Running(_environment_of(proc), variables, os.readlink(proc / "cwd"), prefix)
         return Started(running, namespaces)
+
+
+def _with_list_of_files(request: Request) -> Request:
+    """A large checkout is carried without it. An install needs it if there is no snapshot."""
+    checkout = request.checkout
+    if checkout is None or checkout.files is not None or keep_snapshot(request):
+        return request
+    from fatsqsh.sources.scan import scan_checkout  # here, so that a hit does not wait for it
+
+    scanned = scan_checkout(checkout.path, request.settings)
+    return request._replace(checkout=checkout._replace(files=scanned.files))
 
 
 def _require_sources(mounts: Sequence[Mount]) -> None:

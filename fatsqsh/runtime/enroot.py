@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import sys
 from pathlib import Path
 
 from fatsqsh.model.request import RuntimeName
@@ -49,7 +50,7 @@ class Enroot:
         rc = private / "rc"
         rc.write_bytes(os.fsencode(container.script))
 
-        command = [*_as_user(container.user), "enroot", "start"]
+        command = [*_as_user(container.started_by or container.user), "enroot", "start"]
         command += ["--conf", str(conf), "--rc", str(rc)]
         env["ENROOT_REMAP_ROOT"] = _yes_or_no(container.user is None)
         if container.mount_home is not None:
@@ -67,10 +68,15 @@ class Enroot:
 
 
 def _as_user(user: tuple[int, int] | None) -> list[str]:
-    """A root's mounts lie in a namespace in which we are root, and Enroot would leave us so."""
+    """A root's mounts lie in a namespace where we are root, and Enroot would take us for root."""
     if user is None:
         return []
-    return ["unshare", "--user", f"--map-user={user[0]}", f"--map-group={user[1]}"]
+    program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("as_user.py"))]
+    words = [*program, *map(str, user)]
+    libraries = context.environ().get("LD_LIBRARY_PATH")
+    if libraries:  # a Python from a site's modules may need it, but Enroot must not get it
+        return ["env", f"LD_LIBRARY_PATH={libraries}", *words, "env", "-u", "LD_LIBRARY_PATH"]
+    return words
 
 
 def _yes_or_no(setting: bool) -> str:

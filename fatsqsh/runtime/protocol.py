@@ -26,6 +26,7 @@ class Container(NamedTuple):
     for_job: bool
     writable: bool = True
     user: tuple[int, int] | None = None  # a uid and a gid; None is root
+    started_by: tuple[int, int] | None = None  # whose account the hooks add, where `user` is root
     mount_home: bool | None = None  # None leaves it to the site
     variables: Mapping[str, str] = {}  # that beat the image's own, also in the eyes of the hooks
 

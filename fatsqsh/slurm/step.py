@@ -79,6 +79,8 @@ def step(
     container_mounts[:0] = [f"{mount.source}:{mount.target}" for mount in shared]
     container_mounts += [f"{mount.source}:{mount.target}:ro" for mount in mounts]
     ours = [f"--container-image={result.image}", *_ALWAYS]
+    if "--no-container-remap-root" in theirs:  # pyxis refuses to be told both
+        ours.remove("--container-remap-root")
     ours.append(f"--container-env={','.join(container_env)}")
     if container_mounts:
         ours.append(f"--container-mounts={pyxis.without_spaces(','.join(container_mounts))}")

@@ -49,3 +49,10 @@ def web(cluster, fat):
         fat.env |= {"PIP_NO_INDEX": None, "PIP_INDEX_URL": f"{server.url}/simple/"}
         fat.env["FATSQSH_TARBALL"] = server.put("note.tar.gz", {"App/note": "one"})
         yield server
+
+
+@pytest.fixture
+def layered(cluster, fat):
+    """The answer of a layered build of the request, which `enter` then finds."""
+    fat.env["FATSQSH_LAYERED"] = "1"
+    return fat.built()

@@ -21,7 +21,15 @@ def _find_pyxis():
     return None
 
 
+def _find_enroot_settings():
+    for path in (Path("/usr/local/etc/enroot"), Path("/etc/enroot")):
+        if path.is_dir():
+            return path
+    return None
+
+
 PYXIS = _find_pyxis()
+_ENROOT_SETTINGS = _find_enroot_settings()
 _SETTINGS = """
 ClusterName=tests
 SlurmctldHost={host}(127.0.0.1)
@@ -98,16 +106,50 @@ class Cluster:
         states = self.run("sh", "-c", "sinfo -h -N -p cpu -o %T || true")
         return states.split() == ["idle", "idle"]
 
-    @contextmanager
     def pyxis_options(self, options):
+        return self._plugins(f"required {PYXIS} {options}\n")
+
+    def without_pyxis(self):
+        return self._plugins("")
+
+    @contextmanager
+    def _plugins(self, text):
         """Slurm reads plugstack.conf anew for every step, so no daemon has to restart."""
         file = self.directory / "plugstack.conf"
         before = file.read_text()
-        file.write_text(f"required {PYXIS} {options}\n")
+        file.write_text(text)
         try:
             yield
         finally:
             file.write_text(before)
+
+    @contextmanager
+    def enroot_file(self, name, text):
+        """Add a file, such as a hook, to the site's configuration of Enroot."""
+        file = self.directory / "enroot" / name
+        file.write_text(text)
+        file.chmod(0o755)
+        try:
+            yield
+        finally:
+            file.unlink()
+
+    @contextmanager
+    def without_fuse(self, node):
+        """Only root may then open the node's /dev/fuse."""
+        pid = (self.directory / f"{node}.pid").read_text().strip()
+        device = f"/proc/{pid}/root/dev/fuse"
+        self.run("chmod", "600", device)
+        try:
+            yield
+        finally:
+            self.run("chmod", "666", device)
+
+    def processes(self):
+        """The id and the command line of each live process of the user, on all nodes."""
+        lines = self.run("ps", "-e", "-ww", "-o", "user=,state=,pid=,args=").splitlines()
+        rows = [line.split(maxsplit=3) for line in lines]
+        return {pid: words for user, state, pid, words in rows if user == "first" and state != "Z"}
 
     @contextmanager
     def on_its_network(self, server):
@@ -154,6 +196,9 @@ def slurm_cluster(here):
     with ExitStack() as daemons, Sandbox(network=True) as sandbox:
         cluster = Cluster(sandbox, here)
         add_accounts(sandbox, here / "accounts")
+        if _ENROOT_SETTINGS:  # the cluster gets a copy, to which tests may add
+            shutil.copytree(_ENROOT_SETTINGS, here / "enroot")
+            sandbox.run("mount", "--bind", here / "enroot", _ENROOT_SETTINGS)
         sandbox.run("sh", "-c", "ip link set lo up && ip addr add 127.0.0.2/8 dev lo")
 
         def start(*command):

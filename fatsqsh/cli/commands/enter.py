@@ -1,6 +1,7 @@
 """`fatsqsh enter`"""
 
 from contextlib import ExitStack
+from functools import cache
 from typing import Unpack
 
 import typer
@@ -12,6 +13,7 @@ from fatsqsh.launch.container_options import read_container_options, split_conta
 from fatsqsh.launch.enter import enter
 from fatsqsh.launch.keeper import Started
 from fatsqsh.model.options import LaunchOptions
+from fatsqsh.model.request import Request
 from fatsqsh.support import context
 from fatsqsh.support.errors import UsageError
 from fatsqsh.support.option import read_options
@@ -43,14 +45,21 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[Launc
         raise UsageError(f"unknown argument {unknown[0]}; see `fatsqsh enter --help`")
     container = read_container_options(words)
 
+    @cache
+    def request() -> Request:
+        from fatsqsh.resolve.request import request_from  # here, since most tasks do not need it
+
+        return carried_request() or request_from(values)
+
     def start(cleanup: ExitStack) -> Started:
         # Imported here, since all tasks but one have no use for them.
         from fatsqsh.launch.start import start_container
-        from fatsqsh.resolve.request import request_from
         from fatsqsh.slurm.control import job_has_ended
 
-        request = carried_request() or request_from(values)
-        return start_container(request, container, strict, job_has_ended, cleanup)
+        return start_container(request(), container, strict, job_has_ended, cleanup)
 
-    identity = [repr(values), context.environ().get(f"{CARRIED}KEY")]
+    key = context.environ().get(f"{CARRIED}KEY")
+    identity = [repr(values), key]
+    if container.name:  # other steps may spell the same request in other words
+        identity = [key or request().key]
     enter(identity, container, start, wrapped_command(call))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fatsqsh.model.request import Settings
-from fatsqsh.ops.doctor import cache, node, pyxis
+from fatsqsh.ops.doctor import cache, launchers, node, pyxis
 from fatsqsh.ops.doctor.finding import Finding, State
 
 
@@ -16,4 +16,8 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(settings: Settings) -> Diagnosis:
-    return Diagnosis([*node.examine(settings), *cache.examine(settings), pyxis.examine()])
+    of_the_node = list(node.examine(settings))
+    of_the_cache = cache.examine(settings)
+    of_pyxis, has_pyxis = pyxis.examine()
+    of_launchers = launchers.examine(of_the_node, has_pyxis)
+    return Diagnosis([*of_the_node, *of_the_cache, of_pyxis, of_launchers])

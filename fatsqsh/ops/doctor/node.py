@@ -22,6 +22,8 @@ from fatsqsh.runtime.workdir import file_system, is_local, work_directory
 from fatsqsh.support import process
 from fatsqsh.support.errors import Failure, NotInstalled
 
+OVERLAY = "overlay"  # the name of the check that mounts an image
+
 
 class _Restriction(NamedTuple):
     """A setting under /proc/sys, and the value with which it forbids user namespaces."""
@@ -124,5 +126,5 @@ def _overlay(work: Path, namespaces: Namespaces) -> Finding:
     except Failure as failure:
         needs = "Linux 5.11, and a --work-dir on ext4, XFS or Btrfs"
         fix = f"fix the findings above; it also needs {needs}"
-        return Finding("overlay", State.WARNING, f"{failure}; so {SLOW}", fix)
-    return Finding("overlay", State.OK, "mounted over a squashfs, and changed")
+        return Finding(OVERLAY, State.WARNING, f"{failure}; so {SLOW}", fix)
+    return Finding(OVERLAY, State.OK, "mounted over a squashfs, and changed")

@@ -9,22 +9,25 @@ from fatsqsh.slurm.control import configuration
 from fatsqsh.slurm.plugstack import Plugin, find_pyxis
 
 
-def examine() -> Finding:
+def examine() -> tuple[Finding, bool]:
+    """Also says whether the cluster has pyxis."""
     config = configuration()
     if not config:
-        return Finding("pyxis", State.OK, "no Slurm controller answers here, so it was not checked")
+        detail = "no Slurm controller answers here, so it was not checked"
+        return Finding("pyxis", State.OK, detail), False
     plugstack = _plugstack_file(config)
     if pyxis := find_pyxis(plugstack):
-        return _examine_options(pyxis)
-    fix = "install pyxis, which `fatsqsh srun` needs"
-    return Finding("pyxis", State.WARNING, f"it is not in {plugstack}", fix)
+        return _examine_options(pyxis), True
+    fix = "install pyxis if jobs are to use --container-image; `fatsqsh srun` does without it"
+    return Finding("pyxis", State.WARNING, f"it is not in {plugstack}", fix), False
 
 
 def _examine_options(pyxis: Plugin) -> Finding:
     if pyxis.mounts:
         return Finding("pyxis", State.OK, "it mounts images")
     detail = "it unpacks the whole image for every step, on every node"
-    fix = f"with pyxis 0.22 or later, add use_squashfuse=1 to its line in {pyxis.file}"
+    setting = f"with pyxis 0.22 or later, add use_squashfuse=1 to its line in {pyxis.file}"
+    fix = f"use `fatsqsh srun --launcher enroot`; or, {setting}"
     return Finding("pyxis", State.WARNING, detail, fix)
 
 

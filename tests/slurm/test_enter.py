@@ -1,0 +1,177 @@
+"""`fatsqsh enter` and `srun --launcher enroot`: what the tasks of a step get."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkouts import Checkout
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+ENTER = ["fatsqsh", "enter"]
+SHOW = ["sh", "-c", "echo $SKIP_INSTALL $(cat /note)"]
+WHERE = """
+import json, os
+root = os.stat("/")
+view = [os.environ["SLURMD_NODENAME"], os.readlink("/proc/self/ns/mnt"), root.st_dev]
+os.write(1, (json.dumps([view, os.environ["SLURM_PROCID"]]) + "\\n").encode())
+"""
+
+
+def srun(fat, *words, **env):
+    return fat.spawn("srun", *words, **env).wait()
+
+
+def test_sixteen_tasks_share_a_container_on_each_node_and_ask_no_server(fat, cluster, web):
+    fat.built("--layered")
+    web.requests.clear()
+    done = srun(fat, "-N2", "-n16", *ENTER, "--strict", "--", "python3", "-c", WHERE)
+    assert done.code == 0, done
+    assert done.stderr == ""
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert sorted(int(rank) for _, rank in lines) == list(range(16))
+    assert len({tuple(view) for view, _ in lines}) == 2
+    assert web.requests == []
+    assert fat("stats").hits == 2
+
+
+def test_without_pyxis_a_builder_job_runs_first_and_then_the_step(fat, cluster, runtime):
+    with cluster.without_pyxis():
+        done = fat("srun", "-N2", "-n4", "--export=NONE", "--", *SHOW)
+    assert done.stdout == "1 one\n" * 4, done
+    assert cluster.jobs(f"fatsqsh-{fat('key').stdout.strip()}")
+
+
+def test_submitted_layers_serve_a_later_step(fat, cluster):
+    submitted = fat("submit", "--layered")
+    assert submitted.status == "built"
+    assert len(submitted.layers) > 1
+    assert fat("srun", "--layered", "--", *SHOW).stdout == "1 one\n"
+    assert not list(fat.cache.glob("fat-*"))
+    assert fat("stats").builds == 1
+
+
+def test_a_miss_installs_once_on_each_node(fat, cluster, runtime):
+    done = srun(fat, "-N2", "-n4", *ENTER, "--", *SHOW)
+    assert done.stdout == "0 one\n" * 4, done
+    assert done.stderr.count("is not baked") == 2
+
+
+@pytest.mark.parametrize("cache", ["--strict", "--cache-dir=/proc/none"])
+def test_a_package_and_the_callers_own_script(fat, cluster, web, cache):
+    fat.recipe(None)
+    fat.env["FATSQSH_TARBALL"] = None
+    fat.write("train.py", "import left; open('model', 'w').write('trained')")
+    done = fat("srun", "--layered", cache, "--package=left", "--", "python3", "train.py")
+    assert done.code == 0, done
+    assert (fat.tmp_dir / "model").read_text() == "trained"
+
+
+@pytest.mark.parametrize("cache", ["--strict", "--cache-dir=/proc/none"])
+def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
+    """Linux allows a program's variables a quarter of its stack, which is small here."""
+    files = {f"App/{number % 50}/{number}": str(number) for number in range(6000)}
+    Checkout(fat, {"App/note": "one", **files}).use()
+    line = f"ulimit -s 640; fatsqsh srun --layered {cache} -- cat App/note App/7/7"
+    done = fat.shell(line)
+    assert done.stdout == "one7", done
+
+
+@pytest.mark.parametrize("harm", ["purged", "damaged"])
+def test_a_layer_that_is_lost_in_the_queue_gives_the_base_and_the_install(fat, cluster, harm):
+    checkout = Checkout(fat, {"App/note": "one"}).use()
+    layer = Path(fat.built("--layered").layers[-1])
+    name = f"lost-{harm}"
+    call = fat.start("srun", "--layered", "--hold", "-J", name, "--", *SHOW).wait_for("queued")
+    checkout.write({"App/note": "two"})
+    if harm == "purged":
+        layer.unlink()
+    else:
+        with layer.open("r+b") as file:
+            file.seek(96)  # what follows the superblock
+            file.write(bytes(200))
+    cluster.run("scontrol", "release", *cluster.jobs(name))
+    assert call.wait().stdout == "0 one\n", call
+
+
+def test_a_node_without_fuse_unpacks_and_says_why(fat, cluster, layered, runtime):
+    with cluster.without_fuse("n2"):
+        done = srun(fat, "-N2", "-n4", *ENTER, "--", *SHOW)
+    assert done.stdout == "1 one\n" * 4, done
+    (note,) = done.stderr.splitlines()
+    assert "unpacking" in note
+    assert "/dev/fuse" in note
+
+
+@pytest.mark.parametrize(
+    "programs, complaint",
+    [
+        (["mount"], "unknown filesystem type 'overlay'"),
+        (["squashfuse", "squashfuse_ll"], "Squashfs image uses zstd compression"),
+    ],
+)
+def test_a_node_that_cannot_mount_unpacks_and_says_why(fat, layered, programs, complaint):
+    for program in programs:
+        fat.fake(program, f'echo "{complaint}" >&2; exit 1')
+    done = srun(fat, *ENTER, "--", *SHOW)
+    assert done.stdout == "1 one\n", done
+    assert complaint in done.stderr
+
+
+def test_unpack_leaves_fuse_alone(fat, layered):
+    done = fat("srun", "--unpack", "--", "cat", "/note", "/proc/self/mounts")
+    assert done.stdout.startswith("one"), done
+    assert "lowerdir=lower" not in done.stdout
+
+
+@pytest.mark.parametrize("how", ["--layered", "--layered --unpack"])
+def test_steps_of_one_job_share_a_named_container(fat, layered, how):
+    count = "-- sh -c 'printf x >>/steps; cat /steps; echo'"
+    named = f"fatsqsh srun {how} --container-name=w {count}"
+    direct = f"srun fatsqsh enter {how} --container-name=w {count}"
+    script = f"{named}; {direct}; fatsqsh srun {how} {count}"
+    done = fat.spawn("salloc", "-Q", "-w", "n1", "sh", "-ec", script).wait()
+    assert done.stdout.split() == ["x", "xx", "x"], done
+    assert len(list(fat.work.glob("fatsqsh-named-*"))) == 1
+    srun(fat, "-w", "n1", *ENTER, "--", "true")
+    assert not list(fat.work.glob("fatsqsh-named-*"))
+
+
+def test_a_step_joins_a_named_container_that_is_running(fat, cluster):
+    Checkout(fat, {"App/note": "one"}).use()
+    script = """
+        mkfifo up
+        fatsqsh srun --layered --container-name=w -- sh -c 'echo on >/tmp/x; echo; sleep 999' >up &
+        read line <up
+        srun --overlap fatsqsh enter --container-name=w -- cat /tmp/x
+        kill $!"""
+    done = fat.spawn("salloc", "-Q", "-n1", "sh", "-ec", script).wait()
+    assert done.stdout == "on\n", done
+
+
+@pytest.mark.parametrize("line", ["srun fatsqsh enter", "fatsqsh srun --launcher=enroot"])
+def test_another_option_of_pyxis_is_refused_by_name(fat, cluster, line):
+    done = fat.shell(f"{line} --container-save=x.sqsh -- true")
+    assert done.code == 2
+    assert "--container-save is for pyxis alone" in done.stderr
+    assert fat.files() == []
+
+
+def test_a_mistake_on_the_node_fails_every_task(fat, layered):
+    done = srun(fat, "-n3", *ENTER, "--container-mounts=/nowhere:/x", "--", "true")
+    assert done.code == 2
+    assert done.stderr.count("/nowhere does not exist") == 3
+
+
+def test_doctor_names_the_launchers(fat, cluster):
+    def launchers():
+        findings = fat("doctor").findings
+        return next(finding["detail"] for finding in findings if finding["check"] == "launchers")
+
+    with cluster.without_pyxis():
+        detail = launchers()
+    assert "pyxis" not in detail
+    assert "enroot, which mounts" in detail
+    fat.fake("mount", "exit 1")
+    assert "enroot, which unpacks" in launchers()
