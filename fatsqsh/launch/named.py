@@ -52,7 +52,8 @@ def named_root(parent: Path, name: str, key: str) -> Iterator[NamedRoot]:
     """Waits for an earlier step's container of that name to be taken down."""
     environ = context.environ()
     node = [os.uname().nodename, environ.get("SLURMD_NODENAME"), environ.get("SLURM_CLUSTER_NAME")]
-    directory = parent / f"{_prefix()}{_this_job()}-{digest([node, name, key])}"
+    run = environ.get("SLURM_RESTART_COUNT")  # a job that is requeued keeps its id
+    directory = parent / f"{_prefix()}{_this_job()}-{digest([node, run, name, key])}"
     directory.mkdir(0o700, exist_ok=True)
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:

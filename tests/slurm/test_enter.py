@@ -130,10 +130,11 @@ def test_steps_of_one_job_share_a_named_container(fat, layered, how):
     count = "-- sh -c 'printf x >>/steps; cat /steps; echo'"
     named = f"fatsqsh srun {how} --container-name=w {count}"
     direct = f"srun fatsqsh enter {how} --container-name=w {count}"
-    script = f"{named}; {direct}; fatsqsh srun {how} {count}"
+    requeued = f"SLURM_RESTART_COUNT=1 {direct}"
+    script = f"{named}; {direct}; {requeued}"
     done = fat.spawn("salloc", "-Q", "-w", "n1", "sh", "-ec", script).wait()
     assert done.stdout.split() == ["x", "xx", "x"], done
-    assert len(list(fat.work.glob("fatsqsh-named-*"))) == 1
+    assert len(list(fat.work.glob("fatsqsh-named-*"))) == 2
     srun(fat, "-w", "n1", *ENTER, "--", "true")
     assert not list(fat.work.glob("fatsqsh-named-*"))
 
