@@ -6,7 +6,6 @@ import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from fatsqsh.bake.base import Base, open_base
 from fatsqsh.bake.graft import build_by_graft, graft_layered_entry
@@ -15,7 +14,7 @@ from fatsqsh.bake.manifest import complete_manifest, describe_install
 from fatsqsh.bake.output import BuildOutput
 from fatsqsh.bake.plain import build_plainly
 from fatsqsh.bake.step_runner import StepRunner
-from fatsqsh.bake.tarball import Tarball, open_tarball
+from fatsqsh.bake.tarball import get_tarball
 from fatsqsh.cache import events, failures
 from fatsqsh.cache.catalog import manifest_of
 from fatsqsh.cache.claim import Claim
@@ -31,6 +30,7 @@ from fatsqsh.model.request import Method, Request
 from fatsqsh.runtime.choose import choose_runtime
 from fatsqsh.runtime.workdir import work_directory
 from fatsqsh.sources import base_source, change_since, tarball_source
+from fatsqsh.sources.source import Fetched
 from fatsqsh.sources.validators import note_fetched
 from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.support import report, tasks
@@ -95,8 +95,8 @@ class _Build:
                 return self._graft_layers(layered)
         runtime = choose_runtime(self.request.settings.runtime)
         with (
-            work_directory(self.request.settings.work_dir) as work,
-            tasks.Task(lambda: self._get_tarball(work)) as tarball,
+            work_directory(self.request.settings.work_dir, may_linger=True) as work,
+            tasks.Task(lambda: get_tarball(self.request, work, self._note_fetched)) as tarball,
         ):
             fetched = base_source(self.request).fetch(work)
             self.base_validators = fetched.validators
@@ -116,12 +116,10 @@ class _Build:
                 failures.remember(self.cache, self.request, failure, self.validators)
         return failure
 
-    def _get_tarball(self, work: Path) -> Tarball:
-        fetched = tarball_source(self.request).fetch(work)
+    def _note_fetched(self, fetched: Fetched) -> None:
         self.tarball_validators = fetched.validators
         if self.replaces:
             note_fetched(self.request, self.replaces.stamp.validators, fetched.validators)
-        return open_tarball(self.request, fetched, work)
 
     def _build(self, runner: StepRunner, base: Base) -> Entry:
         method = self.request.settings.method

@@ -7,9 +7,12 @@ from fatsqsh.bake.layers import add_shared_steps
 from fatsqsh.bake.output import BuildOutput
 from fatsqsh.bake.stack import Stack
 from fatsqsh.bake.step_runner import StepRunner
+from fatsqsh.cache.checksum import hash_in_parallel
 from fatsqsh.cache.publish import Staged
 from fatsqsh.cache.supports import base_as_support
 from fatsqsh.model.request import Method
+from fatsqsh.squashfs.superblock import read_superblock
+from fatsqsh.support import report
 
 
 def build_layered(runner: StepRunner, base: Base, staged: Staged) -> BuildOutput:
@@ -18,7 +21,11 @@ def build_layered(runner: StepRunner, base: Base, staged: Staged) -> BuildOutput
     below = [base_as_support(cache, base.image.path)]
     stack = Stack(runner, base, cache)
     rest = add_shared_steps(stack)
-    stack.add_commit(rest, staged.path)
+    with staged.syncing():
+        stack.add_commit(rest, staged.path)
+        with report.step("checksum"):
+            size = read_superblock(staged.descriptor).bytes_used
+            checksum = hash_in_parallel(staged.descriptor, 0, size)
     for layer in stack.layers:
         below += layer.supports
-    return BuildOutput(Method.GRAFT, layers=stack.layers, below=below)
+    return BuildOutput(Method.GRAFT, layers=stack.layers, below=below, checksum=checksum)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fatsqsh.bake.leaks import LeakSearch
 from fatsqsh.bake.tarball import Tarball
+from fatsqsh.guest.builder.parallel_wheels import with_parallel_wheels
 from fatsqsh.guest.common import HOST_MOUNT_DIR, STEP_PREFIX
 from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.exchange import (
@@ -95,7 +96,7 @@ class StepRunner:
         request = BuildRequest(
             key=self.request.key,
             install=self.request.recipe.install,
-            group=group,
+            group=with_parallel_wheels(group),
             variables=self._variables,
             workers=allocation.cpus(),
         )

@@ -9,7 +9,8 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from fatsqsh.cache.entry import NewerFormat, read_stamp
@@ -18,9 +19,12 @@ from fatsqsh.cache.layout import Cache
 from fatsqsh.model.key import digest
 from fatsqsh.model.manifest import Part
 from fatsqsh.squashfs.superblock import LAYOUT, ImageError, Superblock, page_aligned
-from fatsqsh.support import tasks
+from fatsqsh.support import allocation, tasks
 from fatsqsh.support.records import WrongKind, from_json
 from fatsqsh.support.units import MIB
+
+_MOST_PARTS = 16
+_SMALLEST_PART = 16 * MIB
 
 
 def hash_range(descriptor: int, offset: int, length: int) -> Part:
@@ -33,6 +37,19 @@ def hash_range(descriptor: int, offset: int, length: int) -> Part:
         sha256.update(buffer[:count])
         position += count
     return Part(offset, length, sha256.hexdigest())
+
+
+def hash_in_parallel(descriptor: int, offset: int, length: int) -> list[Part]:
+    """One part for each core. It suits a range that no graft will ask `remembered` for."""
+    count = min(allocation.cpus(), _MOST_PARTS)
+    size = max(_SMALLEST_PART, length // count + 1)
+    end = offset + length
+    with ExitStack() as running:
+        hashers = []
+        for start in range(offset, end, size):
+            work = partial(hash_range, descriptor, start, min(size, end - start))
+            hashers.append(running.enter_context(tasks.Task(work)))
+        return [hasher.result() for hasher in hashers]
 
 
 def complete(descriptor: int, superblock: Superblock, known: Sequence[Part]) -> list[Part]:

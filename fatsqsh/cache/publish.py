@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,7 +22,9 @@ from fatsqsh.squashfs.copy import write_all
 from fatsqsh.squashfs.superblock import page_aligned, read_superblock
 from fatsqsh.support import tasks
 from fatsqsh.support.errors import Failure, Superseded
+from fatsqsh.support.units import MIB
 
+_WORTH_A_SYNC = 32 * MIB
 _NO_HARD_LINKS = (errno.EPERM, errno.EXDEV, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
@@ -39,6 +42,26 @@ class Staged(NamedTuple):
         parts = checksum.complete(self.descriptor, superblock, hashed)
         stamp = stamp._replace(format=format_of(slot), name=slot.name, id=unique(), checksum=parts)
         write_all(self.descriptor, stamp_bytes(stamp), end)
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """Sync the file as it grows during the block, so that little is left for `publish`."""
+        has_ended = threading.Event()
+
+        def follow() -> None:
+            synced = 0
+            while not has_ended.wait(tasks.TICK):
+                size = os.fstat(self.descriptor).st_size
+                if size >= synced + _WORTH_A_SYNC:
+                    os.fdatasync(self.descriptor)
+                    synced = size
+
+        with tasks.Task(follow) as follower:
+            try:
+                yield
+            finally:
+                has_ended.set()
+            follower.result()  # the kernel reports a failed write only to the first sync
 
     def require_ours(self) -> None:
         if not self.claim.is_held() or not self.path.exists():

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Sequence
 
 from fatsqsh.guest import uv
+from fatsqsh.guest.bytecode import compiling
 from fatsqsh.guest.errors import Cause, InstallError
-from fatsqsh.guest.packages import Record, ask_python, compile_bytecode, forget_queries
+from fatsqsh.guest.packages import Record, ask_python, forget_queries
 from fatsqsh.guest.placeholders import placeholders
 from fatsqsh.guest.recipe import InstallerName
 from fatsqsh.guest.wheels import Wheel
@@ -43,11 +44,11 @@ class Installer:
     def run(self, program: Program, provided: Sequence[Wheel] = ()) -> set[Record]:
         """Run a command that installs packages, and compile them. Returns what is new."""
         before = self.python.records()
-        with placeholders(self.python, provided, for_uv=bool(self.uv)):
+        compiler = compiling(self.python, self.workspace.env, self.workspace.workers)
+        with compiler, placeholders(self.python, provided, for_uv=bool(self.uv)):
             run_with_retries(program)
         installed = self.python.records() - before
         forget_queries(installed)
-        compile_bytecode(installed, self.workspace.env, self.workspace.workers)
         return installed
 
     def dry_run(self, arguments: Sequence[str]) -> None:

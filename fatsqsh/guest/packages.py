@@ -26,7 +26,6 @@ print(json.dumps([
     importlib.util.find_spec("pip") is not None,
 ]))
 """
-_SOURCES_FOR_A_WORKER = 50  # fewer are not worth the start of another Python
 
 
 class Distribution(NamedTuple):
@@ -41,6 +40,13 @@ class Record(NamedTuple):
 
     path: Path
     mtime: int
+
+    def sources(self) -> list[str]:
+        with open(self.path, encoding="utf-8", errors="surrogateescape", newline="") as file:
+            names = [row[0] for row in csv.reader(file) if row]
+        site = self.path.parent.parent
+        # Names that begin with .. are scripts and data, outside the site directory.
+        return [str(site / name) for name in names if name.endswith(".py") and name[:2] != ".."]
 
 
 class Python(NamedTuple):
@@ -95,32 +101,6 @@ def _read_distribution(path: Path) -> Distribution | None:
         if "Name" in fields and "Version" in fields:
             return Distribution(canonicalize_name(fields["Name"]), fields["Version"], path, file)
     return None
-
-
-def compile_bytecode(records: Iterable[Record], env: Mapping[str, str], workers: int) -> None:
-    """Compile what was just installed. pip would use one core, and uv would visit the base too."""
-    sources = []
-    for record in sorted(records):
-        sources += _python_files(record)
-    if not sources:
-        return
-    workers = min(workers, len(sources) // _SOURCES_FOR_A_WORKER + 1)
-    command = ["python3", "-X", "utf8", "-W", "ignore", "-m", "compileall", "-f", "-qq", "-i"]
-    processes = []
-    for index in range(workers):
-        share = Path(env["TMPDIR"], f"compile-{index}")
-        share.write_text("\n".join(sources[index::workers]), "utf-8", "surrogateescape")
-        processes.append(subprocess.Popen([*command, str(share)], env=env, cwd="/"))
-    for process in processes:
-        process.wait()  # like pip, pass over files that do not compile
-
-
-def _python_files(record: Record) -> list[str]:
-    with open(record.path, encoding="utf-8", errors="surrogateescape", newline="") as file:
-        names = [row[0] for row in csv.reader(file) if row]
-    site = record.path.parent.parent
-    # Names that begin with .. are scripts and data, outside the site directory.
-    return [str(site / name) for name in names if name.endswith(".py") and name[:2] != ".."]
 
 
 def forget_queries(records: Iterable[Record]) -> None:

@@ -7,7 +7,7 @@ import shutil
 import tarfile
 import zipfile
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import IO, Callable, Iterator
 
 from fatsqsh.guest.archives import tars, zips
 from fatsqsh.guest.archives.member import Member
@@ -25,10 +25,15 @@ def unpack(
     max_size: int,
     max_members: int,
     tick: Callable[[], None] = lambda: None,
+    reader: Callable[[], IO[bytes]] | None = None,
 ) -> None:
-    """Fill the new directory `tree`. `tick` is called often, and may raise to stop the work."""
+    """Fill the new directory `tree`. `tick` is called often, and may raise to stop the work.
+
+    `reader` opens a tar archive that is still being written.
+    """
+    reader = reader or (lambda: archive.open("rb"))
     tree.mkdir()
-    with open(archive, "rb") as file:
+    with reader() as file:
         head = file.read(tarfile.BLOCKSIZE)
     is_zip = head.startswith(zips.MAGICS) and not tars.is_header(head)
     try:
@@ -36,7 +41,7 @@ def unpack(
             shutil.copyfile(archive, tree / _wheel_file_name(archive))
             return
         writer = TreeWriter(tree, tick)
-        for member in _limited(_members(archive, is_zip), max_size, max_members):
+        for member in _limited(_members(archive, is_zip, reader), max_size, max_members):
             tick()
             writer.add(member)
         writer.finish()
@@ -48,12 +53,12 @@ def unpack(
         raise InstallError(Cause.TARBALL, _why_unreadable(head, error)) from None
 
 
-def _members(archive: Path, is_zip: bool) -> Iterator[Member]:
+def _members(archive: Path, is_zip: bool, reader: Callable[[], IO[bytes]]) -> Iterator[Member]:
     if is_zip:
         with zipfile.ZipFile(archive) as opened:
             yield from zips.members(opened)
     else:
-        with open(archive, "rb") as file:
+        with reader() as file:
             yield from tars.members(file)
 
 

@@ -6,6 +6,7 @@ import fcntl
 import os
 import re
 import stat
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,10 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.guest.errors import Cause
-from fatsqsh.support import context, report
+from fatsqsh.support import context, process, report
 from fatsqsh.support.errors import Failure
 from fatsqsh.support.owner import has_ended, is_here, this_process
-from fatsqsh.support.units import HOUR
+from fatsqsh.support.units import HOUR, MIB
 
 # How their types begin: nfs4 and fuse.sshfs count too.
 NETWORK_FILE_SYSTEMS = (
@@ -33,6 +34,10 @@ NETWORK_FILE_SYSTEMS = (
     "9p",
     "fuse",
 )
+
+_LARGE = 64 * MIB
+_COST_OF_A_FILE = MIB // 16  # removing a file takes about as long as freeing this many bytes
+_REMOVE_IN_BACKGROUND = '{ rm -rf "$1" || { chmod -R u+rwX "$1"; rm -rf "$1"; }; } &'
 
 
 def file_system(path: Path | str) -> tuple[str, list[str]]:
@@ -88,12 +93,16 @@ def _drawbacks(place: str) -> tuple[bool, bool]:
 
 
 @contextmanager
-def work_directory(wanted: str | None) -> Iterator[Path]:
-    """A private directory. Its name, and our `flock` on it, tell `sweep` whether it is in use."""
+def work_directory(wanted: str | None, may_linger: bool = False) -> Iterator[Path]:
+    """A private directory. Its name, and our `flock` on it, tell `sweep` whether it is in use.
+
+    With `may_linger`, a block that succeeds does not wait for the removal of a large one.
+    """
     parent = choose_parent(wanted)
     sweep(wanted)
     path = Path(tempfile.mkdtemp(prefix=f"{_prefix()}{this_process()}.", dir=parent))
     descriptor = os.open(path, os.O_RDONLY)
+    lingers = False
     try:
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -104,9 +113,45 @@ def work_directory(wanted: str | None) -> Iterator[Path]:
             os.chmod(path, 0o700)
             os.removexattr(path, "system.posix_acl_default")
         yield path
+        if may_linger and _is_large(path):
+            lingers = _start_removal(path, descriptor)
     finally:
-        remove_tree(path)
+        if not lingers:
+            remove_tree(path)
         os.close(descriptor)
+
+
+def _is_large(top: Path) -> bool:
+    """Whether its removal is worth a process. It looks no further than it has to."""
+    size = 0
+    directories = [str(top)]  # it grows as the loop goes
+    for directory in directories:
+        with suppress(OSError), os.scandir(directory) as entries:
+            for entry in entries:
+                size += _COST_OF_A_FILE + entry.stat(follow_symlinks=False).st_size
+                if size > _LARGE:
+                    return True
+                if entry.is_dir(follow_symlinks=False):
+                    directories.append(entry.path)
+    return False
+
+
+def _start_removal(path: Path, locked: int) -> bool:
+    """In a process that outlives us. It has our `flock`, and nothing else of ours."""
+    try:
+        started = subprocess.run(
+            ["/bin/sh", "-c", _REMOVE_IN_BACKGROUND, "fatsqsh-clean-up", path],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[locked],
+            env=process.clean_environment(),
+            cwd="/",
+            start_new_session=True,
+        )
+    except OSError:
+        return False
+    return started.returncode == 0
 
 
 def sweep(wanted: str | None) -> None:
@@ -136,9 +181,19 @@ def _remove_if_abandoned(path: Path) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if is_here(owner) or time.time() - status.st_mtime < HOUR:
                 return
-        remove_tree(path)
+        if not _is_being_removed(descriptor):
+            remove_tree(path)
     finally:
         os.close(descriptor)
+
+
+def _is_being_removed(descriptor: int) -> bool:
+    """Once its owner has ended, only the process of `_start_removal` can hold the lock."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 class _Level(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
 from fatsqsh.guest.source_variables import HEADER_VARIABLE
@@ -29,10 +29,14 @@ class UrlTarball(NamedTuple):
         return tarball_change(self.request, validators.tarball, now, self._sha256)
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+        path = work / "tarball"
+        return self.download(path, path.open("wb"))
+
+    def download(self, path: Path, file: BinaryIO) -> Fetched:
+        """`file` writes to `path`, and is closed afterwards."""
         from fatsqsh.sources.http import download
 
-        path = work / "tarball"
-        with report.step("download"), open(path, "wb") as file:
+        with report.step("download"), file:
             validators = download(self.reference, self.request.settings.network_timeout, file)
         return Fetched(path, validators.sha256, Validators(tarball=validators))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from tests.support.artifacts import project, wheel
+from tests.support.artifacts import PACKAGES, project, wheel
 
 # Prints what a job sees, as one line: the packages, the variables, and the trees in its arguments.
 # Bytecode holds the time of its source, so only its name counts.
@@ -65,7 +65,44 @@ _VENV = [
 _REPLACE_DIRECTORY = ["rm -r /etc/pam.d", "mkdir /etc/pam.d", "echo 1 >/etc/pam.d/new"]
 _COMMIT = {"App/note": "one", "top": "two"}
 
+_OLD_TOOL = f"""mkdir -p /{PACKAGES}; cd /{PACKAGES}; mkdir tool space tool-0.1.dist-info
+echo old >tool/__init__.py; : >tool/gone.py; : >space/theirs.py; : >space/both.py
+printf 'Metadata-Version: 2.1\\nName: tool\\nVersion: 0.1\\n' >tool-0.1.dist-info/METADATA
+printf '%s,,\\n' tool/__init__.py tool/gone.py tool-0.1.dist-info/METADATA \\
+    tool-0.1.dist-info/RECORD >tool-0.1.dist-info/RECORD"""
+_OF_EVERY_KIND = {
+    "tool/run.sh": "#!/bin/sh\n",
+    "tool/broken.py": "def (",
+    "tool/a b é.txt": "",
+    "tool/__pycache__/shipped.cpython-39.pyc": "",
+    "tool_alone.py": "",
+    "tool.pth": "/opt\n",
+    "space/both.py": "# ours",
+    "tool-1.0.dist-info/entry_points.txt": "[console_scripts]\ntool = tool:main\n",
+    "tool-1.0.data/scripts/script": "#!python\n",
+    "tool-1.0.data/data/share/tool/note": "note",
+    "tool-1.0.data/headers/tool.h": "",
+    "tool-1.0.data/purelib/tool/moved.py": "",
+}
+
 CASES = [
+    Case(
+        "wheels with every kind of file, one of which replaces a package",
+        install={"setup": [_OLD_TOOL]},
+        files=dict(
+            [
+                wheel("tool", more=_OF_EVERY_KIND, programs=["tool/run.sh"]),
+                wheel("other", more={"space/other.py": ""}),
+            ]
+        ),
+        expected=(
+            "tool==1.0",
+            "/usr/local/bin/tool",
+            f"/{PACKAGES}/space/theirs.py",
+            f"/{PACKAGES}/space/__pycache__/other.cpython-311.pyc",
+            f"/{PACKAGES}/tool/__pycache__/moved.cpython-311.pyc",
+        ),
+    ),
     Case(
         "a venv from setup, a checkout over the source, and a home with a pip.conf",
         install={"setup": _VENV, "finish": ["cat App/src/main.py >made", "rm App/src/main.py"]},

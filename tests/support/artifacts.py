@@ -39,8 +39,11 @@ _KEPT = [
 _LIBRARIES = ("ld-", "libzstd", "libgcc", "librt.", "libpthread", "libdl.", "libutil.")
 
 
-def wheel(name, version="1.0", requires=(), code="", tag="py3-none-any"):
-    """The file name and the bytes of a wheel whose one package has `VERSION` and `code`."""
+def wheel(name, version="1.0", requires=(), code="", tag="py3-none-any", more=(), programs=()):
+    """The file name and the bytes of a wheel whose one package has `VERSION` and `code`.
+
+    `more` maps the names of further files to their texts. Those in `programs` are executable.
+    """
     info = f"{name}-{version}.dist-info"
     extras = re.findall(r"extra == '(\w+)'", " ".join(requires))
     metadata = [f"Name: {name}", f"Version: {version}"]
@@ -51,12 +54,16 @@ def wheel(name, version="1.0", requires=(), code="", tag="py3-none-any"):
         f"{name}/__init__.py": f"VERSION = {version!r}\n{code}",
         f"{info}/METADATA": "\n".join(["Metadata-Version: 2.1", *metadata, ""]),
         f"{info}/WHEEL": about,
+        **dict(more),
     }
     files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path, text in files.items():
-            archive.writestr(zipfile.ZipInfo(path), text)
+            header = zipfile.ZipInfo(path)
+            if path in programs:
+                header.external_attr = 0o100750 << 16
+            archive.writestr(header, text)
     return f"{name}-{version}-{tag}.whl", buffer.getvalue()
 
 

@@ -1,0 +1,161 @@
+"""Work that a build does side by side gives what it would give in turn."""
+
+import hashlib
+import os
+import random
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from fatsqsh.cache.checksum import hash_in_parallel
+from fatsqsh.guest.bytecode import compiling
+from fatsqsh.guest.packages import Python
+from fatsqsh.runtime.workdir import work_directory
+from scripts.server import Handler
+from tests.support.artifacts import PACKAGES, read, tarball, wheel
+from tests.support.driver import wait_until
+
+LEFT_TO_PIP = "leaving the wheels to pip"
+# Prints whether the bytecode is of the source as it is now, and the file that it names.
+INSPECT_BYTECODE = """
+import marshal, os, app
+data = open(app.__cached__, "rb").read()
+print(int.from_bytes(data[8:12], "little") == int(os.stat(app.__file__).st_mtime))
+print(marshal.loads(data[16:]).co_filename)
+"""
+
+
+def log_of(fat, answer):
+    return fat("show", answer.key, "--log").log
+
+
+def test_a_wheel_that_was_unzipped_beside_pip_has_valid_bytecode(fat):
+    shipped = {"app/__pycache__/__init__.cpython-311.pyc": "stale"}
+    fat.recipe(None)
+    fat.tarball(dict([wheel("app", more=shipped)]))
+    assert LEFT_TO_PIP not in log_of(fat, fat.built())
+    job = fat("run", "--", "python3", "-B", "-c", INSPECT_BYTECODE)
+    assert job.stdout.split() == ["True", f"/{PACKAGES}/app/__init__.py"]
+
+
+def test_wheels_that_ship_the_same_file_are_left_to_pip(fat):
+    fat.recipe(None)
+    fat.tarball(dict(wheel(name, more={"same.py": f"# {name}"}) for name in ("one", "two")))
+    answer = fat.built()
+    assert LEFT_TO_PIP in log_of(fat, answer)
+    assert read(answer.image, f"{PACKAGES}/same.py") in ("# one", "# two")
+
+
+@pytest.mark.parametrize("fault", ["a path that leads outside", "a damaged member"])
+def test_pip_refuses_a_bad_wheel(fat, fault):
+    name, data = wheel("app", more={"../outside.py": ""})
+    if fault == "a damaged member":
+        name, data = wheel("app", code="# whole")
+        data = data.replace(b"# whole", b"# wrong")
+    fat.recipe(None)
+    fat.tarball({name: data})
+    answer = fat.start("build")
+    answer.process.wait()
+    assert answer.status == "fallback"
+    assert "pip failed" in answer.reason
+
+
+def test_a_source_that_is_replaced_after_it_was_compiled_is_compiled_again(tmp_dir):
+    python = Python("", "", "", [str(tmp_dir)], [], has_pip=False)
+
+    def install(name, text):
+        with zipfile.ZipFile(tmp_dir / "wheel.zip", "w") as archive:
+            archive.writestr("same.py", text)
+            archive.writestr(f"{name}-1.dist-info/RECORD", "same.py,,\n")
+            archive.writestr(f"{name}-1.dist-info/INSTALLER", "pip\n")
+        zipfile.ZipFile(tmp_dir / "wheel.zip").extractall(tmp_dir)
+
+    with compiling(python, os.environ, workers=2):
+        install("first", "NAME = 'of the first'")
+        (bytecode,) = wait_until(lambda: list(tmp_dir.glob("__pycache__/*.pyc")))
+        install("second", "NAME = 'of the second'")
+    assert b"of the second" in bytecode.read_bytes()
+
+
+def serve_in_two_halves(first, then, between):
+    """Half of `first`; and after `between`, the rest of it, or else `then` on the next request."""
+    answers = [first, then]
+
+    def respond(handler):
+        data = answers.pop(0)
+        handler.send_response(200)
+        handler.send_header("Content-Length", len(data))
+        handler.end_headers()
+        handler.wfile.write(data[: len(data) // 2])
+        handler.wfile.flush()
+        if data is first:
+            between()
+        if data is then or then is None:
+            handler.wfile.write(data[len(data) // 2 :])
+        handler.close_connection = True
+
+    return respond
+
+
+@pytest.mark.parametrize("starts_over", [False, True])
+def test_a_tarball_is_unpacked_while_it_arrives(fat, web, monkeypatch, starts_over):
+    filling = random.Random(1).randbytes(1 << 20)
+    first = tarball({"early": "", "App/note": "first", "filling": filling})
+    then = None
+    if starts_over:
+        then = tarball({"App/note": "second"})
+
+    def wait_for_unpacking():
+        wait_until(lambda: list(fat.work.glob("*/tree/App/note")))
+
+    monkeypatch.setattr(Handler, "do_GET", serve_in_two_halves(first, then, wait_for_unpacking))
+    image = fat.built(FATSQSH_TARBALL=f"{web.url}/app.tar.gz").image
+    assert read(image, "note") == ("second" if starts_over else "first")
+    assert (read(image, "opt/src/early") is None) == starts_over
+
+
+def test_parts_that_are_hashed_in_parallel_cover_the_range(tmp_dir):
+    data = random.Random(1).randbytes(1000) * 34_000
+    (tmp_dir / "file").write_bytes(data)
+    with open(tmp_dir / "file", "rb") as file:
+        parts = hash_in_parallel(file.fileno(), 7, len(data) - 9)
+    pieces = [data[part.offset : part.offset + part.length] for part in parts]
+    assert hashlib.sha256(b"".join(pieces)).digest() == hashlib.sha256(data[7:-2]).digest()
+    assert [part.sha256 for part in parts] == [hashlib.sha256(one).hexdigest() for one in pieces]
+
+
+LINGER = """
+import sys
+from fatsqsh.runtime.workdir import work_directory
+
+with work_directory(sys.argv[1], may_linger=True) as work, open(work / "large", "w") as file:
+    file.truncate(1 << 27)
+"""
+
+
+def test_a_large_work_directory_is_removed_after_the_call_has_ended(fat):
+    gate = fat.write("gate", "")
+    fat.fake("rm", f'while [ -e {gate} ]; do sleep 0.02; done; exec /bin/rm "$@"')
+    # It returns only once nothing holds its pipes open.
+    command = [sys.executable, "-c", LINGER, fat.work]
+    subprocess.run(command, env={"PATH": fat.env["PATH"]}, capture_output=True, check=True)
+    with work_directory(str(fat.work)):  # its sweep does not wait for that removal either
+        pass
+    assert list(fat.work.glob("*/large"))
+    gate.unlink()
+    wait_until(lambda: not os.listdir(fat.work))
+
+
+def test_a_removal_that_was_killed_is_completed_by_the_next_call(fat):
+    fat.fake("rm", "exit 0")
+    subprocess.run([sys.executable, "-c", LINGER, fat.work], env={"PATH": fat.env["PATH"]})
+    assert os.listdir(fat.work)
+
+    def is_swept():
+        with work_directory(str(fat.work)):
+            pass
+        return not os.listdir(fat.work)
+
+    wait_until(is_swept)
