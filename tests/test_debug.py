@@ -74,9 +74,10 @@ def test_a_terminal_gets_a_shell_that_holds_up_no_builder(fat, runtime):
         while text not in screen:
             assert select.select([ours], [], [], PATIENCE)[0], screen
             screen += os.read(ours, 4096)
+        return screen
 
     try:
-        read_until(b"(debug) /opt/src # ")
+        assert b"tput" not in read_until(b"(debug) /opt/src # ")
         fat.fallback("recipe", "--lock-timeout=1s")
         os.write(ours, b"sh -c 'cat /made; exec sleep 999'\n")
         read_until(b"half\r\n")

@@ -29,7 +29,9 @@ from fatsqsh.cache.layout import (
 )
 from fatsqsh.cache.supports import supporting_slots
 from fatsqsh.support.owner import has_ended
-from fatsqsh.support.units import HOUR
+from fatsqsh.support.units import DAY, HOUR
+
+_CLOCKS_MAY_DIFFER = 600  # seconds, between a builder's node and the cache
 
 _KEY = r"[0-9a-f]{16}"
 _SLOT = rf"{_KEY}|(?:base|deps|source)-{_KEY}(?:-[0-9a-f]+)?"
@@ -74,8 +76,10 @@ class Item:
     busy: bool = False  # being built or written
     has_replaced_image: bool = False  # an earlier image lives on under its held link
     replaced_key: str = ""  # of such an earlier image. Its `last_use` is when it was replaced.
-    supports: list[Item] = field(default_factory=list)  # what a layered entry lies on
-    dependents: list[Item] = field(default_factory=list)  # the layered entries that lie on it
+    supports: list[Item] = field(default_factory=list)  # what a layered entry or a layer lies on
+    dependents: list[Item] = field(default_factory=list)  # the entries and layers that lie on it
+    height: int = 0  # of the tallest pile that lies on it
+    under_a_build: bool = False  # a build in progress may have it mounted
 
 
 class Inventory:
@@ -112,6 +116,7 @@ class Inventory:
             ):
                 item.last_use = 0  # the image is gone, so its manifest and log expire at once
         self._link_stacks()
+        self._note_what_builds_use()
 
     @property
     def size(self) -> int:
@@ -182,13 +187,27 @@ class Inventory:
                 if support and support.image_time is not None:
                     item.supports.append(support)
                     support.dependents.append(item)
-                    support.last_use = max(support.last_use, item.last_use)
+        for item in self.items.values():
+            if item.supports:
+                _weigh_on_supports(item, path=[item])
+
+    def _note_what_builds_use(self) -> None:
+        """A build marks its base and its layers, and leaves no other record of which they are."""
+        if not self.builds:
+            return
+        began = min(holder.since for holder in self.builds.values()) - _CLOCKS_MAY_DIFFER
+        for item in self.images(Kind.BASE, Kind.LAYER):
+            item.under_a_build = item.last_use >= max(began, self.now - DAY)
 
     def _names_below(self, item: Item) -> list[str]:
         if item.replaced_key.startswith(STACK_PREFIX):
             entry = peek(Slot(item.replaced_key, Path(item.files[0])))
         elif item.name.startswith(STACK_PREFIX):
             entry = peek(self._cache.slot(item.name))
+        elif item.kind == Kind.LAYER:
+            entry = None
+            with suppress(OSError):  # one that we cannot read must not stop a listing or a prune
+                entry = peek(self._cache.slot(item.name))
         else:
             return []
         if entry is None:
@@ -309,6 +328,17 @@ class Inventory:
     def _is_dead(self, process: str, last_sign: float) -> bool:
         """An hour of silence is far more than any difference between clocks."""
         return has_ended(process) or self.now - last_sign > HOUR
+
+
+def _weigh_on_supports(item: Item, path: list[Item]) -> None:
+    """Pass its use down to all that lies below it. `path` ends a circle of damaged stamps."""
+    for support in item.supports:
+        is_settled = support.height > item.height and support.last_use >= item.last_use
+        if is_settled or support in path:
+            continue
+        support.height = max(support.height, item.height + 1)
+        support.last_use = max(support.last_use, item.last_use)
+        _weigh_on_supports(support, [*path, support])
 
 
 def _date_replaced_images(owner: Item, images: list[Item]) -> None:

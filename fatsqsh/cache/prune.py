@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,14 @@ from fatsqsh.cache.layout import (
     remove,
 )
 from fatsqsh.cache.marks import clear_trap, take
-from fatsqsh.cache.policy import ActiveJobs, Decision, Reason, decide, lease_holds
+from fatsqsh.cache.policy import (
+    ActiveJobs,
+    Decision,
+    Reason,
+    decide,
+    decide_on_request,
+    lease_holds,
+)
 from fatsqsh.model.key import FORMAT
 from fatsqsh.support.units import DAY, HOUR
 
@@ -44,6 +52,7 @@ class Budget(NamedTuple):
     older_than: float = 7 * DAY
     max_size: int | None = None
     min_free: FreeSpace | None = None
+    force: bool = False  # a use within the hour spares nothing
 
 
 class Plan(NamedTuple):
@@ -67,8 +76,17 @@ def plan(cache: Cache, budget: Budget, active_jobs: ActiveJobs) -> Plan:
         excess,
         active_jobs,
         partial(_is_newer_format, cache),
+        budget.force,
     )
     return Plan(inventory, decisions, excess)
+
+
+def plan_removal(
+    cache: Cache, inventory: Inventory, items: Iterable[Item], active_jobs: ActiveJobs
+) -> Plan:
+    is_newer_format = partial(_is_newer_format, cache)
+    decisions = decide_on_request(items, inventory.now, active_jobs, is_newer_format)
+    return Plan(inventory, decisions, excess=0)
 
 
 def carry_out(

@@ -15,7 +15,7 @@ TOPICS = {
     "Get an image": ("build", "lookup", "submit", "key", "install-script"),
     "Run a command in it": ("run", "srun", "enter", "debug"),
     "Look into the cache": ("list", "show", "diff", "explain", "stats"),
-    "Look after the cache": ("prune", "verify", "pin", "unpin", "lease"),
+    "Look after the cache": ("prune", "rm", "verify", "pin", "unpin", "lease"),
     "Set up": ("doctor", "completion"),
 }
 COMMANDS = {name: topic for topic, names in TOPICS.items() for name in names}

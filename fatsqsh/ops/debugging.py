@@ -159,11 +159,16 @@ class _VisitingRunner(StepRunner):
         private = Path(tempfile.mkdtemp(prefix="runtime-", dir=self.work))
         launch = self.runtime.launch(container, private)
         words = [*root.enter, *launch.command]
-        return process.foreground(words, launch.env, lambda: _command_pid(exchange))
+        env = {**launch.env, **_terminal()}  # Enroot complains of a terminal that has no name
+        return process.foreground(words, env, lambda: _command_pid(exchange))
+
+
+def _terminal() -> dict[str, str]:
+    return {"TERM": context.environ().get("TERM", "dumb")}
 
 
 def _write_scene(exchange: Path, scene: Scene) -> None:
-    variables = {"TERM": context.environ().get("TERM", "dumb"), **scene.env}
+    variables = {**scene.env, **_terminal()}
     lines = ["umask 022"]
     for name, value in variables.items():
         if re.fullmatch(_SHELL_NAME, name):

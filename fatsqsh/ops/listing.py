@@ -13,6 +13,7 @@ from fatsqsh.cache.inventory import Inventory, Item, Lease
 from fatsqsh.cache.layout import Cache, Kind, key_of
 from fatsqsh.cache.policy import ActiveJobs, lease_holds
 from fatsqsh.ops.compare import flatten
+from fatsqsh.ops.removing import keys_lying_on, owning_key
 from fatsqsh.slurm import control
 from fatsqsh.support.records import Json
 
@@ -29,6 +30,11 @@ class ListedImage(NamedTuple):
     pinned: bool
     leases: list[Lease]  # those that still hold
     lies_on: list[str]  # of a layered entry: its layers, and its base if the cache holds that
+    is_layered: bool
+    profiles: Json
+    query_hash: Json  # stands for the values in the tarball's query, which are masked
+    frees: int  # the bytes that `rm` of its key would free
+    own_layers_size: int  # of the layers that it alone lies on
 
 
 class ReplacedImage(NamedTuple):
@@ -67,10 +73,14 @@ def list_cache(cache: Cache) -> Listing:
             ReplacedImage(key_of(item.replaced_key), item.name, item.size, item.last_use, leases)
         )
         replaced_sizes[item.replaced_key] += item.size
+    sizes: Counter[str] = Counter()
+    for item in inventory.items.values():
+        sizes[owning_key(item)] += item.size
     images = []
     for item in items:
         leases = _holding(item, inventory.now, active_jobs)
-        images.append(_listed(cache, item, replaced_sizes[item.name], leases))
+        frees = sizes[key_of(item.name)]
+        images.append(_listed(cache, item, replaced_sizes[item.name], frees, leases))
     snapshots = []
     for item in sorted(inventory.images(Kind.SNAPSHOT), key=lambda item: -item.last_use):
         path = cache.slot(item.name).path
@@ -83,7 +93,9 @@ def _holding(item: Item, now: float, active_jobs: ActiveJobs) -> list[Lease]:
     return [lease for lease in item.leases if lease_holds(lease, now, active_jobs)]
 
 
-def _listed(cache: Cache, item: Item, replaced_size: int, leases: list[Lease]) -> ListedImage:
+def _listed(
+    cache: Cache, item: Item, replaced_size: int, frees: int, leases: list[Lease]
+) -> ListedImage:
     inputs = flatten(manifest_of(cache, item.name).inputs or {})
     return ListedImage(
         key=key_of(item.name),
@@ -97,4 +109,18 @@ def _listed(cache: Cache, item: Item, replaced_size: int, leases: list[Lease]) -
         pinned=item.pinned,
         leases=leases,
         lies_on=[support.name for support in item.supports],
+        is_layered=cache.slot(item.name).is_layered,
+        profiles=inputs.get("profiles", []),
+        query_hash=inputs.get("tarball query-hash"),
+        frees=frees,
+        own_layers_size=_own_layers_size(item),
     )
+
+
+def _own_layers_size(entry: Item) -> int:
+    key = key_of(entry.name)
+    size = 0
+    for layer in entry.supports:
+        if layer.kind == Kind.LAYER and keys_lying_on(layer) == {key}:
+            size += layer.size
+    return size

@@ -24,6 +24,9 @@ class PruneOptions(CacheOptions, total=False):
     min_free: Annotated[
         Amount, Option(_TOPIC, "SIZE|N%", "Keep this much space free.", parse_free_space, unit="")
     ]
+    force: Annotated[
+        Switch, Option(_TOPIC, "", "Also what was used within the hour.", has_variable=False)
+    ]
     dry_run: Annotated[Switch, Option(_TOPIC, "", "Make the plan, and remove nothing.")]
     work_dir: Annotated[
         PathName, WORK_DIR._replace(topic=_TOPIC, help="Where killed builds left their scratch.")

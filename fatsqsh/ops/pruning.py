@@ -57,7 +57,7 @@ def prune(
     cache: Cache, budget: Budget, dry_run: bool = False, work_dir: str | None = None
 ) -> PruneReport:
     """Bring the cache within `budget`, and clear what killed builds left in `work_dir`."""
-    active_jobs = functools.cache(_ask_slurm)  # once for each cluster, in this prune
+    active_jobs = functools.cache(ask_slurm)  # once for each cluster, in this prune
     planned = plan(cache, budget, active_jobs)
     decisions = planned.decisions
     errors: list[str] = []
@@ -66,7 +66,7 @@ def prune(
 
         decisions, errors = carry_out(cache, planned, active_jobs)
         sweep(work_dir)
-    outcomes = [_outcome(decision) for decision in decisions]
+    outcomes = [outcome_of(decision) for decision in decisions]
     freed = sum(outcome.size for outcome in outcomes if outcome.removed)
     return PruneReport(
         outcomes=outcomes,
@@ -79,13 +79,13 @@ def prune(
     )
 
 
-def _ask_slurm(cluster: str) -> set[str] | None:
+def ask_slurm(cluster: str) -> set[str] | None:
     from fatsqsh.slurm.control import active_jobs  # most prunes meet no lease
 
     return active_jobs(cluster)
 
 
-def _outcome(decision: Decision) -> Outcome:
+def outcome_of(decision: Decision) -> Outcome:
     item, reason, wording = decision
     explanation = wording or str(reason)
     return Outcome(

@@ -1,12 +1,12 @@
 """`fatsqsh list`"""
 
-import os
 from typing import Unpack
 
 from fatsqsh.cache.claim import Holder
+from fatsqsh.cli.addresses import short_addresses
 from fatsqsh.cli.opening import open_cache
 from fatsqsh.cli.parameters import Format, TableFormat
-from fatsqsh.cli.tables import Row, counted, print_json, print_table
+from fatsqsh.cli.tables import Row, counted, print_json, print_table, printable
 from fatsqsh.model.options import CacheOptions
 from fatsqsh.ops.compare import show
 from fatsqsh.ops.listing import ListedImage, ListedSnapshot, ReplacedImage, list_cache
@@ -17,7 +17,8 @@ from fatsqsh.support.units import show_duration, show_size, show_time
 def command(output: TableFormat = Format.TABLE, **options: Unpack[CacheOptions]) -> int:
     """Show the images, and the builds in progress.
 
-    The most recently used image comes first.
+    The most recently used image comes first. FREES is the space that
+    `fatsqsh rm KEY` would free.
 
     Example:
       fatsqsh list --cache-dir /scratch/fat
@@ -35,14 +36,7 @@ def command(output: TableFormat = Format.TABLE, **options: Unpack[CacheOptions])
         )
         return 0
 
-    source = "TARBALL"
-    if any(image.base and not image.tarball for image in images):
-        source = "SOURCE"
-    headings = ("KEY", "BASE", source, "SIZE", "AGE", "USED", "KEPT")
-    rows = [_image_row(image, now) for image in images]
-    print_table(headings, rows, right=("SIZE", "AGE", "USED"))
-    total = sum(image.size for image in images)
-    print(f"{counted(len(images), 'image')}, {show_size(total)}.")
+    _print_images(images, now)
     if replaced:
         print()
         rows = [_replaced_row(image, now) for image in replaced]
@@ -65,7 +59,11 @@ def _image_fields(image: ListedImage) -> JsonObject:
         "base": image.base,
         "tarball": image.tarball,
         "source": image.source,
+        "profiles": image.profiles,
+        "layered": image.is_layered,
         "size": image.size,
+        "frees": image.frees,
+        "own_layers_size": image.own_layers_size,
         "built": show_time(image.built),
         "last_use": show_time(image.last_use),
         "pinned": image.pinned,
@@ -103,19 +101,53 @@ def _build_fields(name: str, holder: Holder) -> JsonObject:
     }
 
 
-def _image_row(image: ListedImage, now: float) -> Row:
-    base = _last_part(show(image.base))
-    source = _last_part(show(image.tarball))
+def _print_images(images: list[ListedImage], now: float) -> None:
+    """A column that would tell no two rows apart is left out, so that 80 columns are enough."""
+    bases = short_addresses([show(image.base) for image in images])
+    columns = {
+        "KEY": [image.key for image in images],
+        "BASE": bases,
+        "SOURCE": short_addresses([_source(image) for image in images]),
+        "PROFILES": [show(image.profiles) for image in images],
+        "FREES": [show_size(image.frees) for image in images],
+        "LAYERS": [_own_layers(image) for image in images],
+        "USED": [show_duration(now - image.last_use) for image in images],
+        "KEPT": [_kept(image) for image in images],
+    }
+    columns = {name: cells for name, cells in columns.items() if set(cells) - {"-", ""}}
+    summary = f"{counted(len(images), 'image')}, {show_size(sum(image.size for image in images))}"
+    if len(set(bases)) == 1 and "BASE" in columns:
+        del columns["BASE"]
+        summary += f", on {printable(bases[0])}"
+    rows = list(zip(*columns.values(), strict=True))
+    print_table(list(columns), rows, right=("FREES", "LAYERS", "USED"))
+    print(f"{summary}.")
+    if "LAYERS" in columns:
+        print("LAYERS marks a layered entry, with the size of the layers that only it lies on.")
+
+
+def _source(image: ListedImage) -> str:
     if image.source:
-        source = os.path.basename(show(image.source)) + "/"
-    age = show_duration(now - (image.built or now))
-    used = show_duration(now - image.last_use)
-    kept = ""
+        return show(image.source) + "/"
+    if image.query_hash:
+        return f"{show(image.tarball).partition('?')[0]}?{show(image.query_hash)}"
+    return show(image.tarball)
+
+
+def _own_layers(image: ListedImage) -> str:
+    if not image.is_layered:
+        return "-"
+    if not image.own_layers_size and image.lies_on:
+        return "shared"
+    return show_size(image.own_layers_size)
+
+
+def _kept(image: ListedImage) -> str:
     if image.pinned:
-        kept = "pinned"
-    elif image.leases:
-        kept = "leased"
-    return image.key, base, source, show_size(image.size), age, used, kept
+        return "pinned"
+    if image.leases:
+        return "leased"
+    return ""
 
 
 def _replaced_row(image: ReplacedImage, now: float) -> Row:
@@ -135,7 +167,3 @@ def _snapshot_row(snapshot: ListedSnapshot, now: float) -> Row:
 def _build_row(name: str, holder: Holder, now: float) -> Row:
     running = show_duration(now - (holder.since or now))
     return name, show(holder.host), show(holder.job), running
-
-
-def _last_part(address: str) -> str:
-    return os.path.basename(address.partition("?")[0])

@@ -1,18 +1,21 @@
 """`fatsqsh prune`"""
 
 import gc
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Annotated, Unpack
 
 from fatsqsh import api
+from fatsqsh.cache.layout import SLOT_KINDS
 from fatsqsh.cli.console import say
 from fatsqsh.cli.opening import open_cache
+from fatsqsh.cli.outcomes import fields_of, noun_of, short_name, sum_up
 from fatsqsh.cli.parameters import Format, TableFormat, switch
 from fatsqsh.cli.tables import Row, counted, print_json, print_table
 from fatsqsh.ops.prune_options import PruneOptions
-from fatsqsh.ops.pruning import Outcome, PruneReport
+from fatsqsh.ops.pruning import Outcome, PruneReport, Reason
 from fatsqsh.support import context
-from fatsqsh.support.records import JsonObject
-from fatsqsh.support.units import show_duration, show_size, show_time
+from fatsqsh.support.units import show_duration, show_size
 
 
 def command(
@@ -23,7 +26,7 @@ def command(
     """Remove what is old or over the budget.
 
     The least recently used goes first. It spares what is pinned, being built,
-    leased to a Slurm job, or used within the hour.
+    leased to a Slurm job, or (without --force) used within the hour.
 
     Example:
       fatsqsh prune --cache-dir /scratch/fat --older-than 7d --max-size 2T
@@ -40,14 +43,16 @@ def command(
     if report.over_budget:
         excess = show_size(report.over_budget)
         say(f"fatsqsh: {cache.directory} is still {excess} over its budget; the rest is spared")
+        if any(outcome.reason is Reason.RECENTLY_USED for outcome in report.spared):
+            say("fatsqsh: --force also removes what was used within the hour")
     return int(bool(report.errors))
 
 
 def _print_fields(report: PruneReport) -> None:
     print_json(
         {
-            "removed": [_fields(outcome) for outcome in report.removed],
-            "spared": [_fields(outcome) for outcome in report.spared],
+            "removed": [fields_of(outcome) for outcome in report.removed],
+            "spared": [fields_of(outcome) for outcome in report.spared],
             "dry_run": report.dry_run,
             "freed": report.freed,
             "size": report.size,
@@ -57,32 +62,38 @@ def _print_fields(report: PruneReport) -> None:
     )
 
 
-def _fields(outcome: Outcome) -> JsonObject:
-    return {
-        "kind": outcome.kind,
-        "name": outcome.name,
-        "size": outcome.size,
-        "last_use": show_time(outcome.last_use),
-        "reason": outcome.explanation,
-        "replaced": outcome.replaced,
-    }
-
-
 def _print_outcomes(report: PruneReport) -> None:
     verb = "removed"
     if report.dry_run:
         verb = "would remove"
-    rows = [_row(outcome, verb, report.now) for outcome in report.outcomes]
-    print_table(("ACTION", "KIND", "NAME", "SIZE", "UNUSED", "WHY"), rows, right=("SIZE", "UNUSED"))
+    shown = [outcome for outcome in report.removed if outcome.kind in SLOT_KINDS]
+    rows = [_row(outcome, report.now) for outcome in shown]
+    rows += _summed_rows([outcome for outcome in report.removed if outcome.kind not in SLOT_KINDS])
+    print_table((verb.upper(), "NAME", "SIZE", "UNUSED", "WHY"), rows, right=("SIZE", "UNUSED"))
     items = counted(len(report.removed), "item")
     print(f"{verb.capitalize()} {items}, {show_size(report.freed)}; {show_size(report.size)} left.")
+    for reason, outcomes in _grouped(report.spared, lambda outcome: outcome.reason).items():
+        print(f"Spared {sum_up(outcomes)}: {reason}.")
 
 
-def _row(outcome: Outcome, verb: str, now: float) -> Row:
-    action = "spared"
-    if outcome.removed:
-        action = verb
+def _row(outcome: Outcome, now: float) -> Row:
     unused = "-"
     if outcome.last_use:
         unused = show_duration(now - outcome.last_use)
-    return action, outcome.kind, outcome.name, show_size(outcome.size), unused, outcome.explanation
+    return noun_of(outcome), short_name(outcome), show_size(outcome.size), unused, outcome.reason
+
+
+def _summed_rows(small_files: list[Outcome]) -> list[Row]:
+    rows: list[Row] = []
+    for noun, outcomes in _grouped(small_files, noun_of).items():
+        size = show_size(sum(outcome.size for outcome in outcomes))
+        reasons = ", ".join(dict.fromkeys(outcome.reason for outcome in outcomes))
+        rows.append((noun, counted(len(outcomes), "file"), size, "-", reasons))
+    return rows
+
+
+def _grouped(outcomes: list[Outcome], by: Callable[[Outcome], str]) -> dict[str, list[Outcome]]:
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        groups[by(outcome)].append(outcome)
+    return groups
