@@ -11,6 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fatsqsh.runtime.bwrap import Bwrap
+from fatsqsh.runtime.namespace import probe_namespaces
+from fatsqsh.runtime.roots import overlay, unpacked
 from fatsqsh.runtime.workdir import remove_tree
 from fatsqsh.squashfs import copy
 from fatsqsh.squashfs.graft import Graft
@@ -132,10 +135,17 @@ def without_xattrs(tree):
 
 
 def graft(base_path, uppers, output_path):
+    with Image(base_path) as base:
+        options = [*options_like(base), "-mem", "64M"]
+    layers = [pack(upper, f"{upper}.sqsh", *options) for upper in uppers]
+    return graft_images(base_path, layers, output_path)
+
+
+def graft_images(base_path, layers, output_path):
     with Image(base_path) as base, open(output_path, "w+b") as output:
         plan = Graft(base)
-        for upper in uppers:
-            plan.add(Image(pack(upper, f"{upper}.sqsh", *options_like(base), "-mem", "64M")))
+        for layer in layers:
+            plan.add(Image(layer))
         for image, offset, length in plan.extents:
             assert offset % PAGE == 0
             sum(copy.copy_start(image.descriptor, length, output.fileno(), offset, local=True))
@@ -197,6 +207,53 @@ def test_many_random_trees(packing):
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_random_trees_as_the_kernel_reads_them(packing):
     check_random_trees(packing, 8, by_kernel=True)
+
+
+def drop_idle_whiteouts(path, below):
+    """An overlay writes a whiteout only over something, so no real layer has any other."""
+    tree = snapshot(path)
+    whiteouts = {name for name, facts in tree.items() if stat.S_ISCHR(facts.mode)}
+    visible = merged(below, {name: tree[name] for name in tree.keys() - whiteouts})
+    for name in whiteouts - visible.keys():
+        os.unlink(os.path.join(os.fsencode(path), name))
+
+
+def seen_on_an_overlay(images, work, namespaces):
+    with overlay(images, work, namespaces) as root:
+        holder = root.enter[-1]
+        tree = snapshot(f"/proc/{holder}/root{root.path}")
+    del tree[b""]  # the top is the job's own directory for writes
+    return with_links(tree)
+
+
+def seen_unpacked(images, work, namespaces):
+    return with_links(snapshot(unpacked(images, work, namespaces).path))
+
+
+@pytest.mark.parametrize("examples", [25, pytest.param(400, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("seen", [seen_on_an_overlay, seen_unpacked])
+def test_a_job_sees_the_same_in_stacked_layers_as_in_their_graft(seen, examples):
+    namespaces = probe_namespaces(Bwrap())
+
+    @settings(max_examples=examples)
+    @given(st.lists(trees, min_size=2, max_size=3))
+    def check(nodes):
+        tmp_dir = Path(tempfile.mkdtemp())
+        try:
+            images = []
+            below = {}
+            for number, node in enumerate(nodes):
+                path = tmp_dir / str(number)
+                create_node(os.fsencode(path), node, [])
+                drop_idle_whiteouts(path, below)
+                below = merged(below, snapshot(path))
+                images.append(pack(path, tmp_dir / f"{number}.sqsh", "-all-root", "-mem", "64M"))
+            fat = graft_images(images[0], images[1:], tmp_dir / "fat.sqsh")
+            assert seen(images, tmp_dir, namespaces) == seen([fat], tmp_dir, namespaces)
+        finally:
+            remove_tree(tmp_dir)
+
+    check()
 
 
 @pytest.fixture

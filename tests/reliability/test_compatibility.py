@@ -1,10 +1,12 @@
 """Caches and keys that a release has written stay valid. tests/data only ever grows.
 
-The cache there was published by format 1's own code, with tiny images in place of real ones.
+Each cache there was published by its format's own code, with tiny images in place of real ones.
 """
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,7 @@ from tests.support.driver import REPOSITORY
 from tests.test_key import URL, key
 
 DATA = REPOSITORY / "tests/data"
+RELEASE_OF_FORMAT_1 = "068a8dd"
 
 
 @pytest.mark.parametrize(
@@ -56,6 +59,50 @@ def test_a_cache_of_format_1_opens_whole(fat):
     fat.age(31)
     assert fat("prune").code == 0
     assert fat.files() == []
+
+
+@pytest.fixture
+def format_2(fat):
+    shutil.copytree(DATA / "format-2", fat.cache)
+    fat.recipe(None)
+    fat.env |= {"FATSQSH_BASE": "ubuntu", "FATSQSH_TARBALL": URL, "FATSQSH_ARCH": "x86_64"}
+
+
+def test_a_cache_of_format_2_opens_whole(fat, format_2):
+    assert fat("lookup").status == "miss"
+    hit = fat("lookup", "--layered")
+    assert hit.status == "hit"
+    assert [read(layer, "note") for layer in hit.layers[1:]] == ["layer", "format 2"]
+    assert fat("show", hit.key).packages == {"app": "1.0"}
+    assert "requirements" in fat("show", hit.key, "--log").log
+    assert [one["detail"] for one in fat("verify", "--deep").checked] == ["checksum"] * 3
+    fat.age(8)
+    assert fat("list").images[0]["pinned"]
+    fat("prune")
+    assert fat("lookup", "--layered").layers == hit.layers
+    fat("unpin", hit.key)
+    fat.age(31)
+    assert fat("prune").code == 0
+    assert fat.files() == []
+
+
+def test_the_prune_of_format_1_leaves_layered_entries_alone(fat, format_2, tmp_dir):
+    export = ["git", "-C", REPOSITORY, "archive", RELEASE_OF_FORMAT_1, "fatsqsh"]
+    archive = subprocess.run(export, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout lacks the history of the project")
+    released = tmp_dir / "released"
+    released.mkdir()
+    subprocess.run(["tar", "-x", "-C", released], input=archive.stdout, check=True)
+    fat("unpin", fat("key").stdout.strip())
+    entry = [name for name in fat.files() if "stack" in name]
+    assert len(entry) == 5
+    fat.age(99)
+    prune = [sys.executable, "-m", "fatsqsh", "prune", "--max-size=0"]
+    assert fat.spawn(*prune, PYTHONPATH=released).wait().code == 0
+    assert fat.files() == entry
+    # It knows the base and the layer, and not what lies on them.
+    assert fat("lookup", "--layered").status == "miss"
 
 
 @pytest.mark.parametrize("suffix", [".json", ".sqsh"], ids=["manifest", "stamp"])

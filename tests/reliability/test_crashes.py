@@ -1,5 +1,6 @@
 """A kill or an error at each call that changes the cache, in turn."""
 
+import os
 import random
 import re
 import shutil
@@ -25,6 +26,10 @@ def with_a_layer(fat):
     fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]')
     # A holder that is killed before it has signed its claim can only be waited out.
     fat.env["FATSQSH_TAKEOVER_AFTER"] = "2s"
+
+
+def stress(case):
+    return pytest.param(case, marks=pytest.mark.stress)
 
 
 def calls_of(fat, command, *words):
@@ -54,17 +59,21 @@ def sample(plans, count, seed):
 
 def assert_whole(fat, answer):
     cache = Cache(fat.cache)
-    verdict = verify(cache, cache.image(answer.key), deep=True, repair=False)
-    assert verdict.state == State.OK
-    assert verdict.detail == "checksum"
-    assert read(answer.image, "note") == "one"
-    assert read(answer.image, "layer") == "1\n"
+    slots = [cache.image(answer.key)]
+    if "layers" in answer.json:
+        slots = [cache.layer(Path(answer.layers[1]).stem), cache.stack(answer.key)]
+    for slot in slots:
+        verdict = verify(cache, slot, deep=True, repair=False)
+        assert verdict.state == State.OK
+        assert verdict.detail == "checksum"
+    assert read(slots[-1].path, "note") == "one"
+    assert read(slots[0].path, "layer") == "1\n"
 
 
 def assert_recovers(fat, sandbox, mounts):
     sandbox.wait_until_empty()
     found = fat("lookup")
-    if found.skip_install:
+    if found.status == "hit":
         assert_whole(fat, found)
     assert_whole(fat, fat("build", "--strict"))
     fat.age(8)
@@ -79,6 +88,18 @@ def assert_recovers(fat, sandbox, mounts):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("refresh", [[], ["--refresh"]], ids=["first", "replacing"])
 def test_a_build(fat, sandbox, refresh, fault, count):
+    try_builds(fat, sandbox, refresh, fault, count)
+
+
+@pytest.mark.parametrize("count", SAMPLES)
+@pytest.mark.parametrize("fault", ["kill", "ENOSPC", stress("EDQUOT"), stress("EIO")])
+@pytest.mark.parametrize("refresh", [[], ["--refresh"]], ids=["first", "replacing"])
+def test_a_layered_build(fat, sandbox, refresh, fault, count):
+    fat.env["FATSQSH_LAYERED"] = "1"
+    try_builds(fat, sandbox, refresh, fault, count)
+
+
+def try_builds(fat, sandbox, refresh, fault, count):
     def prepare():
         """Start afresh, and return the image that the build is to replace, if any."""
         shutil.rmtree(fat.cache, ignore_errors=True)
@@ -100,13 +121,16 @@ def test_a_build(fat, sandbox, refresh, fault, count):
             if call.status not in ("built", "hit"):
                 assert call.cause in ("space", "filesystem"), call
         if old:
-            assert Path(old.image).exists()
+            assert all(map(os.path.exists, old.json.get("layers", [old.image])))
         assert_recovers(fat, sandbox, mounts)
 
 
 @pytest.mark.parametrize("count", SAMPLES)
 @pytest.mark.parametrize("fault", ["kill", "EIO"])
-def test_a_prune(fat, sandbox, fault, count):
+@pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
+def test_a_prune(fat, sandbox, layered, fault, count):
+    fat.env["FATSQSH_LAYERED"] = layered
+
     def prepare():
         fat("build", "--strict")
         fat.age(8)
@@ -118,10 +142,6 @@ def test_a_prune(fat, sandbox, fault, count):
         prepare()
         fat("prune", faults=plan | {"do": fault})
         assert_recovers(fat, sandbox, mounts)
-
-
-def stress(step):
-    return pytest.param(step, marks=pytest.mark.stress)
 
 
 STEPS = [
@@ -181,7 +201,9 @@ with spawn(["sh", "-c", "sleep 999 &"]) as child:
     sandbox.wait_until_empty()
 
 
-def test_the_purge_of_any_one_file_or_empty_directory(fat, tmp_dir):
+@pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
+def test_the_purge_of_any_one_file_or_empty_directory(fat, tmp_dir, layered):
+    fat.env["FATSQSH_LAYERED"] = layered
     answer = fat.built()
     fat("pin", answer.key)
     whole = shutil.copytree(fat.cache, tmp_dir / "whole")
@@ -194,7 +216,7 @@ def test_the_purge_of_any_one_file_or_empty_directory(fat, tmp_dir):
             victim.unlink()
         else:
             victim.rmdir()
-        if str(victim) == answer.image:
+        if str(victim) in answer.json.get("layers", [answer.image]):
             assert fat("lookup").status == "miss"
         else:
             assert fat("lookup").status == "hit", victim

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.artifacts import read
+from tests.support.driver import QUICK
 
 MINUTE = 1 / 1440  # in days, which `fat.age` takes
 READS = {"reads": True}
@@ -73,6 +74,33 @@ def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, tmp_dir, cou
         assert calls["prune"].code == 0
         outcomes.add(lookup.status)
     assert outcomes == {"hit", "miss"}
+
+
+@pytest.mark.parametrize("count", [4, ALL])
+@pytest.mark.parametrize("paused, other", [("lookup", "prune"), ("prune", "lookup")])
+def test_a_layered_hit_that_races_a_prune_keeps_every_layer(fat, tmp_dir, paused, other, count):
+    fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]')
+    fat.env["FATSQSH_LAYERED"] = "1"
+    layers = fat.built().layers
+    whole = shutil.copytree(fat.cache, tmp_dir / "whole", ignore=shutil.ignore_patterns("held"))
+
+    def restore():
+        shutil.rmtree(fat.cache)
+        shutil.copytree(whole, fat.cache)
+        fat.age(8)
+
+    restore()
+    for place in sample(range(number_of_calls(fat, "", paused)), count):
+        restore()
+        faults = {"nth": place, **READS}
+        calls = {paused: fat.paused(".", paused, "--cache-timeout=1m", faults=faults)}
+        calls[other] = fat(other)
+        calls[paused].resume()
+        assert calls["prune"].code == 0, place
+        if calls["lookup"].status == "hit":
+            assert all(map(os.path.exists, layers)), place
+        else:
+            assert calls["lookup"].status == "miss", place
 
 
 def test_two_prunes_cannot_use_each_others_trap(fat):

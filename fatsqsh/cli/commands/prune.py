@@ -69,7 +69,8 @@ def _print_outcomes(report: PruneReport) -> None:
     shown = [outcome for outcome in report.removed if outcome.kind in SLOT_KINDS]
     rows = [_row(outcome, report.now) for outcome in shown]
     rows += _summed_rows([outcome for outcome in report.removed if outcome.kind not in SLOT_KINDS])
-    print_table((verb.upper(), "NAME", "SIZE", "UNUSED", "WHY"), rows, right=("SIZE", "UNUSED"))
+    rows = [(verb, *row) for row in rows]
+    print_table(("ACTION", "KIND", "NAME", "SIZE", "UNUSED", "WHY"), rows, right=("SIZE", "UNUSED"))
     items = counted(len(report.removed), "item")
     print(f"{verb.capitalize()} {items}, {show_size(report.freed)}; {show_size(report.size)} left.")
     for reason, outcomes in _grouped(report.spared, lambda outcome: outcome.reason).items():
@@ -80,7 +81,8 @@ def _row(outcome: Outcome, now: float) -> Row:
     unused = "-"
     if outcome.last_use:
         unused = show_duration(now - outcome.last_use)
-    return noun_of(outcome), short_name(outcome), show_size(outcome.size), unused, outcome.reason
+    kind = noun_of(outcome).removesuffix(" image")  # "layered" or "replaced" is enough here
+    return kind, short_name(outcome), show_size(outcome.size), unused, outcome.reason
 
 
 def _summed_rows(small_files: list[Outcome]) -> list[Row]:
