@@ -227,7 +227,10 @@ def seen_on_an_overlay(images, work, namespaces):
 
 
 def seen_unpacked(images, work, namespaces):
-    return with_links(snapshot(unpacked(images, work, namespaces).path))
+    tree = snapshot(unpacked(images, work, namespaces).path)
+    for facts in tree.values():
+        facts.xattrs.pop(OPAQUE, None)  # it means nothing outside an overlay
+    return with_links(tree)
 
 
 @pytest.mark.parametrize("examples", [25, pytest.param(400, marks=pytest.mark.stress)])

@@ -42,7 +42,7 @@ def snapshot(root):
             int(status.st_mtime),
             content,
             _xattrs(path),
-            (root, status.st_ino),
+            (root, status.st_dev, status.st_ino),
         )
     return found
 
