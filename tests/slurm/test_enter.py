@@ -1,6 +1,8 @@
 """`fatsqsh enter` and `srun --launcher enroot`: what the tasks of a step get."""
 
 import json
+import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -70,12 +72,14 @@ def test_a_package_and_the_callers_own_script(fat, cluster, web, cache):
 
 @pytest.mark.parametrize("cache", ["--strict", "--cache-dir=/proc/none"])
 def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
-    """Linux allows a program's variables a quarter of its stack, which is small here."""
-    files = {f"App/{number % 50}/{number}": str(number) for number in range(6000)}
+    """Long names that do not compress stand in for the number of files."""
+    numbers = random.Random(1)
+    files = {f"App/{numbers.randbytes(120).hex()}": "" for _ in range(800)}
     Checkout(fat, {"App/note": "one", **files}).use()
-    line = f"ulimit -s 640; fatsqsh srun --layered {cache} -- cat App/note App/7/7"
-    done = fat.shell(line)
-    assert done.stdout == "one7", done
+    fat.fake("srun", f'env >{fat.tmp_dir}/variables; exec {shutil.which("srun")} "$@"')
+    done = fat("srun", "--layered", cache, "--", "sh", "-c", "set -- App/*; echo $# $(cat /note)")
+    assert done.stdout == "801 one\n", done
+    assert (fat.tmp_dir / "variables").stat().st_size < 20_000
 
 
 @pytest.mark.parametrize("harm", ["purged", "damaged"])

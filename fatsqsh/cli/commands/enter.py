@@ -1,13 +1,13 @@
 """`fatsqsh enter`"""
 
 from contextlib import ExitStack
-from functools import cache
 from typing import Unpack
 
 import typer
 
 from fatsqsh.cli.parameters import Strict
 from fatsqsh.cli.wrapping import WrappingCommand, wrapped_command
+from fatsqsh.launch.aside import in_child_process
 from fatsqsh.launch.carried import CARRIED, carried_request
 from fatsqsh.launch.container_options import read_container_options, split_container_options
 from fatsqsh.launch.enter import enter
@@ -45,7 +45,6 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[Launc
         raise UsageError(f"unknown argument {unknown[0]}; see `fatsqsh enter --help`")
     container = read_container_options(words)
 
-    @cache
     def request() -> Request:
         from fatsqsh.resolve.request import request_from  # here, since most tasks do not need it
 
@@ -61,5 +60,5 @@ def command(call: typer.Context, strict: Strict = False, **options: Unpack[Launc
     key = context.environ().get(f"{CARRIED}KEY")
     identity = [repr(values), key]
     if container.name:  # other steps may spell the same request in other words
-        identity = [key or request().key]
+        identity = [key or in_child_process(lambda: request().key)]
     enter(identity, container, start, wrapped_command(call))
