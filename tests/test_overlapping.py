@@ -48,11 +48,10 @@ def test_wheels_that_ship_the_same_file_are_left_to_pip(fat):
     assert read(answer.image, f"{PACKAGES}/same.py") in ("# one", "# two")
 
 
-@pytest.mark.parametrize("fault", ["a path that leads outside", "a damaged member"])
-def test_pip_refuses_a_bad_wheel(fat, fault):
-    name, data = wheel("app", more={"../outside.py": ""})
-    if fault == "a damaged member":
-        name, data = wheel("app", code="# whole")
+@pytest.mark.parametrize("member", ["../outside.py", "app/__init__.py/below", "damaged.py"])
+def test_pip_refuses_a_bad_wheel(fat, member):
+    name, data = wheel("app", more={member: "# whole"})
+    if member == "damaged.py":
         data = data.replace(b"# whole", b"# wrong")
     fat.recipe(None)
     fat.tarball({name: data})

@@ -61,9 +61,9 @@ class InstallWheelsInParallel(NamedTuple):
             return
         try:
             self._perform(workspace, installer.python)
-        except (InstallError, OSError):
+        except InstallError:
             raise
-        except Exception as error:  # zipfile and its decompressors each have errors of their own
+        except Exception as error:  # if the wheel or the disk is at fault, pip will say so
             print(f"fatsqsh: leaving the wheels to pip: {error}", flush=True)
             self.plain.perform(workspace)
 
