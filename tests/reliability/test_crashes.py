@@ -91,7 +91,7 @@ def test_a_build(fat, sandbox, refresh, fault, count):
     try_builds(fat, sandbox, refresh, fault, count)
 
 
-@pytest.mark.parametrize("count", SAMPLES)
+@pytest.mark.parametrize("count", [1, stress(None)])
 @pytest.mark.parametrize("fault", ["kill", "ENOSPC", stress("EDQUOT"), stress("EIO")])
 @pytest.mark.parametrize("refresh", [[], ["--refresh"]], ids=["first", "replacing"])
 def test_a_layered_build(fat, sandbox, refresh, fault, count):
@@ -201,7 +201,7 @@ with spawn(["sh", "-c", "sleep 999 &"]) as child:
     sandbox.wait_until_empty()
 
 
-@pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
+@pytest.mark.parametrize("layered", ["0", stress("1")], ids=["fat", "layered"])
 def test_the_purge_of_any_one_file_or_empty_directory(fat, tmp_dir, layered):
     fat.env["FATSQSH_LAYERED"] = layered
     answer = fat.built()

@@ -38,7 +38,7 @@ def command(
     set_verbose(verbose)
     request = request_from(read_options(RequestOptions, options))
     if is_built(request):
-        say(f"fatsqsh: nothing to debug: {request.key} is built; --refresh repeats its steps")
+        say(f"fatsqsh: nothing to debug: {request.key} is built; --refresh builds anew")
         say(_USE_RUN)
         return 1
     try:
