@@ -17,7 +17,8 @@ from fatsqsh.guest.steps import Step
 from fatsqsh.guest.variables import INDEXES, INDEXES_OF_UV
 from fatsqsh.model.key import digest
 from fatsqsh.model.request import Request
-from fatsqsh.support import context, tasks
+from fatsqsh.runtime.host_mounts import installer_variables
+from fatsqsh.support import tasks
 from fatsqsh.support.masking import mask, mask_urls
 
 # A stamp is at most 64 KiB, so it names only so many of a step's inputs, by names of this length.
@@ -49,7 +50,7 @@ def layer_key(
 ) -> LayerKey:
     """`below` is what the step stands on, and `versions` what its URLs name now."""
     install = request.recipe.install
-    environ = context.environ()
+    environ = installer_variables(install.pass_env)
     common: dict[str, object] = {
         **below,
         "installer": install.installer,

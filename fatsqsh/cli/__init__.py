@@ -1,1 +1,1 @@
-"""The command line: the only package that prints. A command's module is imported when it is called."""
+"""The command line: the only package that prints. Each command is imported when called."""

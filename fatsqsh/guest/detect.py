@@ -14,9 +14,9 @@ from fatsqsh.guest.requirements.reader import is_inside
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
 # Requirement files in directories of these names serve something other than the project itself.
 _SIDE_DIRECTORIES = frozenset(
-    """doc docs documentation example examples demo demos sample samples tutorial tutorials notebooks
-    benchmark benchmarks contrib plugins packages third_party thirdparty 3rdparty vendor external
-    node_modules site-packages venv""".split()  # noqa: SIM905
+    """doc docs documentation example examples demo demos sample samples tutorial tutorials
+    notebooks benchmark benchmarks contrib plugins packages third_party thirdparty 3rdparty vendor
+    external node_modules site-packages venv""".split()  # noqa: SIM905
 )
 
 
@@ -43,7 +43,7 @@ def _find(
         matches = [path for path in matching(tree, pattern) if _is_own_file(path, tree)]
         if not matches:
             top = ", ".join(sorted(os.listdir(tree))[:8])
-            message = f"{key}: {pattern!r} matches no file in the tarball, whose top holds: {top}"
+            message = f"{key}: {pattern!r} matches no file in the source, whose top holds: {top}"
             raise InstallError(Cause.RECIPE, message)
         found += matches
     return list(dict.fromkeys(found))
@@ -73,7 +73,7 @@ def _detect_requirements(tree: Path) -> list[Path]:
     found = _nearest(tree, names, lambda directory: _is_the_projects_own(directory, tree))
     if len(found) > 1:
         paths = " and ".join(str(path.relative_to(tree)) for path in found)
-        message = f"the tarball has {paths} at the same depth; choose with requirements in a recipe"
+        message = f"the source has {paths} at the same depth; choose with requirements in a recipe"
         raise InstallError(Cause.RECIPE, message)
     return found
 

@@ -22,7 +22,6 @@ class LockedProject(NamedTuple):
     inputs: Inputs  # of `dependencies`
     project: Action  # installs those projects, editable, once the source is in place
     directories: tuple[str, ...]  # theirs, from the top of the source
-    why_not_shared: str = ""
 
 
 def locked_project(tree: Path, table: StepTable) -> LockedProject | None:

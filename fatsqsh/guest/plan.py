@@ -127,8 +127,9 @@ class _Walk:
             commands = RunCommands(table.run, self.install.source_dir)
             yield self._step(table, commands, Inputs(table.run, {"run": table.run}))
         elif table.project and (locked := locked_project(self.tree, table)):
-            if locked.why_not_shared:
-                yield from self._stop_sharing(table, locked.why_not_shared)
+            # A later step that needs one of them must not look for its name on the index.
+            members = [declared_metadata(self.tree, path) for path in locked.directories]
+            self.own += tuple(filter(None, members))
             yield self._step(table, locked.dependencies, locked.inputs)
             yield from self._add_project(table, locked.project, locked.directories)
         else:

@@ -16,7 +16,7 @@ from fatsqsh.guest.remote import RemoteFile, Version, version_of
 _PAUSES = (0.5, 1, 2, 4)
 _HEADWAY = 1 << 16  # a try that adds this many bytes is not held against the server
 _ADVICE = {
-    401: "put the credentials in ~/.netrc or in the URL",
+    401: "put the credentials in ~/.netrc, in the URL or in FATSQSH_TARBALL_HEADER",
     403: "check the credentials, and that a signed URL has not expired",
     404: "check the URL, and that the upload has finished",
     407: "check the proxy and its login",

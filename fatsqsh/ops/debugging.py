@@ -139,7 +139,7 @@ class _VisitingRunner(StepRunner):
     def perform(self, root: Root, group: Group, mounts: Sequence[Mount] = ()) -> BuildAnswer:
         self.last_start = None
         try:
-            return super().perform(root, group)
+            return super().perform(root, group, mounts)
         except NeedsPlainBuild:
             raise
         except Failure as failure:

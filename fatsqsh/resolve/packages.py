@@ -20,21 +20,6 @@ _URL = re.compile(r"[A-Za-z][\w+.-]*:")
 _NESTING = (Flag.INCLUDE, Flag.CONSTRAIN)
 
 
-class _HostReader(Reader):
-    """On the host a nested file may lie anywhere, and not only within a source."""
-
-    def __init__(self) -> None:
-        super().__init__(Path("/"))
-
-    def _nested_file(self, directive: Directive, directory: Path) -> Path | None:
-        if directive.flag not in _NESTING:
-            return None
-        path = _path_in(directive)
-        if path and os.path.isfile(directory / path):
-            return directory / path
-        return None
-
-
 def read_packages(
     specs: Sequence[str], files: Sequence[str], has_source: bool, checkout: Checkout | None
 ) -> Additions:
@@ -61,7 +46,7 @@ def _read_file(file: str) -> list[Entry]:
     if not path.is_file() and not path.is_fifo():
         raise UsageError(f"--requirements: {file} does not exist or is not a file")
     try:
-        return _HostReader().read_file(path)
+        return Reader(Path("/")).read_file(path)
     except OSError as error:
         message = f"--requirements: cannot read {error.filename}: {error.strerror}"
         raise UsageError(message) from None

@@ -106,7 +106,8 @@ def is_inside(path: Path, tree: Path) -> bool:
     """Whether `path` is in `tree` once its links are followed."""
     if "\0" in str(path):
         return False
-    return (os.path.realpath(path) + "/").startswith(os.path.realpath(tree) + "/")
+    top = os.path.realpath(tree)
+    return os.path.commonpath([os.path.realpath(path), top]) == top
 
 
 def _refusal(message: str) -> InstallError:
