@@ -16,12 +16,16 @@ from scripts.bench import inputs, results
 from scripts.bench.builds import one_round
 from scripts.bench.calls import calls
 from scripts.bench.checkouts import checkouts
+from scripts.bench.launchers import launchers
+from scripts.bench.layered import layered_round
 from scripts.bench.scaling import scaling
+from scripts.bench.slurm import on_a_cluster
 from scripts.bench.stage import HAS_ENROOT, Samples, Stage
 from scripts.debian import BUILD
 from scripts.server import serve
+from tests.support.cluster import missing
 
-PARTS = ("builds", "calls", "checkouts", "scaling")
+PARTS = ("builds", "layers", "launchers", "calls", "checkouts", "scaling")
 Setting = dict[str, str | int]  # labelled facts about the machine and the inputs, for the reader
 Packages = dict[str, set[str]]  # for each contender, what its image has installed
 
@@ -42,7 +46,8 @@ def main() -> None:
     try:
         with serve(site) as server:
             stage = Stage(arguments.size, base, server.url, cache, work)
-            for name, value in _measure(stage, arguments.only or PARTS, arguments.rounds, packages):
+            parts = arguments.only or PARTS
+            for name, value in _measure(stage, site, parts, arguments.rounds, packages):
                 samples[name].append(value)
                 print(f"{name}: {value:.3f}", file=sys.stderr)
                 # A run is long, so one that is interrupted keeps what it has measured.
@@ -56,7 +61,7 @@ def main() -> None:
     summary = results.summarise(samples)
     document = {"setting": setting, **asdict(summary), "samples": samples}
     output.write_text(json.dumps(document, indent=1) + "\n")
-    if packages:
+    if summary.figures.keys() >= set(results.CHARTED):
         gigabytes = base.stat().st_size / 1e9
         title = f"Time to a ready image, {gigabytes:.1f} GB base (median of {arguments.rounds})"
         output.with_suffix(".svg").write_text(results.chart(summary, title))
@@ -85,16 +90,31 @@ def _check_space(directory: Path, size: str) -> None:
         sys.exit(f"the {size} size needs {needed} GB free in {directory}; choose another --dir")
 
 
-def _measure(stage: Stage, parts: Sequence[str], rounds: int, packages: Packages) -> Samples:
-    if "builds" in parts:
-        for _ in range(rounds):
-            yield from one_round(stage, packages)
+def _measure(
+    stage: Stage, site: Path, parts: Sequence[str], rounds: int, packages: Packages
+) -> Samples:
+    if why := missing():
+        print(f"leaving out the launchers: {why}", file=sys.stderr)
+        yield from _builds(stage, parts, rounds, packages)
+    else:
+        with on_a_cluster(stage, site) as (as_user, cluster):
+            yield from _builds(as_user, parts, rounds, packages)
+            if "launchers" in parts:
+                yield from launchers(as_user, cluster, rounds)
     if "calls" in parts:
         yield from calls(stage)
     if "checkouts" in parts:
         yield from checkouts(stage)
     if "scaling" in parts:
         yield from scaling(stage, rounds)
+
+
+def _builds(stage: Stage, parts: Sequence[str], rounds: int, packages: Packages) -> Samples:
+    for _ in range(rounds):
+        if "builds" in parts:
+            yield from one_round(stage, packages)
+        if "layers" in parts:
+            yield from layered_round(stage)
 
 
 def _check_same_packages(packages: Packages) -> None:
@@ -110,12 +130,12 @@ def _setting(base: Path, site: Path, cache: Path) -> Setting:
         tools = "Enroot"
     return {
         "recipes run with": tools,
-        "user": "root" if os.geteuid() == 0 else "unprivileged",
+        "user": "root" if os.geteuid() == 0 and missing() else "unprivileged",
         "cores": len(os.sched_getaffinity(0)),
         "file system": file_system(cache)[0],
         "base bytes": base.stat().st_size,
         "tarball bytes": (site / "first.tar.gz").stat().st_size,
-        "requirements resolve to": len(list(site.glob("*.whl"))),
+        "wheels on the index": len(list(site.glob("*.whl"))),
     }
 
 

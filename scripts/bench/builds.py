@@ -102,12 +102,16 @@ def _build(
     """Yields the time and the memory of one build, and returns its image."""
     tarball = f"{stage.url}/{commit}.tar.gz"
     request = ["--cache-dir", str(stage.cache / "fat"), "--tarball", tarball, *options]
-    build: Command = [BIN / "python", "-c", _MEASURED, "build", "--strict", "--method", "graft"]
     stage.settle()
-    yield name, stage.time([*build, *request])
-    yield "memory of fatsqsh", int((stage.work / "peak").read_text()) / 1024
+    yield from measured_build(stage, name, request)
     answer = json.loads(stage.run([FATSQSH, "lookup", "--format", "json", *request]))
     return Path(answer["image"])
+
+
+def measured_build(stage: Stage, name: str, request: list[str]) -> Samples:
+    build: Command = [BIN / "python", "-c", _MEASURED, "build", "--strict", "--method", "graft"]
+    yield name, stage.time([*build, *request])
+    yield "memory of fatsqsh", int((stage.work / "peak").read_text()) / 1024
 
 
 def _recipe(stage: Stage, installer: str, squash_options: str) -> float:

@@ -17,12 +17,16 @@ IMPORTED_FROM_THE_BASE = {"small": "scipy.stats", "large": "torch"}
 GIGABYTES_NEEDED = {"small": 8, "large": 28}
 
 WHEEL = "pybullet"  # about 100 MB of native code, Python and data
+LARGE_WHEEL = "tensorflow-cpu"  # it unpacks to more than 1 GB
 SOURCE_TREE = "sympy"  # about 1,500 files
 REQUIREMENTS = """
 aiohttp boto3 click coverage datasets fastapi httpx jinja2 jsonschema matplotlib mypy openai pandas
 pillow protobuf psutil pydantic pytest pytest-asyncio pytest-cov pytest-timeout pytest-xdist pyyaml
 pyzmq rich scikit-learn sentencepiece tokenizers tqdm transformers uvicorn
 """.split()  # noqa: SIM905
+ADDED = "einops"  # 66 kB
+CHANGED = "tqdm<4.67"
+REMOVED = "pytest-timeout"
 
 
 def make_base(directory: Path, size: str) -> Path:
@@ -50,20 +54,31 @@ def make_base(directory: Path, size: str) -> Path:
 
 
 def make_site(directory: Path) -> Path:
-    """What the server offers: the requirements' wheels, and the tarballs of two commits."""
+    """What the server offers: the requirements' wheels, and a tarball for each commit."""
     site = directory / "site"
     work = directory / "making"
-    if (site / "second.tar.gz").exists():
+    if (site / "large.tar.gz").exists():
         return site
     print(f"making {site}", file=sys.stderr)
     shutil.rmtree(work, ignore_errors=True)
     download(site, REQUIREMENTS)
+    download(site, [ADDED, CHANGED], dependencies=False)
     download(work / "App", [WHEEL], dependencies=False)
     (wheel,) = download(work / "source", [SOURCE_TREE], dependencies=False)
     with zipfile.ZipFile(wheel) as source:
         source.extractall(work / "App/src")
-    (work / "App/src/requirements.txt").write_text("\n".join(REQUIREMENTS) + "\n")
-    for commit in ("first", "second"):
+    commits = {
+        "first": REQUIREMENTS,
+        "second": REQUIREMENTS,
+        "added": [*REQUIREMENTS, ADDED],
+        "changed": [*REQUIREMENTS, CHANGED],
+        "removed": [name for name in REQUIREMENTS if name != REMOVED],
+    }
+    for commit, requirements in commits.items():
+        (work / "App/src/requirements.txt").write_text("\n".join(requirements) + "\n")
         pack_commit(work / "App", commit, site / f"{commit}.tar.gz")
+    download(work / "large/App", [LARGE_WHEEL], dependencies=False)
+    (work / "large/App/src").mkdir()
+    pack_commit(work / "large/App", "large", site / "large.tar.gz")
     shutil.rmtree(work)
     return site

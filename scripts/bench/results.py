@@ -14,6 +14,21 @@ TARGETS: list[tuple[str, str | None, str, float]] = [
     ("tuned recipe", "new commit", ">=", 4),
     ("recipe", "first build", ">=", 2),
     ("tuned recipe", "first build, uv", ">=", 1.5),
+    ("recipe", "layered: new commit", ">=", 25),
+    ("recipe", "layered: first build", ">=", 3.5),
+    ("layered: requirement added", "layered: first build", "<=", 0.333),
+    ("layered: requirement changed", "layered: first build", "<=", 0.333),
+    ("layered: requirement removed", "layered: first build", "<=", 0.333),
+    ("layered: expired layer", "layered: first build", "<=", 0.333),
+    ("layered: large wheel", "untar and unzip", "<=", 1.5),
+    ("size for a requirement added", "size of the dependency layer", "<=", 0.05),
+    ("size for a requirement changed", "size of the dependency layer", "<=", 0.05),
+    ("size for a requirement removed", "size of the dependency layer", "<=", 0.05),
+    ("size of a commit's layer", "size of a commit's own files", "<=", 1.1),
+    ("enter: start", "pyxis: start", "<=", 0.1),
+    ("enter: allocation held", "pyxis: allocation held", "<=", 0.2),
+    ("enter: allocation held", "pyxis mounting: allocation held", "<=", 1),
+    ("enter: imports", "pyxis: imports", "<=", 1.5),
     ("start, grafted", "start, repacked", "<=", 1.05),
     ("memory of fatsqsh", None, "<=", 300),
     ("graft, 400,000 files", "graft, 40,000 files", "<=", 12),
@@ -31,10 +46,10 @@ CHARTED = (
     "recipe",
     "tuned recipe",
     "first build",
-    "first build, uv",
     "new commit",
-    "new commit, uv",
-    "floor",
+    "layered: first build",
+    "layered: requirement added",
+    "layered: new commit",
 )
 
 
@@ -123,13 +138,11 @@ def chart(summary: Summary, title: str) -> str:
         seconds = summary.figures[name].median
         y = 48 + 30 * row
         width = 440 * seconds / longest
-        label = name
         colour = "#8c959f"
-        if name.startswith(("first build", "new commit")):
-            label = f"fatsqsh: {name}"
+        if not name.endswith("recipe"):
             colour = "#1f6feb"
         lines += [
-            f'<text x="190" y="{y + 15}" text-anchor="end">{label}</text>',
+            f'<text x="190" y="{y + 15}" text-anchor="end">{name}</text>',
             f'<rect x="200" y="{y}" width="{width:.0f}" height="20" fill="{colour}"/>',
             f'<text x="{206 + width:.0f}" y="{y + 15}">{seconds:.1f} s</text>',
         ]
@@ -137,7 +150,7 @@ def chart(summary: Summary, title: str) -> str:
 
 
 def _unit(name: str) -> str:
-    if name.startswith("memory"):
+    if name.startswith(("memory", "size")):
         return "MB"
     if name.startswith("path calls"):
         return "calls"

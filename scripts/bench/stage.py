@@ -25,6 +25,7 @@ class Stage:
     url: str  # of the server with the tarballs and the index
     cache: Path  # every contender writes its image here
     work: Path  # and unpacks or installs here
+    prefix: Command = ()  # the words before each command, which make it another user's
 
     @property
     def env(self) -> dict[str, str]:
@@ -42,7 +43,9 @@ class Stage:
         }
 
     def run(self, command: Command) -> str:
-        done = subprocess.run(command, env=self.env, cwd=self.work, capture_output=True, text=True)
+        done = subprocess.run(
+            [*self.prefix, *command], env=self.env, cwd=self.work, capture_output=True, text=True
+        )
         if done.returncode:
             sys.exit(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
         return done.stdout
@@ -52,11 +55,11 @@ class Stage:
         self.run(command)
         return time.perf_counter() - start
 
-    def settle(self) -> None:
+    def settle(self, seconds: float | None = None) -> None:
         """Give each contender the same start: no pending writes, and the base in the page cache."""
         os.sync()
         # A virtual disk may go on writing after it has answered, at about 400 MB a second.
-        time.sleep(self.base.stat().st_size / 4e8)
+        time.sleep(seconds or self.base.stat().st_size / 4e8)
         with open(self.base, "rb", buffering=0) as file:
             buffer = bytearray(1 << 20)
             while file.readinto(buffer):

@@ -1,0 +1,68 @@
+"""What --layered costs in time and space: for a commit, a changed requirement and a large wheel."""
+
+import json
+import os
+import shutil
+from collections.abc import Generator
+from pathlib import Path
+
+from fatsqsh.runtime.workdir import remove_tree
+from scripts.bench.builds import measured_build
+from scripts.bench.stage import BIN, FATSQSH, Sample, Samples, Stage
+
+_CHANGES = ("added", "changed", "removed")
+
+
+def layered_round(stage: Stage) -> Samples:
+    first = yield from _build(stage, "layered: first build", "first")
+    yield "size of the dependency layer", _megabytes(first[1:-1])
+
+    second = yield from _build(stage, "layered: new commit", "second")
+    yield "size of a commit's layer", _megabytes(second[-1:])
+    yield "size of a commit's own files", _megabytes_within(stage, second[-1])
+
+    for change in _CHANGES:
+        layers = yield from _build(stage, f"layered: requirement {change}", change)
+        yield f"size for a requirement {change}", _megabytes(layers[len(first) - 1 : -1])
+
+    expired = ("--deps-max-age=1s", "--tarball-id=next-day")
+    layers = yield from _build(stage, "layered: expired layer", "second", *expired)
+    if layers[:-1] != first[:-1]:
+        raise SystemExit("an expired layer was built again, though nothing had moved")
+
+    yield "untar and unzip", _untar_and_unzip(stage)
+    (stage.work / "wheel.toml").write_text("[install]\nwheel-deps = false\n")
+    yield from _build(stage, "layered: large wheel", "large", "--recipe=wheel.toml")
+    shutil.rmtree(stage.cache / "layered")
+
+
+def _build(
+    stage: Stage, name: str, commit: str, *options: str
+) -> Generator[Sample, None, list[Path]]:
+    """Yields the time and the memory of one build, and returns its layers."""
+    request = ["--layered", "--cache-dir", str(stage.cache / "layered"), *options]
+    request += ["--tarball", f"{stage.url}/{commit}.tar.gz"]
+    stage.settle(seconds=3)
+    yield from measured_build(stage, name, request)
+    answer = json.loads(stage.run([FATSQSH, "lookup", "--format", "json", *request]))
+    return [Path(layer) for layer in answer["layers"]]
+
+
+def _untar_and_unzip(stage: Stage) -> float:
+    """The least that any tool has to do with the large wheel, once its tarball is on the node."""
+    stage.run(["curl", "-fsS", "-O", f"{stage.url}/large.tar.gz"])
+    script = 'tar -xzf large.tar.gz && "$0" -m zipfile -e App/*.whl App/unzipped'
+    stage.settle(seconds=3)
+    seconds = stage.time(["sh", "-c", script, BIN / "python"])
+    remove_tree(stage.work / "App")
+    (stage.work / "large.tar.gz").unlink()
+    return seconds
+
+
+def _megabytes(files: list[Path]) -> float:
+    return sum(map(os.path.getsize, files)) / 1e6
+
+
+def _megabytes_within(stage: Stage, image: Path) -> float:
+    rows = [line.split() for line in stage.run(["unsquashfs", "-lls", image]).splitlines()]
+    return sum(int(row[2]) for row in rows if row and row[0].startswith("-")) / 1e6
