@@ -124,7 +124,7 @@ def _script(request: Request, condition: str, install: str) -> str:
 def _install(request: Request, checkout: JobCheckout | None) -> str:
     # Imported here, so that a hit does not wait for them.
     from fatsqsh.guest.request import JobRequest, dump_request
-    from fatsqsh.runtime.guest_archive import guest_archive
+    from fatsqsh.runtime.guest_archive import job_modules
     from fatsqsh.runtime.shrink import shrink
     from fatsqsh.runtime.site import uses_login_shell
 
@@ -140,7 +140,7 @@ def _install(request: Request, checkout: JobCheckout | None) -> str:
     )
     return _INSTALL.format(
         flags=WRITABLE_FLAGS,
-        archive=_encode(shrink(guest_archive())),
+        archive=_encode(shrink(job_modules())),
         request=_encode(dump_request(job_request)),
     )
 

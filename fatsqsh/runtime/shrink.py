@@ -7,62 +7,79 @@ Python writes may not be valid on the image's.
 from __future__ import annotations
 
 import ast
-import io
 import re
-import zipfile
 from collections import Counter
+from collections.abc import Mapping
 
 _WORD = re.compile(rb"\w+")
 _EXPORTS = re.compile(rb"^__all__ = \[.*?\]", re.MULTILINE | re.DOTALL)
 
+_Definition = ast.Module | ast.ClassDef | ast.FunctionDef
 
-def shrink(archive: bytes) -> bytes:
-    """The name and the text of each module in the archive, with NUL between any two."""
-    with zipfile.ZipFile(io.BytesIO(archive)) as opened:
-        sources = {name: _without_annotations(opened.read(name)) for name in opened.namelist()}
+
+def shrink(sources: Mapping[str, bytes]) -> bytes:
+    """The name and the text of each module, with NUL between any two."""
+    modules = {name: _Module(source) for name, source in sorted(sources.items())}
     words: Counter[bytes] = Counter()
-    for source in sources.values():
-        words.update(_WORD.findall(_EXPORTS.sub(b"", source)))
+    for module in modules.values():
+        module.cut_annotations()
+        module.cut_prose()
+        words.update(_WORD.findall(_EXPORTS.sub(b"", module.text())))
     parts = []
-    for name, source in sources.items():
+    for name, module in modules.items():
         if name.startswith("packaging/"):
-            source = _without_unused_functions(source, words)
-        parts += [name.encode(), source]
+            module.cut_unused_functions(words)
+        parts += [name.encode(), module.text()]
     return b"\0".join(parts)
 
 
-def _without_annotations(source: bytes) -> bytes:
-    """Those of functions, where they fit on a line. A record needs those of its fields."""
-    lines = source.split(b"\n")
-    annotations = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.arg) and node.annotation:
-            annotations.append(node.annotation)
-        elif isinstance(node, ast.FunctionDef) and node.returns:
-            annotations.append(node.returns)
-    # From the right, so that one cut does not shift the next.
-    for annotation in sorted(annotations, key=lambda node: -node.col_offset):
-        line = lines[annotation.lineno - 1]
-        start = re.search(rb"(: | -> )$", line[: annotation.col_offset])
-        if start and annotation.lineno == annotation.end_lineno:
-            lines[annotation.lineno - 1] = line[: start.start()] + line[annotation.end_col_offset :]
-    return b"\n".join(lines)
+class _Module:
+    """Lines are emptied and never removed, so that tracebacks have the right numbers."""
 
+    def __init__(self, source: bytes) -> None:
+        self._lines = source.split(b"\n")
+        self._definitions: list[_Definition] = [ast.parse(source)]
+        for definition in self._definitions:  # it grows as the loop goes
+            self._definitions += [node for node in definition.body if isinstance(node, _Definition)]
+        self._functions = [one for one in self._definitions if isinstance(one, ast.FunctionDef)]
 
-def _without_unused_functions(source: bytes, words: Counter[bytes]) -> bytes:
-    """Those whose name is written only once. A private method may be found by a computed name."""
-    lines = source.split(b"\n")
-    module = ast.parse(source)
-    nodes = list(module.body)
-    for node in module.body:
-        if isinstance(node, ast.ClassDef):
-            nodes += node.body
-    for node in nodes:
-        if not isinstance(node, ast.FunctionDef) or node.name.startswith("_"):
-            continue
-        if words[node.name.encode()] == 1:
-            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)]) - 1
-            for number in range(first, node.end_lineno or node.lineno):
-                lines[number] = b""
-            lines[first] = b" " * node.col_offset + b"pass"
-    return b"\n".join(lines)
+    def text(self) -> bytes:
+        return b"\n".join(self._lines)
+
+    def cut_annotations(self) -> None:
+        """Those of functions, where they fit on a line. A record needs those of its fields."""
+        annotations = []
+        for function in self._functions:
+            parameters = [*function.args.args, *function.args.kwonlyargs]
+            annotations += [function.returns, *(one.annotation for one in parameters)]
+        # From the right, so that one cut does not shift the next.
+        for annotation in sorted(filter(None, annotations), key=lambda node: -node.col_offset):
+            line = self._lines[annotation.lineno - 1]
+            before = line[: annotation.col_offset]
+            if before.endswith((b": ", b" -> ")) and annotation.lineno == annotation.end_lineno:
+                before = before.removesuffix(b": ").removesuffix(b" -> ")
+                self._lines[annotation.lineno - 1] = before + line[annotation.end_col_offset :]
+
+    def cut_prose(self) -> None:
+        """Docstrings and comments are half of the text."""
+        for definition in self._definitions:
+            if ast.get_docstring(definition, clean=False):
+                docstring = definition.body[0]
+                self._replace(docstring, docstring.lineno, b'""')
+        for number, line in enumerate(self._lines):
+            if line.lstrip().startswith(b"# "):
+                self._lines[number] = b""
+
+    def cut_unused_functions(self, words: Counter[bytes]) -> None:
+        """Those whose name is written once. A private method may be found by a computed name."""
+        for function in reversed(self._functions):  # the inner ones first
+            if not function.name.startswith("_") and words[function.name.encode()] == 1:
+                first_line = min(
+                    [function.lineno, *(one.lineno for one in function.decorator_list)]
+                )
+                self._replace(function, first_line, b"pass")
+
+    def _replace(self, node: ast.stmt, first_line: int, text: bytes) -> None:
+        for number in range(first_line - 1, node.end_lineno or node.lineno):
+            self._lines[number] = b""
+        self._lines[first_line - 1] = b" " * node.col_offset + text
