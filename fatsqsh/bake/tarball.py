@@ -36,12 +36,6 @@ def get_tarball(request: Request, work: Path, on_fetched: Callable[[Fetched], No
         return _Unpacker(request, work, on_fetched).get()
 
 
-def open_tarball(request: Request, fetched: Fetched, work: Path) -> Tarball:
-    """For one that has been fetched already."""
-    with _as_failure():
-        return _Unpacker(request, work, lambda _: None).open(fetched)
-
-
 @contextmanager
 def _as_failure() -> Iterator[None]:
     try:
@@ -64,9 +58,9 @@ class _Unpacker:
         if isinstance(source, LocalTarball) and Path(source.reference.path).is_file():
             with tasks.Task(partial(self._unpack, Path(source.reference.path))) as unpacking:
                 return self._finish(source.fetch(self.work), unpacking.result)
-        return self.open(source.fetch(self.work))
+        return self._open(source.fetch(self.work))
 
-    def open(self, fetched: Fetched) -> Tarball:
+    def _open(self, fetched: Fetched) -> Tarball:
         if self.request.source is None:
             self.on_fetched(fetched)
             self.tree.mkdir()

@@ -18,7 +18,7 @@ from fatsqsh.bake.layers import add_shared_steps
 from fatsqsh.bake.leaks import file_system_time
 from fatsqsh.bake.stack import Stack
 from fatsqsh.bake.step_runner import StepRunner
-from fatsqsh.bake.tarball import Tarball, open_tarball
+from fatsqsh.bake.tarball import Tarball, get_tarball
 from fatsqsh.cache.layout import Cache
 from fatsqsh.cache.marks import find
 from fatsqsh.guest.common import HOST_MOUNT_DIR
@@ -31,7 +31,7 @@ from fatsqsh.runtime.choose import choose_runtime
 from fatsqsh.runtime.protocol import Container, Mount
 from fatsqsh.runtime.roots import Root, unpacked
 from fatsqsh.runtime.workdir import work_directory
-from fatsqsh.sources import base_source, change_since, tarball_source
+from fatsqsh.sources import base_source, change_since
 from fatsqsh.support import context, process, report, tasks
 from fatsqsh.support.errors import Failure, NeedsPlainBuild
 
@@ -94,7 +94,7 @@ def debug(request: Request, command: Sequence[str], announce: Announce) -> int |
 
 
 def _get_tarball(request: Request, work: Path) -> Tarball:
-    return open_tarball(request, tarball_source(request).fetch(work), work)
+    return get_tarball(request, work, on_fetched=lambda fetched: None)
 
 
 def _build(runner: StepRunner, base: Base, cache: Cache) -> None:

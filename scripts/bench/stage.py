@@ -57,6 +57,10 @@ class Stage:
 
     def settle(self, seconds: float | None = None) -> None:
         """Give each contender the same start: no pending writes, and the base in the page cache."""
+        for _ in range(300):  # a build's files are removed after its answer
+            if not any(self.work.glob("fatsqsh-*.*")):
+                break
+            time.sleep(0.1)
         os.sync()
         # A virtual disk may go on writing after it has answered, at about 400 MB a second.
         time.sleep(seconds or self.base.stat().st_size / 4e8)
