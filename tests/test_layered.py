@@ -116,3 +116,11 @@ def test_the_describing_commands_know_it(fat, layered):
     assert fat("show", layered.key[:5]).format == 2
     assert "step 2" in fat("show", layered.key, "--log").log
     assert len(fat("verify", "--deep", layered.key).checked) == 3
+
+
+def test_prune_does_not_take_an_ended_lease_for_a_fat_image(fat, layered):
+    fat("lease", layered.key, "--job=7", "--cluster=far")
+    fat.age(40)
+    fat("lookup")
+    assert fat("prune").removed == []
+    assert not list(fat.cache.glob("used/*.lease.*"))

@@ -269,3 +269,11 @@ def test_an_index_of_the_lock_is_not_asked_when_there_is_a_mirror(fat, web, mirr
         found = packages(fat, UV_DEFAULT_INDEX=f"{mirror.url}/simple/")
         assert not origin.requests
     assert found["left"] == "1.0"
+
+
+def test_a_workspace_without_a_lock_never_asks_the_index_for_its_members(fat, web):
+    project = '[project]\nname = "app"\nversion = "1"\ndependencies = ["left"]\n'
+    fat.tarball({"pyproject.toml": project + "[tool.uv.sources]\nleft = { workspace = true }\n"})
+    fat.recipe('[[step]]\nproject = "."')
+    assert "run `uv lock`" in fat.fallback("recipe").reason
+    assert web.asked_for("left") == []

@@ -216,7 +216,10 @@ class _Build:
         manifest = complete_manifest(install, self.request, entry, self.journal.steps, seconds)
         publish_manifest(self.claim, entry, manifest)
         failures.forget(self.cache, self.request.key)
-        report.note(f"built {entry.path} in {show_duration(seconds)} (method: {manifest.method})")
+        how = f"method: {manifest.method}"
+        if entry.below:
+            how = f"layered, {show_size(entry.size)} of its own"
+        report.note(f"built {entry.path} in {show_duration(seconds)} ({how})")
 
 
 def _require_our_format(slot: Slot) -> None:

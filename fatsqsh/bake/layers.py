@@ -149,7 +149,10 @@ class _SharedStep:
             return ""
         if self.runner.request.settings.refresh:
             return "asked for with --refresh"
-        if fewest := min(changes, key=len):
+        fewest = min(changes, key=len)
+        if "the base" in fewest and len(fewest) > 2:
+            return ""  # those are another project's layers, whose step has the same name
+        if fewest:
             return describe_changes(fewest)
         if not all(map(self._suits, earlier)):
             return "its packages need another version of the source's own"

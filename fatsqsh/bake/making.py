@@ -124,9 +124,15 @@ class _Requirements:
         ]
 
     def _resolve(self) -> Sequence[Resolved] | None:
-        group = self._performing(Resolve(self.action), uses_source_dir=False)
+        name = f"{self.name} resolution"
+        step = self.group.steps[0]._replace(
+            name=name, action=Resolve(self.action), uses_source_dir=False
+        )
         with self.stack.mounted() as root:
-            answer = self.runner.perform(root, group, [self.wheels.mount])
+            answer = self.runner.perform(
+                root, self.group._replace(steps=(step,)), [self.wheels.mount]
+            )
+        self.runner.performed.discard(name)  # a job on the base would not spend that time
         self.runner.discard(root)
         return answer.resolved
 

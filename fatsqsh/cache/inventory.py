@@ -115,6 +115,7 @@ class Inventory:
                 and not item.replaced_key
             ):
                 item.last_use = 0  # the image is gone, so its manifest and log expire at once
+        self._merge_bare_keys()
         self._link_stacks()
         self._note_what_builds_use()
 
@@ -178,6 +179,15 @@ class Inventory:
             if of_key is not item:
                 item.pinned |= of_key.pinned
                 item.leases += of_key.leases
+
+    def _merge_bare_keys(self) -> None:
+        """Where a key has only a layered entry, the key's own mark goes with that."""
+        for item in list(self.items.values()):
+            key = key_of(item.name)
+            of_key = self.items.get(key, item)
+            if of_key is not item and not of_key.size and not of_key.has_replaced_image:
+                item.files += of_key.files
+                del self.items[key]
 
     def _link_stacks(self) -> None:
         """What a layered entry lies on is in use for as long as the entry is."""

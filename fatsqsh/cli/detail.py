@@ -16,6 +16,7 @@ _INTERNAL_STEPS = frozenset(
         "search for secrets",
         "pack dependencies",
         "pack",
+        "checksum",
         "graft",
         "publish",
     }

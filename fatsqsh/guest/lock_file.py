@@ -9,6 +9,7 @@ from typing import NamedTuple
 from packaging.utils import canonicalize_name
 
 from fatsqsh.guest.detect import is_project, matching
+from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.projects import Toml, read_toml
 from fatsqsh.guest.requirements.reader import is_inside
 
@@ -64,7 +65,18 @@ def find_lock(tree: Path, project: str) -> Lock | None:
         else:
             packages = [_of_pylock(entry, directory, own) for entry in document.get("packages", ())]
         return Lock(path, project, root, members, tuple(packages))
+    _require_no_local_sources(tree, project, root)
     return None
+
+
+def _require_no_local_sources(tree: Path, project: str, root: str) -> None:
+    """Only a lock leads to them. Without one, a stranger's package of that name could be taken."""
+    for directory in (project, root):
+        for name, given in _tool_uv(tree / directory).get("sources", {}).items():
+            sources = given if isinstance(given, list) else [given]
+            if any("workspace" in source or "path" in source for source in sources):
+                problem = f"{project!r} takes {name} from its own tree, but has no {UV_LOCK}"
+                raise InstallError(Cause.RECIPE, f"{problem}; run `uv lock`")
 
 
 def uv_settings(directory: Path) -> Toml:

@@ -110,7 +110,7 @@ class RequestOptions(InputOptions, NodeOptions, total=False):
         Text, Option(BUILDING, "auto|graft|plain", "auto grafts where it can.", one_of(Method))
     ]
     refresh: Annotated[
-        Switch, Option(BUILDING, "", "Build again, dependency layer too.", has_variable=False)
+        Switch, Option(BUILDING, "", "Build again, every layer too.", has_variable=False)
     ]
     layered: Annotated[Switch, Option(BUILDING, "", "Keep the layers, and make no fat image.")]
     retry_after: Annotated[Seconds, duration(BUILDING, "How long a failure is remembered (10m).")]
