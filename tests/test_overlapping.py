@@ -10,8 +10,8 @@ import zipfile
 import pytest
 
 from fatsqsh.cache.checksum import hash_in_parallel
-from fatsqsh.guest.bytecode import compiling
-from fatsqsh.guest.packages import Python
+from fatsqsh.guest.installing.bytecode import compiling
+from fatsqsh.guest.installing.packages import Python
 from fatsqsh.runtime.workdir import work_directory
 from scripts.server import Handler
 from tests.support.artifacts import PACKAGES, read, tarball, wheel

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fatsqsh.guest.dependencies import plan_calls
 from fatsqsh.guest.detect import find_requirement_files
-from fatsqsh.guest.plan import Plan
+from fatsqsh.guest.installing.dependencies import plan_calls
+from fatsqsh.guest.planning.plan import Plan
 from fatsqsh.guest.recipe import DETECT, Install
 from fatsqsh.guest.requirements.reader import Reader
 from fatsqsh.guest.steps import Stage

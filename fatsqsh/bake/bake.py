@@ -24,7 +24,7 @@ from fatsqsh.cache.logs import BuildLog
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
 from fatsqsh.guest.errors import Cause
-from fatsqsh.guest.replaced import describe
+from fatsqsh.guest.installing.replaced import describe
 from fatsqsh.model.manifest import Manifest, Part, Stamp, Validators
 from fatsqsh.model.request import Method, Request
 from fatsqsh.runtime.choose import choose_runtime

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.guest.dependencies import InstallRequirements
 from fatsqsh.guest.inputs import Inputs
+from fatsqsh.guest.installing.dependencies import InstallRequirements
 from fatsqsh.guest.requirements.grammar import Flag
 from fatsqsh.guest.requirements.targets import Kind
 from fatsqsh.guest.steps import Step

@@ -15,10 +15,10 @@ from fatsqsh.cache.layers import Layers, recent_layers
 from fatsqsh.cache.layout import unique
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
-from fatsqsh.guest.dependencies import meets_demands
 from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.groups import Group
 from fatsqsh.guest.inputs import Inputs
+from fatsqsh.guest.installing.dependencies import meets_demands
 from fatsqsh.guest.steps import Stage, Step
 from fatsqsh.model.key import digest
 from fatsqsh.sources.remote_versions import Unanswered, remote_versions

@@ -18,8 +18,8 @@ from fatsqsh.cache.marks import use
 from fatsqsh.guest.builder.amend import BELOW, Amend
 from fatsqsh.guest.builder.difference import Difference
 from fatsqsh.guest.builder.resolving import InstallAndTell, Resolve
-from fatsqsh.guest.dependencies import InstallRequirements
 from fatsqsh.guest.groups import Group
+from fatsqsh.guest.installing.dependencies import InstallRequirements
 from fatsqsh.guest.resolved import Resolved
 from fatsqsh.guest.steps import Action
 from fatsqsh.model.manifest import Stamp

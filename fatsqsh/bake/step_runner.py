@@ -25,7 +25,7 @@ from fatsqsh.guest.exchange import (
 )
 from fatsqsh.guest.groups import Group, group_steps
 from fatsqsh.guest.inputs import visible_tree
-from fatsqsh.guest.plan import Plan
+from fatsqsh.guest.planning.plan import Plan
 from fatsqsh.guest.request import BuildAnswer, BuildRequest
 from fatsqsh.guest.steps import Stage
 from fatsqsh.model.request import Request

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from fatsqsh.guest.archives import zips
-from fatsqsh.guest.download import require_sha256
+from fatsqsh.guest.archives.unpack import unpack
 from fatsqsh.guest.errors import InstallError
-from fatsqsh.guest.plan import Plan
-from fatsqsh.guest.unpack import unpack
+from fatsqsh.guest.in_job.download import require_sha256
+from fatsqsh.guest.planning.plan import Plan
 from fatsqsh.model.request import Request
 from fatsqsh.runtime.workdir import remove_tree
 from fatsqsh.sources import tarball_source

@@ -11,9 +11,9 @@ from fatsqsh.guest import hidden_source, kernel
 from fatsqsh.guest.common import HOST_MOUNT_DIR, MARKER, is_hidden
 from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.exchange import ANSWER_FILE, READ_ONLY_FILE, REQUEST_FILE, TREE_DIRECTORY
+from fatsqsh.guest.installing.packages import ask_python
+from fatsqsh.guest.installing.replaced import take_replacements
 from fatsqsh.guest.output import mask_all_output, secrets_of
-from fatsqsh.guest.packages import ask_python
-from fatsqsh.guest.replaced import take_replacements
 from fatsqsh.guest.request import BuildAnswer, BuildRequest
 from fatsqsh.guest.steps import Stage, perform
 from fatsqsh.guest.workspace import Workspace

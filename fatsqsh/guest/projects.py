@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from fatsqsh.guest.common import decode_text
 from fatsqsh.guest.errors import Cause, InstallError
-from fatsqsh.guest.installer import Installer
+from fatsqsh.guest.installing.installer import Installer
 from fatsqsh.guest.requirements.reader import Entry
 from fatsqsh.guest.requirements.targets import parse_target
 from fatsqsh.guest.requirements.writer import render

@@ -12,8 +12,8 @@ from typing import Iterator, Mapping, NamedTuple, Protocol, Sequence
 from fatsqsh.guest.common import HOME_IN_IMAGE, STEP_PREFIX
 from fatsqsh.guest.errors import Cause, InstallError, Scene
 from fatsqsh.guest.inputs import Inputs
-from fatsqsh.guest.installer import Installer
-from fatsqsh.guest.replaced import note_base_packages
+from fatsqsh.guest.installing.installer import Installer
+from fatsqsh.guest.installing.replaced import note_base_packages
 from fatsqsh.guest.trees import copy_tree
 from fatsqsh.guest.wheels import Wheel, choose
 from fatsqsh.guest.workspace import Program, Workspace, run

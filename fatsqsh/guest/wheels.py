@@ -13,9 +13,9 @@ from packaging.markers import Marker
 from packaging.tags import parse_tag, sys_tags
 from packaging.utils import canonicalize_name
 
+from fatsqsh.guest.archives.unpack import wheel_file
 from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.requirements.targets import parse_target
-from fatsqsh.guest.unpack import wheel_file
 
 
 class Wheel(NamedTuple):

@@ -122,7 +122,7 @@ def _read_additions(values: Values, request: Request) -> Additions:
 def _hide_header() -> None:
     if not context.environ().get(HEADER_VARIABLE):
         return
-    from fatsqsh.guest.download import header_secrets
+    from fatsqsh.guest.in_job.download import header_secrets
 
     try:
         for secret in header_secrets(context.environ()):

@@ -61,7 +61,7 @@ with zipfile.ZipFile(file, "w") as modules:
 file.seek(0)
 archive = file.read()
 sys.path.insert(0, "/proc/self/fd/%d" % file.fileno())
-from fatsqsh.guest.job import main
+from fatsqsh.guest.in_job.job import main
 main(pickle.loads(decode('''
 {request}''')), archive, is_baked=sys.argv[1] == "1")
 FATSQSH_PYTHON

@@ -6,12 +6,12 @@ from http.client import HTTPException
 from typing import BinaryIO
 from urllib.parse import urlsplit
 
-from fatsqsh.guest.access import netrc_login, trusted_certificates
-from fatsqsh.guest.connection import Unreachable
-from fatsqsh.guest.download import origin_headers
 from fatsqsh.guest.errors import Cause
-from fatsqsh.guest.remote import RemoteFile, Version
-from fatsqsh.guest.transfer import Observer, Transfer
+from fatsqsh.guest.in_job.download import origin_headers
+from fatsqsh.guest.network.access import netrc_login, trusted_certificates
+from fatsqsh.guest.network.connection import Unreachable
+from fatsqsh.guest.network.remote import RemoteFile, Version
+from fatsqsh.guest.network.transfer import Observer, Transfer
 from fatsqsh.guest.variables import PROXIES
 from fatsqsh.model.manifest import TarballValidators
 from fatsqsh.model.references import Url

@@ -12,7 +12,7 @@ from fatsqsh.cache.layout import Cache, Slot, unique
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.guest.errors import Cause
-from fatsqsh.guest.patience import Patience
+from fatsqsh.guest.network.patience import Patience
 from fatsqsh.model.manifest import Stamp
 from fatsqsh.model.references import RegistryImage
 from fatsqsh.model.request import Request, RuntimeName

@@ -11,9 +11,9 @@ from itertools import chain
 
 import requests
 
-from fatsqsh.guest.connection import Unreachable, basic
 from fatsqsh.guest.errors import Cause
-from fatsqsh.guest.patience import Patience, retry_after
+from fatsqsh.guest.network.connection import Unreachable, basic
+from fatsqsh.guest.network.patience import Patience, retry_after
 from fatsqsh.model.references import RegistryImage, docker_arch
 from fatsqsh.runtime.registry_access import IDENTITY_TOKEN
 from fatsqsh.runtime.site import enroot_setting, is_on

@@ -7,8 +7,8 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter
 
-from fatsqsh.guest.access import proxy_for, trusted_certificates
-from fatsqsh.guest.connection import tls_context
+from fatsqsh.guest.network.access import proxy_for, trusted_certificates
+from fatsqsh.guest.network.connection import tls_context
 from fatsqsh.runtime.registry_access import network_variables
 from fatsqsh.support.masking import mask
 from fatsqsh.support.version import __version__

@@ -10,10 +10,10 @@ from functools import partial
 from http.client import HTTPException
 from urllib.parse import unquote, urlsplit
 
-from fatsqsh.guest.access import trusted_certificates
-from fatsqsh.guest.connection import Unreachable, login_in
-from fatsqsh.guest.git_logins import GitLogins
-from fatsqsh.guest.remote import RemoteFile
+from fatsqsh.guest.installing.git_logins import GitLogins
+from fatsqsh.guest.network.access import trusted_certificates
+from fatsqsh.guest.network.connection import Unreachable, login_in
+from fatsqsh.guest.network.remote import RemoteFile
 from fatsqsh.guest.variables import CERTIFICATES, INDEXES, PROXIES
 from fatsqsh.model.request import Request
 from fatsqsh.runtime.host_mounts import installer_variables

@@ -44,7 +44,7 @@ class UrlTarball(NamedTuple):
         """The image carries the validators of what was downloaded, so a change is seen later."""
 
     def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
-        from fatsqsh.guest import access
+        from fatsqsh.guest.network import access
         from fatsqsh.runtime.host_mounts import mount_path
 
         host = urlsplit(self.reference.address).hostname or ""

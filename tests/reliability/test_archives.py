@@ -9,9 +9,9 @@ import tracemalloc
 
 import pytest
 
+from fatsqsh.guest.archives.unpack import unpack
 from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.guest.errors import InstallError
-from fatsqsh.guest.unpack import unpack
 from fatsqsh.squashfs.graft import Graft
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.options import options_like

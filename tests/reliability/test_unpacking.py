@@ -12,11 +12,11 @@ import zipfile
 
 import pytest
 
+from fatsqsh.guest.archives.unpack import unpack
 from fatsqsh.guest.archives.writer import MAX_DEPTH
 from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.guest.copying import FileCopier
 from fatsqsh.guest.errors import InstallError
-from fatsqsh.guest.unpack import unpack
 from tests.support.artifacts import member, project, tarball
 from tests.support.trees import snapshot, with_links
 

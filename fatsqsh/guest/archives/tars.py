@@ -5,8 +5,8 @@ from __future__ import annotations
 import tarfile
 from typing import IO, Iterator, cast
 
+from fatsqsh.guest.archives.compressed import decompressed
 from fatsqsh.guest.archives.member import PIECE_SIZE, Kind, Member, Piece
-from fatsqsh.guest.compressed import decompressed
 
 _VOLUME_LABEL = b"V"
 _INCREMENTAL_DIRECTORY = b"D"

@@ -14,8 +14,8 @@ from fatsqsh.guest.builder.difference import Difference
 from fatsqsh.guest.builder.ownership import owned_files, remove_files, set_requested
 from fatsqsh.guest.builder.resolving import run_and_tell
 from fatsqsh.guest.common import HOST_MOUNT_DIR
-from fatsqsh.guest.dependencies import InstallRequirements, demands_of
-from fatsqsh.guest.packages import Distribution, Python, ask_python
+from fatsqsh.guest.installing.dependencies import InstallRequirements, demands_of
+from fatsqsh.guest.installing.packages import Distribution, Python, ask_python
 from fatsqsh.guest.requirements.grammar import Directive, Flag
 from fatsqsh.guest.requirements.reader import Entry
 from fatsqsh.guest.workspace import Workspace

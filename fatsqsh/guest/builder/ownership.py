@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Iterable
 
-from fatsqsh.guest.packages import Distribution
+from fatsqsh.guest.installing.packages import Distribution
 
 _HASH_OF_NOTHING = "sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU"
 

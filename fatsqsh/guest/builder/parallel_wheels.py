@@ -25,14 +25,14 @@ from fatsqsh.guest.builder.payload import (
     require_distinct_files,
     sha256_of,
 )
-from fatsqsh.guest.bytecode import Compiler
 from fatsqsh.guest.common import HOME_IN_IMAGE
 from fatsqsh.guest.errors import InstallError
 from fatsqsh.guest.groups import Group
-from fatsqsh.guest.installer import Installer
-from fatsqsh.guest.packages import Python, Record
+from fatsqsh.guest.installing.bytecode import Compiler
+from fatsqsh.guest.installing.installer import Installer
+from fatsqsh.guest.installing.packages import Python, Record
+from fatsqsh.guest.installing.uv import pip_settings
 from fatsqsh.guest.steps import InstallWheels
-from fatsqsh.guest.uv import pip_settings
 from fatsqsh.guest.wheels import Wheel, choose
 from fatsqsh.guest.workspace import Workspace
 

@@ -15,8 +15,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from fatsqsh.guest.common import HOST_MOUNT_DIR
-from fatsqsh.guest.dependencies import InstallRequirements, plan_calls
-from fatsqsh.guest.installer import Installer
+from fatsqsh.guest.installing.dependencies import InstallRequirements, plan_calls
+from fatsqsh.guest.installing.installer import Installer
 from fatsqsh.guest.resolved import Resolved
 from fatsqsh.guest.workspace import Workspace
 

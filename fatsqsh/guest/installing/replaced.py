@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Mapping
 
 from fatsqsh.guest.common import HOME_IN_IMAGE
-from fatsqsh.guest.packages import ask_python
+from fatsqsh.guest.installing.packages import ask_python
 from fatsqsh.guest.replacement import Replacement
 
 # It lies in the image only while that is being made, and so passes from a layer to the next step.

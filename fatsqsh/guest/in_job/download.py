@@ -60,10 +60,10 @@ def obtain(address: str, target: Path) -> Path:
 
 def _download(address: str, target: Path) -> None:
     # Imported here, so that a job on a baked image does not wait for the network's modules.
-    from fatsqsh.guest import access
-    from fatsqsh.guest.connection import Unreachable
-    from fatsqsh.guest.remote import RemoteFile
-    from fatsqsh.guest.transfer import Observer, Transfer
+    from fatsqsh.guest.network import access
+    from fatsqsh.guest.network.connection import Unreachable
+    from fatsqsh.guest.network.remote import RemoteFile
+    from fatsqsh.guest.network.transfer import Observer, Transfer
 
     of_the_host = os.environ.get(access.TRUSTED, "").splitlines()
     certificates = [path for path in of_the_host if os.path.exists(path)]

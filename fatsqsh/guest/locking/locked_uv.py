@@ -9,10 +9,10 @@ from __future__ import annotations
 from typing import Mapping, Sequence
 from urllib.parse import urlsplit
 
-from fatsqsh.guest.installer import Installer
-from fatsqsh.guest.lock_file import Lock, uv_settings
+from fatsqsh.guest.installing.installer import Installer
+from fatsqsh.guest.installing.uv import is_on, pip_settings, split_index, uv_variables
+from fatsqsh.guest.locking.lock_file import Lock, uv_settings
 from fatsqsh.guest.trouble import Trouble
-from fatsqsh.guest.uv import is_on, pip_settings, split_index, uv_variables
 from fatsqsh.guest.workspace import NetworkError, Program, Workspace
 
 # An image may set these for its own use of uv. They contradict the lock, or our arguments.

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Iterator, NamedTuple
 
 from fatsqsh.guest.errors import Cause, InstallError
-from fatsqsh.guest.lock_file import Lock
-from fatsqsh.guest.locked_uv import LockedUv
-from fatsqsh.guest.packages import Python
+from fatsqsh.guest.installing.packages import Python
+from fatsqsh.guest.locking.lock_file import Lock
+from fatsqsh.guest.locking.locked_uv import LockedUv
 from fatsqsh.guest.projects import version_variables
 from fatsqsh.guest.recipe import StepTable
 from fatsqsh.guest.requirements.targets import parse_target

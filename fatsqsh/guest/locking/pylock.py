@@ -11,8 +11,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from fatsqsh.guest.errors import Cause, InstallError
-from fatsqsh.guest.lock_file import PYLOCK, Lock
-from fatsqsh.guest.locked_uv import LockedUv
+from fatsqsh.guest.locking.lock_file import PYLOCK, Lock
+from fatsqsh.guest.locking.locked_uv import LockedUv
 from fatsqsh.guest.projects import Toml, declared_metadata, group_requirements, read_toml
 from fatsqsh.guest.recipe import StepTable
 from fatsqsh.guest.requirements.targets import parse_target

@@ -14,22 +14,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator, Mapping, Sequence
 
-from fatsqsh.guest.dependencies import InstallRequirements
 from fatsqsh.guest.detect import find_requirement_files, find_wheels
 from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.inputs import Inputs, files_under, find_inputs
-from fatsqsh.guest.locks import locked_project
-from fatsqsh.guest.projects import AskBackend, declared_metadata, version_variables
-from fatsqsh.guest.recipe import Install, StepTable
-from fatsqsh.guest.requirements.sharing import Needs, NotShared
-from fatsqsh.guest.split import (
+from fatsqsh.guest.installing.dependencies import InstallRequirements
+from fatsqsh.guest.locking.locks import locked_project
+from fatsqsh.guest.planning.split import (
     ProjectLine,
     find_projects,
     only_projects,
     options_of,
     without_projects,
 )
-from fatsqsh.guest.step_requirements import read_requirements
+from fatsqsh.guest.planning.step_requirements import read_requirements
+from fatsqsh.guest.projects import AskBackend, declared_metadata, version_variables
+from fatsqsh.guest.recipe import Install, StepTable
+from fatsqsh.guest.requirements.sharing import Needs, NotShared
 from fatsqsh.guest.steps import Action, InstallWheels, PlaceSource, RunCommands, Stage, Step
 from fatsqsh.guest.wheels import Wheel, read_wheel
 

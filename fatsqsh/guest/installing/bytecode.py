@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Iterator, Mapping
 
-from fatsqsh.guest.packages import Python, Record
+from fatsqsh.guest.installing.packages import Python, Record
 
 # Like pip, it passes over files that do not compile.
 _WORKER = """

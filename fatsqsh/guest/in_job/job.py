@@ -9,14 +9,14 @@ from pathlib import Path
 from shlex import quote
 
 from fatsqsh.guest.common import HOME_IN_IMAGE, WRITABLE_FLAGS, is_hidden
-from fatsqsh.guest.download import header_secrets
 from fatsqsh.guest.errors import InstallError
-from fatsqsh.guest.fallback import Fallback
 from fatsqsh.guest.hidden_source import show_source
-from fatsqsh.guest.job_variables import note_changes, shell_changes, starting_variables
+from fatsqsh.guest.in_job.download import header_secrets
+from fatsqsh.guest.in_job.fallback import Fallback
+from fatsqsh.guest.in_job.job_variables import note_changes, shell_changes, starting_variables
+from fatsqsh.guest.in_job.overlays import make_directories_removable
 from fatsqsh.guest.once import once
 from fatsqsh.guest.output import mask_all_output, secrets_of
-from fatsqsh.guest.overlays import make_directories_removable
 from fatsqsh.guest.request import JobRequest
 from fatsqsh.guest.variables import passed_variables
 

@@ -9,9 +9,9 @@ from http.client import HTTPException, HTTPResponse, InvalidURL
 from pathlib import Path
 from typing import BinaryIO
 
-from fatsqsh.guest import patience
-from fatsqsh.guest.connection import Unreachable
-from fatsqsh.guest.remote import RemoteFile, Version, version_of
+from fatsqsh.guest.network import patience
+from fatsqsh.guest.network.connection import Unreachable
+from fatsqsh.guest.network.remote import RemoteFile, Version, version_of
 
 _PAUSES = (0.5, 1, 2, 4)
 _HEADWAY = 1 << 16  # a try that adds this many bytes is not held against the server

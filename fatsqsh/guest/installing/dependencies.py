@@ -9,9 +9,9 @@ from typing import Callable, Iterable, NamedTuple, Sequence
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from fatsqsh.guest.git_logins import GitLogins
-from fatsqsh.guest.installer import Installer
-from fatsqsh.guest.packages import Record
+from fatsqsh.guest.installing.git_logins import GitLogins
+from fatsqsh.guest.installing.installer import Installer
+from fatsqsh.guest.installing.packages import Record
 from fatsqsh.guest.requirements.grammar import Directive, Flag
 from fatsqsh.guest.requirements.reader import Entry
 from fatsqsh.guest.requirements.targets import Kind, parse_target

@@ -10,8 +10,8 @@ import os
 from pathlib import Path
 from typing import Mapping, NamedTuple
 
-from fatsqsh.guest.dependencies import InstallRequirements
 from fatsqsh.guest.detect import is_project
+from fatsqsh.guest.installing.dependencies import InstallRequirements
 from fatsqsh.guest.requirements.grammar import VARIABLE, Directive, Flag
 from fatsqsh.guest.requirements.reader import Entry, is_inside
 from fatsqsh.guest.wheels import Wheel

@@ -8,9 +8,9 @@ import shlex
 from pathlib import Path
 from typing import Sequence
 
-from fatsqsh.guest.dependencies import InstallRequirements
 from fatsqsh.guest.detect import find_requirement_files, is_project
 from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.guest.installing.dependencies import InstallRequirements
 from fatsqsh.guest.projects import group_requirements
 from fatsqsh.guest.recipe import StepTable
 from fatsqsh.guest.requirements.grammar import Directive, Flag

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import Sequence
 
-from fatsqsh.guest import uv
-from fatsqsh.guest.bytecode import compiling
 from fatsqsh.guest.errors import Cause, InstallError
-from fatsqsh.guest.packages import Record, ask_python, forget_queries
-from fatsqsh.guest.placeholders import placeholders
+from fatsqsh.guest.installing import uv
+from fatsqsh.guest.installing.bytecode import compiling
+from fatsqsh.guest.installing.packages import Record, ask_python, forget_queries
+from fatsqsh.guest.installing.placeholders import placeholders
 from fatsqsh.guest.recipe import InstallerName
 from fatsqsh.guest.wheels import Wheel
 from fatsqsh.guest.workspace import Program, Workspace, run_with_retries
@@ -91,7 +91,7 @@ class Installer:
         return uv.find_uv(self.workspace, versions)
 
     def _pip_install(self) -> Program:
-        source = pkgutil.get_data("fatsqsh.guest", "pip_launcher.py") or b""
+        source = pkgutil.get_data("fatsqsh.guest.installing", "pip_launcher.py") or b""
         launcher = self.workspace.write("pip-launcher/launch.py", source.decode())
         env = dict(self.workspace.env)
         borrowed = None if self.python.has_pip else self._pip_to_borrow()

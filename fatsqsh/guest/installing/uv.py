@@ -13,7 +13,7 @@ from typing import Mapping
 from packaging.specifiers import SpecifierSet
 
 from fatsqsh.guest.common import HOST_MOUNT_DIR
-from fatsqsh.guest.packages import Python
+from fatsqsh.guest.installing.packages import Python
 from fatsqsh.guest.workspace import Program, Workspace
 
 FETCHED_DIRECTORY = "uv"  # in scratch

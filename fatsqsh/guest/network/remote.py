@@ -13,9 +13,9 @@ from typing import Mapping, NamedTuple, Sequence
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 from urllib.request import Request
 
-from fatsqsh.guest import connection
-from fatsqsh.guest.access import netrc_login, proxy_for
-from fatsqsh.guest.connection import Unreachable, basic, login_in, port_of
+from fatsqsh.guest.network import connection
+from fatsqsh.guest.network.access import netrc_login, proxy_for
+from fatsqsh.guest.network.connection import Unreachable, basic, login_in, port_of
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 30

@@ -8,21 +8,21 @@ import tempfile
 from pathlib import Path
 from typing import Mapping
 
-from fatsqsh.guest.builder_view import BuilderView
-from fatsqsh.guest.checkout import copy_checkout, find_checkout
+from fatsqsh.guest.archives.unpack import unpack
 from fatsqsh.guest.common import HOME_IN_IMAGE, HOST_MOUNT_DIR
-from fatsqsh.guest.download import check_sha256, obtain
 from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.exchange import ENTRY_SCRIPT, TREE_DIRECTORY, read_answer, write_request
 from fatsqsh.guest.groups import Group, group_steps
+from fatsqsh.guest.in_job.builder_view import BuilderView
+from fatsqsh.guest.in_job.checkout import copy_checkout, find_checkout
+from fatsqsh.guest.in_job.download import check_sha256, obtain
 from fatsqsh.guest.inputs import visible_tree
+from fatsqsh.guest.installing.replaced import describe
 from fatsqsh.guest.mounts import mount_holding, mounts_kept, read_mounts
-from fatsqsh.guest.plan import Plan
-from fatsqsh.guest.replaced import describe
+from fatsqsh.guest.planning.plan import Plan
 from fatsqsh.guest.request import BuildAnswer, BuildRequest, JobRequest
 from fatsqsh.guest.startup import start_command
 from fatsqsh.guest.steps import Stage
-from fatsqsh.guest.unpack import unpack
 from fatsqsh.guest.variables import lend_paths
 
 _SCRATCH = Path(HOME_IN_IMAGE, "scratch")  # not /tmp, which is memory

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Iterable, Iterator, NamedTuple
 
-from fatsqsh.guest.packages import Distribution, Python
+from fatsqsh.guest.installing.packages import Distribution, Python
 from fatsqsh.guest.wheels import Wheel
 
 _INSTALLER = "fatsqsh-placeholder"

@@ -8,13 +8,13 @@ from typing import Iterable, NamedTuple
 
 from fatsqsh.guest.errors import Cause, InstallError
 from fatsqsh.guest.inputs import Inputs, files_under
-from fatsqsh.guest.lock_file import PYLOCK, Lock, find_lock
+from fatsqsh.guest.locking.lock_file import PYLOCK, Lock, find_lock
+from fatsqsh.guest.locking.pylock import InstallPylock
+from fatsqsh.guest.locking.uv_sync import Check, Sync
 from fatsqsh.guest.projects import declared_metadata, read_toml
-from fatsqsh.guest.pylock import InstallPylock
 from fatsqsh.guest.recipe import StepTable
 from fatsqsh.guest.requirements.reader import is_inside
 from fatsqsh.guest.steps import Action
-from fatsqsh.guest.uv_sync import Check, Sync
 
 
 class LockedProject(NamedTuple):

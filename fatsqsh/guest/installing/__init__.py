@@ -1,0 +1,1 @@
+"""Runs pip or uv, and knows what the job's Python has installed."""

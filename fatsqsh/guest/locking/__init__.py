@@ -1,0 +1,1 @@
+"""Follows a project's uv.lock or pylock.toml."""

@@ -1,0 +1,1 @@
+"""Downloads a tarball, with the standard library alone."""

@@ -1,0 +1,1 @@
+"""Turns a recipe and a source into the steps that install them."""
