@@ -25,6 +25,17 @@ settings.load_profile("seeded")
 os.umask(0o022)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave all cases of a `sampled` test but the first to the stress run."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("stress"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.stress)
+            seen.add(item.function)
+
+
 @contextmanager
 def open_directory():
     """A temporary directory. Unlike pytest's own, other users can enter it."""

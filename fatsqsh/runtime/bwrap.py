@@ -48,6 +48,8 @@ class Bwrap:
         if container.mount_home:
             command += ["--bind-try", context.environ().get("HOME", "/nonexistent"), "/root"]
         for mount in container.mounts:
+            # Left to itself, bubblewrap would make missing parents with mode 700, and Enroot 755.
+            command += ["--dir", os.path.dirname(mount.target.rstrip("/")) or "/"]
             command += _bind_option(mount)
         if not container.writable:
             command += ["--remount-ro", "/"]
