@@ -143,6 +143,7 @@ def test_orphans_and_old_files_go_and_a_package_of_the_base_is_replaced(fat, ind
         (["clash1", "clash2"], ["clash1"], "clash2 and clash1 both ship"),
     ],
 )
+@pytest.mark.sampled
 def test_what_cannot_be_amended_exactly_is_built_from_nothing(fat, index, before, after, why):
     commit(fat, before)
     answer = commit(fat, after)
@@ -166,6 +167,7 @@ def test_an_expired_layer_is_kept_until_the_index_moves(fat, index):
     )
 
 
+@pytest.mark.stress
 def test_the_stack_has_a_greatest_depth(fat, index):
     use_installer(fat, "uv")
     depths = []

@@ -62,6 +62,7 @@ def test_one_import_serves_every_build_until_the_tag_moves(fat, registry, runtim
     assert fat("verify", "--deep").damaged == 0
 
 
+@pytest.mark.stress
 def test_an_ordinary_user_imports_a_base_whose_entry_point_swallows_commands(
     fat, registry, runtime, users
 ):
@@ -76,6 +77,7 @@ def test_an_ordinary_user_imports_a_base_whose_entry_point_swallows_commands(
     assert "/bin/true" in read(image, "etc/rc")
 
 
+@pytest.mark.stress
 def test_skopeos_login_is_found_and_its_absence_is_explained(fat, server):
     fat.env["FATSQSH_BASE"] = server.push("private:1")
     answer = fat.fallback("import")
@@ -88,6 +90,7 @@ def test_skopeos_login_is_found_and_its_absence_is_explained(fat, server):
     fat.built()
 
 
+@pytest.mark.stress
 def test_an_import_that_fails_twice_succeeds(fat, registry):
     fat.env |= {"FATSQSH_BASE": registry.push("flaky:1"), "FATSQSH_RUNTIME": "bwrap"}
     tries = fat.tmp_dir / "tries"
@@ -129,6 +132,7 @@ def test_an_identity_token_is_traded_for_access(fat, front, runtime):
     assert IDENTITY_TOKEN not in fat.built().stderr
 
 
+@pytest.mark.stress
 def test_a_busy_registry_is_waited_for_and_no_layer_is_fetched_twice(fat, front, runtime):
     def busy_at_first(handler):
         is_first = len(front.paths) == 1
@@ -157,6 +161,7 @@ def test_a_rate_limit_is_not_blamed_on_the_tag(fat, front):
     assert "rate limit" in fat.fallback("import").reason
 
 
+@pytest.mark.stress
 def test_a_moved_tag_is_seen_through_the_proxy_and_ca_of_enroots_configuration(fat, server):
     if not shutil.which("enroot"):
         pytest.skip("Enroot is not installed")

@@ -87,6 +87,7 @@ def assert_recovers(fat, sandbox, mounts):
 @pytest.mark.parametrize("count", SAMPLES)
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("refresh", [[], ["--refresh"]], ids=["first", "replacing"])
+@pytest.mark.sampled
 def test_a_build(fat, sandbox, refresh, fault, count):
     try_builds(fat, sandbox, refresh, fault, count)
 
@@ -94,6 +95,7 @@ def test_a_build(fat, sandbox, refresh, fault, count):
 @pytest.mark.parametrize("count", [1, stress(None)])
 @pytest.mark.parametrize("fault", ["kill", "ENOSPC", stress("EDQUOT"), stress("EIO")])
 @pytest.mark.parametrize("refresh", [[], ["--refresh"]], ids=["first", "replacing"])
+@pytest.mark.sampled
 def test_a_layered_build(fat, sandbox, refresh, fault, count):
     fat.env["FATSQSH_LAYERED"] = "1"
     try_builds(fat, sandbox, refresh, fault, count)
@@ -128,6 +130,7 @@ def try_builds(fat, sandbox, refresh, fault, count):
 @pytest.mark.parametrize("count", SAMPLES)
 @pytest.mark.parametrize("fault", ["kill", "EIO"])
 @pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
+@pytest.mark.sampled
 def test_a_prune(fat, sandbox, layered, fault, count):
     fat.env["FATSQSH_LAYERED"] = layered
 
@@ -202,6 +205,7 @@ with spawn(["sh", "-c", "sleep 999 &"]) as child:
 
 
 @pytest.mark.parametrize("layered", ["0", stress("1")], ids=["fat", "layered"])
+@pytest.mark.stress
 def test_the_purge_of_any_one_file_or_empty_directory(fat, tmp_dir, layered):
     fat.env["FATSQSH_LAYERED"] = layered
     answer = fat.built()

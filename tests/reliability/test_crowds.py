@@ -54,6 +54,7 @@ def test_sixty_four_callers_cause_one_build(fat):
 
 @pytest.mark.parametrize("flock", FAKE_FLOCKS)
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.sampled
 def test_one_build_where_flock_does_nothing_or_fails(fat, size, flock):
     assert_one_build(fat, crowd(fat, size, flock))
 
@@ -61,6 +62,7 @@ def test_one_build_where_flock_does_nothing_or_fails(fat, size, flock):
 @pytest.mark.parametrize("flock", [None, "nothing"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.sampled
 def test_one_waiter_takes_over(fat, size, number, flock):
     fat.env["FATSQSH_TAKEOVER_AFTER"] = f"{max(3, size // 4)}s"
     builder = fat.paused(STAGED, "build", faults=flock_faults(flock))

@@ -57,6 +57,7 @@ def test_a_file_system_that_does_not_answer(fat, sandbox, base):
 
 
 @pytest.mark.parametrize("at", [r"^(pwrite|copy_file_range|fdatasync) tmp/[0-9a-f]", "^link "])
+@pytest.mark.stress
 def test_a_cache_that_stops_answering_during_a_build(fat, at):
     hang = {"at": at, "do": "pause", "gate": f"{fat.tmp_dir}/never", "always": True}
     fat.fallback("timeout", "--build-timeout", "3s", faults=hang)

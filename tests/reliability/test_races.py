@@ -78,6 +78,7 @@ def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, tmp_dir, cou
 
 @pytest.mark.parametrize("count", [4, ALL])
 @pytest.mark.parametrize("paused, other", [("lookup", "prune"), ("prune", "lookup")])
+@pytest.mark.sampled
 def test_a_layered_hit_that_races_a_prune_keeps_every_layer(fat, tmp_dir, paused, other, count):
     fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]')
     fat.env["FATSQSH_LAYERED"] = "1"
@@ -134,6 +135,7 @@ def test_a_refresh_never_hides_the_image(fat, count):
 
 @pytest.mark.parametrize("count", [4, ALL])
 @pytest.mark.parametrize("command", ["lookup", "prune"])
+@pytest.mark.sampled
 def test_a_first_build_while_another_command_stands_anywhere(fat, count, command):
     """A purge has taken the image, and left its old mark and its second link."""
 
@@ -156,6 +158,7 @@ def test_a_first_build_while_another_command_stands_anywhere(fat, count, command
 @pytest.mark.parametrize(
     "at", ["^fchmod", "^link ", r"^rename tmp/\S+ fat-\w+.sqsh", r"^rename tmp/\S+ fat-\w+.json"]
 )
+@pytest.mark.sampled
 def test_a_builder_that_wakes_never_replaces_newer_content(fat, web, at):
     fat.env |= {
         "FATSQSH_TARBALL": web.put("app.tar.gz", {"App/note": "1"}),

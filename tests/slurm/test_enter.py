@@ -61,6 +61,7 @@ def test_a_miss_installs_once_on_each_node(fat, cluster, runtime):
 
 
 @pytest.mark.parametrize("cache", ["--strict", "--cache-dir=/proc/none"])
+@pytest.mark.sampled
 def test_a_package_and_the_callers_own_script(fat, cluster, web, cache):
     fat.recipe(None)
     fat.env["FATSQSH_TARBALL"] = None
@@ -71,6 +72,7 @@ def test_a_package_and_the_callers_own_script(fat, cluster, web, cache):
 
 
 @pytest.mark.parametrize("cache", ["--strict", "--cache-dir=/proc/none"])
+@pytest.mark.sampled
 def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
     """Long names that do not compress stand in for the number of files."""
     numbers = random.Random(1)
@@ -83,6 +85,7 @@ def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
 
 
 @pytest.mark.parametrize("harm", ["purged", "damaged"])
+@pytest.mark.sampled
 def test_a_layer_that_is_lost_in_the_queue_gives_the_base_and_the_install(fat, cluster, harm):
     checkout = Checkout(fat, {"App/note": "one"}).use()
     layer = Path(fat.built("--layered").layers[-1])
@@ -130,6 +133,7 @@ def test_unpack_leaves_fuse_alone(fat, layered):
 
 
 @pytest.mark.parametrize("how", ["--layered", "--layered --unpack"])
+@pytest.mark.sampled
 def test_steps_of_one_job_share_a_named_container(fat, layered, how):
     count = "-- sh -c 'printf x >>/steps; cat /steps; echo'"
     named = f"fatsqsh srun {how} --container-name=w {count}"
