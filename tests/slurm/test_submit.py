@@ -222,7 +222,8 @@ def test_a_builder_that_can_never_start_is_not_joined(fat, cluster):
 
 
 def test_a_builder_that_can_never_start_is_cancelled(fat, cluster):
-    assert "PartitionTimeLimit" in fat("submit", "--time=600").reason
+    # Slurm gives either reason, depending on which of its schedulers has seen the job.
+    assert re.search("Partition(TimeLimit|Config)", fat("submit", "--time=600").reason)
     assert builders(fat, cluster, "%T") == ["CANCELLED"]
     assert fat("submit").status == "built"
 
