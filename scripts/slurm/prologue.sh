@@ -44,10 +44,12 @@ fatsqsh_export_script() {
         FATSQSH_SCRIPT_PARTS="$FATSQSH_SCRIPT_PARTS FATSQSH_SCRIPT_$fatsqsh_number"
         fatsqsh_joined="$fatsqsh_joined\${FATSQSH_SCRIPT_$fatsqsh_number:?}"
     done
+    # shellcheck disable=SC2089  # the job gives it to eval, quotes and all
     FATSQSH_SCRIPT="eval \"$fatsqsh_joined\""
 }
 
 fatsqsh_prologue() {
+    # shellcheck disable=SC2090
     export FATSQSH_SCRIPT=''
     fatsqsh_status=0
     fatsqsh_answer=$(fatsqsh "${FATSQSH_PROLOGUE:-build}") || fatsqsh_status=$?
