@@ -52,6 +52,7 @@ def main_job(fat, web, **options):
     assert fat.files() == []
 
 
+@pytest.mark.stress
 def test_the_main_job(fat, web, app, runtime):
     main_job(fat, web)
 
@@ -60,6 +61,7 @@ def test_the_main_job_as_an_ordinary_user_from_an_installed_wheel(fat, web, app,
     main_job(fat, web, prefix=as_user("first"))
 
 
+@pytest.mark.stress
 def test_installed_from_a_git_url(fat, app, installed, tmp_dir):
     make_clone = """mkdir "$0"
         cp -r fatsqsh pyproject.toml README.md LICENSE "$0"
@@ -88,6 +90,7 @@ def comparable(tree):
     return result
 
 
+@pytest.mark.stress
 def test_a_graft_equals_the_plain_build(fat, web, app, runtime, tmp_dir):
     fat.recipe("""[install]
         setup = [
@@ -133,6 +136,7 @@ print(json.dumps({
 
 
 @pytest.mark.parametrize("source_dir", ["/opt/src", "/tmp/it's here"])
+@pytest.mark.stress
 def test_a_hit_and_a_fallback_give_the_job_the_same(fat, app, runtime, source_dir):
     fat.recipe(f"""[install]
         source-dir = "{source_dir}"

@@ -109,6 +109,7 @@ def next_lines(lines, chance):
         *(pytest.param("uv", seed, 12, marks=pytest.mark.stress) for seed in range(6, 8)),
     ],
 )
+@pytest.mark.sampled
 def test_random_histories(fat, index, installer, seed, length):
     use_installer(fat, installer)
     chance = random.Random(seed)
@@ -144,6 +145,7 @@ def test_orphans_and_old_files_go_and_a_package_of_the_base_is_replaced(fat, ind
     ],
 )
 @pytest.mark.sampled
+@pytest.mark.stress
 def test_what_cannot_be_amended_exactly_is_built_from_nothing(fat, index, before, after, why):
     commit(fat, before)
     answer = commit(fat, after)
@@ -151,6 +153,7 @@ def test_what_cannot_be_amended_exactly_is_built_from_nothing(fat, index, before
     assert_as_from_nothing(fat, answer)
 
 
+@pytest.mark.stress
 def test_an_expired_layer_is_kept_until_the_index_moves(fat, index):
     first = commit(fat, [], "--layered")
     fat.age(2)
@@ -178,6 +181,7 @@ def test_the_stack_has_a_greatest_depth(fat, index):
     assert depths == [4, 5, 6, 7, 8, 8]
 
 
+@pytest.mark.stress
 def test_a_source_package_is_compiled_once(fat, index):
     index.put(*BACKEND)
     files = static_project("native-1.0", name="native")

@@ -64,6 +64,7 @@ def tensorrt_llm(fat, web):
     return commit
 
 
+@pytest.mark.stress
 def test_tensorrt_llm(fat, tensorrt_llm):
     tensorrt_llm("1.0")
     fat.built()
@@ -99,6 +100,7 @@ def base_with_numpy(fat, web):
     fat.env["FATSQSH_BASE"] = shutil.copy(image, fat.tmp_dir / "numpy.sqsh")
 
 
+@pytest.mark.stress
 def test_extension(fat, web, base_with_numpy):
     web.put(*wheel("einops"))
     web.put(*wheel("pytest"))

@@ -71,6 +71,7 @@ def test_a_base_for_another_architecture(fat, base, tmp_dir):
     ],
     ids=["404", "login page", "empty", "cut short", "nothing to install", "two files", "bad wheel"],
 )
+@pytest.mark.sampled
 def test_a_bad_tarball(fat, web, content, cause, named):
     fat.recipe(None)
     url = f"{web.url}/none"
@@ -95,6 +96,7 @@ def test_a_failing_pip_shows_the_step_its_last_lines_and_the_log(fat, web, app):
     assert_nothing_published(fat)
 
 
+@pytest.mark.stress
 def test_a_failing_check_is_remembered_for_a_while(fat, base):
     fat.recipe('[install]\nfinish = ["true"]\ncheck = ["echo not yet; false"]')
     assert "step check" in fat.fallback("recipe").reason
@@ -142,6 +144,7 @@ def test_a_build_that_would_not_fit_falls_back_before_it_starts(fat, sandbox):
 
 
 @pytest.mark.parametrize("method", ["graft", "plain"])
+@pytest.mark.sampled
 def test_scratch_fills_up_during_a_build(fat, sandbox, base, method):
     sandbox.mount("tmpfs", fat.cache, f"size={base.stat().st_size + (4 << 20)},mode=755")
     fat.tarball({"App/note": "one", "App/large": os.urandom(9 << 20)})

@@ -192,6 +192,7 @@ def check_random_trees(packing, examples, by_kernel=False):
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.sampled
 def test_random_trees(packing):
     check_random_trees(packing, 40)
 
@@ -235,6 +236,7 @@ def seen_unpacked(images, work, namespaces):
 
 @pytest.mark.parametrize("examples", [25, pytest.param(400, marks=pytest.mark.stress)])
 @pytest.mark.parametrize("seen", [seen_on_an_overlay, seen_unpacked])
+@pytest.mark.sampled
 def test_a_job_sees_the_same_in_stacked_layers_as_in_their_graft(seen, examples):
     namespaces = probe_namespaces(Bwrap())
 
@@ -295,6 +297,7 @@ def test_a_directory_of_ten_thousand_entries(pair):
 
 
 @pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.sampled
 def test_a_sparse_file_over_four_gibibytes(pair, tmp_dir, side):
     size = (4 << 30) + 12345
     with open(pair[side] / "large", "wb") as file:

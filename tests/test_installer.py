@@ -65,6 +65,7 @@ def test_a_docs_file_is_not_installed(fat, web):
         ("etc/uv/uv.toml", '[[index]]\\nurl = "{}"\\ndefault = true'),
     ],
 )
+@pytest.mark.sampled
 def test_uv_uses_the_index_that_the_image_names(fat, web, base, file, text):
     text = text.format(fat.env.pop("PIP_INDEX_URL"))
     use_base(fat, base, f"mkdir -p $(dirname {file}); printf '{text}\\n' >{file}")
@@ -73,6 +74,7 @@ def test_uv_uses_the_index_that_the_image_names(fat, web, base, file, text):
     assert "left" in packages(fat, https_proxy=web.url)
 
 
+@pytest.mark.sampled
 def test_a_package_below_the_venv_is_not_shadowed(fat, base, installer):
     use_base(fat, base, VENV % "true" + preinstalled("right", "1.5+vendor"))
     fat.tarball({"requirements.txt": "left\nright"})
@@ -85,6 +87,7 @@ def listing(fat, answer):
     return fat.spawn("unsquashfs", "-l", answer.image).wait().stdout
 
 
+@pytest.mark.sampled
 def test_a_package_of_dpkgs_is_shadowed(fat, base, installer):
     # Debian's own pip is patched to leave such a package alone; Ubuntu's, and the index's, are not.
     patched = "usr/lib/python3/dist-packages/pip/_internal/req/req_uninstall.py"
@@ -97,6 +100,7 @@ def test_a_package_of_dpkgs_is_shadowed(fat, base, installer):
     assert read(answer.image, "usr/lib/python3/dist-packages/right.py")
 
 
+@pytest.mark.stress
 def test_what_replaces_a_package_of_the_base_is_listed(fat, web, base):
     use_base(fat, base, preinstalled("right", "1.5+vendor"))
     fat.recipe('[install]\npackages = ["right==2.0"]')
@@ -111,6 +115,7 @@ def test_what_replaces_a_package_of_the_base_is_listed(fat, web, base):
     assert "1.5+vendor with 2.0" in fat("run", "--cache-dir=/proc/none", "--", "true").stderr
 
 
+@pytest.mark.stress
 def test_a_hashed_pin_holds_or_the_build_fails(fat, installer):
     sha256 = hashlib.sha256(wheel("right", "1.0")[1]).hexdigest()
     pin = f"right==1.0 \\\n    --hash=sha256:{sha256}"
@@ -145,6 +150,7 @@ def test_a_recipes_own_uv_reads_the_projects_settings(fat, web):
     assert "left" in packages(fat, https_proxy=web.url)
 
 
+@pytest.mark.stress
 def test_a_venv_without_pip(fat, app, base):
     use_base(fat, base, VENV % "false")
     show = ["--", "python3", "-c", "import app, left; print(left.__file__)"]
@@ -168,6 +174,7 @@ def require_login(web, login):
     web.tricks["*"] = answer
 
 
+@pytest.mark.sampled
 def test_a_wrong_password_is_not_held_against_the_next_caller(fat, web, installer):
     require_login(web, b"ci:correct")
     fat.tarball({"requirements.txt": "left"})
@@ -213,6 +220,7 @@ SOURCE_PACKAGE = {
         ("ci:${PW}", b"ci:MARKER-passed", True),
     ],
 )
+@pytest.mark.sampled
 def test_an_indexs_login_is_in_no_argument_list(fat, web, userinfo, login, in_recipe):
     require_login(web, login)
     web.put("built-1.0.tar.gz", tarball(SOURCE_PACKAGE))

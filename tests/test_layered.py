@@ -65,6 +65,7 @@ def test_a_fat_image_is_a_hit_until_layers_are_built_after_it(fat):
 
 
 @pytest.mark.parametrize("harm", ["removed", "cut", "exchanged"])
+@pytest.mark.sampled
 def test_a_layer_that_is_not_the_one_built_on_makes_a_miss(fat, layered, harm):
     layer = Path(layered.layers[1])
     data = layer.read_bytes()

@@ -1,10 +1,13 @@
 """When two commits share their dependencies, and when they must not."""
 
+import pytest
+
 from tests.support.artifacts import PACKAGES, project, read, wheel
 
 RANDOM = '[install]\nsetup = ["cat /proc/sys/kernel/random/uuid > /layer"]\n'
 
 
+@pytest.mark.stress
 def test_a_layer_is_reused_until_it_is_old_refreshed_or_for_other_inputs(fat):
     fat.recipe(RANDOM)
     commits = (f"--tarball-id={number}" for number in range(9))
@@ -26,6 +29,7 @@ def test_a_layer_is_reused_until_it_is_old_refreshed_or_for_other_inputs(fat):
     assert all(path.stat().st_size < 100_000 for path in fat.cache.glob("deps/*"))
 
 
+@pytest.mark.stress
 def test_a_change_in_a_nested_file_gives_a_new_layer(fat, web):
     fat.recipe(None)
     for version in ("1.0", "2.0"):
@@ -48,6 +52,7 @@ def test_a_wheel_in_the_tarball_is_an_input_of_the_layer(fat):
         assert code in read(answer.image, f"{PACKAGES}/local/__init__.py")
 
 
+@pytest.mark.stress
 def test_a_vendored_wheel_behind_another_option_is_each_commits_own(fat, web):
     fat.recipe("[install]\nwheels = []")
     line = f"--extra-index-url {web.url}/simple/ --find-links vendor\nlocal"
@@ -57,6 +62,7 @@ def test_a_vendored_wheel_behind_another_option_is_each_commits_own(fat, web):
         assert code in read(fat.built().image, f"{PACKAGES}/local/__init__.py")
 
 
+@pytest.mark.stress
 def test_a_nested_file_behind_another_option_counts(fat, web):
     fat.recipe(None)
     for version in ("1.0", "2.0"):
@@ -71,6 +77,7 @@ def test_the_value_of_a_passed_variable_counts_in_the_layer(fat):
         assert read(fat.built("--tarball-id", value, WHICH=value).image, "layer") == f"{value}\n"
 
 
+@pytest.mark.stress
 def test_a_layer_serves_only_wheels_that_meet_what_its_packages_ask(fat, web):
     fat.recipe(None)
     web.put(*wheel("plugin", "1.0", ["app"]))

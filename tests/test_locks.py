@@ -60,6 +60,7 @@ def packages(fat, **env):
     return fat.manifest(fat.built(**env))["packages"]
 
 
+@pytest.mark.stress
 def test_the_example_of_a_workspace(fat, web, base):
     # The venv was made by an earlier patch release, for which `uv sync` would delete it.
     script = VENV % "false" + "echo 'version = 3.11.0' >>opt/venv/pyvenv.cfg\n"
@@ -90,6 +91,7 @@ def test_the_example_of_a_workspace(fat, web, base):
 
 
 @pytest.mark.parametrize("command", ["lock", f"{EXPORT} --extra=test"])
+@pytest.mark.stress
 def test_a_lock_is_followed_into_the_systems_python(fat, web, mirror, command):
     sources = """[tool.uv.sources]
         near = { path = "../near", editable = true }
@@ -152,6 +154,7 @@ def test_a_file_that_does_not_match_its_hash_is_refused(fat, web):
         'dynamic = ["version"]\ndependencies = ["left"]\noptional-dependencies = { test = [] }',
     ],
 )
+@pytest.mark.stress
 def test_a_member_with_dynamic_metadata(fat, declared):
     def member(version, requires):
         files = dynamic_project("App/lib", version, requires, name="lib")
@@ -198,6 +201,7 @@ def test_a_later_step_is_not_undone_and_build_settings_count(fat, web):
 
 
 @pytest.mark.parametrize("name", ["PIP_INDEX_URL", "UV_INDEX", "NETRC", "UV_INDEX_OURS_PASSWORD"])
+@pytest.mark.sampled
 def test_a_login_for_the_projects_index(fat, web, name):
     index = fat.env["PIP_INDEX_URL"]
     settings = f'[[tool.uv.index]]\nname = "ours"\nurl = "{index}"\ndefault = true'
@@ -216,6 +220,7 @@ def test_a_login_for_the_projects_index(fat, web, name):
     assert "left" in packages(fat, **{"PIP_INDEX_URL": None, name: values[name]})
 
 
+@pytest.mark.stress
 def test_a_host_of_the_lock_that_cannot_be_reached_is_not_replaced(fat, web, mirror):
     fat.tarball(locked(fat, app()))
     web.tricks["*"] = lambda handler: handler.send(503, b"")
@@ -225,6 +230,7 @@ def test_a_host_of_the_lock_that_cannot_be_reached_is_not_replaced(fat, web, mir
     assert not mirror.asked_for("left")
 
 
+@pytest.mark.stress
 def test_uv_comes_from_the_index_for_a_venv_without_pip(fat, web, base):
     use_base(fat, base, VENV % "false")
     fat.tarball(locked(fat, app()))

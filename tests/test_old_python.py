@@ -32,6 +32,7 @@ def test_a_build_installs_a_project(fat, app, old_base):
     assert "installing" not in job.stderr
 
 
+@pytest.mark.stress
 def test_a_fallback_installs_a_project(fat, app, old_base):
     job = fat("run", "--cache-dir", "/proc/none", "--", "python3", "-c", VERSIONS)
     assert job.stdout == "3 8 1.0 1.0 2.0\n", job

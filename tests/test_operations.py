@@ -23,6 +23,7 @@ def flip_a_byte(path, offset):
         os.pwrite(file.fileno(), bytes([byte ^ 1]), offset)
 
 
+@pytest.mark.stress
 def test_list_show_and_diff(fat, web, app, base):
     first = fat.built()
     second = fat.built("--tarball", web.put("next.tar.gz", project("2.0", "extra", ["right<2"])))
@@ -76,6 +77,7 @@ def test_keys_that_are_unknown_ambiguous_or_not_keys(fat, base):
 @pytest.mark.parametrize(
     "text", ["", "[]", '{"inputs": 1, "packages": [], "steps": null, "layer": 2}', "\0\xff"]
 )
+@pytest.mark.sampled
 def test_every_operation_survives_a_damaged_manifest(fat, text):
     answer = fat.built()
     Path(answer.image).with_suffix(".json").write_text(text)
@@ -201,6 +203,7 @@ def test_counting_never_fails_a_job(fat):
 @pytest.mark.parametrize(
     "pattern, offset", [("fat-*.sqsh", 8), ("fat-*.sqsh", 5_000_000), ("deps/*", 100)]
 )
+@pytest.mark.sampled
 def test_verify_finds_one_wrong_bit_and_repairs(fat, pattern, offset):
     fat.recipe(QUICK + 'setup = ["echo x > /layer"]')
     Path(fat.built().image).with_suffix(".json").unlink()

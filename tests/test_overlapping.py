@@ -49,6 +49,7 @@ def test_wheels_that_ship_the_same_file_are_left_to_pip(fat):
 
 
 @pytest.mark.parametrize("member", ["../outside.py", "app/__init__.py/below", "damaged.py"])
+@pytest.mark.sampled
 def test_pip_refuses_a_bad_wheel(fat, member):
     name, data = wheel("app", more={member: "# whole"})
     if member == "damaged.py":

@@ -121,12 +121,14 @@ def docker_login(fat, host, login, **fields):
     fat.write(".docker/config.json", json.dumps({"auths": {host: entry}}))
 
 
+@pytest.mark.stress
 def test_an_expired_login_does_not_bar_a_public_image(fat, front, runtime):
     front.is_public = True
     docker_login(fat, front.host, "reader:long-expired")
     fat.built()
 
 
+@pytest.mark.stress
 def test_an_identity_token_is_traded_for_access(fat, front, runtime):
     docker_login(fat, front.host, "nobody:", identitytoken=IDENTITY_TOKEN)
     assert IDENTITY_TOKEN not in fat.built().stderr

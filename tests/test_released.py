@@ -109,6 +109,7 @@ def fields_in(value, prefix=""):
 
 
 @pytest.mark.parametrize("command", FLAGS)
+@pytest.mark.sampled
 def test_every_flag_is_in_the_help(fat, command):
     listed = set(re.findall(r"--[\w-]+", fat.text(command, "--help", COLUMNS=200).stdout))
     assert FLAGS[command].keys() <= listed
@@ -128,6 +129,7 @@ def test_every_flag_is_accepted_and_may_be_empty(fat, command):
     assert fat.text(command, *words, *request, PATH="/nowhere").code != 2
 
 
+@pytest.mark.stress
 def test_every_validated_variable_is_read(fat):
     readers = {
         variable: command
@@ -141,6 +143,7 @@ def test_every_validated_variable_is_read(fat):
         assert variable in done.stderr
 
 
+@pytest.mark.stress
 def test_every_json_field(fat):
     fat.recipe(QUICK + 'setup = ["true"]')
     key = fat.built().key
@@ -149,6 +152,7 @@ def test_every_json_field(fat):
         assert set(fields.split()) <= fields_in(answer.json), line
 
 
+@pytest.mark.stress
 def test_every_exit_code(fat):
     assert {line: fat.text(*line.split()).code for line in EXIT_CODES} == EXIT_CODES
 

@@ -39,6 +39,7 @@ def assert_no_token(fat):
     "installer, login, sent",
     [("pip", "${TOKEN}", "{}:"), ("uv", "me:${TOKEN}", "me:{}")],
 )
+@pytest.mark.stress
 def test_a_tag_counts_by_its_commit_and_not_by_the_token(fat, repository, installer, login, sent):
     repository.logins = [sent.format("MARKER-1"), sent.format("MARKER-2")]
     url = repository.url.replace("//", f"//{login}@")
@@ -76,6 +77,7 @@ def test_a_steps_own_git_takes_a_token_from_its_environment(fat, repository):
     "installer, address",
     [("pip", "{host}/${{TOKEN}}/{name}?key=${{TOKEN}}"), ("uv", "me:${{TOKEN}}@{host}/{name}")],
 )
+@pytest.mark.stress
 def test_a_release_counts_by_its_etag_and_not_by_the_token(fat, web, installer, address):
     name, data = wheel("lib")
     web.put(name, data)
@@ -101,6 +103,7 @@ def test_a_release_counts_by_its_etag_and_not_by_the_token(fat, web, installer, 
 
 
 @pytest.mark.parametrize("why", ["neither an ETag nor a date", "no answer in|timed out"])
+@pytest.mark.sampled
 def test_a_step_is_not_shared_where_the_host_cannot_ask(fat, web, why):
     name, data = wheel("lib")
     has_ended = threading.Event()

@@ -149,6 +149,7 @@ def test_another_users_checkout_has_the_same_key_and_its_programs_are_not_run(fa
     assert not trace.exists()
 
 
+@pytest.mark.stress
 def test_a_project_and_packages_are_the_same_on_a_hit_and_on_a_fallback(fat, web):
     web.put(*BACKEND)
     fat.recipe(None)
@@ -213,6 +214,7 @@ def test_the_install_script_finds_the_snapshot_or_else_the_directory(fat, checko
 
 
 @pytest.mark.parametrize("cache", ["--strict", NO_CACHE])
+@pytest.mark.sampled
 def test_packages_alone_run_a_file_of_the_callers_directory(fat, web, no_source, cache):
     fat.write("lists/all.txt", "-r more.txt\n-c limits.txt")
     fat.write("lists/more.txt", "right  # the older one")
@@ -288,6 +290,7 @@ def test_show_lists_the_layers_and_explain_names_the_step(fat, checkout):
     assert [difference["name"] for difference in differences] == ["recipe step 2 run"]
 
 
+@pytest.mark.stress
 def test_the_header_reaches_its_origin_alone_and_is_never_printed(fat, web):
     token = "a-secret-token"
     fat.env["FATSQSH_TARBALL_HEADER"] = f"Authorization: Bearer {token}"

@@ -61,6 +61,7 @@ def test_a_profile_shares_the_steps_before_its_own(fat):
 
 
 @pytest.mark.parametrize("source_dir", ["/opt/src", "/tmp"])
+@pytest.mark.stress
 def test_a_step_sees_its_inputs_and_what_earlier_ones_made_and_nothing_else(fat, source_dir):
     search = "import glob; print(*sorted(glob.glob(d + '/**/*.in', recursive=True) for d in %r))"
     places = [source_dir, "/tmp/.fatsqsh", "/.fatsqsh/scratch"]
@@ -101,6 +102,7 @@ def test_env_reaches_the_steps_and_makes_another_image(fat):
     assert fat(*FALLBACK, "cat", "/seen").stdout == "10.0 8\n10.0 1\n"
 
 
+@pytest.mark.stress
 def test_args_reach_the_installer_and_the_files_they_name_are_inputs(fat, web):
     web.put(*wheel("needy", requires=["absent"]))
     fat.recipe('[[step]]\npackages = ["needy", "right"]\nargs = ["--no-deps", "-c", "pins.txt"]')
@@ -135,6 +137,7 @@ def test_a_line_that_is_not_understood_is_named_and_ends_the_sharing(fat, web):
         (None, "-e .[test]"),
     ],
 )
+@pytest.mark.stress
 def test_a_projects_dependencies_are_shared_and_it_is_editable(
     fat, web, make_project, recipe, line
 ):
@@ -150,6 +153,7 @@ def test_a_projects_dependencies_are_shared_and_it_is_editable(
     assert read(answer.image, f"{PACKAGES}/app.pth") == "/opt/src/App\n"
 
 
+@pytest.mark.stress
 def test_a_directory_under_install_is_not_made_editable(fat, web):
     web.put(*BACKEND)
     fat.recipe(None)
@@ -171,6 +175,7 @@ def test_a_projects_groups(fat, web):
     assert "step 1: groups: the project has no 'devel'" in fat.fallback("recipe").reason
 
 
+@pytest.mark.stress
 def test_a_local_directory_in_a_step_is_an_input(fat, web):
     web.put(*BACKEND)
     fat.recipe('[[step]]\npackages = ["./vendor/app"]')

@@ -69,6 +69,7 @@ def test_links_that_stay_inside_are_kept(tmp_dir):
     assert (tree / "program").stat().st_mode & 0o7777 == 0o755
 
 
+@pytest.mark.stress
 def test_the_limits_can_be_set_and_need_only_the_header(fat):
     fat.tarball(gzip.compress(member("huge", size=1 << 40).tobuf()))
     assert "'huge' takes it past" in fat.fallback("tarball").reason

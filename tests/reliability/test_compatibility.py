@@ -106,6 +106,7 @@ def test_the_prune_of_format_1_leaves_layered_entries_alone(fat, format_2, tmp_d
 
 
 @pytest.mark.parametrize("suffix", [".json", ".sqsh"], ids=["manifest", "stamp"])
+@pytest.mark.sampled
 def test_an_entry_of_a_newer_format_is_a_miss_and_is_left_alone(fat, suffix):
     image = Path(fat.built().image)
     changed = image.with_suffix(suffix)

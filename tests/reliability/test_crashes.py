@@ -96,6 +96,7 @@ def test_a_build(fat, sandbox, refresh, fault, count):
 @pytest.mark.parametrize("fault", ["kill", "ENOSPC", stress("EDQUOT"), stress("EIO")])
 @pytest.mark.parametrize("refresh", [[], ["--refresh"]], ids=["first", "replacing"])
 @pytest.mark.sampled
+@pytest.mark.stress
 def test_a_layered_build(fat, sandbox, refresh, fault, count):
     fat.env["FATSQSH_LAYERED"] = "1"
     try_builds(fat, sandbox, refresh, fault, count)
@@ -131,6 +132,7 @@ def try_builds(fat, sandbox, refresh, fault, count):
 @pytest.mark.parametrize("fault", ["kill", "EIO"])
 @pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
 @pytest.mark.sampled
+@pytest.mark.stress
 def test_a_prune(fat, sandbox, layered, fault, count):
     fat.env["FATSQSH_LAYERED"] = layered
 
@@ -164,6 +166,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.stress
 def test_sigkill_during_each_step(fat, sandbox, web, step):
     fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]\ncheck = ["true"]')
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", project() | {"App/note": "one"})

@@ -17,6 +17,7 @@ def stall():
     over.set()
 
 
+@pytest.mark.stress
 def test_a_server_that_stalls(fat, web, stall):
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", {"App/note": "one"})
     fat.built()

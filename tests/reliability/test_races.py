@@ -116,6 +116,7 @@ def test_two_prunes_cannot_use_each_others_trap(fat):
 
 
 @pytest.mark.parametrize("count", [4, ALL])
+@pytest.mark.stress
 def test_a_refresh_never_hides_the_image(fat, count):
     built = fat.built()
     places = range(number_of_calls(fat, built.key, "build", "--refresh"))
@@ -136,6 +137,7 @@ def test_a_refresh_never_hides_the_image(fat, count):
 @pytest.mark.parametrize("count", [4, ALL])
 @pytest.mark.parametrize("command", ["lookup", "prune"])
 @pytest.mark.sampled
+@pytest.mark.stress
 def test_a_first_build_while_another_command_stands_anywhere(fat, count, command):
     """A purge has taken the image, and left its old mark and its second link."""
 
@@ -178,6 +180,7 @@ def test_a_builder_that_wakes_never_replaces_newer_content(fat, web, at):
 
 
 @pytest.mark.parametrize("seconds", [-600, 600])
+@pytest.mark.sampled
 def test_clocks_that_are_ten_minutes_apart(fat, seconds):
     wrong = {"clock": seconds, "flock": "nothing"}
     builder = fat.paused("^fchmod", "build")

@@ -14,6 +14,7 @@ SECOND = {"prefix": as_user("second")}
 
 
 @pytest.mark.parametrize("mode", [0o2770, 0o770])
+@pytest.mark.sampled
 def test_a_group_shares_everything_whatever_the_umask(fat, mode):
     give_to_group(fat.cache, mode)
     fat.recipe(QUICK + 'setup = ["true"]')
@@ -60,6 +61,7 @@ def test_a_user_with_a_narrow_umask_who_is_killed_shuts_nobody_out(fat):
     assert not list(fat.cache.glob("directory.*"))
 
 
+@pytest.mark.stress
 def test_in_a_world_writable_directory_nothing_of_another_user_is_served(fat):
     fat.cache.chmod(0o1777)
     theirs = Path(fat.built(**FIRST).image)

@@ -42,6 +42,7 @@ def test_a_hit_and_a_fallback_agree(fat, pyxis, case):
     assert trial.view() == trial.fallback_view()
 
 
+@pytest.mark.sampled
 def test_a_source_in_tmp_is_there_without_a_script(fat, pyxis):
     fat.recipe('[install]\nsource-dir = "/tmp"\nfinish = ["true"]')
     image = f"--container-image={fat.built().image}"

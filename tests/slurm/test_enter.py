@@ -62,6 +62,7 @@ def test_a_miss_installs_once_on_each_node(fat, cluster, runtime):
 
 @pytest.mark.parametrize("cache", ["--strict", "--cache-dir=/proc/none"])
 @pytest.mark.sampled
+@pytest.mark.stress
 def test_a_package_and_the_callers_own_script(fat, cluster, web, cache):
     fat.recipe(None)
     fat.env["FATSQSH_TARBALL"] = None
@@ -73,6 +74,7 @@ def test_a_package_and_the_callers_own_script(fat, cluster, web, cache):
 
 @pytest.mark.parametrize("cache", ["--strict", "--cache-dir=/proc/none"])
 @pytest.mark.sampled
+@pytest.mark.stress
 def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
     """Long names that do not compress stand in for the number of files."""
     numbers = random.Random(1)
@@ -86,6 +88,7 @@ def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
 
 @pytest.mark.parametrize("harm", ["purged", "damaged"])
 @pytest.mark.sampled
+@pytest.mark.stress
 def test_a_layer_that_is_lost_in_the_queue_gives_the_base_and_the_install(fat, cluster, harm):
     checkout = Checkout(fat, {"App/note": "one"}).use()
     layer = Path(fat.built("--layered").layers[-1])

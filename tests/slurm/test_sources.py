@@ -22,6 +22,7 @@ subprocess.run(line, env=os.environ | answer["env"], check=True)
 """
 
 
+@pytest.mark.stress
 def test_a_queued_builder_and_a_fallback_get_the_checkout_of_the_call(fat, cluster, web, installed):
     checkout = Checkout(fat, {"App/note": "one"}).use()
     requirements = fat.write("more.txt", "left ; os_name != '$HOME'")

@@ -41,6 +41,7 @@ def in_a_job(fat, *words, **env):
     "shape, tasks", [(["-N1", "-n1"], 1), (["-N", "2", "--ntasks-per-node=2"], 4)]
 )
 @pytest.mark.sampled
+@pytest.mark.stress
 def test_every_task_sees_the_same_on_a_hit_and_on_a_fallback(fat, cluster, app, shape, tasks):
     fat.recipe('[install]\nsource-dir = "/tmp/src"\n[job-env]\nJIT = "/tmp/jit-{job}-{rank}"')
     seen = []
@@ -123,6 +124,7 @@ def test_a_container_of_the_same_name_is_never_reused(fat, cluster):
     "case, expected", [("hit", "1 one"), ("fallback", "0 one"), ("missing", "0 own")]
 )
 @pytest.mark.sampled
+@pytest.mark.stress
 def test_the_example_job(fat, cluster, web, case, expected):
     directory = shutil.copytree(REPOSITORY / "scripts/slurm", fat.tmp_dir / "my ci")
     (directory / "install.sh").write_text("echo own > /note")
@@ -139,6 +141,7 @@ def test_the_example_job(fat, cluster, web, case, expected):
     assert output.splitlines()[-1] == expected
 
 
+@pytest.mark.stress
 def test_steps_of_one_job_and_key_share_a_named_container(fat, cluster):
     step = "fatsqsh srun -w n1 --container-name=w"
     count = "-- sh -c 'printf x >>/steps; cat /steps; echo'"

@@ -34,6 +34,7 @@ def builders(fat, cluster, field="%i"):
     return cluster.jobs(f"fatsqsh-{key}", field)
 
 
+@pytest.mark.stress
 def test_twenty_callers_start_one_job_and_an_interrupt_cancels_nothing(fat, cluster, gate):
     first = fat.start("submit").wait_for("download: started")
     others = [fat.start("submit") for _ in range(10)]
@@ -104,6 +105,7 @@ def test_the_builder_gets_a_snapshot_no_gpus_and_shows_no_secrets(fat, cluster, 
     assert read(hit.image, "more") == "$HOME `x`\nEND\n\n"
 
 
+@pytest.mark.stress
 def test_a_job_can_depend_on_the_builder(fat, cluster):
     script = """eval "$(fatsqsh submit --no-wait)"
         sbatch --wait --dependency="$FATSQSH_DEPENDENCY" -p gpu --gpus=1 \\
@@ -122,6 +124,7 @@ def test_a_failing_recipe_is_relayed_and_then_remembered(fat, cluster):
     assert len(builders(fat, cluster)) == 1
 
 
+@pytest.mark.stress
 def test_a_cancelled_builder_cleans_up_and_gives_the_state(fat, cluster, gate):
     call = fat.start("submit").wait_for("download: started")
     cluster.run("scancel", *builders(fat, cluster))
@@ -131,6 +134,7 @@ def test_a_cancelled_builder_cleans_up_and_gives_the_state(fat, cluster, gate):
     assert [name for name in fat.files() if name.startswith("tmp/")] == []
 
 
+@pytest.mark.stress
 def test_a_requeue_is_followed(fat, cluster, gate):
     call = fat.start("submit").wait_for("download: started")
     (job,) = builders(fat, cluster)
@@ -164,6 +168,7 @@ def test_a_caller_looks_once_more_before_it_falls_back(fat, cluster):
         (["--builder-command", "env FATSQSH_TARBALL_ID=other fatsqsh"], "shared file system"),
     ],
 )
+@pytest.mark.sampled
 def test_a_builder_that_cannot_work(fat, cluster, options, named):
     answer = fat("submit", *options)
     assert answer.status == "fallback"

@@ -33,6 +33,7 @@ echo "$SKIP_INSTALL $FATSQSH_IMAGE ${{#FATSQSH_SCRIPT}}"
         "FORGOTTEN",
     ],
 )
+@pytest.mark.sampled
 def test_every_end_state_gives_the_fallback(fat, state):
     fat.fake("sbatch", "echo 12")
     fat.fake("scontrol", "echo 'ClusterName = fake'")
@@ -88,6 +89,7 @@ os.execvp("sleep", ["sleep", "600"])
 
 
 @pytest.mark.parametrize("shell", ["bash", "sh"])
+@pytest.mark.sampled
 def test_the_prologue(fat, shell):
     fat.env["FATSQSH_CACHE_DIR"] = fat.tmp_dir / "my cache"
     assert fat.shell(PROLOGUE, shell, FATSQSH_PROLOGUE="lookup").stdout.startswith("0 ")
