@@ -7,11 +7,9 @@ from fatsqsh.bake.layers import add_shared_steps
 from fatsqsh.bake.output import BuildOutput
 from fatsqsh.bake.stack import Stack
 from fatsqsh.bake.step_runner import StepRunner
-from fatsqsh.cache.checksum import hash_in_parallel
 from fatsqsh.cache.publish import Staged
 from fatsqsh.cache.supports import base_as_support
 from fatsqsh.model.request import Method
-from fatsqsh.squashfs.superblock import read_superblock
 from fatsqsh.support import report
 
 
@@ -24,8 +22,7 @@ def build_layered(runner: StepRunner, base: Base, staged: Staged) -> BuildOutput
     with staged.syncing():
         stack.add_commit(rest, staged.path)
         with report.step("checksum"):
-            size = read_superblock(staged.descriptor).bytes_used
-            checksum = hash_in_parallel(staged.descriptor, 0, size)
+            checksum = staged.hash_packed()
     for layer in stack.layers:
         below += layer.supports
     return BuildOutput(Method.GRAFT, layers=stack.layers, below=below, checksum=checksum)

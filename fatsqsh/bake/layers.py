@@ -8,7 +8,6 @@ from itertools import chain
 from fatsqsh.bake.layer_key import LayerKey, describe_changes, layer_key
 from fatsqsh.bake.making import Made, make_layer
 from fatsqsh.bake.stack import Layer, Stack
-from fatsqsh.cache.checksum import hash_in_parallel
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.entry import Entry, fits_in_a_stamp
 from fatsqsh.cache.layers import Layers, recent_layers
@@ -23,7 +22,6 @@ from fatsqsh.guest.steps import Stage, Step
 from fatsqsh.model.key import digest
 from fatsqsh.sources.remote_versions import Unanswered, remote_versions
 from fatsqsh.squashfs.options import options_like
-from fatsqsh.squashfs.superblock import read_superblock
 from fatsqsh.support import report
 from fatsqsh.support.errors import Failure
 
@@ -131,8 +129,7 @@ class _SharedStep:
             staged.require_ours()
             with staged.syncing():
                 self.stack.pack(made.changes, staged.path)
-                size = read_superblock(staged.descriptor).bytes_used
-                checksum = hash_in_parallel(staged.descriptor, 0, size)
+                checksum = staged.hash_packed()
             staged.seal(slot, stamp, checksum)
             publish(staged, slot)
         entry = use(self.stack.cache, slot)

@@ -63,6 +63,11 @@ class Staged(NamedTuple):
                 has_ended.set()
             follower.result()  # the kernel reports a failed write only to the first sync
 
+    def hash_packed(self) -> Sequence[Part]:
+        """The checksum, for `seal`, of a squashfs that was packed straight into this file."""
+        size = read_superblock(self.descriptor).bytes_used
+        return checksum.hash_in_parallel(self.descriptor, 0, size)
+
     def require_ours(self) -> None:
         if not self.claim.is_held() or not self.path.exists():
             raise Superseded
