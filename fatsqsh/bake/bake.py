@@ -103,7 +103,8 @@ class _Build:
             with open_base(fetched) as base:
                 with suppress(ImageError):  # unsquashfs may read what we cannot
                     base.require_architecture(self.request.arch)
-                return self._build(StepRunner(self.request, runtime, work, tarball), base)
+                with StepRunner(self.request, runtime, work, tarball) as runner:
+                    return self._build(runner, base)
 
     def record_failure(self, failure: Failure, log: BuildLog) -> Failure:
         failure.log = str(log.path)

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from fatsqsh.bake.leaks import LeakSearch
+from fatsqsh.bake.payloads import Payloads, can_unzip_ahead
 from fatsqsh.bake.tarball import Tarball
-from fatsqsh.guest.builder.parallel_wheels import with_parallel_wheels
+from fatsqsh.guest.builder.parallel_wheels import installs_wheels, with_parallel_wheels
 from fatsqsh.guest.common import HOST_MOUNT_DIR, STEP_PREFIX
 from fatsqsh.guest.errors import Cause
 from fatsqsh.guest.exchange import (
@@ -55,6 +57,15 @@ class StepRunner:
         self._archive = tasks.Task(builder_archive)
         self._starts_writable = False
         self.last_start: tuple[Container, Path] | None = None  # with its /tmp, for `debug`
+        self._payloads: Payloads | None = None
+        self._background = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Stop what still writes in the work directory."""
+        self._background.close()
 
     @property
     def plan(self) -> Plan:
@@ -62,7 +73,11 @@ class StepRunner:
         return self.tarball.result().plan
 
     def groups(self) -> Iterator[Group]:
-        return group_steps(self.plan.steps())
+        """One pass over the plan. Its wheels are unzipped from when the first is asked for."""
+        self._background.close()
+        if can_unzip_ahead(self.plan):
+            self._payloads = self._background.enter_context(Payloads(self.plan, self.work))
+        yield from group_steps(self.plan.steps())
 
     def install(self, root: Root, groups: Iterable[Group]) -> list[Group]:
         """Returns the checks. They run after packing, so that they leave nothing in the image."""
@@ -79,7 +94,11 @@ class StepRunner:
             if step.note:
                 report.note(step.note)
         with without_traces(root):
-            answer = self._perform(root, group, mounts)
+            if self._payloads and installs_wheels(group):
+                with self._payloads.handing_over(root, self.namespaces.as_root) as news:
+                    answer = self._perform(root, with_parallel_wheels(group), [*mounts, news])
+            else:
+                answer = self._perform(root, group, mounts)
         if group.stage is Stage.QUESTION:
             self.plan.learn(group.steps[0], answer.project)
         if group.stage is not Stage.CHECK:
@@ -96,7 +115,7 @@ class StepRunner:
         request = BuildRequest(
             key=self.request.key,
             install=self.request.recipe.install,
-            group=with_parallel_wheels(group),
+            group=group,
             variables=self._variables,
             workers=allocation.cpus(),
         )

@@ -9,6 +9,7 @@ _INTERNAL_STEPS = frozenset(
     {
         "unpack tarball",
         "unpack checkout",
+        "unzip wheels",
         "source",
         "copy base",
         "copy dependencies",

@@ -82,8 +82,8 @@ def debug(request: Request, command: Sequence[str], announce: Announce) -> int |
         work_directory(request.settings.work_dir) as work,
         tasks.Task(lambda: _get_tarball(request, work)) as tarball,
         open_base(base_source(request).fetch(work)) as base,
+        _VisitingRunner(request, runtime, work, tarball) as runner,
     ):
-        runner = _VisitingRunner(request, runtime, work, tarball)
         runner.command = command
         runner.announce = announce
         try:

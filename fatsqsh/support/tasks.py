@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from fatsqsh.support.errors import Failure
 
@@ -73,7 +73,7 @@ class Task(Generic[T]):
             raise self._error
         return self._value
 
-    def __enter__(self) -> Task[T]:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -11,7 +11,8 @@ from contextlib import suppress
 from functools import partial
 from typing import IO, Any, cast
 
-_MODULES = {b"\x1f\x8b": "gzip", b"BZh": "bz2"}
+_GZIP_MAGIC = b"\x1f\x8b"
+_BZIP2_MAGIC = b"BZh"
 _XZ_MAGIC = b"\xfd7zXZ\0"
 _ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with a skippable frame
 _CHUNK_SIZE = 1 << 17
@@ -20,9 +21,12 @@ _CHUNK_SIZE = 1 << 17
 def decompressed(file: IO[bytes]) -> IO[bytes]:
     head = file.read(len(_XZ_MAGIC))
     file.seek(0)
-    for magic, module in _MODULES.items():
-        if head.startswith(magic):
-            return _open_with(module, file)
+    if head.startswith(_GZIP_MAGIC):
+        with suppress(ImportError):  # a builder has it, and it is twice as fast
+            return _open_with("zlib_ng.gzip_ng", file)
+        return _open_with("gzip", file)
+    if head.startswith(_BZIP2_MAGIC):
+        return _open_with("bz2", file)
     if head == _XZ_MAGIC:
         return io.BufferedReader(_PaddedXz(file))
     if head.startswith(_ZSTD_MAGICS):

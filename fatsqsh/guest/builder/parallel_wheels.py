@@ -1,8 +1,8 @@
 """Installs the source's wheels on all cores, with the same result as pip alone.
 
-While pip starts and installs their skeletons, their payloads are unzipped and compiled in a
-directory of their own. Then they are moved to where pip has put the skeletons. So it is still the
-image's pip that checks a wheel, removes what it replaces, and writes scripts and records.
+The host unzips their payloads, while pip installs their skeletons. The payloads are then moved to
+where pip has put the skeletons, and compiled. So it is still the image's pip that checks a wheel,
+removes what it replaces, and writes scripts and records.
 """
 
 from __future__ import annotations
@@ -10,13 +10,12 @@ from __future__ import annotations
 import copy
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+import stat
+import time
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
-from zipfile import ZipFile, ZipInfo
+from typing import NamedTuple, Sequence
+from zipfile import ZipFile
 
 from fatsqsh.guest.builder.payload import (
     DividedWheel,
@@ -25,21 +24,28 @@ from fatsqsh.guest.builder.payload import (
     require_distinct_files,
     sha256_of,
 )
-from fatsqsh.guest.common import HOME_IN_IMAGE
+from fatsqsh.guest.common import HOME_IN_IMAGE, HOST_MOUNT_DIR
 from fatsqsh.guest.errors import InstallError
 from fatsqsh.guest.groups import Group
 from fatsqsh.guest.installing.bytecode import Compiler
 from fatsqsh.guest.installing.installer import Installer
-from fatsqsh.guest.installing.packages import Python, Record
+from fatsqsh.guest.installing.packages import Record
 from fatsqsh.guest.installing.uv import pip_settings
 from fatsqsh.guest.steps import InstallWheels
-from fatsqsh.guest.wheels import Wheel, choose
+from fatsqsh.guest.wheels import Wheel
 from fatsqsh.guest.workspace import Workspace
+
+PAYLOADS = f"{HOME_IN_IMAGE}-payloads"  # with a directory for each wheel: 0, 1 and so on
+NEWS_DIRECTORY = f"{HOST_MOUNT_DIR}/news"
+PENDING_FILE = "pending"  # it goes once PAYLOADS is there, or the host has given up
 
 # With these, pip installs somewhere else, or may hold a wheel to its checksum.
 _UNUSUAL_SETTINGS = ("target", "prefix", "root", "python", "require-hashes")
-_LARGE_FILE = 8 << 20
-_FILES_IN_A_BATCH = 32
+_POLL_SECONDS = 0.01
+
+
+def installs_wheels(group: Group) -> bool:
+    return any(isinstance(step.action, InstallWheels) for step in group.steps)
 
 
 def with_parallel_wheels(group: Group) -> Group:
@@ -55,127 +61,74 @@ class InstallWheelsInParallel(NamedTuple):
     plain: InstallWheels
 
     def perform(self, workspace: Workspace) -> None:
-        installer = Installer(workspace, may_fetch_uv=False)
-        if installer.uv:  # it uses all cores by itself
-            self.plain.perform(workspace)
-            return
         try:
-            self._perform(workspace, installer.python)
+            self._perform(workspace)
         except InstallError:
             raise
         except Exception as error:  # if the wheel or the disk is at fault, pip will say so
             print(f"fatsqsh: leaving the wheels to pip: {error}", flush=True)
             self.plain.perform(workspace)
+        if _wait_for_payloads():
+            shutil.rmtree(PAYLOADS)
 
-    def _perform(self, workspace: Workspace, python: Python) -> None:
-        settings = pip_settings(python, workspace.env)
+    def _perform(self, workspace: Workspace) -> None:
+        installer = Installer(workspace, may_fetch_uv=False)
+        if installer.uv:
+            raise Unusual("there is none, and uv takes its place")
+        settings = pip_settings(installer.python, workspace.env)
         for name in _UNUSUAL_SETTINGS:
             if name in settings:
                 raise Unusual(f"it is configured with {name}")
         with_skeletons = copy.copy(workspace)
         with_skeletons.tree = workspace.scratch / "skeletons"
-        before = python.records()
-        with ExitStack() as cleanup:
-            payloads = []
-            for wheel in choose(self.plain.wheels):
-                payloads.append(_Payload(wheel, workspace.tree, python, cleanup))
-            require_distinct_files([payload.wheel for payload in payloads])
-            for payload in payloads:
-                payload.write_skeleton(with_skeletons.tree)
-            with _unzipping(payloads, workspace):
-                self.plain.perform(with_skeletons)
-            installed = python.records() - before
-            with Compiler(workspace.env, workspace.workers) as compiler:
-                for payload in payloads:
-                    payload.move_into_place(installed, compiler)
+        skeletons = _write_skeletons(self.plain.wheels, workspace.tree, with_skeletons.tree)
+        before = installer.python.records()
+        self.plain.perform(with_skeletons)
+        installed = installer.python.records() - before
+        records = [_record_of(skeleton, installed) for skeleton in skeletons]
+        for skeleton, record in zip(skeletons, records):
+            path = skeleton.wheel.path
+            of_skeleton = sha256_of(with_skeletons.tree / path)
+            correct_origin(record.path.parent, of_skeleton, sha256_of(workspace.tree / path))
+        if not _wait_for_payloads():
+            raise Unusual("they could not be unzipped")
+        for number, record in enumerate(records):
+            _merge(Path(PAYLOADS, str(number)), record.path.parent.parent)
+        with Compiler(workspace.env, workspace.workers) as compiler:
+            for record in records:
+                for source in record.sources():
+                    compiler.add(source)
 
 
-class _Payload:
-    def __init__(self, wheel: Wheel, tree: Path, python: Python, cleanup: ExitStack) -> None:
-        self._relative_path = wheel.path
-        path = tree / wheel.path
-        self.wheel = DividedWheel(path, cleanup.enter_context(ZipFile(path)))
-        purelib, platlib = python.site_directories
-        self._likely_site = Path(purelib if wheel.tag.endswith("-any") else platlib)
-        # Directories that are made within the site directory inherit its setgid bit, as pip's do.
-        parent = self._likely_site
-        if not parent.is_dir():
-            parent = Path(HOME_IN_IMAGE)
-        self._directory = tempfile.mkdtemp(prefix=".fatsqsh-", dir=parent)
-        cleanup.callback(shutil.rmtree, self._directory)
-        self._skeleton_sha256 = ""
-        self._sha256 = ""
-
-    def write_skeleton(self, tree: Path) -> None:
-        self.wheel.write_skeleton(tree / self._relative_path)
-        self._skeleton_sha256 = sha256_of(tree / self._relative_path)
-
-    def hash(self) -> None:
-        self._sha256 = sha256_of(self.wheel.path)
-
-    def unzip(self, members: list[ZipInfo], compiler: Compiler) -> None:
-        paths = [f"{self._directory}/{member.filename}" for member in members]
-        for directory in set(map(os.path.dirname, paths)):
-            os.makedirs(directory, exist_ok=True)
-        for member in members:
-            path = f"{self._directory}/{member.filename}"
-            self.wheel.unzip(member, path)
-            if path.endswith(".py"):
-                compiler.add(path, f"{self._likely_site}/{member.filename}")
-
-    def move_into_place(self, installed: set[Record], compiler: Compiler) -> None:
-        found = [one for one in installed if one.path.parent.name == self.wheel.dist_info]
-        if len(found) != 1:
-            raise Unusual(f"{self.wheel.dist_info} is not where Python looks")
-        dist_info = found[0].path.parent
-        _merge(Path(self._directory), dist_info.parent)
-        correct_origin(dist_info, self._skeleton_sha256, self._sha256)
-        if dist_info.parent != self._likely_site:  # the bytecode names the wrong directory
-            for source in found[0].sources():
-                compiler.add(source)
+class _Skeleton(NamedTuple):
+    wheel: Wheel
+    dist_info: str
 
 
-@contextmanager
-def _unzipping(payloads: list[_Payload], workspace: Workspace) -> Iterator[None]:
-    """The work goes on during the block, whose end waits for it."""
+def _write_skeletons(wheels: Sequence[Wheel], tree: Path, new_tree: Path) -> list[_Skeleton]:
     with ExitStack() as cleanup:
-        compiler = cleanup.enter_context(Compiler(workspace.env, workspace.workers))
-        pool = cleanup.enter_context(ThreadPoolExecutor(workspace.workers))
-        batches = []
-        for payload in payloads:
-            members = payload.wheel.payload
-            # Bytecode that a wheel ships comes first, so that the compiler's replaces it.
-            payload.unzip([one for one in members if _is_bytecode(one)], compiler)
-            for batch in _batches([one for one in members if not _is_bytecode(one)]):
-                batches.append((payload, batch))
-        batches.sort(key=lambda pair: _urgency(pair[1][0]), reverse=True)
-        futures: list[Future[None]] = []
-        for payload, batch in batches:
-            futures.append(pool.submit(payload.unzip, batch, compiler))
-        futures += [pool.submit(payload.hash) for payload in payloads]
-        for future in futures:
-            cleanup.callback(future.cancel)
-        yield
-        for future in futures:
-            future.result()
+        divided = {}
+        for wheel in wheels:
+            path = tree / wheel.path
+            divided[wheel] = DividedWheel(path, cleanup.enter_context(ZipFile(path)))
+        require_distinct_files(list(divided.values()))
+        for wheel, parts in divided.items():
+            parts.write_skeleton(new_tree / wheel.path)
+        return [_Skeleton(wheel, parts.dist_info) for wheel, parts in divided.items()]
 
 
-def _is_bytecode(member: ZipInfo) -> bool:
-    return member.filename.endswith(".pyc")
+def _record_of(skeleton: _Skeleton, installed: set[Record]) -> Record:
+    found = [one for one in installed if one.path.parent.name == skeleton.dist_info]
+    if len(found) != 1:
+        raise Unusual(f"{skeleton.dist_info} is not where Python looks")
+    return found[0]
 
 
-def _urgency(member: ZipInfo) -> tuple[int, bool]:
-    """A large file keeps one core busy for long, and a source has yet to be compiled."""
-    return member.file_size // _LARGE_FILE, member.filename.endswith(".py")
-
-
-def _batches(members: list[ZipInfo]) -> list[list[ZipInfo]]:
-    batches = [[member] for member in members if member.file_size >= _LARGE_FILE]
-    small = [member for member in members if member.file_size < _LARGE_FILE]
-    small.sort(key=_urgency, reverse=True)
-    for start in range(0, len(small), _FILES_IN_A_BATCH):
-        batches.append(small[start : start + _FILES_IN_A_BATCH])
-    return batches
+def _wait_for_payloads() -> bool:
+    """Whether they have come."""
+    while os.path.exists(f"{NEWS_DIRECTORY}/{PENDING_FILE}"):
+        time.sleep(_POLL_SECONDS)
+    return os.path.isdir(PAYLOADS)
 
 
 def _merge(source: Path, target: Path) -> None:
@@ -189,3 +142,11 @@ def _merge(source: Path, target: Path) -> None:
                 raise Unusual(f"{place} is in the way")
             place.unlink()
         shutil.move(str(path), place)
+        if target.stat().st_mode & stat.S_ISGID:
+            _inherit_setgid(place)
+
+
+def _inherit_setgid(top: Path) -> None:
+    """As the directories would have, had pip made them there."""
+    for directory, _, _ in os.walk(top):
+        os.chmod(directory, os.stat(directory).st_mode | stat.S_ISGID)

@@ -9,11 +9,8 @@ from __future__ import annotations
 import base64
 import csv
 import hashlib
-import os
 import re
 import shutil
-import stat
-import threading
 from collections import Counter
 from pathlib import Path
 from zipfile import ZipFile, ZipInfo
@@ -31,7 +28,6 @@ class DividedWheel:
     def __init__(self, path: Path, archive: ZipFile) -> None:
         self.path = path
         self._archive = archive
-        self._lock = threading.Lock()  # zipfile does not guard its count of open members
         self._files = [member for member in archive.infolist() if not member.is_dir()]
         self.payload = [one for one in self._files if not _IN_SKELETON.match(one.filename)]
         self.dist_info = self._find_dist_info()
@@ -51,21 +47,6 @@ class DividedWheel:
                 stored.file_size = member.file_size
                 with self._archive.open(member) as source, skeleton.open(stored, "w") as target:
                     shutil.copyfileobj(source, target, _PIECE_SIZE)
-
-    def unzip(self, member: ZipInfo, path: str) -> None:
-        """Several threads may call this at once. The directory must exist."""
-        mode = 0o666
-        attributes = member.external_attr >> 16
-        if stat.S_ISREG(attributes) and attributes & 0o111:
-            mode = 0o777
-        with self._lock:
-            source = self._archive.open(member)
-        try:
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as target:
-                shutil.copyfileobj(source, target, _PIECE_SIZE)
-        finally:
-            with self._lock:
-                source.close()
 
     def _find_dist_info(self) -> str:
         tops = {member.filename.partition("/")[0] for member in self._files}

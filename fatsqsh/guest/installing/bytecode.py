@@ -15,9 +15,8 @@ from fatsqsh.guest.installing.packages import Python, Record
 # Like pip, it passes over files that do not compile.
 _WORKER = """
 import compileall, os
-while message := os.read(0, 8192):
-    path, directory = os.fsdecode(message).split("\\0")
-    compileall.compile_file(path, directory, force=True, quiet=2)
+while path := os.read(0, 8192):
+    compileall.compile_file(os.fsdecode(path), force=True, quiet=2)
 """
 _SOURCES_FOR_A_WORKER = 50  # fewer are not worth the start of another Python
 _POLL_SECONDS = 0.2
@@ -31,22 +30,18 @@ class Compiler:
         self._most_workers = most_workers
         self._workers: list[subprocess.Popen[bytes]] = []
         self._count = 0
-        self._lock = threading.Lock()
         # This kind of socket gives each message, whole, to one of its readers.
         self._queue, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._queue.settimeout(1)
 
-    def add(self, source: str, final_path: str = "") -> None:
-        """`final_path` is for tracebacks, if the source is going to be moved."""
-        message = os.fsencode(f"{source}\0{os.path.dirname(final_path or source)}")
-        with self._lock:
-            self._count += 1
-            self._start_worker_if_needed()
-            while True:
-                with suppress(socket.timeout):
-                    self._queue.send(message)
-                    return
-                self._require_no_crash()
+    def add(self, source: str) -> None:
+        self._count += 1
+        self._start_worker_if_needed()
+        while True:
+            with suppress(socket.timeout):
+                self._queue.send(os.fsencode(source))
+                return
+            self._require_no_crash()
 
     def _start_worker_if_needed(self) -> None:
         running = len(self._workers)

@@ -1,19 +1,26 @@
-"""Runs pip, with two changes. It is a script for the job's Python, and imports nothing of ours.
+"""Runs pip, with three changes. It is a script for the job's Python, and imports nothing of ours.
 
 To build a source package, pip starts another pip with the indexes as arguments, which every user of
 the node can see. Here they go in the environment.
 
 pip takes an index that refuses it, or is down, for one that lacks the package. Here it says which.
+
+Before 24.2, pip works out some things again for each package. Here it remembers them.
 """
 
 from __future__ import annotations
 
+import gc
 import http.client
 import os
+import re
 import runpy
 import subprocess
 import sys
-from typing import Any
+from contextlib import suppress
+from typing import Any, Callable, TypeVar
+
+T = TypeVar("T")
 
 _VARIABLES = {
     "-i": "PIP_INDEX_URL",
@@ -23,6 +30,7 @@ _VARIABLES = {
     "--proxy": "PIP_PROXY",
 }
 _LISTS = ("PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS")
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _TROUBLE = (401, 403, 407, 408, 429, *range(500, 600))
 
 
@@ -67,7 +75,56 @@ def _watch_servers() -> set[str]:
     return answers
 
 
+def _spare_repeated_work() -> None:
+    """Only old releases are touched, whose insides will not change any more."""
+    import pip
+
+    release = tuple(map(int, re.findall(r"\d+", pip.__version__)[:2]))
+    if not (22, 0) <= release < (24, 2):
+        return
+    from pip._internal.utils import compatibility_tags
+    from pip._vendor.packaging import requirements, specifiers
+
+    compatibility_tags.get_supported = _remembering(compatibility_tags.get_supported)
+    if sys.version_info >= (3, 11):  # there pip finds a package by parsing the metadata of all
+        _remember_names()
+    if release < (24, 1):  # which brought another parser
+        grammar = vars(requirements)["REQUIREMENT"]
+        grammar.parseString = _remembering(grammar.parseString)
+        vars(specifiers)["parse"] = _remembering(vars(specifiers)["parse"])
+
+
+def _remembering(function: Callable[..., T]) -> Callable[..., T]:
+    answers: dict[str, T] = {}
+
+    def answer(*arguments: object, **keywords: object) -> list[T]:
+        question = repr((arguments, keywords))
+        if question not in answers:
+            answers[question] = function(*arguments, **keywords)
+        return answers[question]
+
+    return answer
+
+
+def _remember_names() -> None:
+    from importlib.metadata import Distribution
+
+    parse_name = vars(Distribution)["name"].fget
+    names: dict[str | None, str] = {}  # by the text of the metadata
+
+    def name(self: Distribution) -> str:
+        text = self.read_text("METADATA")
+        if not text or text not in names:
+            names[text] = parse_name(self)
+        return names[text]
+
+    Distribution.name = property(name)  # type: ignore[assignment,method-assign]
+
+
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    with suppress(ImportError, AttributeError):
+        _spare_repeated_work()
     _hide_urls_from_children()
     answers = _watch_servers()
     try:
