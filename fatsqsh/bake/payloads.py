@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from zipfile import ZipFile
 
 from fatsqsh.bake.unzip import unzip
 from fatsqsh.guest.builder.parallel_wheels import NEWS_DIRECTORY, PAYLOADS, PENDING_FILE
@@ -50,7 +49,8 @@ class Payloads(tasks.Task[bool]):
         with report.step("unzip wheels"):
             try:
                 for number, wheel in enumerate(self._plan.wheels):
-                    _unzip_payload(self._plan.tree / wheel.path, self._unzipped / str(number))
+                    path = self._plan.tree / wheel.path
+                    unzip(path, DividedWheel(path).payload, self._unzipped / str(number))
             except Exception as error:  # if a wheel or the disk is at fault, pip will say so
                 report.log(f"not unzipping the wheels: {error}")
                 return False
@@ -67,9 +67,3 @@ class Payloads(tasks.Task[bool]):
                 process.attempt([*as_root, *move])
         finally:
             (self._news / PENDING_FILE).unlink()
-
-
-def _unzip_payload(wheel: Path, directory: Path) -> None:
-    with ZipFile(wheel) as archive:
-        members = DividedWheel(wheel, archive).payload
-    unzip(wheel, members, directory)

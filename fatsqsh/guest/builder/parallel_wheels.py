@@ -1,8 +1,8 @@
 """Installs the source's wheels on all cores, with the same result as pip alone.
 
-The host unzips their payloads, while pip installs their skeletons. The payloads are then moved to
-where pip has put the skeletons, and compiled. So it is still the image's pip that checks a wheel,
-removes what it replaces, and writes scripts and records.
+While pip installs their skeletons, their payloads are unzipped by the host and compiled here. Then
+they are moved to where pip has put the skeletons. So it is still the image's pip that checks a
+wheel, removes what it replaces, and writes scripts and records.
 """
 
 from __future__ import annotations
@@ -12,10 +12,9 @@ import os
 import shutil
 import stat
 import time
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Sequence
-from zipfile import ZipFile
 
 from fatsqsh.guest.builder.payload import (
     DividedWheel,
@@ -29,7 +28,7 @@ from fatsqsh.guest.errors import InstallError
 from fatsqsh.guest.groups import Group
 from fatsqsh.guest.installing.bytecode import Compiler
 from fatsqsh.guest.installing.installer import Installer
-from fatsqsh.guest.installing.packages import Record
+from fatsqsh.guest.installing.packages import Python, Record
 from fatsqsh.guest.installing.uv import pip_settings
 from fatsqsh.guest.steps import InstallWheels
 from fatsqsh.guest.wheels import Wheel
@@ -74,54 +73,77 @@ class InstallWheelsInParallel(NamedTuple):
     def _perform(self, workspace: Workspace) -> None:
         installer = Installer(workspace, may_fetch_uv=False)
         if installer.uv:
-            raise Unusual("there is none, and uv takes its place")
-        settings = pip_settings(installer.python, workspace.env)
+            raise Unusual("the image has none, so uv takes its place")
+        python = installer.python
+        settings = pip_settings(python, workspace.env)
         for name in _UNUSUAL_SETTINGS:
             if name in settings:
                 raise Unusual(f"it is configured with {name}")
         with_skeletons = copy.copy(workspace)
         with_skeletons.tree = workspace.scratch / "skeletons"
-        skeletons = _write_skeletons(self.plain.wheels, workspace.tree, with_skeletons.tree)
-        before = installer.python.records()
-        self.plain.perform(with_skeletons)
-        installed = installer.python.records() - before
-        records = [_record_of(skeleton, installed) for skeleton in skeletons]
-        for skeleton, record in zip(skeletons, records):
-            path = skeleton.wheel.path
-            of_skeleton = sha256_of(with_skeletons.tree / path)
-            correct_origin(record.path.parent, of_skeleton, sha256_of(workspace.tree / path))
-        if not _wait_for_payloads():
-            raise Unusual("they could not be unzipped")
-        for number, record in enumerate(records):
-            _merge(Path(PAYLOADS, str(number)), record.path.parent.parent)
+        payloads = _divide(self.plain.wheels, workspace.tree, with_skeletons.tree, python)
+        before = python.records()
+        with ThreadPoolExecutor(1) as pool:
+            preparing = pool.submit(_prepare, payloads, workspace)
+            self.plain.perform(with_skeletons)
+        preparing.result()
+        installed = python.records() - before
         with Compiler(workspace.env, workspace.workers) as compiler:
-            for record in records:
-                for source in record.sources():
-                    compiler.add(source)
+            for payload in payloads:
+                payload.move_into_place(installed, compiler)
 
 
-class _Skeleton(NamedTuple):
-    wheel: Wheel
-    dist_info: str
+class _Payload:
+    def __init__(self, number: int, wheel: DividedWheel, skeleton: Path, likely_site: Path) -> None:
+        self._directory = Path(PAYLOADS, str(number))
+        self._wheel = wheel
+        self._likely_site = likely_site
+        self._skeleton_sha256 = sha256_of(skeleton)
+        self._sha256 = ""
+
+    def hash(self) -> None:
+        self._sha256 = sha256_of(self._wheel.path)
+
+    def compile(self, compiler: Compiler) -> None:
+        for member in self._wheel.payload:
+            name = member.filename
+            if name.endswith(".py"):
+                compiler.add(f"{self._directory}/{name}", f"{self._likely_site}/{name}")
+
+    def move_into_place(self, installed: set[Record], compiler: Compiler) -> None:
+        found = [one for one in installed if one.path.parent.name == self._wheel.dist_info]
+        if len(found) != 1:
+            raise Unusual(f"{self._wheel.dist_info} is not where Python looks")
+        dist_info = found[0].path.parent
+        _merge(self._directory, dist_info.parent)
+        correct_origin(dist_info, self._skeleton_sha256, self._sha256)
+        if dist_info.parent != self._likely_site:  # the bytecode names the wrong directory
+            for source in found[0].sources():
+                compiler.add(source)
 
 
-def _write_skeletons(wheels: Sequence[Wheel], tree: Path, new_tree: Path) -> list[_Skeleton]:
-    with ExitStack() as cleanup:
-        divided = {}
-        for wheel in wheels:
-            path = tree / wheel.path
-            divided[wheel] = DividedWheel(path, cleanup.enter_context(ZipFile(path)))
-        require_distinct_files(list(divided.values()))
-        for wheel, parts in divided.items():
-            parts.write_skeleton(new_tree / wheel.path)
-        return [_Skeleton(wheel, parts.dist_info) for wheel, parts in divided.items()]
+def _divide(wheels: Sequence[Wheel], tree: Path, skeletons: Path, python: Python) -> list[_Payload]:
+    """Write the skeletons, each at its wheel's place in a tree of their own."""
+    divided = [DividedWheel(tree / wheel.path) for wheel in wheels]
+    require_distinct_files(divided)
+    purelib, platlib = python.site_directories
+    payloads = []
+    for number, wheel in enumerate(wheels):
+        skeleton = skeletons / wheel.path
+        divided[number].write_skeleton(skeleton)
+        likely_site = Path(purelib if wheel.tag.endswith("-any") else platlib)
+        payloads.append(_Payload(number, divided[number], skeleton, likely_site))
+    return payloads
 
 
-def _record_of(skeleton: _Skeleton, installed: set[Record]) -> Record:
-    found = [one for one in installed if one.path.parent.name == skeleton.dist_info]
-    if len(found) != 1:
-        raise Unusual(f"{skeleton.dist_info} is not where Python looks")
-    return found[0]
+def _prepare(payloads: list[_Payload], workspace: Workspace) -> None:
+    for payload in payloads:
+        payload.hash()
+    if not _wait_for_payloads():
+        raise Unusual("they could not be unzipped")
+    with Compiler(workspace.env, workspace.workers) as compiler:
+        for payload in payloads:
+            payload.compile(compiler)
 
 
 def _wait_for_payloads() -> bool:

@@ -25,27 +25,28 @@ class Unusual(Exception):
 
 
 class DividedWheel:
-    def __init__(self, path: Path, archive: ZipFile) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self._archive = archive
-        self._files = [member for member in archive.infolist() if not member.is_dir()]
+        with ZipFile(path) as archive:
+            self._files = [member for member in archive.infolist() if not member.is_dir()]
+            self.dist_info = self._find_dist_info()
+            record = archive.read(f"{self.dist_info}/RECORD").decode()
         self.payload = [one for one in self._files if not _IN_SKELETON.match(one.filename)]
-        self.dist_info = self._find_dist_info()
-        self._require_recorded_payload()
+        self._require_recorded_payload(record)
 
     def installed_names(self) -> list[str]:
         return [_MOVED_TO_THE_TOP.sub("", member.filename) for member in self._files]
 
     def write_skeleton(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with ZipFile(path, "w") as skeleton:
+        with ZipFile(self.path) as whole, ZipFile(path, "w") as skeleton:
             for member in self._files:
                 if not _IN_SKELETON.match(member.filename):
                     continue
                 stored = ZipInfo(member.filename)
                 stored.external_attr = member.external_attr
                 stored.file_size = member.file_size
-                with self._archive.open(member) as source, skeleton.open(stored, "w") as target:
+                with whole.open(member) as source, skeleton.open(stored, "w") as target:
                     shutil.copyfileobj(source, target, _PIECE_SIZE)
 
     def _find_dist_info(self) -> str:
@@ -55,9 +56,8 @@ class DividedWheel:
             raise Unusual(f"{self.path.name} has {len(found)} .dist-info directories")
         return found[0]
 
-    def _require_recorded_payload(self) -> None:
-        text = self._archive.read(f"{self.dist_info}/RECORD").decode()
-        recorded = {row[0] for row in csv.reader(text.splitlines()) if row}
+    def _require_recorded_payload(self, record: str) -> None:
+        recorded = {row[0] for row in csv.reader(record.splitlines()) if row}
         for member in self.payload:
             name = member.filename
             if {"", ".", ".."} & set(name.split("/")):

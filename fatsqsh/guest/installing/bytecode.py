@@ -15,8 +15,9 @@ from fatsqsh.guest.installing.packages import Python, Record
 # Like pip, it passes over files that do not compile.
 _WORKER = """
 import compileall, os
-while path := os.read(0, 8192):
-    compileall.compile_file(os.fsdecode(path), force=True, quiet=2)
+while message := os.read(0, 8192):
+    path, directory = os.fsdecode(message).split("\\0")
+    compileall.compile_file(path, directory, force=True, quiet=2)
 """
 _SOURCES_FOR_A_WORKER = 50  # fewer are not worth the start of another Python
 _POLL_SECONDS = 0.2
@@ -34,12 +35,14 @@ class Compiler:
         self._queue, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._queue.settimeout(1)
 
-    def add(self, source: str) -> None:
+    def add(self, source: str, final_path: str = "") -> None:
+        """`final_path` is for tracebacks, if the source is going to be moved."""
+        message = os.fsencode(f"{source}\0{os.path.dirname(final_path or source)}")
         self._count += 1
         self._start_worker_if_needed()
         while True:
             with suppress(socket.timeout):
-                self._queue.send(os.fsencode(source))
+                self._queue.send(message)
                 return
             self._require_no_crash()
 

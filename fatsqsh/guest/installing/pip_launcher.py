@@ -97,7 +97,7 @@ def _spare_repeated_work() -> None:
 def _remembering(function: Callable[..., T]) -> Callable[..., T]:
     answers: dict[str, T] = {}
 
-    def answer(*arguments: object, **keywords: object) -> list[T]:
+    def answer(*arguments: object, **keywords: object) -> T:
         question = repr((arguments, keywords))
         if question not in answers:
             answers[question] = function(*arguments, **keywords)
