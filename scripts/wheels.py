@@ -21,6 +21,13 @@ def download(directory: Path, requirements: Iterable[str], dependencies: bool = 
     return sorted(directory.glob("*.whl"))
 
 
+def download_source(directory: Path, name: str) -> None:
+    options = ["--quiet", "--no-deps", f"--no-binary={name}"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", *options, "-d", directory, name], check=True
+    )
+
+
 def pack_commit(project: Path, commit: str, tarball: Path) -> None:
     (project / "src/COMMIT").write_text(commit + "\n")
     gzip = "pigz -1" if shutil.which("pigz") else "gzip -1"

@@ -35,6 +35,11 @@ class LayerKey(NamedTuple):
     setting: str  # stands for all of the inputs but the packages that are asked for by name
     of_wheels: str  # stands for what a source package is compiled on, and with
 
+    @property
+    def branch(self) -> str:
+        """The part of the family that has this setting, which other projects cannot crowd."""
+        return self.family + self.setting[:8]
+
     def changes_since(self, earlier: Mapping[str, str]) -> list[str]:
         names = dict.fromkeys([*self.parts, *earlier])
         return [name for name in names if self.parts.get(name) != earlier.get(name)]

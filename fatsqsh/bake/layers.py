@@ -124,7 +124,7 @@ class _SharedStep:
             stamp = stamp._replace(setting=None)
         if not fits_in_a_stamp(stamp):
             stamp = stamp._replace(resolved=None)
-        slot = self.stack.cache.new_layer(key, self.key.family)
+        slot = self.stack.cache.new_layer(key, self.key.branch)
         with staging(claim) as staged, report.step("pack dependencies"):
             staged.require_ours()
             with staged.syncing():

@@ -118,7 +118,7 @@ class _Requirements:
         """The layers of this step that differ from the wanted one in named packages alone."""
         if self.runner.request.settings.refresh:
             return []
-        entries = recent_layers(self.stack.cache, self.key.family)
+        entries = recent_layers(self.stack.cache, self.key.branch)
         return [
             one for one in entries if one.stamp.setting == self.key.setting and one.stamp.resolved
         ]

@@ -208,7 +208,7 @@ class Cache:
         return Slot(f"{Kind.LAYER}-{name}", self.area(Area.LAYERS) / f"{name}.sqsh")
 
     def new_layer(self, key: str, family: str) -> Slot:
-        """The layers of one step have one `family`, by which they are found without a key."""
+        """Layers are found without their keys by `family`, or by any beginning of it."""
         return self.layer(f"{key}-{family}{unique()}")
 
     def snapshot(self, key: str) -> Slot:

@@ -18,8 +18,7 @@ from fatsqsh.squashfs.tree import Node
 from fatsqsh.support import allocation, context, process, tasks
 from fatsqsh.support.units import MIB
 
-_LEAST_MEMORY = 64 * MIB
-_AMPLE_MEMORY = 192 * MIB  # more gains no speed, unless the processors need it
+_LEAST_MEMORY = 64 * MIB  # more gains no speed, unless the processors need it
 _MOST_MEMORY = 1024 * MIB
 _DEFAULT_BLOCK_SIZE = MIB // 8
 _LARGEST_BLOCK_SIZE = MIB
@@ -37,8 +36,7 @@ _DEVICE = re.compile("(character|block) device")
 def limits(block_size: int = _LARGEST_BLOCK_SIZE) -> list[str]:
     """Options without which mksquashfs takes every core of the node and a quarter of its memory."""
     per_processor = _BLOCKS_PER_PROCESSOR * block_size
-    wanted = max(_AMPLE_MEMORY, allocation.cpus() * per_processor)
-    memory = min(wanted, _MOST_MEMORY, allocation.memory() // 4)
+    memory = min(allocation.cpus() * per_processor, _MOST_MEMORY, allocation.memory() // 4)
     memory = max(memory, _LEAST_MEMORY, _LEAST_BLOCKS * block_size)
     processors = min(allocation.cpus(), memory // per_processor)
     return ["-processors", str(processors), "-mem", f"{memory // MIB}M"]

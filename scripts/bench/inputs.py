@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 from scripts.debian import debian_base
-from scripts.wheels import download, pack_commit
+from scripts.wheels import download, download_source, pack_commit
 
 IN_THE_BASE = {
     "small": ["numpy", "scipy", "sympy", "networkx", "opencv-python-headless"],
@@ -27,6 +27,16 @@ pyzmq rich scikit-learn sentencepiece tokenizers tqdm transformers uvicorn
 ADDED = "einops"  # 66 kB
 CHANGED = "tqdm<4.67"
 REMOVED = "pytest-timeout"
+SOURCE_PACKAGE = "docopt"  # the base has no compiler, so it is one that needs none
+_COMMITS = {
+    "first": REQUIREMENTS,
+    "second": REQUIREMENTS,
+    "added": [*REQUIREMENTS, ADDED],
+    "changed": [*REQUIREMENTS, CHANGED],
+    "removed": [name for name in REQUIREMENTS if name != REMOVED],
+    "source": [SOURCE_PACKAGE, "click", "tqdm"],
+    "neighbour": [SOURCE_PACKAGE, "click", CHANGED],
+}
 
 
 def make_base(directory: Path, size: str) -> Path:
@@ -57,24 +67,18 @@ def make_site(directory: Path) -> Path:
     """What the server offers: the requirements' wheels, and a tarball for each commit."""
     site = directory / "site"
     work = directory / "making"
-    if (site / "large.tar.gz").exists():
+    if all((site / f"{commit}.tar.gz").exists() for commit in [*_COMMITS, "large"]):
         return site
     print(f"making {site}", file=sys.stderr)
     shutil.rmtree(work, ignore_errors=True)
     download(site, REQUIREMENTS)
     download(site, [ADDED, CHANGED], dependencies=False)
+    download_source(site, SOURCE_PACKAGE)
     download(work / "App", [WHEEL], dependencies=False)
     (wheel,) = download(work / "source", [SOURCE_TREE], dependencies=False)
     with zipfile.ZipFile(wheel) as source:
         source.extractall(work / "App/src")
-    commits = {
-        "first": REQUIREMENTS,
-        "second": REQUIREMENTS,
-        "added": [*REQUIREMENTS, ADDED],
-        "changed": [*REQUIREMENTS, CHANGED],
-        "removed": [name for name in REQUIREMENTS if name != REMOVED],
-    }
-    for commit, requirements in commits.items():
+    for commit, requirements in _COMMITS.items():
         (work / "App/src/requirements.txt").write_text("\n".join(requirements) + "\n")
         pack_commit(work / "App", commit, site / f"{commit}.tar.gz")
     download(work / "large/App", [LARGE_WHEEL], dependencies=False)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fatsqsh.runtime.workdir import remove_tree
 from scripts.bench.builds import measured_build
+from scripts.bench.inputs import SOURCE_PACKAGE
 from scripts.bench.stage import BIN, FATSQSH, Sample, Samples, Stage
 
 _CHANGES = ("added", "changed", "removed")
@@ -30,6 +31,10 @@ def layered_round(stage: Stage) -> Samples:
     if layers[:-1] != first[:-1]:
         raise SystemExit("an expired layer was built again, though nothing had moved")
 
+    if not _source_builds(stage, "source"):
+        raise SystemExit(f"the log does not show {SOURCE_PACKAGE} being built")
+    yield "builds of a source package beside a change", _source_builds(stage, "neighbour")
+
     yield "untar and unzip", _untar_and_unzip(stage)
     (stage.work / "wheel.toml").write_text("[install]\nwheel-deps = false\n")
     yield from _build(stage, "layered: large wheel", "large", "--recipe=wheel.toml")
@@ -40,12 +45,24 @@ def _build(
     stage: Stage, name: str, commit: str, *options: str
 ) -> Generator[Sample, None, list[Path]]:
     """Yields the time and the memory of one build, and returns its layers."""
-    request = ["--layered", "--cache-dir", str(stage.cache / "layered"), *options]
-    request += ["--tarball", f"{stage.url}/{commit}.tar.gz"]
+    request = [*_request(stage, commit), *options]
     stage.settle(seconds=3)
     yield from measured_build(stage, name, request)
     answer = json.loads(stage.run([FATSQSH, "lookup", "--format", "json", *request]))
     return [Path(layer) for layer in answer["layers"]]
+
+
+def _request(stage: Stage, commit: str) -> list[str]:
+    cache = str(stage.cache / "layered")
+    return ["--layered", "--cache-dir", cache, "--tarball", f"{stage.url}/{commit}.tar.gz"]
+
+
+def _source_builds(stage: Stage, commit: str) -> int:
+    """Build a commit, and count how often pip builds the source package for it."""
+    build = [FATSQSH, "build", "--strict", "--format", "json", *_request(stage, commit)]
+    key = json.loads(stage.run(build))["key"]
+    log = stage.run([FATSQSH, "show", key, "--log", "--cache-dir", stage.cache / "layered"])
+    return log.count(f"Created wheel for {SOURCE_PACKAGE}")
 
 
 def _untar_and_unzip(stage: Stage) -> float:

@@ -20,6 +20,7 @@ TARGETS: list[tuple[str, str | None, str, float]] = [
     ("layered: requirement changed", "layered: first build", "<=", 0.333),
     ("layered: requirement removed", "layered: first build", "<=", 0.333),
     ("layered: expired layer", "layered: first build", "<=", 0.333),
+    ("builds of a source package beside a change", None, "<=", 0),
     ("layered: large wheel", "untar and unzip", "<=", 1.5),
     ("size for a requirement added", "size of the dependency layer", "<=", 0.05),
     ("size for a requirement changed", "size of the dependency layer", "<=", 0.05),
@@ -154,4 +155,6 @@ def _unit(name: str) -> str:
         return "MB"
     if name.startswith("path calls"):
         return "calls"
+    if name.startswith("builds of"):
+        return "builds"
     return "s"
