@@ -139,7 +139,9 @@ def test_lookup_imports_nothing_heavy_and_makes_few_calls_on_the_cache(fat, web)
     assert imports.code == 0
     assert "fatsqsh.resolve.lookup" in imports.stderr
     assert not web.requests
-    assert not re.search(r"\| +(requests|filelock|rich|lz4|lzallright|backports)", imports.stderr)
+    assert not re.search(
+        r"\| +(requests|filelock|rich|lz4|lzallright|backports|zlib_ng)", imports.stderr
+    )
     assert (
         fat("lookup", prefix=["strace", "-f", "-e", "%file", "-o", "trace"], SLURM_JOB_ID=1).status
         == "hit"

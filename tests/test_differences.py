@@ -1,8 +1,11 @@
 """A layer that is made from an earlier one equals the layer that is built from nothing."""
 
 import io
+import os
 import random
+import struct
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -65,12 +68,23 @@ def commit(fat, lines, *options):
 
 
 def installed(answer, directory):
-    """Bytecode holds the time of its source, so only its presence is compared."""
+    """The whole image. Bytecode holds its source's time, so it counts by whether that is right."""
     artifacts.unpack(answer.image, directory)
     tree = {}
-    for name, facts in snapshot(directory / "usr/local").items():
-        tree[name] = (facts.mode, name.endswith(b".pyc") or facts.content)
+    for name, facts in snapshot(directory).items():
+        content = facts.content
+        if name.endswith(b".pyc"):
+            content = is_up_to_date(directory / os.fsdecode(name))
+        tree[name] = (facts.mode, content)
     return tree
+
+
+def is_up_to_date(bytecode):
+    source = bytecode.parent.with_name(bytecode.name.partition(".")[0] + ".py")
+    if not source.exists():
+        return None
+    status = source.stat()
+    return bytecode.read_bytes()[8:16] == struct.pack("<II", int(status.st_mtime), status.st_size)
 
 
 def assert_as_from_nothing(fat, answer):
@@ -151,6 +165,15 @@ def test_what_cannot_be_amended_exactly_is_built_from_nothing(fat, index, before
     answer = commit(fat, after)
     assert f"{EVERYTHING}, because {why}" in answer.stderr
     assert_as_from_nothing(fat, answer)
+
+
+def test_another_projects_layers_do_not_crowd_out_the_one_to_start_from(fat, index):
+    use_installer(fat, "uv")
+    layer = Path(commit(fat, [], "--layered").layers[-2])
+    family = layer.name.partition("-")[2][:8]
+    for number in range(100):
+        layer.with_name(f"{number:016x}-{family}{number:020x}.sqsh").touch()
+    assert ONLY_THE_DIFFERENCE in commit(fat, ["left"], "--layered").stderr
 
 
 @pytest.mark.stress

@@ -2,9 +2,12 @@
 
 import base64
 import hashlib
+import json
+from pathlib import Path
 
 import pytest
 
+from fatsqsh.guest.installing import pip_launcher
 from scripts.server import Handler
 from tests.support.artifacts import PACKAGES, changed_base, project, read, tarball, wheel
 from tests.support.driver import BIN
@@ -232,3 +235,23 @@ def test_an_indexs_login_is_in_no_argument_list(fat, web, userinfo, login, in_re
     arguments = (fat.tmp_dir / "arguments").read_text()
     assert "--prefix" in arguments
     assert "MARKER-" not in arguments
+
+
+def test_pip_resolves_alike_with_and_without_our_launcher(fat, web):
+    """The launcher has the base's old pip remember what it has parsed, so lines recur here."""
+    shared = [
+        "left>=1; python_version > '3'",
+        "right<2; extra == 'more'",
+        "absent; os_name == 'nt'",
+    ]
+    web.put(*wheel("one", requires=shared))
+    web.put(*wheel("two", requires=[*shared, "one[more]"]))
+    web.put(*wheel("left", "9.0", tag="cp27-cp27m-win32"))
+    fat.tarball({"launcher.py": Path(pip_launcher.__file__).read_text()})
+    resolve = "install --dry-run --report - --quiet two"
+    commands = [f"python3 launcher.py {resolve} >ours", f"python3 -m pip {resolve} >plain"]
+    fat.recipe(f"[install]\nfinish = {json.dumps(commands)}")
+    image = fat.built().image
+    report = json.loads(read(image, "opt/src/ours"))
+    assert report == json.loads(read(image, "opt/src/plain"))
+    assert len(report["install"]) == 4

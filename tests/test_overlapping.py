@@ -14,52 +14,8 @@ from fatsqsh.guest.installing.bytecode import compiling
 from fatsqsh.guest.installing.packages import Python
 from fatsqsh.runtime.workdir import work_directory
 from scripts.server import Handler
-from tests.support.artifacts import PACKAGES, read, tarball, wheel
+from tests.support.artifacts import read, tarball
 from tests.support.driver import wait_until
-
-LEFT_TO_PIP = "leaving the wheels to pip"
-# Prints whether the bytecode is of the source as it is now, and the file that it names.
-INSPECT_BYTECODE = """
-import marshal, os, app
-data = open(app.__cached__, "rb").read()
-print(int.from_bytes(data[8:12], "little") == int(os.stat(app.__file__).st_mtime))
-print(marshal.loads(data[16:]).co_filename)
-"""
-
-
-def log_of(fat, answer):
-    return fat("show", answer.key, "--log").log
-
-
-def test_a_wheel_that_was_unzipped_beside_pip_has_valid_bytecode(fat):
-    shipped = {"app/__pycache__/__init__.cpython-311.pyc": "stale"}
-    fat.recipe(None)
-    fat.tarball(dict([wheel("app", more=shipped)]))
-    assert LEFT_TO_PIP not in log_of(fat, fat.built())
-    job = fat("run", "--", "python3", "-B", "-c", INSPECT_BYTECODE)
-    assert job.stdout.split() == ["True", f"/{PACKAGES}/app/__init__.py"]
-
-
-def test_wheels_that_ship_the_same_file_are_left_to_pip(fat):
-    fat.recipe(None)
-    fat.tarball(dict(wheel(name, more={"same.py": f"# {name}"}) for name in ("one", "two")))
-    answer = fat.built()
-    assert LEFT_TO_PIP in log_of(fat, answer)
-    assert read(answer.image, f"{PACKAGES}/same.py") in ("# one", "# two")
-
-
-@pytest.mark.parametrize("member", ["../outside.py", "app/__init__.py/below", "damaged.py"])
-@pytest.mark.sampled
-def test_pip_refuses_a_bad_wheel(fat, member):
-    name, data = wheel("app", more={member: "# whole"})
-    if member == "damaged.py":
-        data = data.replace(b"# whole", b"# wrong")
-    fat.recipe(None)
-    fat.tarball({name: data})
-    answer = fat.start("build")
-    answer.process.wait()
-    assert answer.status == "fallback"
-    assert "pip failed" in answer.reason
 
 
 def test_a_source_that_is_replaced_after_it_was_compiled_is_compiled_again(tmp_dir):

@@ -19,11 +19,12 @@ from fatsqsh.guest.planning.plan import Plan
 from fatsqsh.guest.recipe import InstallerName
 from fatsqsh.runtime.protocol import Mount
 from fatsqsh.runtime.roots import Root
+from fatsqsh.runtime.workdir import remove_tree
 from fatsqsh.support import process, report, tasks
 
 
 def can_unzip_ahead(plan: Plan) -> bool:
-    """uv uses all cores by itself. Among one project's wheels only the image's Python can choose."""
+    """uv uses all cores by itself. Only the image's Python can choose among a project's wheels."""
     if plan.install.installer is InstallerName.UV:
         return False
     return 0 < len(plan.wheels) == len({wheel.name for wheel in plan.wheels})
@@ -53,6 +54,7 @@ class Payloads(tasks.Task[bool]):
                     unzip(path, DividedWheel(path).payload, self._unzipped / str(number))
             except Exception as error:  # if a wheel or the disk is at fault, pip will say so
                 report.log(f"not unzipping the wheels: {error}")
+                remove_tree(self._unzipped)  # pip may need the room
                 return False
         return True
 

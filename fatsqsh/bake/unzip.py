@@ -25,6 +25,7 @@ _HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
 _READ_SIZE = MIB // 16
 _LARGEST_PIECE = MIB
+_MOST_THREADS = 16  # each holds a few pieces in memory
 
 
 def unzip(archive: Path, members: Sequence[ZipInfo], directory: Path) -> None:
@@ -32,9 +33,10 @@ def unzip(archive: Path, members: Sequence[ZipInfo], directory: Path) -> None:
     _make_directories(directory, members)
     # The largest first, since it may keep one core busy until the end.
     waiting = deque(sorted(members, key=lambda member: member.file_size, reverse=True))
+    threads = min(allocation.cpus(), _MOST_THREADS)
     with open(archive, "rb") as file, ExitStack() as running:
         work = partial(_unzip_waiting, file.fileno(), waiting, directory)
-        workers = [running.enter_context(tasks.Task(work)) for _ in range(allocation.cpus())]
+        workers = [running.enter_context(tasks.Task(work)) for _ in range(threads)]
         for worker in workers:
             worker.result()
 

@@ -7,6 +7,7 @@ import os
 import random
 import stat
 import subprocess
+import sys
 import tarfile
 import zipfile
 
@@ -148,6 +149,32 @@ def test_only_a_compressed_archive_may_lack_its_closing_block(tmp_dir):
     assert os.listdir(unpacked(tmp_dir, gzip.compress(data))) == ["note"]
     with pytest.raises(InstallError, match="cut short"):
         unpacked(tmp_dir / "ours", data)
+
+
+def _gzipped_in_odd_ways():
+    data = tarball({"note": "one" * 1000}, "")
+    whole = gzip.compress(data)
+    return {
+        "two streams": (gzip.compress(data[:700]) + gzip.compress(data[700:]), True),
+        "zeros after it": (whole + bytes(5000), True),
+        "text after it": (whole + b"<html>", False),
+        "no checksum": (whole[:-8], False),
+        "a wrong checksum": (whole[:-8] + bytes(4) + whole[-4:], False),
+        "a wrong size": (whole[:-4] + bytes(4), False),
+    }
+
+
+@pytest.mark.parametrize("way", _gzipped_in_odd_ways())
+@pytest.mark.parametrize("has_zlib_ng", [True, False], ids=["builder", "job"])
+def test_a_builder_and_a_job_read_gzip_alike(tmp_dir, monkeypatch, way, has_zlib_ng):
+    data, is_whole = _gzipped_in_odd_ways()[way]
+    if not has_zlib_ng:
+        monkeypatch.setitem(sys.modules, "zlib_ng.gzip_ng", None)
+    if is_whole:
+        assert (unpacked(tmp_dir, data) / "note").read_text() == "one" * 1000
+    else:
+        with pytest.raises(InstallError, match="damaged"):
+            unpacked(tmp_dir, data)
 
 
 def test_an_xz_archive_that_lacks_its_last_bytes_is_refused(tmp_dir):

@@ -72,8 +72,9 @@ class InstallWheelsInParallel(NamedTuple):
 
     def _perform(self, workspace: Workspace) -> None:
         installer = Installer(workspace, may_fetch_uv=False)
-        if installer.uv:
-            raise Unusual("the image has none, so uv takes its place")
+        if installer.uv:  # the image has no pip
+            self.plain.perform(workspace)
+            return
         python = installer.python
         settings = pip_settings(python, workspace.env)
         for name in _UNUSUAL_SETTINGS:
