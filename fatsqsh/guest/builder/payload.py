@@ -17,7 +17,8 @@ from zipfile import ZipFile, ZipInfo
 
 _PIECE_SIZE = 1 << 18
 _IN_SKELETON = re.compile(r"[^/]*\.(dist-info|data)(/|$)")
-_MOVED_TO_THE_TOP = re.compile(r"^[^/]*\.data/(purelib|platlib)/")
+# `data` starts at the prefix, from where a wheel can spell its way into site-packages.
+_MOVED_TO_THE_TOP = re.compile(r"^[^/]*\.data/(purelib|platlib|data/.*?/(site|dist)-packages)/")
 
 
 class Unusual(Exception):
