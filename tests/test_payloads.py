@@ -9,6 +9,7 @@ import pytest
 
 from fatsqsh.bake.unzip import unzip
 from fatsqsh.guest.builder.parallel_wheels import PAYLOADS
+from fatsqsh.guest.builder.payload import DividedWheel, Unusual, require_distinct_files
 from tests.support.accounts import as_user
 from tests.support.artifacts import PACKAGES, read, wheel
 
@@ -125,15 +126,32 @@ def test_wheels_that_ship_the_same_file_are_left_to_pip(fat):
     assert read(answer.image, f"{PAYLOADS[1:]}/0/same.py") is None
 
 
-@pytest.mark.parametrize("member", ["../outside.py", "app/__init__.py/below", "damaged.py"])
+@pytest.mark.parametrize("way", ["purelib", "platlib", "data/lib/python3.11/dist-packages"])
+def test_a_file_that_comes_by_way_of_data_counts_as_the_same(tmp_dir, way):
+    name, data = wheel("app", more={f"app-1.0.data/{way}/app/__init__.py": "# the other"})
+    (tmp_dir / name).write_bytes(data)
+    with pytest.raises(Unusual, match="is there 2 times"):
+        require_distinct_files([DividedWheel(tmp_dir / name)])
+
+
+@pytest.mark.parametrize("member", ["../outside.py", "app/__init__.py/below"])
 @pytest.mark.sampled
 def test_pip_refuses_a_bad_wheel(fat, member):
-    name, data = wheel("app", more={member: "# whole"})
-    if member == "damaged.py":
-        data = data.replace(b"# whole", b"# wrong")
     fat.recipe(None)
-    fat.tarball({name: data})
+    fat.tarball(dict([wheel("app", more={member: ""})]))
     answer = fat.start("build")
     answer.process.wait()
     assert answer.status == "fallback"
     assert "pip failed" in answer.reason
+
+
+def test_a_build_and_a_job_name_the_damaged_wheel(fat):
+    name, data = wheel("app", more={"app/file.py": "# whole"})
+    fat.recipe(None)
+    fat.tarball(dict([wheel("other"), (name, data.replace(b"# whole", b"# wrong"))]))
+    message = f"the wheel {name} cannot be read (app/file.py is damaged)"
+    assert message in fat.fallback("tarball").reason
+    job = fat.start("run", "--", "true")
+    job.process.wait()  # pip prints a traceback, which `wait` would take for ours
+    assert job.code != 0
+    assert message in job.stdout + job.stderr

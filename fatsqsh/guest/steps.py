@@ -15,7 +15,7 @@ from fatsqsh.guest.inputs import Inputs
 from fatsqsh.guest.installing.installer import Installer
 from fatsqsh.guest.installing.replaced import note_base_packages
 from fatsqsh.guest.trees import copy_tree
-from fatsqsh.guest.wheels import Wheel, choose
+from fatsqsh.guest.wheels import Wheel, choose, require_undamaged
 from fatsqsh.guest.workspace import Program, Workspace, run
 
 
@@ -127,7 +127,12 @@ class InstallWheels(NamedTuple):
             if not link.exists():
                 link.symlink_to(workspace.tree / wheel.path)
         arguments = ["--force-reinstall", "--no-deps", *sorted(map(str, links.iterdir()))]
-        Installer(workspace, may_fetch_uv=False).install(arguments, Path("/"))
+        try:
+            Installer(workspace, may_fetch_uv=False).install(arguments, Path("/"))
+        except InstallError:
+            for link in links.iterdir():  # pip's traceback does not say which
+                require_undamaged(link)
+            raise
         shutil.rmtree(links)
         for wheel in self.wheels:
             _remove_keeping_times(workspace.source_dir / wheel.path)

@@ -8,6 +8,7 @@ from email.parser import HeaderParser
 from pathlib import Path
 from typing import Callable, Iterable, NamedTuple, Sequence
 from urllib.parse import unquote
+from zipfile import ZipFile
 
 from packaging.markers import Marker
 from packaging.tags import parse_tag, sys_tags
@@ -38,8 +39,7 @@ def read_wheel(tree: Path, path: Path) -> Wheel:
         metadata = HeaderParser().parsestr(wheel_file(path, "METADATA")[1])
         name, version, *_, python, abi, platform = unquote(path.stem).split("-")
     except Exception as error:  # zipfile and its decompressors each have errors of their own
-        message = f"the wheel {path.name} cannot be read ({error}); make it again"
-        raise InstallError(Cause.TARBALL, message) from None
+        raise _unreadable(path, error) from None
     return Wheel(
         path=str(path.relative_to(tree)),
         name=canonicalize_name(name),
@@ -48,6 +48,22 @@ def read_wheel(tree: Path, path: Path) -> Wheel:
         requires=tuple(" ".join(line.split()) for line in metadata.get_all("Requires-Dist", [])),
         extras=tuple(metadata.get_all("Provides-Extra", [])),
     )
+
+
+def require_undamaged(path: Path) -> None:
+    """This reads all of it."""
+    try:
+        with ZipFile(path) as archive:
+            damaged = archive.testzip()
+    except Exception as error:
+        raise _unreadable(path, error) from None
+    if damaged:
+        raise _unreadable(path, f"{damaged} is damaged")
+
+
+def _unreadable(path: Path, why: object) -> InstallError:
+    message = f"the wheel {path.name} cannot be read ({why}); make it again"
+    return InstallError(Cause.TARBALL, message)
 
 
 def choose(wheels: Sequence[Wheel]) -> list[Wheel]:
