@@ -153,6 +153,7 @@ def test_orphans_and_old_files_go_and_a_package_of_the_base_is_replaced(fat, ind
 @pytest.mark.parametrize(
     ("before", "after", "why"),
     [
+        ([], ["top", "needy", "tool"], "no earlier layer is near enough"),
         (["right==2.0"], [], "the base's right has to come back"),
         (["clash1"], ["clash1", "clash2"], "clash2 and clash1 both ship"),
         (["clash1", "clash2"], ["clash1"], "clash2 and clash1 both ship"),

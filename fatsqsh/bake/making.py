@@ -112,6 +112,7 @@ class _Requirements:
             cache = self.stack.cache
             if whole := use(cache, cache.layer(start.earlier.entry.path.stem)):
                 return start._replace(earlier=start.earlier._replace(entry=whole))
+        report.note(f"{self.name}: installing everything, because no earlier layer is near enough")
         return None
 
     def _candidates(self) -> list[Entry]:
