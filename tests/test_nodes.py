@@ -118,5 +118,5 @@ def test_a_base_with_files_of_other_users(fat, base, tmp_dir, runtime):
 def test_mksquashfs_is_capped_by_the_allocation(fat):
     real = shutil.which("mksquashfs")
     fat.fake("mksquashfs", f'echo "$@" >>{fat.tmp_dir}/arguments; exec {real} "$@"')
-    fat.built(SLURM_CPUS_ON_NODE=1, SLURM_MEM_PER_NODE=400)
-    assert "-processors 1 -mem 100M" in (fat.tmp_dir / "arguments").read_text()
+    fat.built(SLURM_CPUS_ON_NODE=1)
+    assert "-processors 1 -mem 64M" in (fat.tmp_dir / "arguments").read_text()

@@ -62,6 +62,12 @@ def test_mksquashfs_gets_the_memory_that_4_7_demands(monkeypatch, cpus, memory, 
     assert blocks >= 176
 
 
+def test_mksquashfs_takes_at_most_a_quarter_of_the_allocations_memory(monkeypatch):
+    monkeypatch.setattr(allocation, "cpus", lambda: 64)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "400")
+    assert mksquashfs.limits(MIB // 8)[-2:] == ["-mem", "100M"]
+
+
 def test_duplicates_are_sought_unless_many_files_have_one_size(fat):
     arguments = fat.tmp_dir / "arguments"
     wrap(fat, "mksquashfs", f'echo "$@" >>{arguments}')
