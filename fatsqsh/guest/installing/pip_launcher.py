@@ -133,6 +133,8 @@ def main() -> None:
         if end.code:
             print("\n".join(sorted(answers)), file=sys.stderr)
         raise
+    finally:
+        gc.freeze()  # or Python would go through all of pip's objects as it exits
 
 
 if __name__ == "__main__":
