@@ -166,7 +166,8 @@ def demands_of(installed: Iterable[Record], own: set[str]) -> list[str]:
     demands = []
     for record in installed if own else ():
         text = record.path.with_name("METADATA").read_text("utf-8", "replace")
-        for line in HeaderParser().parsestr(text).get_all("Requires-Dist", []):
+        headers = text.partition("\n\n")[0]  # the description is most of the file
+        for line in HeaderParser().parsestr(headers).get_all("Requires-Dist", []):
             try:
                 requirement = Requirement(line)
             except InvalidRequirement:

@@ -31,6 +31,7 @@ _VARIABLES = {
 }
 _LISTS = ("PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS")
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_DOWNLOAD_CHUNK_SIZE = 1 << 18  # as in later releases. The old ones read 10 KiB at a time
 _TROUBLE = (401, 403, 407, 408, 429, *range(500, 600))
 
 
@@ -82,10 +83,13 @@ def _spare_repeated_work() -> None:
     release = tuple(map(int, re.findall(r"\d+", pip.__version__)[:2]))
     if not (22, 0) <= release < (24, 2):
         return
+    from pip._internal.network import download
     from pip._internal.utils import compatibility_tags
     from pip._vendor.packaging import requirements, specifiers
 
     compatibility_tags.get_supported = _remembering(compatibility_tags.get_supported)
+    vars(download)["CONTENT_CHUNK_SIZE"] = _DOWNLOAD_CHUNK_SIZE
+    _remember_satisfied_requirements()
     if sys.version_info >= (3, 11):  # there pip finds a package by parsing the metadata of all
         _remember_names()
     if release < (24, 1):  # which brought another parser
@@ -104,6 +108,22 @@ def _remembering(function: Callable[..., T]) -> Callable[..., T]:
         return answers[question]
 
     return answer
+
+
+def _remember_satisfied_requirements() -> None:
+    """After each package, the resolver checks all that it has chosen so far."""
+    from pip._internal.resolution.resolvelib.provider import PipProvider
+
+    # By id, as requirements cannot be compared. An answer holds both, so that no id is used again.
+    answers: dict[tuple[int, int], tuple[bool, object, object]] = {}
+
+    def is_satisfied_by(self: object, requirement: Any, candidate: Any) -> bool:
+        question = (id(requirement), id(candidate))
+        if question not in answers:
+            answers[question] = (requirement.is_satisfied_by(candidate), requirement, candidate)
+        return answers[question][0]
+
+    PipProvider.is_satisfied_by = is_satisfied_by  # type: ignore[method-assign]
 
 
 def _remember_names() -> None:
