@@ -1,5 +1,5 @@
 BIN := .venv/bin
-.PHONY: setup demo test stress lint bench
+.PHONY: setup demo test stress coverage lint bench
 # Two runs of apt cannot go side by side.
 .NOTPARALLEL:
 
@@ -7,29 +7,42 @@ BIN := .venv/bin
 TOOLS := .venv/tools.stamp
 SERVERS := .venv/servers.stamp
 BASE := build/debian.sqsh
-DEVELOPER_BASE := build/developer.sqsh
 # Without micromamba, the test of the oldest supported image looks for a python3.8 on PATH.
 OLD_PYTHON := $(if $(shell command -v micromamba),build/python3.8/bin/python3.8)
+FOR_TESTS := $(TOOLS) $(SERVERS) $(BASE) build/developer.sqsh build/scientific.sqsh $(OLD_PYTHON)
+# `make test IN_MEMORY=` keeps the tests' temporary files on disk.
+IN_MEMORY := scripts/in_memory.sh
+PYTEST := $(IN_MEMORY) $(BIN)/python -m pytest -n 3 --dist loadgroup
+
+# `make test CASES=all` runs the quick cases and those of `make stress` together.
+CASES := quick
+TORCH := build/torch
 
 setup: $(TOOLS) $(BASE)
 
 demo: $(TOOLS) $(BASE)
 	$(BIN)/python -m scripts.demo
 
-test: $(TOOLS) $(SERVERS) $(BASE) $(DEVELOPER_BASE) $(OLD_PYTHON)
-	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
+test: $(FOR_TESTS) $(if $(filter quick,$(CASES)),,$(TORCH))
+	$(PYTEST) --cases=$(CASES) $(ARGS)
 
-stress: $(TOOLS) $(SERVERS) $(BASE)
-	$(BIN)/python -m pytest -n 3 -m stress $(ARGS)
+stress: $(FOR_TESTS) $(TORCH)
+	$(PYTEST) --cases=stress $(ARGS)
+
+# The tests' other users write their counts to the same directory.
+coverage: $(FOR_TESTS)
+	export COVERAGE_FILE=$$(mktemp -d)/counts && chmod 1777 "$${COVERAGE_FILE%/*}" && \
+	    COVERAGE_PROCESS_START="$(CURDIR)/pyproject.toml" $(PYTEST) --cases=$(CASES) $(ARGS) && \
+	    $(BIN)/coverage combine --quiet && $(BIN)/coverage report && rm -r "$${COVERAGE_FILE%/*}"
 
 lint: $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	shellcheck .ci/run scripts/*.sh scripts/slurm/*
+	shellcheck .ci/run scripts/*.sh scripts/slurm/* fatsqsh/slurm/*.sh
 
-bench: $(TOOLS) $(BASE)
+bench: $(TOOLS) $(BASE) $(TORCH)
 	$(BIN)/python -m scripts.bench $(ARGS)
 
 $(TOOLS): pyproject.toml scripts/setup.sh
@@ -40,13 +53,14 @@ $(SERVERS): pyproject.toml scripts/setup.sh | $(TOOLS)
 	scripts/setup.sh --servers-only
 	touch $@
 
-$(BASE): | $(TOOLS)
-	$(BIN)/python -m scripts.debian
+build/%.sqsh: | $(TOOLS)
+	$(BIN)/python -m scripts.debian $*
 
-$(DEVELOPER_BASE): | $(TOOLS)
-	$(BIN)/python -m scripts.debian developer
-
-# A failure here stops no other test: the one that needs this Python reports that it is missing.
+# A failure of these two stops no other test: the one that needs it reports that it is missing.
 build/python3.8/bin/python3.8:
 	-micromamba create --yes --quiet --prefix "$(CURDIR)/build/python3.8" \
 	    --override-channels --channel conda-forge python=3.8
+
+$(TORCH): | $(TOOLS)
+	-$(BIN)/pip install --quiet --no-compile --python-version 3.11 --only-binary=:all: \
+	    --target $@ torch==2.13.0

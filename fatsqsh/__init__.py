@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fatsqsh.support.version import __version__
+from fatsqsh.core.version import __version__
 
 __all__ = [
     "Cause",
@@ -14,6 +14,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "build",
+    "import_image",
     "key",
     "lookup",
     "prune",
@@ -21,11 +22,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from fatsqsh.api import Result, build, key, lookup, prune, submit
-    from fatsqsh.guest.errors import Cause
-    from fatsqsh.model.result import Status
-    from fatsqsh.support.errors import Failure, UsageError
-    from fatsqsh.support.listener import Listener, Outcome
+    from fatsqsh.api import Result, build, import_image, key, lookup, prune, submit
+    from fatsqsh.core.context import Listener, Outcome
+    from fatsqsh.core.errors import Failure, UsageError
+    from fatsqsh.core.request import Status
+    from fatsqsh.portable.errors import Cause
 else:
 
     def __getattr__(name):

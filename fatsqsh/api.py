@@ -1,4 +1,4 @@
-"""The Python API, which the command line calls too. docs/python.md is its manual.
+"""The Python API, which the command line calls too. docs/reference/python.md is its manual.
 
 Whatever only some calls need is imported where it is used, because `lookup` runs at the start of
 every job.
@@ -11,27 +11,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Unpack
 
-from fatsqsh.guest.errors import Cause as Cause
-from fatsqsh.guest.replacement import Replacement
-from fatsqsh.model.options import RequestOptions, SubmitOptions
-from fatsqsh.model.references import is_local_base, parse_base
-from fatsqsh.model.request import Request
-from fatsqsh.model.result import Answer
-from fatsqsh.model.result import Status as Status
-from fatsqsh.resolve import lookup as cached
-from fatsqsh.resolve.request import request_from, settings_from
-from fatsqsh.support import context, report, tasks
-from fatsqsh.support.errors import Failure as Failure
-from fatsqsh.support.errors import UsageError as UsageError
-from fatsqsh.support.listener import Listener as Listener
-from fatsqsh.support.listener import Outcome as Outcome
-from fatsqsh.support.masking import mask
-from fatsqsh.support.option import Values, read_options
+from fatsqsh.bake import lookup as cached
+from fatsqsh.bake.read_request import request_from, settings_from
+from fatsqsh.core import context, report, tasks
+from fatsqsh.core.context import Listener as Listener
+from fatsqsh.core.context import Outcome as Outcome
+from fatsqsh.core.context import mask
+from fatsqsh.core.errors import Failure as Failure
+from fatsqsh.core.errors import UsageError as UsageError
+from fatsqsh.core.options import (
+    ImportOptions,
+    LookupOptions,
+    RequestOptions,
+    SubmitOptions,
+    Values,
+    read_options,
+)
+from fatsqsh.core.references import is_local_base, parse_base
+from fatsqsh.core.request import Answer, Launcher, Request
+from fatsqsh.core.request import Status as Status
+from fatsqsh.portable.errors import Cause as Cause
+from fatsqsh.portable.records import Replacement
 
 if TYPE_CHECKING:
-    from fatsqsh.ops.prune_options import PruneOptions
-    from fatsqsh.ops.pruning import PruneReport
-    from fatsqsh.slurm.step import Step
+    from fatsqsh.ops.pruning import PruneOptions, PruneReport
+    from fatsqsh.slurm.srun import SrunLine
 
 
 class Result:
@@ -56,14 +60,14 @@ class Result:
             self.log = answer.failure.log or None
         self._answer = answer
         self._request = request
-        # The step is worked out on first use, which is after the call has ended.
+        # `step()` runs after the API call has returned, and needs that call's context.
         self._context = context.current()
-        self._steps: dict[bool, Step] = {}
+        self._steps: dict[bool, SrunLine] = {}
         self._is_kept = False
 
     @property
     def srun_args(self) -> list[str]:
-        """The options that make pyxis start the image. Prune spares it while this result exists."""
+        """srun's options for pyxis. Prune then spares the image while this result exists."""
         from fatsqsh.slurm.keepalive import keep_in_use_with
 
         if self._request and not self._is_kept:
@@ -78,7 +82,7 @@ class Result:
         return dict(self.step().variables)
 
     def command(self, words: Sequence[str] = ()) -> list[str]:
-        """A command for the container that installs if it must, and then becomes `words`."""
+        """A command for the container that installs on a fallback, and then execs `words`."""
         if isinstance(words, str):
             raise UsageError("command() takes a list of words, such as ['pytest', '-x']")
         return [*self.step().command, *words]
@@ -87,9 +91,9 @@ class Result:
         """What `fatsqsh build` exports."""
         return self._answer.variables()
 
-    def step(self, with_secrets: bool = True) -> Step:
+    def step(self, with_secrets: bool = True) -> SrunLine:
         """`srun_args`, `env` and `command()` in one record. Without secrets it may be printed."""
-        from fatsqsh.slurm.step import step
+        from fatsqsh.slurm.srun import pyxis_line
 
         request = self._request
         if request is None:
@@ -97,11 +101,11 @@ class Result:
         if with_secrets not in self._steps:
             seconds = request.settings.cache_timeout
             late = f"the files that the job needs did not answer in {seconds:g}s"
-            with _inside(self._context):
+            with _in_context(self._context):
                 self._steps[with_secrets] = tasks.within(
                     seconds,
                     Failure(Cause.TIMEOUT, late),
-                    lambda: step(request, self._answer, with_secrets=with_secrets),
+                    lambda: pyxis_line(request, self._answer, with_secrets=with_secrets),
                 )
         return self._steps[with_secrets]
 
@@ -110,34 +114,56 @@ class Result:
 
 
 def build(*, listener: Listener | None = None, **options: Unpack[RequestOptions]) -> Result:
-    """The fat image, built if nobody has built it. Whatever goes wrong, the base."""
-    from fatsqsh.resolve.ensure import ensure
+    """The fat image, built if it is not cached. If anything goes wrong, the base image."""
+    from fatsqsh.bake.ensure import ensure
 
-    with _inside(context.Context(listener)):
+    with _in_context(context.Context(listener)):
         return _answer(read_options(RequestOptions, options), ensure)
 
 
-def lookup(*, listener: Listener | None = None, **options: Unpack[RequestOptions]) -> Result:
+def lookup(*, listener: Listener | None = None, **options: Unpack[LookupOptions]) -> Result:
     """The fat image if it is there, else the base. It never builds, waits or uses the network."""
-    with _inside(context.Context(listener)):
-        return _answer(read_options(RequestOptions, options), cached.lookup)
+    with _in_context(context.Context(listener)):
+        values = read_options(LookupOptions, options)
+        if values.key:
+            from fatsqsh.bake.exact import exact_entry
+
+            return _result(values, *exact_entry(values))
+        return _answer(values, cached.lookup)
 
 
 def submit(*, listener: Listener | None = None, **options: Unpack[SubmitOptions]) -> Result:
     """Like `build`, but a CPU-only Slurm job does the building."""
     from fatsqsh.slurm import submit as slurm
-    from fatsqsh.slurm.builder_options import builder_from, timeout_from
+    from fatsqsh.slurm.builder_job import builder_from, timeout_from
 
-    with _inside(context.Context(listener)):
+    with _in_context(context.Context(listener)):
         values = read_options(SubmitOptions, options)
         builder = builder_from(values)
         timeout = timeout_from(values)
         return _answer(values, lambda request: slurm.submit(request, builder, timeout))
 
 
+def import_image(
+    image: str,
+    *,
+    strict: bool = False,
+    listener: Listener | None = None,
+    **options: Unpack[ImportOptions],
+) -> str:
+    """The path of a cached squashfs of a registry image, which is imported if nobody has.
+
+    If that fails, the image's own name, which pyxis then imports. With `strict`, it raises.
+    """
+    from fatsqsh.bake.importing import import_for_pyxis
+
+    with _in_context(context.Context(listener)):
+        return import_for_pyxis(image, read_options(ImportOptions, options), strict)
+
+
 def key(*, listener: Listener | None = None, **options: Unpack[RequestOptions]) -> str:
     """The 16 hex digits that name the request's image."""
-    with _inside(context.Context(listener)):
+    with _in_context(context.Context(listener)):
         request = request_from(read_options(RequestOptions, options))
         for reference in request.missing_files():
             report.note(f"{reference} does not exist; the key will be another once it does")
@@ -146,16 +172,17 @@ def key(*, listener: Listener | None = None, **options: Unpack[RequestOptions]) 
 
 def prune(*, listener: Listener | None = None, **options: Unpack[PruneOptions]) -> PruneReport:
     """Remove what is old, then the least recently used until the cache is within its budget."""
-    from fatsqsh.cache.layout import Cache
+    from fatsqsh.cache.directory import Cache
+    from fatsqsh.cache.prune import Budget
     from fatsqsh.ops import pruning
-    from fatsqsh.ops.prune_options import PruneOptions
+    from fatsqsh.ops.pruning import PruneOptions
 
-    with _inside(context.Context(listener)):
+    with _in_context(context.Context(listener)):
         values = read_options(PruneOptions, options)
         settings = settings_from(values)
         cache = Cache(settings.cache_dir, settings.cache_timeout)
         cache.exists()  # raises a failure if its file system hangs
-        budget = values.laid_over(pruning.Budget())
+        budget = values.laid_over(Budget())
         return pruning.prune(cache, budget, values.dry_run, values.work_dir)
 
 
@@ -164,12 +191,20 @@ def _answer(values: Values, ask: Callable[[Request], Answer]) -> Result:
         request = request_from(values)
     except Failure as failure:
         # The file system of the inputs hangs, so there is not even a key.
-        base = _unread_base(values.base.strip())
+        base = _base_address(values.base.strip())
         return Result(Answer(Status.FALLBACK, "", base, failure), None)
-    return Result(ask(request), request)
+    return _result(values, request, ask(request))
 
 
-def _unread_base(name: str) -> str:
+def _result(values: Values, request: Request, answer: Answer) -> Result:
+    if values.launcher is Launcher.HOOK:
+        from fatsqsh.bake.stubs import with_stub
+
+        answer = with_stub(request, answer)
+    return Result(answer, request)
+
+
+def _base_address(name: str) -> str:
     """The base's address, found without touching a file system."""
     if is_local_base(name):
         return os.path.abspath(name)
@@ -177,8 +212,8 @@ def _unread_base(name: str) -> str:
 
 
 @contextmanager
-def _inside(call: context.Context) -> Iterator[None]:
-    """Run in a call's context. Errors are masked here, because only it knows the call's secrets."""
+def _in_context(call: context.Context) -> Iterator[None]:
+    """Run in a call's context, and mask errors here: only the context knows the call's secrets."""
     with context.using(call):
         try:
             yield

@@ -1,12 +1,19 @@
-"""What a team gains, on real packages: three commits of a checkout, a job's start, and prune."""
+"""What a team gains, on real packages: three commits of a checkout, a job's start, and prune.
 
+`python -m scripts.demo --svg docs/demo.svg` also draws what it printed, for the README.
+"""
+
+import argparse
+import html
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -17,15 +24,60 @@ from scripts.wheels import download
 REQUIREMENTS = ["numpy", "pytest", "requests"]
 ADDED_REQUIREMENT = "six"
 PROGRAM = "import numpy\nprint('NumPy', numpy.__version__)\n"
+COLUMNS = 110  # of the picture
+SVG_STYLES = {
+    "bold": 'font-weight="bold"',
+    "yellow": 'fill="#d29922"',
+    "bold green": 'fill="#3fb950" font-weight="bold"',
+    "none": 'fill="#adbac7"',
+}
 console = Console(highlight=False, markup=False, soft_wrap=True)
 
 
-def show(title: str, command: str, checkout: Path, env: dict[str, str]) -> None:
-    console.print(f"\n# {title}", style="bold")
-    console.print(f"$ {command}", style="yellow")
-    start = time.perf_counter()
-    subprocess.run(["sh", "-ec", command], cwd=checkout, env=env, check=True)
-    console.print(f"({time.perf_counter() - start:.2f} s)", style="bold green")
+class Session:
+    """Runs commands in the checkout, and keeps the lines that it shows, each with its style."""
+
+    def __init__(self, checkout: Path, env: dict[str, str], capture: bool) -> None:
+        self.checkout = checkout
+        self.env = env
+        self.capture = capture  # fatsqsh then prints as for a log, without progress bars
+        self.lines: list[tuple[str, str]] = []
+
+    def say(self, text: str, style: str = "none") -> None:
+        console.print(text, style=style)
+        self.lines += [(line, style) for line in text.split("\n")]
+
+    def show(self, title: str, command: str) -> None:
+        self.say(f"\n# {title}", "bold")
+        self.say(f"$ {command}", "yellow")
+        streams: dict[str, Any] = {}
+        if self.capture:
+            streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        start = time.perf_counter()
+        done = subprocess.run(["sh", "-ec", command], cwd=self.checkout, env=self.env, **streams)
+        if done.stdout:
+            self.say(done.stdout.rstrip().replace(str(self.checkout.parent), "…"))
+        done.check_returncode()
+        self.say(f"({time.perf_counter() - start:.2f} s)", "bold green")
+
+
+def draw(lines: list[tuple[str, str]]) -> str:
+    """An SVG in the reader's own monospace font. Rich's export would load one from the web."""
+    rows = [
+        (part, style)
+        for line, style in lines
+        for part in textwrap.wrap(line, COLUMNS, subsequent_indent="    ") or [""]
+    ]
+    size = f'width="{COLUMNS * 8 + 32}" height="{len(rows) * 17 + 16}"'
+    texts = [
+        f'<text x="16" y="{number * 17 + 11}" xml:space="preserve" {SVG_STYLES[style]}>'
+        f"{html.escape(text, quote=False)}</text>"
+        for number, (text, style) in enumerate(rows)
+        if text
+    ]
+    font = 'font-family="monospace" font-size="13" fill="#e6edf3"'
+    top = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
+    return "\n".join([top, f'<rect {size} rx="8" fill="#0d1117"/>', *texts, "</svg>\n"])
 
 
 def make_checkout(checkout: Path) -> Path:
@@ -41,29 +93,32 @@ def date_back(cache: Path, days: int) -> None:
         os.utime(path, (then, then))
 
 
-def show_commands(checkout: Path, env: dict[str, str]) -> None:
+def show_commands(session: Session) -> None:
     request = "--source . --layered"
     build = f"fatsqsh build {request} >/dev/null"
-    show("The first job installs the requirements", build, checkout, env)
+    session.show("The first job installs the requirements", build)
 
     command = f"echo 'print(\"trained\")' >>train.py\n  {build}"
-    show("A new commit stores only its own files", command, checkout, env)
+    session.show("A new commit stores only its own files", command)
 
     command = f"echo {ADDED_REQUIREMENT} >>requirements.txt\n  {build}"
-    show("One more requirement costs one package", command, checkout, env)
+    session.show("One more requirement costs one package", command)
 
     title = "The three commits share the base and the first install"
-    show(title, "fatsqsh list", checkout, env)
+    session.show(title, "fatsqsh list")
 
     command = f"fatsqsh enter {request} -- python3 train.py"
-    show("A job mounts the layers, and unpacks nothing", command, checkout, env)
+    session.show("A job mounts the layers, and unpacks nothing", command)
 
-    date_back(Path(env["FATSQSH_CACHE_DIR"]), days=8)
+    date_back(Path(session.env["FATSQSH_CACHE_DIR"]), days=8)
     title = "With the files dated back eight days, only the last commit is asked for"
-    show(title, f"fatsqsh lookup {request} >/dev/null; fatsqsh prune", checkout, env)
+    session.show(title, f"fatsqsh lookup {request} >/dev/null; fatsqsh prune")
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description="Show fatsqsh at work.")
+    parser.add_argument("--svg", type=Path, help="also draw the output in this file")
+    picture = parser.parse_args().svg
     with tempfile.TemporaryDirectory(prefix="demo-") as name:
         directory = Path(name)
         base = shutil.copy(debian_base(), directory / "base.sqsh")
@@ -80,7 +135,10 @@ def main() -> None:
                 "FATSQSH_CACHE_DIR": str(directory / "cache"),
                 "FATSQSH_STRICT": "1",
             }
-            show_commands(checkout, env)
+            session = Session(checkout, env, capture=bool(picture))
+            show_commands(session)
+    if picture:
+        picture.write_text(draw(session.lines))
 
 
 if __name__ == "__main__":

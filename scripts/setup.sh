@@ -44,8 +44,8 @@ install_tools() {
 }
 
 install_servers() {
-    packages=$(missing docker-registry libmpich-dev mpich munge prometheus slurm-client \
-        slurmctld slurmd)
+    packages=$(missing docker-registry kmod libmpich-dev libpmix-dev mpich munge prometheus \
+        slurm-client slurmctld slurmd user-mode-linux)
     [ -n "$packages" ] || return 0
 
     # The tests start their own servers, so these packages must not start theirs.

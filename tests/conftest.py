@@ -1,10 +1,13 @@
 """The fixtures that all tests share. Most tests need only `fat`: see tests/support/driver.py."""
 
 import os
+import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,9 +15,9 @@ import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
-from fatsqsh.runtime.workdir import remove_tree
+from fatsqsh.core.files import remove_tree
 from tests.support import accounts, artifacts
-from tests.support.driver import BIN, REPOSITORY, Fat
+from tests.support.driver import BIN, COVERAGE, REPOSITORY, Fat
 from tests.support.sandbox import Sandbox
 from tests.support.web import web_server
 
@@ -23,23 +26,43 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.umask(0o022)
+# A shell starts a background command with SIGINT ignored, and the programs under test inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Leave all cases of a `sampled` test but the first to the stress run."""
-    seen = set()
-    for item in items:
-        if item.get_closest_marker("sampled") and not item.get_closest_marker("stress"):
-            if item.function in seen:
-                item.add_marker(pytest.mark.stress)
-            seen.add(item.function)
+def pytest_addoption(parser):
+    parser.addoption("--cases", choices=["quick", "stress", "all"], default="quick")
+    parser.addoption("--seed", default="0", help="draws the quick case of each sampled test")
+
+
+def pytest_collection_modifyitems(config, items):
+    quick = [item for item in items if not item.get_closest_marker("stress")]
+    samples = defaultdict(list)
+    for item in quick:
+        if item.get_closest_marker("sampled"):
+            samples[item.originalname].append(item)
+    left_out = set()
+    for name, cases in samples.items():
+        drawn = random.Random(f"{config.option.seed} {name}").choice(cases)
+        left_out.update(case for case in cases if case is not drawn)
+    quick = set(quick) - left_out
+    wanted = {"quick": quick, "stress": set(items) - quick, "all": set(items)}[config.option.cases]
+    config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
+    items[:] = [item for item in items if item in wanted]
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    terminalreporter.write_line(f"Tests that were skipped: {len(skipped)}")
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count:6}  {reason}")
 
 
 @contextmanager
-def open_directory():
+def open_directory(parent=None):
     """A temporary directory. Unlike pytest's own, other users can enter it."""
-    path = Path(tempfile.mkdtemp(prefix="fatsqsh-test-"))
+    path = Path(tempfile.mkdtemp(prefix="fatsqsh-test-", dir=parent))
     path.chmod(0o755)
     try:
         yield path
@@ -48,8 +71,9 @@ def open_directory():
 
 
 @pytest.fixture
-def tmp_dir():
-    with open_directory() as path:
+def tmp_dir(request):
+    parent = "/var/tmp" if request.node.get_closest_marker("on_disk") else None
+    with open_directory(parent) as path:
         yield path
 
 
@@ -109,10 +133,13 @@ def installed(session_dir, tmp_path_factory):
     """The bin directory of a fatsqsh that any user can run: a wheel, outside the checkout."""
     wheels = session_dir / "wheels"
     venv = session_dir / "venv"
+    wanted = [REPOSITORY]
+    if COVERAGE:
+        wanted.append("coverage")
     # Every pytest worker builds from the same checkout, so they take turns.
     with FileLock(tmp_path_factory.getbasetemp().parent / "installing"):
         pip = [sys.executable, "-m", "pip"]
-        subprocess.run([*pip, "wheel", "--quiet", "--wheel-dir", wheels, REPOSITORY], check=True)
+        subprocess.run([*pip, "wheel", "--quiet", "--wheel-dir", wheels, *wanted], check=True)
     uv = [BIN / "uv", "--quiet", "--native-tls"]
     subprocess.run([*uv, "venv", "--python", "/usr/bin/python3", venv], check=True)
     install = ["pip", "install", "--no-cache", "--compile-bytecode", "--no-index", "--python", venv]

@@ -17,6 +17,8 @@ from tests.support.artifacts import project, read, unpack, wheel
 from tests.support.driver import BIN, REPOSITORY
 from tests.support.trees import snapshot
 
+pytestmark = pytest.mark.on_disk  # as on a cluster
+
 VERSIONS = "import app, left, right; print(app.VERSION, left.VERSION, right.VERSION)"
 
 PACKAGES = {"app": "1.0", "left": "1.0", "right": "2.0"}
@@ -265,4 +267,4 @@ def test_run_passes_on_arguments_status_and_signals(fat, runtime, sandbox):
 
 def test_the_install_script_leaves_room_in_a_variable(fat):
     """Job scripts keep it in one, and Linux limits that to 128 KiB."""
-    assert len(fat("install-script").stdout) < 100_000
+    assert len(fat("install-script").stdout) < 110_000

@@ -137,7 +137,7 @@ def test_lookup_imports_nothing_heavy_and_makes_few_calls_on_the_cache(fat, web)
         sys.executable, "-X", "importtime", "-m", "fatsqsh", "lookup", "--strict"
     ).wait()
     assert imports.code == 0
-    assert "fatsqsh.resolve.lookup" in imports.stderr
+    assert "fatsqsh.bake.lookup" in imports.stderr
     assert not web.requests
     assert not re.search(
         r"\| +(requests|filelock|rich|lz4|lzallright|backports|zlib_ng)", imports.stderr

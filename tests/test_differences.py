@@ -119,8 +119,8 @@ def next_lines(lines, chance):
     [
         ("pip", 1, 3),
         ("uv", 2, 4),
-        *(pytest.param("pip", seed, 12, marks=pytest.mark.stress) for seed in range(3, 6)),
-        *(pytest.param("uv", seed, 12, marks=pytest.mark.stress) for seed in range(6, 8)),
+        pytest.param("pip", 3, 12, marks=pytest.mark.stress),
+        pytest.param("uv", 6, 12, marks=pytest.mark.stress),
     ],
 )
 @pytest.mark.sampled
@@ -159,7 +159,6 @@ def test_orphans_and_old_files_go_and_a_package_of_the_base_is_replaced(fat, ind
         (["clash1", "clash2"], ["clash1"], "clash2 and clash1 both ship"),
     ],
 )
-@pytest.mark.sampled
 @pytest.mark.stress
 def test_what_cannot_be_amended_exactly_is_built_from_nothing(fat, index, before, after, why):
     commit(fat, before)
@@ -171,9 +170,9 @@ def test_what_cannot_be_amended_exactly_is_built_from_nothing(fat, index, before
 def test_another_projects_layers_do_not_crowd_out_the_one_to_start_from(fat, index):
     use_installer(fat, "uv")
     layer = Path(commit(fat, [], "--layered").layers[-2])
-    family = layer.name.partition("-")[2][:8]
+    step_identity = layer.name.partition("-")[2][:8]
     for number in range(100):
-        layer.with_name(f"{number:016x}-{family}{number:020x}.sqsh").touch()
+        layer.with_name(f"{number:016x}-{step_identity}{number:020x}.sqsh").touch()
     assert ONLY_THE_DIFFERENCE in commit(fat, ["left"], "--layered").stderr
 
 

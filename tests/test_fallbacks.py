@@ -1,6 +1,7 @@
 """Whatever is wrong, the job gets the base and a reason, and nothing is published."""
 
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -161,3 +162,52 @@ def test_a_damaged_image_is_a_miss_and_is_built_again(fat):
         os.truncate(image, keep)
         assert fat("lookup").status == "miss"
         assert artifacts.read(fat.built().image, "note") == "one"
+
+
+def test_a_fallback_runs_the_checks_and_keeps_nothing_of_them(fat):
+    fat.recipe(
+        """[install]
+        finish = ["true"]
+        check = ["touch /made /etc/made made", "test $OK"]
+        pass-env = ["OK"]"""
+    )
+    show = [
+        "--cache-dir=/proc/none",
+        "--",
+        "ls",
+        "/made",
+        "/etc/made",
+        "/opt/src/made",
+        "/opt/src/App",
+    ]
+    assert fat("run", *show, OK=1).stdout == "/opt/src/App:\nnote\n"
+    job = fat("run", *show)
+    assert job.code != 0
+    assert job.stdout == ""
+    assert "step check: `test $OK` failed" in job.stderr
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.stress
+def test_an_index_that_refuses_the_connection_is_not_the_recipes_fault(fat, installer):
+    fat.recipe(f'[install]\ninstaller = "{installer}"\npackages = ["left"]')
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        index = f"http://127.0.0.1:{closed.getsockname()[1]}/simple"
+        fat.fallback("download", PIP_NO_INDEX=None, PIP_INDEX_URL=index, PIP_RETRIES=0)
+    assert not list(fat.cache.glob("logs/*.failed"))
+
+
+@pytest.mark.parametrize("then", ["cat /etc/shells", "cat /etc/shells || true"])
+@pytest.mark.sampled
+def test_a_squashfuse_that_is_killed_is_not_the_recipes_fault(fat, sandbox, then):
+    gate = fat.write("gate/closed", "")
+    wait = "echo waiting; while [ -e $PIP_FIND_LINKS/closed ]; do :; done"
+    fat.recipe(f'[[step]]\nrun = ["{wait}; {then}"]')
+    call = fat.start("build", "--verbose", PIP_FIND_LINKS=gate.parent).wait_for("| waiting")
+    (driver,) = sandbox.run("pgrep", "squashfuse").split()
+    sandbox.run("kill", "-KILL", driver)
+    gate.unlink()
+    assert call.wait().cause == "runtime", call
+    assert not list(fat.cache.glob("logs/*.failed"))
+    assert not list(fat.cache.glob("deps/*"))

@@ -70,6 +70,6 @@ def test_a_pinned_hit_and_a_lookup_load_no_downloader(fat, web, url):
     fat.built()
     calls.append(fat("build", PYTHONVERBOSE=1))
     for call in calls:
-        assert "import 'fatsqsh.resolve.lookup'" in call.stderr
+        assert "import 'fatsqsh.bake.lookup'" in call.stderr
         assert "import 'http.client'" not in call.stderr
         assert "import 'ssl'" not in call.stderr

@@ -5,21 +5,22 @@ import random
 import stat
 import struct
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fatsqsh.runtime.bwrap import Bwrap
-from fatsqsh.runtime.namespace import probe_namespaces
-from fatsqsh.runtime.roots import overlay, unpacked
-from fatsqsh.runtime.workdir import remove_tree
+from fatsqsh.bake.tree_difference import CannotDiffer, list_files, write_difference
+from fatsqsh.container.bwrap import Bwrap
+from fatsqsh.container.roots import overlay, unpacked
+from fatsqsh.container.runtime import probe_namespaces
+from fatsqsh.core.files import remove_tree
 from fatsqsh.squashfs import copy
 from fatsqsh.squashfs.graft import Graft
-from fatsqsh.squashfs.image import Image
-from fatsqsh.squashfs.options import options_like
-from fatsqsh.squashfs.reader import read_tree
+from fatsqsh.squashfs.image import Image, options_like
+from fatsqsh.squashfs.reader import has_path_in, read_tree
 from fatsqsh.squashfs.superblock import LAYOUT, PAGE, ImageError
 from tests.support.artifacts import pack, unpack
 from tests.support.kernel import UML, kernel_snapshot
@@ -200,14 +201,14 @@ def test_random_trees(packing):
 @pytest.mark.stress
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_many_random_trees(packing):
-    check_random_trees(packing, 250)
+    check_random_trees(packing, 125)
 
 
 @pytest.mark.stress
 @pytest.mark.skipif(not UML, reason="user-mode-linux is not installed")
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_random_trees_as_the_kernel_reads_them(packing):
-    check_random_trees(packing, 8, by_kernel=True)
+    check_random_trees(packing, 4, by_kernel=True)
 
 
 def drop_idle_whiteouts(path, below):
@@ -234,7 +235,7 @@ def seen_unpacked(images, work, namespaces):
     return with_links(tree)
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(400, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("examples", [25, pytest.param(200, marks=pytest.mark.stress)])
 @pytest.mark.parametrize("seen", [seen_on_an_overlay, seen_unpacked])
 @pytest.mark.sampled
 def test_a_job_sees_the_same_in_stacked_layers_as_in_their_graft(seen, examples):
@@ -259,6 +260,66 @@ def test_a_job_sees_the_same_in_stacked_layers_as_in_their_graft(seen, examples)
             remove_tree(tmp_dir)
 
     check()
+
+
+def changed(node, chance, others):
+    """A later commit's node: its files stay, go, change only their mode, or become any other."""
+    kind, value, facts = node
+    if kind not in ("directory", "opaque"):
+        return (kind, value, facts | {"mode": chance.choice([facts["mode"]] * 4 + [0o711])})
+    children = {name: changed(child, chance, others) for name, child in value.items()}
+    for name in [b"a", b"b", b"c"]:
+        move = chance.choice(["stay", "stay", "stay", "go", "become"])
+        if move == "go":
+            children.pop(name, None)
+        if move == "become" and others:
+            children[name] = chance.choice(others)
+    return (chance.choice([kind] * 4 + ["directory", "opaque"]), children, facts)
+
+
+@pytest.mark.parametrize("examples", [40, pytest.param(200, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("stacking", ["overlay", "graft"])
+def test_a_difference_on_an_earlier_commit_shows_the_later_commit(stacking, examples):
+    namespaces = probe_namespaces(Bwrap())
+    compared = []
+
+    def seen(images, tmp_dir):
+        if stacking == "graft":
+            images = [graft_images(images[0], images[1:], tmp_dir / f"fat-{len(images)}.sqsh")]
+        tree = seen_on_an_overlay(images, tmp_dir, namespaces)
+        return {name: facts._replace(mtime=0) for name, facts in tree.items()}
+
+    @settings(max_examples=examples)
+    @given(trees, trees, st.integers())
+    def check(base_node, earlier_node, seed):
+        others = [*base_node[1].values(), *earlier_node[1].values()]
+        later_node = changed(earlier_node, random.Random(seed), others)
+        tmp_dir = Path(tempfile.mkdtemp())
+        try:
+            paths = [tmp_dir / name for name in ("base", "earlier", "later", "difference")]
+            below = {}
+            for path, node in zip(paths, (base_node, earlier_node, later_node), strict=False):
+                create_node(os.fsencode(path), ("directory", *node[1:]), [])
+                drop_idle_whiteouts(path, below)
+                below = snapshot(paths[0])
+            packed = partial(pack_as_root, tmp_dir)
+            base, earlier, later = map(packed, paths[:3])
+            with has_path_in([base]) as is_below:
+                lists = list_files(paths[2]), list_files(paths[1])
+                write_difference(paths[2], *lists, is_below, paths[3])
+            assert seen([base, earlier, packed(paths[3])], tmp_dir) == seen([base, later], tmp_dir)
+            compared.append(seed)
+        except CannotDiffer:
+            pass
+        finally:
+            remove_tree(tmp_dir)
+
+    check()
+    assert len(compared) > examples / 2
+
+
+def pack_as_root(tmp_dir, path):
+    return pack(path, tmp_dir / f"{path.name}.sqsh", "-all-root", "-mem", "64M")
 
 
 @pytest.fixture

@@ -2,12 +2,9 @@
 
 import base64
 import hashlib
-import json
-from pathlib import Path
 
 import pytest
 
-from fatsqsh.guest.installing import pip_launcher
 from scripts.server import Handler
 from tests.support.artifacts import PACKAGES, changed_base, project, read, tarball, wheel
 from tests.support.driver import BIN
@@ -52,6 +49,17 @@ def test_the_tarballs_wheel_satisfies_what_names_it(fat, web, installer):
     expected = {"app": "1.1.dev5", "right": "2.0", "extra": "1.0", "plugin": "1.0"}
     assert packages(fat).items() >= expected.items()
     assert not web.asked_for("app-1.0")
+
+
+@pytest.mark.parametrize("options", [[], ["--cache-dir=/proc/none"]], ids=["hit", "fallback"])
+def test_uv_links_a_wheels_files_and_leaves_no_second_copy(fat, options):
+    fat.tarball(dict([wheel("app")]))
+    fat.recipe('[install]\ninstaller = "uv"')
+    count_links = "import app, os; print(os.stat(app.__file__).st_nlink)"
+    job = fat("run", "--verbose", *options, "--", "python3", "-c", count_links)
+    assert job.stdout == "1\n", job
+    assert " + app==" in job.stderr
+    assert "falling back to full copy" not in job.stderr
 
 
 def test_a_docs_file_is_not_installed(fat, web):
@@ -235,23 +243,3 @@ def test_an_indexs_login_is_in_no_argument_list(fat, web, userinfo, login, in_re
     arguments = (fat.tmp_dir / "arguments").read_text()
     assert "--prefix" in arguments
     assert "MARKER-" not in arguments
-
-
-def test_pip_resolves_alike_with_and_without_our_launcher(fat, web):
-    """The launcher has the base's old pip remember what it has parsed, so lines recur here."""
-    shared = [
-        "left>=1; python_version > '3'",
-        "right<2; extra == 'more'",
-        "absent; os_name == 'nt'",
-    ]
-    web.put(*wheel("one", requires=shared))
-    web.put(*wheel("two", requires=[*shared, "one[more]"]))
-    web.put(*wheel("left", "9.0", tag="cp27-cp27m-win32"))
-    fat.tarball({"launcher.py": Path(pip_launcher.__file__).read_text()})
-    resolve = "install --dry-run --report - --quiet two"
-    commands = [f"python3 launcher.py {resolve} >ours", f"python3 -m pip {resolve} >plain"]
-    fat.recipe(f"[install]\nfinish = {json.dumps(commands)}")
-    image = fat.built().image
-    report = json.loads(read(image, "opt/src/ours"))
-    assert report == json.loads(read(image, "opt/src/plain"))
-    assert len(report["install"]) == 4

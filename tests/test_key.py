@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fatsqsh.model.recipe import parse_recipe
-from fatsqsh.model.references import parse_arch, parse_base, parse_sha256, parse_tarball
-from fatsqsh.model.request import Request, Settings
-from fatsqsh.support.errors import UsageError
-from fatsqsh.support.units import parse_duration, parse_size
+from fatsqsh.core.errors import UsageError
+from fatsqsh.core.recipe import parse_recipe
+from fatsqsh.core.references import parse_arch, parse_base, parse_sha256, parse_tarball
+from fatsqsh.core.request import Request, Settings
+from fatsqsh.core.units import parse_duration, parse_size
 
 URL = "https://files.example/app.tar.gz"
 DIGEST = "sha256:" + "ab" * 32

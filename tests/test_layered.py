@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.artifacts import read
 
+pytestmark = pytest.mark.on_disk  # as on a cluster
+
 RECIPE = """
     [[step]]
     run = ["cat /proc/sys/kernel/random/uuid > /dependency"]
@@ -125,3 +127,46 @@ def test_prune_does_not_take_an_ended_lease_for_a_fat_image(fat, layered):
     fat("lookup")
     assert fat("prune").removed == []
     assert not list(fat.cache.glob("used/*.lease.*"))
+
+
+def flip_a_byte(path):
+    with open(path, "r+b") as file:
+        file.seek(100)  # in the data that follows the superblock
+        byte = file.read(1)
+        file.seek(100)
+        file.write(bytes([byte[0] ^ 1]))
+
+
+@pytest.mark.parametrize("number", [1, 3], ids=["shared", "own"])
+@pytest.mark.sampled
+def test_a_damaged_layer_is_retired_by_the_job_that_finds_it(fat, layered, number):
+    flip_a_byte(layered.layers[number])
+    job = fat("run", "--strict", "--", "echo", "ran")
+    assert (job.code, job.stdout) == (1, ""), job
+    assert "is damaged" in job.stderr
+    fat.built()
+    assert fat("run", "--strict", "--", "echo", "ran").stdout == "ran\n"
+
+
+@pytest.mark.parametrize("request_", ["--no-layered", "--tarball-id=next"])
+@pytest.mark.sampled
+def test_no_build_stands_on_a_damaged_layer(fat, layered, request_):
+    flip_a_byte(layered.layers[1])
+    assert "is damaged" in fat.built(request_).stderr
+    assert not os.path.exists(layered.layers[1])
+
+
+def test_a_hit_soon_after_another_writes_no_mark(fat, layered):
+    trace = fat.write("trace", "")
+    fat("lookup", SLURM_JOB_ID=7)
+    assert fat("lookup", faults={"trace": str(trace)}, SLURM_JOB_ID=7).status == "hit"
+    assert {line.split()[1].partition("/")[0] for line in trace.read_text().splitlines()} == {
+        "stats"
+    }
+
+
+def test_a_job_that_comes_during_a_forced_prune_keeps_its_entry(fat, layered):
+    prune = fat.paused("mkdir.*stack-", "prune", "--max-size=0", "--force")
+    assert fat("lookup", SLURM_JOB_ID=7).status == "hit"
+    prune.resume()
+    assert all(map(os.path.exists, layered.layers))

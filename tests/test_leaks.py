@@ -7,8 +7,8 @@ from urllib.parse import quote
 import pytest
 
 from fatsqsh.bake.leaks import READ_SIZE, LeakSearch
-from fatsqsh.support import context
-from fatsqsh.support.errors import Failure
+from fatsqsh.core import context
+from fatsqsh.core.errors import Failure
 from tests.support.artifacts import read
 from tests.support.git import basic
 
@@ -107,7 +107,7 @@ def test_a_file_that_its_owner_cannot_read_is_searched_and_keeps_its_mode(fat):
     program = """if True:
         import pathlib
         from fatsqsh.bake.leaks import LeakSearch
-        from fatsqsh.support.errors import Failure
+        from fatsqsh.core.errors import Failure
         try:
             LeakSearch(["TOKEN"], {"TOKEN": "MARKER-token"}).require_clean(pathlib.Path("top"))
         except Failure as failure:

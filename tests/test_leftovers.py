@@ -6,7 +6,7 @@ import sys
 
 MAKE_LEFTOVER = """
 import os, sys
-from fatsqsh.runtime.workdir import work_directory
+from fatsqsh.container.workdir import work_directory
 
 with work_directory(sys.argv[1]) as work:
     os.chdir(work)

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fatsqsh.cache.logs import text_of_log
+from fatsqsh.cache.catalog import text_of_log
 from fatsqsh.cli.tables import print_table
-from fatsqsh.guest.masking import MaskedStream, Secrets
-from fatsqsh.support import context
-from fatsqsh.support.errors import UsageError
-from fatsqsh.support.journal import END_KEPT, START_KEPT
-from fatsqsh.support.limits import read_small_file
-from fatsqsh.support.masking import hide_variables, mask
+from fatsqsh.core import context
+from fatsqsh.core.context import hide_variables, mask
+from fatsqsh.core.errors import UsageError
+from fatsqsh.core.files import read_small_file
+from fatsqsh.core.report import END_KEPT, START_KEPT
+from fatsqsh.portable.masking import MaskedStream, Secrets
 
 AWKWARD = 'Zq1 it\'s "é"/+\\\tZq2\nZq3'
 

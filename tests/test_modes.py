@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from fatsqsh.cache.layout import Cache
+from fatsqsh.cache.directory import Cache
 
 
 @pytest.fixture

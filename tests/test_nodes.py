@@ -2,12 +2,18 @@
 
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
-from fatsqsh.runtime import workdir
+from fatsqsh.container import workdir
+from fatsqsh.container.bwrap import Bwrap
+from fatsqsh.container.roots import overlay
+from fatsqsh.container.runtime import probe_namespaces
+from fatsqsh.core import files
 from tests.support.accounts import as_user
-from tests.support.artifacts import changed_base, read
+from tests.support.artifacts import changed_base, pack, read
 
 PACKAGES = "usr/local/lib/python3.11/dist-packages"
 
@@ -26,6 +32,7 @@ def test_a_local_work_directory_is_preferred(tmp_dir, monkeypatch, kind, chosen)
 
     monkeypatch.setenv("SLURM_TMPDIR", str(tmp_dir))
     monkeypatch.setattr(workdir, "file_system", file_system)
+    monkeypatch.setattr(files, "file_system", file_system)
     assert (workdir.choose_parent(None) == tmp_dir) == chosen
 
 
@@ -120,3 +127,68 @@ def test_mksquashfs_is_capped_by_the_allocation(fat):
     fat.fake("mksquashfs", f'echo "$@" >>{fat.tmp_dir}/arguments; exec {real} "$@"')
     fat.built(SLURM_CPUS_ON_NODE=1)
     assert "-processors 1 -mem 64M" in (fat.tmp_dir / "arguments").read_text()
+
+
+ASCII_ONLY = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+
+def test_a_recipes_text_does_not_depend_on_the_locale(fat):
+    fat.tarball({"café": "crème"})
+    fat.recipe("""[install]
+        env = { WORD = "thé" }
+        [[step]]
+        run = ["echo $WORD $(cat café) >/made"]
+        inputs = ["café"]
+        [job-env]
+        NOTE = "café" """)
+    for cache in ("--strict", "--cache-dir=/proc/none"):
+        job = fat("run", cache, "--", "sh", "-c", "echo $NOTE $(cat /made)", **ASCII_ONLY)
+        assert job.stdout == "café thé crème\n", job
+    api = "import fatsqsh, os; os.environ.update(fatsqsh.lookup().env)"
+    assert fat.spawn(sys.executable, "-c", api, **ASCII_ONLY).wait().code == 0
+
+
+def test_a_tasks_seccomp_filter_leaves_speculation_alone(fat):
+    fat.built()
+    trace = ["strace", "-o", "calls", "-e", "seccomp"]
+    assert fat.text("enter", "--", "true", prefix=trace).code == 0
+    assert "SECCOMP_FILTER_FLAG_SPEC_ALLOW" in (fat.tmp_dir / "calls").read_text()
+
+
+def test_a_root_that_mounts_but_cannot_copy_up_is_unpacked(fat):
+    fat.built()
+    fat.fail_while_mounting("utimensat:error=EROFS")
+    job = fat.text("enter", "--", "sh", "-c", "echo mine >/etc/new; cat /etc/new")
+    assert job.stdout == "mine\n", job
+    assert "unpacking the image" in job.stderr
+
+
+def test_a_tall_stack_is_mounted(fat, tmp_dir, monkeypatch):
+    """From 2.39 on, util-linux passes at most 256 bytes of `lowerdir`, so it is not used."""
+    fat.fake("mount", "exit 1")
+    monkeypatch.setenv("PATH", fat.env["PATH"])
+    images = []
+    for number in range(40):
+        directory = fat.write(f"layer-{number}/{number}", "").parent
+        images.append(pack(directory, tmp_dir / f"{number}.sqsh", "-all-root"))
+    with overlay(images, tmp_dir, probe_namespaces(Bwrap())) as root:
+        assert len(fat.spawn(*root.enter, "ls", root.path).wait().stdout.split()) == 40
+
+
+def enroot_can_unshare():
+    program = shutil.which("enroot")
+    return program and "ENROOT_UNSHARE_UTS" in Path(program).read_text()
+
+
+@pytest.mark.skipif(not enroot_can_unshare(), reason="no Enroot with ENROOT_UNSHARE_* is installed")
+@pytest.mark.skipif(not os.path.exists("/dev/log"), reason="Enroot's hook for them needs /dev/log")
+def test_namespaces_that_a_site_has_enroot_make(fat):
+    kinds = ("net", "ipc", "uts")
+    fat.env |= {f"ENROOT_UNSHARE_{kind.upper()}": "y" for kind in kinds}
+    fat.built(ENROOT_UNSHARE_PID="y")
+    paths = [f"/proc/self/ns/{kind}" for kind in kinds]
+    job = fat.text("enter", "--", "python3", "-c", f"import os; print(*map(os.readlink, {paths}))")
+    assert len(set(job.stdout.split()) - set(map(os.readlink, paths))) == 3, job
+    refused = fat.text("enter", "--", "true", ENROOT_UNSHARE_PID="y")
+    assert refused.code == 2
+    assert "ENROOT_UNSHARE_PID" in refused.stderr

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from fatsqsh.cache import events
+from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.events import Event, EventKind
-from fatsqsh.cache.layout import Cache
-from fatsqsh.ops.doctor.cache import lock_semantics
+from fatsqsh.ops.doctor import lock_semantics
 from tests.support.accounts import as_user
 from tests.support.artifacts import project
 from tests.support.driver import QUICK
@@ -253,7 +253,7 @@ def test_doctor_names_each_fault(fat, sandbox):
     answer = fat("doctor", faults={"flock": "nothing"})
     found = findings(answer)
     assert "xattrs" in found["overlay"]["detail"]
-    assert "2775" in found["modes"]["fix"]
+    assert "2770" in found["modes"]["fix"]
     assert "does nothing" in found["locks"]["detail"]
     assert "localflock" in lock_semantics("lustre", ["rw", "localflock"])
     no_cache = fat("doctor", "--cache-dir", "/proc/none")

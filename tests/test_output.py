@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fatsqsh.cli.addresses import short_addresses
+from fatsqsh.cli.list_cache import short_addresses
 from tests.support.driver import QUICK
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
@@ -14,7 +14,7 @@ COMMIT = "0123456789abcdef0123456789abcdef01234567"
 
 def test_a_build_has_one_line_for_each_step_that_matters(fat):
     fat.recipe('[install]\nfinish = ["echo $((6 * 7)) things"]')
-    never_slow = "from fatsqsh.cli import detail; detail.SLOW_SECONDS = 999"
+    never_slow = "from fatsqsh.cli import console; console.SLOW_SECONDS = 999"
     program = f"{never_slow}; from fatsqsh.cli.main import main; main()"
     log = fat.spawn(sys.executable, "-c", program, "build").wait().stderr
     assert re.findall(r"\d\d (.*): (?:started|done)", log) == ["finish"]

@@ -5,34 +5,14 @@ import os
 import random
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
 from fatsqsh.cache.checksum import hash_in_parallel
-from fatsqsh.guest.installing.bytecode import compiling
-from fatsqsh.guest.installing.packages import Python
-from fatsqsh.runtime.workdir import work_directory
+from fatsqsh.container.workdir import work_directory
 from scripts.server import Handler
 from tests.support.artifacts import read, tarball
 from tests.support.driver import wait_until
-
-
-def test_a_source_that_is_replaced_after_it_was_compiled_is_compiled_again(tmp_dir):
-    python = Python("", "", "", [str(tmp_dir)], [], has_pip=False)
-
-    def install(name, text):
-        with zipfile.ZipFile(tmp_dir / "wheel.zip", "w") as archive:
-            archive.writestr("same.py", text)
-            archive.writestr(f"{name}-1.dist-info/RECORD", "same.py,,\n")
-            archive.writestr(f"{name}-1.dist-info/INSTALLER", "pip\n")
-        zipfile.ZipFile(tmp_dir / "wheel.zip").extractall(tmp_dir)
-
-    with compiling(python, os.environ, workers=2):
-        install("first", "NAME = 'of the first'")
-        (bytecode,) = wait_until(lambda: list(tmp_dir.glob("__pycache__/*.pyc")))
-        install("second", "NAME = 'of the second'")
-    assert b"of the second" in bytecode.read_bytes()
 
 
 def serve_in_two_halves(first, then, between):
@@ -84,7 +64,7 @@ def test_parts_that_are_hashed_in_parallel_cover_the_range(tmp_dir):
 
 LINGER = """
 import sys
-from fatsqsh.runtime.workdir import work_directory
+from fatsqsh.container.workdir import work_directory
 
 with work_directory(sys.argv[1], may_linger=True) as work, open(work / "large", "w") as file:
     file.truncate(1 << 27)

@@ -2,14 +2,14 @@
 
 import pytest
 
-from fatsqsh.guest.detect import find_requirement_files
-from fatsqsh.guest.installing.dependencies import plan_calls
-from fatsqsh.guest.planning.plan import Plan
-from fatsqsh.guest.recipe import DETECT, Install
-from fatsqsh.guest.requirements.reader import Reader
-from fatsqsh.guest.steps import Stage
-from fatsqsh.guest.trouble import Trouble, troubles_in
-from fatsqsh.guest.wheels import Wheel, dependencies
+from fatsqsh.guest.dependencies import plan_calls
+from fatsqsh.guest.programs import Trouble, troubles_in
+from fatsqsh.portable.detect import find_requirement_files
+from fatsqsh.portable.plan import Plan
+from fatsqsh.portable.recipe import DETECT, Install
+from fatsqsh.portable.requirements import RequirementsReader
+from fatsqsh.portable.steps import Stage
+from fatsqsh.portable.wheels import Wheel, dependencies
 
 
 def touch(tree, *paths):
@@ -79,7 +79,7 @@ def test_markers_and_extras_of_the_sources_wheels(extra, expected):
 
 
 def calls_for(tree, *groups):
-    calls = plan_calls([Reader(tree).read_lines(group) for group in groups])
+    calls = plan_calls([RequirementsReader(tree).read_lines(group) for group in groups])
     return [[(str(entry.directive), entry.is_constraint) for entry in call] for call in calls]
 
 

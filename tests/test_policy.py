@@ -4,10 +4,10 @@ import pytest
 
 from fatsqsh.cache.inventory import Item, Lease
 from fatsqsh.cache.layout import Kind
-from fatsqsh.cache.policy import Reason, decide, lease_holds
+from fatsqsh.cache.prune import Reason, decide, lease_holds
+from fatsqsh.core.errors import UsageError
+from fatsqsh.core.units import DAY, HOUR
 from fatsqsh.ops.pruning import parse_free_space
-from fatsqsh.support.errors import UsageError
-from fatsqsh.support.units import DAY, HOUR
 
 NOW = 1000 * DAY
 

@@ -45,6 +45,7 @@ def test_a_budget_takes_the_least_recently_used_and_says_what_it_spared(fat):
     keys = images_last_used(fat, 4, 5, 3, 2, 0)
     size = (fat.cache / f"fat-{keys[0]}.sqsh").stat().st_size
     fat("pin", keys[1])
+    fat.age(5, f"*{keys[1]}*")  # pinning counts as a use
     answer = fat("prune", "--max-size", int(3.5 * size))
     assert image_keys(answer.removed) == [keys[0], keys[2]]
     assert answer.size <= 3.5 * size

@@ -7,12 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fatsqsh.cache.claim import Holder
+from fatsqsh.cache.directory import Cache, json_bytes
 from fatsqsh.cache.entry import inspect, stamp_bytes
 from fatsqsh.cache.events import Event, EventKind
-from fatsqsh.cache.files import json_bytes
-from fatsqsh.cache.layout import Cache
-from fatsqsh.model.manifest import Manifest, Stamp, TarballValidators, Validators
-from fatsqsh.support.records import WrongKind, from_json, parse_json, to_json, without_wrong_kinds
+from fatsqsh.core.manifest import ImportFacts, Manifest, Stamp, TarballValidators, Validators
+from fatsqsh.core.records import WrongKind, from_json, parse_json, to_json, without_wrong_kinds
 from tests.support.driver import REPOSITORY
 
 FORMAT_1 = REPOSITORY / "tests/data/format-1"
@@ -60,7 +59,7 @@ def test_only_a_graft_states_that_it_has_no_layer():
 
 
 def test_only_an_imported_base_states_that_its_digest_is_unknown():
-    assert Stamp(image="ubuntu").as_json()["digest"] is None
+    assert Stamp(imported=ImportFacts("ubuntu")).as_json()["digest"] is None
     assert "digest" not in Stamp().as_json()
 
 
@@ -85,7 +84,7 @@ def test_a_field_of_the_wrong_kind_reads_as_its_default(damage):
 
 
 def test_damage_within_a_record_costs_only_that_field():
-    stamp = from_json(Stamp, {"validators": {"tarball": {"etag": 1, "size": 2}, "base": "b"}})
+    stamp = Stamp.parse({"validators": {"tarball": {"etag": 1, "size": 2}, "base": "b"}}).built
     assert stamp.validators == Validators(TarballValidators(size=2), "b")
 
 

@@ -4,11 +4,13 @@ import base64
 import json
 import re
 import shutil
+import socket
+import sys
 from pathlib import Path
 
 import pytest
 
-from fatsqsh.model.references import parse_base
+from fatsqsh.core.references import parse_base
 from fatsqsh.sources.credentials import find_logins
 from tests.support.accounts import as_user
 from tests.support.artifacts import read
@@ -202,3 +204,38 @@ def test_enroots_credentials_are_read_as_curl_reads_them(tmp_dir, monkeypatch, t
     (tmp_dir / ".credentials").write_text(text)
     monkeypatch.setenv("ENROOT_CONFIG_PATH", str(tmp_dir))
     assert next(find_logins(parse_base("r.example/app"))) == ("me", password)
+
+
+def test_sixteen_imports_at_once_download_once_and_the_next_fetches_no_blob(fat, registry, runtime):
+    image = registry.push(f"crowd/{runtime}:1", "--config.env", f"CROWD={runtime}")
+    before = registry.layers_fetched()
+    calls = [fat.start("import", image) for _ in range(16)]
+    (path,) = {call.wait().stdout for call in calls}
+    assert f"CROWD={runtime}" in read(path.strip(), "etc/environment")
+    fetched = registry.blobs_fetched()
+    assert registry.layers_fetched() == before + 1
+    assert sum("import: done" in call.stderr for call in calls) == 1
+    again = fat("import", image)
+    assert (again.stdout, again.stderr) == (path, "")
+    assert registry.blobs_fetched() == fetched
+
+
+def test_import_survives_a_registry_that_is_down_and_a_cache_that_fails(fat, registry):
+    image = registry.push("down:1")
+    path = fat("import", image).stdout
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+    down = fat("import", image, all_proxy=proxy)
+    assert down.stdout == path
+    assert "using the earlier import" in down.stderr
+    assert fat("import", image, "--cache-dir=/proc/no").stdout == image.replace("/", "#") + "\n"
+    assert fat("import", image, "--cache-dir=/proc/no", "--strict").code == 1
+
+
+def test_an_image_that_needed_a_login_is_closed_to_those_outside_the_group(fat, registry):
+    fat.cache.mkdir()
+    fat.cache.chmod(0o2775)
+    script = "import fatsqsh, sys; print(fatsqsh.import_image(sys.argv[1], launcher='hook'))"
+    stub = fat.spawn(sys.executable, "-c", script, registry.push("private:1")).wait().stdout
+    (image,) = fat.cache.glob("base/*.sqsh")
+    assert [path.stat().st_mode & 0o044 for path in (image, Path(stub.strip()))] == [0o040] * 2

@@ -7,7 +7,7 @@ import pytest
 from scripts.debian import developer_base
 from tests.support.artifacts import PACKAGES, read, wheel
 from tests.support.git import Repository, basic
-from tests.support.projects import BACKEND
+from tests.support.projects import BACKEND, static_project
 from tests.test_steps import FALLBACK, reused
 
 # strace records the arguments of every program, which any user can see in `ps`.
@@ -121,3 +121,61 @@ def test_a_step_is_not_shared_where_the_host_cannot_ask(fat, web, why):
     assert any(words in answer.stderr for words in why.split("|"))
     assert fat.manifest(answer)["packages"]["lib"] == "1.0"
     assert not list(fat.cache.glob("deps/*"))
+
+
+SHOW_LIB = ["python3", "-c", "import lib; print(lib.VERSION)"]
+
+
+@pytest.mark.parametrize("where", ["option", "file with a token", "step without a layer"])
+@pytest.mark.sampled
+def test_build_asks_whether_a_branch_has_moved(fat, web, repository, where):
+    fat.env["FATSQSH_LAYERED"] = "1"
+    line = f"lib @ git+{repository.url}@main"
+    if where == "option":
+        fat.env["FATSQSH_PACKAGE"] = f"'{line}'"
+    elif where == "file with a token":
+        repository.logins = ["MARKER-1:"]
+        fat.env["TOKEN"] = "MARKER-1"
+        fat.recipe(SECRETS)
+        fat.tarball({"requirements.txt": line.replace("//", "//${TOKEN}@")})
+    else:
+        fat.recipe(f'[install]\npackages = ["-r {web.put("more.txt", b"left")}", "{line}"]')
+    key = fat.built().key
+    assert fat("build").status == "hit"
+    repository.commit("2.0", tag="v2")
+    assert fat("explain").state == "stale"
+
+    answer = web.tricks["refs"]
+    web.tricks["refs"] = lambda handler: handler.send(403, b"")
+    assert fat("explain").state == "stale"  # silence does not undo what has been seen
+    web.tricks["refs"] = answer
+    job = fat("run", "--strict", "--", *SHOW_LIB)
+    assert job.stdout == "2.0\n", job
+    assert f"git+{repository.url}@main has changed since {key} was built" in job.stderr
+    web.tricks["refs"] = lambda handler: handler.send(403, b"")
+    assert fat("build").status == "hit"
+    assert_no_token(fat)
+
+
+@pytest.mark.stress
+def test_a_fork_in_git_replaces_the_bases_package_of_its_version(fat, repository):
+    fat.env["FATSQSH_LAYERED"] = "1"
+    fat.recipe(
+        f'[[step]]\npackages = ["lib"]\n[[step]]\npackages = ["lib @ git+{repository.url}@main"]'
+    )
+    fat.write("site/lib-1.0-py3-none-any.whl", wheel("lib")[1])
+    show = ["python3", "-c", "import lib; print(lib.__file__)"]
+    for words in (("run", "--strict", "--"), FALLBACK):
+        assert fat(*words, *show).stdout == f"/{PACKAGES}/lib.py\n"
+
+
+@pytest.mark.parametrize("line", ["native @ URL", "native"])
+@pytest.mark.sampled
+def test_a_kept_wheel_is_of_the_file_that_is_there_now(fat, web, line):
+    web.put(*BACKEND)
+    for code in ("# old", "# new"):
+        files = static_project("native-1.0", name="native") | {"native-1.0/native.py": code}
+        url = web.put("native-1.0.tar.gz", files)
+        fat.recipe(f'[install]\npackages = ["{line.replace("URL", url)}"]')
+        fat.age(2)
+        assert read(next_commit(fat).image, f"{PACKAGES}/native.py") == code

@@ -15,12 +15,16 @@ from pip._internal.models.selection_prefs import SelectionPreferences
 from pip._internal.network.session import PipSession
 from pip._internal.req.req_file import parse_requirements
 
-from fatsqsh.guest.errors import InstallError
-from fatsqsh.guest.requirements.grammar import Flag
-from fatsqsh.guest.requirements.reader import Reader
-from fatsqsh.guest.requirements.sharing import Needs, NotShared
-from fatsqsh.guest.requirements.targets import Kind, Target, parse_target
-from fatsqsh.guest.requirements.writer import render
+from fatsqsh.portable.errors import InstallError
+from fatsqsh.portable.inputs import Needs, NotShared, changing_url
+from fatsqsh.portable.requirements import (
+    Flag,
+    RequirementsReader,
+    Target,
+    TargetKind,
+    parse_target,
+    render_requirements,
+)
 
 STARTS = ["", "", "", "a", "b[x]>=1 ; os_name == 'posix'", "./local", "c @ https://f.example/c#x"]
 OPTIONS = [
@@ -46,7 +50,8 @@ def why_not_shared(tree, entries):
         needs.add(entries)
     except NotShared as why:
         return str(why)
-    return "".join(f"the host must ask for {url}" for url in needs.urls)
+    urls = filter(None, (changing_url(entry.directive, {}) for entry in entries))
+    return "".join(f"the host must ask for {url}" for url in urls)
 
 
 def as_pip_reads(*paths_and_kinds):
@@ -80,7 +85,7 @@ def test_what_is_understood_means_to_us_what_it_means_to_pip(top, inner):
         (tree / "sub dir/deep.txt").write_text("deep\n-f vendor")
         (tree / "inner.txt").write_text(inner.replace("inner.txt", "'sub dir/deep.txt'"))
         (tree / "top.txt").write_text(top)
-        entries = Reader(tree).read_file(tree / "top.txt")
+        entries = RequirementsReader(tree).read_file(tree / "top.txt")
         try:
             expected = as_pip_reads((tree / "top.txt", False))
         except PipError:
@@ -92,8 +97,8 @@ def test_what_is_understood_means_to_us_what_it_means_to_pip(top, inner):
         constraints = [entry for entry in entries if entry.is_constraint]
         others = [entry for entry in entries if not entry.is_constraint]
         (tree / "out").mkdir()
-        (tree / "out/r.txt").write_text(render(others, tree, {}))
-        (tree / "out/c.txt").write_text(render(constraints, tree, {}))
+        (tree / "out/r.txt").write_text(render_requirements(others, tree, {}))
+        (tree / "out/c.txt").write_text(render_requirements(constraints, tree, {}))
         assert as_pip_reads((tree / "out/r.txt", False), (tree / "out/c.txt", True)) == expected
 
 
@@ -124,17 +129,23 @@ def test_what_is_understood_means_to_us_what_it_means_to_pip(top, inner):
     ],
 )
 def test_which_lines_allow_sharing(tmp_dir, line, shared):
-    assert bool(why_not_shared(tmp_dir, Reader(tmp_dir).read_lines([line]))) != shared
+    assert bool(why_not_shared(tmp_dir, RequirementsReader(tmp_dir).read_lines([line]))) != shared
 
 
 @pytest.mark.parametrize(
     "text, target",
     [
-        ("My_App[X, y]>=1; os_name=='a'", (Kind.NAME, "my-app", ("x", "y"), "", "os_name=='a'")),
-        ("a @ https://f/a;b ; os_name=='a'", (Kind.URL, "a", (), "https://f/a;b", "os_name=='a'")),
-        ("git+ssh://git@g/a@v1", (Kind.URL, "", (), "git+ssh://git@g/a@v1", "")),
-        (".[test]", (Kind.PATH, "", ("test",), ".", "")),
-        ("a @ file:///opt/my%20a", (Kind.PATH, "a", (), "/opt/my a", "")),
+        (
+            "My_App[X, y]>=1; os_name=='a'",
+            (TargetKind.NAME, "my-app", ("x", "y"), "", "os_name=='a'"),
+        ),
+        (
+            "a @ https://f/a;b ; os_name=='a'",
+            (TargetKind.URL, "a", (), "https://f/a;b", "os_name=='a'"),
+        ),
+        ("git+ssh://git@g/a@v1", (TargetKind.URL, "", (), "git+ssh://git@g/a@v1", "")),
+        (".[test]", (TargetKind.PATH, "", ("test",), ".", "")),
+        ("a @ file:///opt/my%20a", (TargetKind.PATH, "a", (), "/opt/my a", "")),
     ],
 )
 def test_what_a_requirement_points_to(text, target):
@@ -154,9 +165,11 @@ def test_input_past_a_limit_is_refused(tmp_dir, files, named):
     for name, text in files.items():
         (tmp_dir / name).write_text(text)
     with pytest.raises(InstallError, match=named):
-        Reader(tmp_dir).read_file(tmp_dir / "0.txt")
+        RequirementsReader(tmp_dir).read_file(tmp_dir / "0.txt")
 
 
 @pytest.mark.parametrize("line", ["[" * 99_000, "a;" + "(" * 99_000, "a" + " " * 99_000 + "!"])
 def test_nonsense_within_the_limits_is_left_to_pip(tmp_dir, line):
-    assert "not understood" in why_not_shared(tmp_dir, Reader(tmp_dir).read_lines([line]))
+    assert "not understood" in why_not_shared(
+        tmp_dir, RequirementsReader(tmp_dir).read_lines([line])
+    )

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from fatsqsh.cache.entry import peek, stamp_bytes
-from fatsqsh.cache.layout import Cache
-from fatsqsh.cache.supports import layer_as_support
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.entry import layer_as_lower, peek, stamp_bytes
 from tests.support.driver import QUICK
 
 BOTH_KINDS = pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
@@ -83,7 +82,7 @@ def test_a_layer_holds_the_earlier_layers_that_it_lies_on(fat):
     (later,) = set(layers(fat)) - {earlier}
     cache = Cache(fat.cache)
     stamp = peek(cache.layer(later.stem)).stamp
-    lying = stamp._replace(below=[layer_as_support(peek(cache.layer(earlier.stem)))])
+    lying = stamp._replace(below=[layer_as_lower(peek(cache.layer(earlier.stem)))])
     later.chmod(0o644)
     later.write_bytes(later.read_bytes().removesuffix(stamp_bytes(stamp)) + stamp_bytes(lying))
     fat.age(10, f"*{earlier.stem}*")
@@ -100,6 +99,7 @@ def test_a_pin_and_a_lease_beat_both(fat, layered):
     fat("lease", key, "--job=7", "--cluster=far")
     assert "leased to job 7 on far" in fat.text("rm", key).stdout
     fat("pin", key)
+    fat("prune")  # takes the lock under which the pin copied the base
     before = fat.files()
     removal = fat.text("rm", "--with-layers", key)
     assert removal.code == 1

@@ -8,8 +8,8 @@ from email.utils import formatdate
 
 import pytest
 
-from fatsqsh.guest.network.access import proxy_for
-from fatsqsh.guest.network.remote import RemoteFile
+from fatsqsh.portable.http import RemoteFile
+from fatsqsh.portable.http_settings import proxy_for
 from scripts.server import Handler
 from tests.support.artifacts import read, tarball
 from tests.support.web import private_ca, tls_front, tunnel_to, web_server

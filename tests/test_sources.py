@@ -234,8 +234,8 @@ def test_lookup_loads_the_reader_of_requirements_only_for_packages(fat):
         return fat("lookup", *words, PYTHONPROFILEIMPORTTIME=1).stderr
 
     fat.built()
-    assert "requirements.reader" not in imports()
-    assert "requirements.reader" in imports("--package=left")
+    assert "portable.requirements" not in imports()
+    assert "portable.requirements" in imports("--package=left")
 
 
 def test_a_recipe_may_need_no_source(fat, no_source):

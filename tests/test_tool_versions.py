@@ -4,11 +4,10 @@ import shutil
 
 import pytest
 
-from fatsqsh.ops.doctor.finding import State
-from fatsqsh.ops.doctor.versions import examine_linux
-from fatsqsh.runtime import mksquashfs
-from fatsqsh.support import allocation
-from fatsqsh.support.units import GIB, MIB
+from fatsqsh.container import mksquashfs
+from fatsqsh.core import allocation
+from fatsqsh.core.units import GIB, MIB
+from fatsqsh.ops.doctor_node import CheckState, examine_linux
 from tests.support.artifacts import changed_base, read
 
 OPTIONS_OF_4_3 = (
@@ -78,9 +77,8 @@ def test_duplicates_are_sought_unless_many_files_have_one_size(fat):
     assert "-no-duplicates" in arguments.read_text()
 
 
-@pytest.mark.parametrize("option", ["userxattr", "volatile"])
-def test_a_kernel_without_an_overlay_option_builds_the_plain_way(fat, option):
-    wrap(fat, "mount", f'case "$*" in *{option}*) echo "mount: bad option"; exit 32; esac')
+def test_a_kernel_without_an_overlay_option_builds_the_plain_way(fat):
+    fat.fail_while_mounting("mount:error=EINVAL:when=2")  # the first call is unshare's own
     assert fat.manifest(fat.built())["method"] == "plain"
 
 
@@ -112,7 +110,11 @@ def test_doctor_names_the_lowest_version(fat):
 
 @pytest.mark.parametrize(
     "release, state",
-    [("2.6.32-754", State.FAILURE), ("4.18.0-553.el8", State.WARNING), ("5.14.0-427", State.OK)],
+    [
+        ("2.6.32-754", CheckState.FAILURE),
+        ("4.18.0-553.el8", CheckState.WARNING),
+        ("5.14.0-427", CheckState.OK),
+    ],
 )
 def test_doctor_judges_linux(release, state):
     assert examine_linux(release).state == state

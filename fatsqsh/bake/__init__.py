@@ -1,1 +1,1 @@
-"""Turns a recipe's steps into layers, and the layers into an image."""
+"""Answers a request (hit, lock, look again, build, fall back), and turns steps into an image."""

@@ -1,4 +1,4 @@
-"""What a step's layer depends on: its key, and which part of that has changed since last time."""
+"""Computes the key of a step's layer, and names the inputs that changed since an earlier one."""
 
 from __future__ import annotations
 
@@ -9,36 +9,36 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.guest.inputs import Inputs
-from fatsqsh.guest.installing.dependencies import InstallRequirements
-from fatsqsh.guest.requirements.grammar import Flag
-from fatsqsh.guest.requirements.targets import Kind
-from fatsqsh.guest.steps import Step
-from fatsqsh.guest.variables import INDEXES, INDEXES_OF_UV
-from fatsqsh.model.key import digest
-from fatsqsh.model.request import Request
-from fatsqsh.runtime.host_mounts import installer_variables
-from fatsqsh.support import tasks
-from fatsqsh.support.masking import mask, mask_urls
+from fatsqsh.container.site import installer_variables
+from fatsqsh.core import tasks
+from fatsqsh.core.context import mask
+from fatsqsh.core.request import INSTALL_RULES, Request, digest
+from fatsqsh.portable.inputs import Inputs
+from fatsqsh.portable.masking import mask_urls
+from fatsqsh.portable.plan import Plan
+from fatsqsh.portable.requirements import Flag, TargetKind, is_direct
+from fatsqsh.portable.steps import InstallRequirements, Step
+from fatsqsh.portable.variables import INDEXES, INDEXES_OF_UV
 
-# A stamp is at most 64 KiB, so it names only so many of a step's inputs, by names of this length.
-_MOST_PARTS = 250
-_LONGEST_NAME = 120
-_MOST_SHOWN = 5
+# A stamp is at most 64 KiB, which limits the number of inputs it lists and their names' length.
+_MAX_PARTS = 250
+_MAX_NAME_LENGTH = 120
+_MAX_NAMES_SHOWN = 5
 _BUILD_SETTING = re.compile(f"{Flag.CONFIG_SETTINGS.value}|{Flag.GLOBAL_OPTION.value}")
+_COMMIT_OR_NUMBER = re.compile(r"[0-9a-f]{7,}|[0-9.]*[0-9]")
 
 
 class LayerKey(NamedTuple):
     key: str
-    family: str  # the same for this step in other commits
-    parts: Mapping[str, str]  # a short hash for each input, under a name that people know
-    setting: str  # stands for all of the inputs but the packages that are asked for by name
-    of_wheels: str  # stands for what a source package is compiled on, and with
+    step_identity: str  # the same for this step in other commits
+    parts: Mapping[str, str]  # a short hash of each input, by a name that can be shown to users
+    install_options: str  # a digest of all inputs except the packages required by name
+    wheels_key: str  # a digest of the layers, variables and options that wheels are compiled with
 
     @property
-    def branch(self) -> str:
-        """The part of the family that has this setting, which other projects cannot crowd."""
-        return self.family + self.setting[:8]
+    def name_prefix(self) -> str:
+        """Marks this step's layers with these options, so other projects' cannot crowd them out."""
+        return self.step_identity + self.install_options[:8]
 
     def changes_since(self, earlier: Mapping[str, str]) -> list[str]:
         names = dict.fromkeys([*self.parts, *earlier])
@@ -53,7 +53,7 @@ def layer_key(
     below: Mapping[str, object],
     versions: Mapping[str, str],
 ) -> LayerKey:
-    """`below` is what the step stands on, and `versions` what its URLs name now."""
+    """`below` identifies the base and lower layers; `versions` is each URL's current version."""
     install = request.recipe.install
     environ = installer_variables(install.pass_env)
     common: dict[str, object] = {
@@ -67,33 +67,53 @@ def layer_key(
     for name in install.pass_env:
         common[name] = environ.get(name)
     common.update(step.env)
+    if _has_direct_line(step, {**environ, **step.env}):
+        common["how URLs and wheel files are installed"] = INSTALL_RULES
     common = {name: value for name, value in common.items() if value is not None}
     files = {file: _hash_file(tree / file) for file in inputs.files}
-    outside = [common, step.env, versions, files]
-    family = digest([step.name, type(step.action).__name__, request.arch])[:8]
+    shared_inputs = [common, step.env, versions, files]
+    step_identity = digest([step.name, type(step.action).__name__, request.arch])[:8]
     return LayerKey(
-        key=digest([outside, inputs.identity]),
-        family=family,
+        key=digest([shared_inputs, inputs.identity]),
+        step_identity=step_identity,
         parts=_short_hashes({**common, **versions, **inputs.parts, **files}),
-        setting=digest([outside, _all_but_names(step)]),
-        of_wheels=digest(["wheels", common, step.env, files, _build_settings(step)]),
+        install_options=digest([shared_inputs, _inputs_except_package_names(step)]),
+        wheels_key=digest(["wheels", common, step.env, files, _build_settings(step)]),
     )
 
 
-def _all_but_names(step: Step) -> object:
+def project_identity(request: Request, plan: Plan) -> str:
+    """Identifies a project across commits, so that a rebuild is explained by its own layers."""
+    place = None
+    if request.checkout:
+        place = request.checkout.path
+    elif request.tarball:
+        place = _COMMIT_OR_NUMBER.sub("", str(request.tarball))
+    return digest([place, sorted({wheel.name for wheel in plan.wheels})])
+
+
+def _has_direct_line(step: Step, variables: Mapping[str, str]) -> bool:
+    """Whether a URL or wheel file is required. Old releases might skip it or use an old wheel."""
+    action = step.action
+    if not isinstance(action, InstallRequirements):
+        return False
+    return any(is_direct(entry, variables) for entry in action.possible_entries())
+
+
+def _inputs_except_package_names(step: Step) -> object:
     action = step.action
     if not isinstance(action, InstallRequirements):
         return None
     lines = []
     for entry in action.possible_entries():
-        if entry.target is None or entry.target.kind is not Kind.NAME:
+        if entry.target is None or entry.target.kind is not TargetKind.NAME:
             lines.append([mask_urls(str(entry.directive)), entry.is_constraint])
-    own = sorted({wheel.name for wheel in action.own})
-    return [lines, own, _build_settings(step)]
+    source_names = sorted({wheel.name for wheel in action.source_wheels})
+    return [lines, source_names, _build_settings(step)]
 
 
 def _build_settings(step: Step) -> object:
-    """pip's cache of wheels takes no account of these."""
+    """The options that affect compiled wheels, which pip's wheel cache ignores."""
     action = step.action
     if not isinstance(action, InstallRequirements):
         return None
@@ -103,14 +123,14 @@ def _build_settings(step: Step) -> object:
 
 
 def describe_changes(names: list[str]) -> str:
-    shown = ", ".join(names[:_MOST_SHOWN])
-    if len(names) > _MOST_SHOWN:
-        shown += f" and {len(names) - _MOST_SHOWN} more"
+    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        shown += f" and {len(names) - _MAX_NAMES_SHOWN} more"
     return f"{shown} changed"
 
 
 def _hash_file(path: Path) -> object:
-    """Its content and its run bit, but not its time."""
+    """Identify a file by its content and executable bit, but not its mtime."""
     tasks.checkpoint()
     if path.is_symlink():
         return ["link", os.readlink(path)]
@@ -121,14 +141,14 @@ def _hash_file(path: Path) -> object:
 
 
 def _short_hashes(parts: Mapping[str, object]) -> dict[str, str]:
-    """Where there are too many, the files of a directory count as one."""
+    """Hash each input. If there are too many, the files of a directory share one hash."""
     grouped: Mapping[str, object] = parts
     depth = max(name.count("/") for name in parts)
-    while len(grouped) > _MOST_PARTS and depth >= 0:
+    while len(grouped) > _MAX_PARTS and depth >= 0:
         grouped = _grouped(parts, depth)
         depth -= 1
-    named = list(grouped.items())[:_MOST_PARTS]
-    return {mask(name)[-_LONGEST_NAME:]: digest(value)[:6] for name, value in named}
+    named = list(grouped.items())[:_MAX_PARTS]
+    return {mask(name)[-_MAX_NAME_LENGTH:]: digest(value)[:6] for name, value in named}
 
 
 def _grouped(parts: Mapping[str, object], depth: int) -> dict[str, object]:

@@ -12,24 +12,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
-from fatsqsh.guest.errors import Cause
-from fatsqsh.guest.variables import CERTIFICATES, INDEXES, INDEXES_OF_UV
-from fatsqsh.support import report, tasks
-from fatsqsh.support.errors import Failure
-from fatsqsh.support.masking import MASK
+from fatsqsh.core import report, tasks
+from fatsqsh.core.errors import Failure
+from fatsqsh.portable.errors import Cause
+from fatsqsh.portable.masking import MASK
+from fatsqsh.portable.variables import PLACES
 
 # A shorter value would be found by chance in files that have nothing to do with it.
 SHORTEST_VALUE = 8
-READ_SIZE = 1 << 18  # it stays in the processor's cache from one spelling to the next
+READ_SIZE = 1 << 18  # small enough to stay in the CPU cache while each spelling is searched
 
 _LOGIN = re.compile(r"://([^/\s:]*):?([^/\s]*)@")
 _PERCENT_ESCAPE = re.compile("%[0-9A-F]{2}")
-_NAME_A_PLACE = (*CERTIFICATES, *INDEXES, *INDEXES_OF_UV, "NETRC")
 
 
 class LeakSearch:
     def __init__(self, names: Sequence[str], variables: Mapping[str, str]) -> None:
-        self._variable_of: dict[bytes, str] = {}  # for each spelling
+        self._variable_of: dict[bytes, str] = {}  # each spelling of a secret -> its variable
         for name in names:
             for value in _secret_parts(name, variables.get(name, "")):
                 self._add(name, value)
@@ -42,12 +41,12 @@ class LeakSearch:
         if not self._variable_of:
             return
         with report.step("search for secrets"):
-            directories = [os.fsencode(top)]  # it grows as the loop goes
-            with _modes_restored() as opened:
+            directories = [os.fsencode(top)]  # the loop appends subdirectories
+            with _modes_restored() as mode_changes:
                 for directory in directories:
-                    opened.allow(directory, os.R_OK | os.X_OK)
+                    mode_changes.allow(directory, os.R_OK | os.X_OK)
                     for entry in list(os.scandir(directory)):
-                        self._search_entry(entry, top, written_since, opened)
+                        self._search_entry(entry, top, written_since, mode_changes)
                         if entry.is_dir(follow_symlinks=False):
                             directories.append(entry.path)
 
@@ -63,7 +62,7 @@ class LeakSearch:
                 self._variable_of[spelling] = name
 
     def _search_entry(
-        self, entry: os.DirEntry[bytes], top: Path, written_since: int, opened: _Opened
+        self, entry: os.DirEntry[bytes], top: Path, written_since: int, mode_changes: _ModeChanges
     ) -> None:
         tasks.checkpoint()
         path = b"/" + entry.path[len(os.fsencode(top)) + 1 :]
@@ -74,7 +73,7 @@ class LeakSearch:
         if stat.S_ISLNK(status.st_mode):
             self._search(os.readlink(entry.path), "the target of ", path)
         elif stat.S_ISREG(status.st_mode):
-            opened.allow(entry.path, os.R_OK)
+            mode_changes.allow(entry.path, os.R_OK)
             for piece in _overlapping_pieces(entry.path, max(map(len, self._variable_of))):
                 self._search(piece, "", path)
 
@@ -93,8 +92,8 @@ class LeakSearch:
         return path.decode(errors="replace")
 
 
-class _Opened:
-    """A step is root in its container, so it may leave files that their owner cannot read."""
+class _ModeChanges:
+    """Makes files readable for the search. A step runs as root, so it can leave unreadable ones."""
 
     def __init__(self) -> None:
         self.modes: list[tuple[bytes, int]] = []
@@ -107,13 +106,13 @@ class _Opened:
 
 
 @contextmanager
-def _modes_restored() -> Iterator[_Opened]:
-    opened = _Opened()
+def _modes_restored() -> Iterator[_ModeChanges]:
+    mode_changes = _ModeChanges()
     try:
-        yield opened
+        yield mode_changes
     finally:
-        # The innermost first, since a directory's own mode may shut us out of it.
-        for path, mode in reversed(opened.modes):
+        # Innermost first, since a directory's restored mode may block access to its contents.
+        for path, mode in reversed(mode_changes.modes):
             os.chmod(path, mode)
 
 
@@ -134,7 +133,7 @@ def _secret_parts(name: str, value: str) -> Iterator[str]:
             yield unquote(user)
         else:
             yield unquote(password)
-    if value.strip() and name not in _NAME_A_PLACE:
+    if value.strip() and name not in PLACES:
         yield value.strip()
 
 
@@ -154,6 +153,6 @@ def _spellings(value: str) -> set[bytes]:
 
 
 def file_system_time(directory: Path) -> int:
-    """The change time that a file written there now would get. Its server's clock may differ."""
+    """The ctime that a file written in `directory` now would get, by the file server's clock."""
     os.utime(directory)
     return directory.stat().st_ctime_ns

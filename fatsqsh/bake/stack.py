@@ -2,22 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.bake.base import Base
 from fatsqsh.bake.step_runner import StepRunner
-from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.layout import Cache
-from fatsqsh.cache.supports import layer_as_support
-from fatsqsh.guest.groups import Group
-from fatsqsh.model.manifest import LayerUse, Support
-from fatsqsh.runtime import mksquashfs
-from fatsqsh.runtime.roots import Root, overlay
-from fatsqsh.squashfs.options import options_like
-from fatsqsh.support import report
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.entry import Entry, base_as_lower, layer_as_lower
+from fatsqsh.cache.layers import is_readable_enough
+from fatsqsh.cache.verify import may_build_on
+from fatsqsh.container import mksquashfs
+from fatsqsh.container.roots import Root, overlay
+from fatsqsh.core import report
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.manifest import LayerUse, LowerImage
+from fatsqsh.core.records import Json
+from fatsqsh.portable.errors import Cause
+from fatsqsh.sources.source import Fetched
+from fatsqsh.squashfs.image import Image, options_like
+from fatsqsh.squashfs.reader import first_block, read_node
+from fatsqsh.squashfs.superblock import ImageError
+from fatsqsh.squashfs.tree import FILE
+
+_ELF_MACHINES = {
+    3: "i386",
+    21: "ppc64le",
+    22: "s390x",
+    40: "arm",
+    62: "x86_64",
+    183: "aarch64",
+    243: "riscv64",
+}
+
+
+class Base(NamedTuple):
+    image: Image
+    content_id: Json  # changes whenever the content may have
+
+    def require_architecture(self, arch: str) -> None:
+        """Refuse a base for another architecture, which would seem to work under an emulator."""
+        found = self._architecture()
+        if found not in (None, arch):
+            message = f"the base is for the architecture {found}, not {arch}; choose another"
+            raise Failure(Cause.ARCHITECTURE, message)
+
+    def _architecture(self) -> str | None:
+        """Read the architecture from the ELF header of the base's /bin/sh."""
+        shell = read_node(self.image, b"bin/sh")
+        if shell is None or shell.kind != FILE:
+            return None
+        header = first_block(self.image, shell)
+        if not header.startswith(b"\x7fELF") or len(header) < 20:
+            return None
+        is_little_endian = header[5] == 1
+        machine = int.from_bytes(header[18:20], "little" if is_little_endian else "big")
+        return _ELF_MACHINES.get(machine)
+
+
+@contextmanager
+def open_base(fetched: Fetched) -> Iterator[Base]:
+    try:
+        image = Image(fetched.path)
+    except OSError as error:
+        message = f"cannot read the base {fetched.path}: {error.strerror}; check --base"
+        raise Failure(Cause.BASE, message) from None
+    except ImageError as error:
+        message = f"the base {fetched.path} is damaged: {error}; import or copy it again"
+        raise Failure(Cause.BASE, message) from None
+    with image:
+        yield Base(image, fetched.content_id)
 
 
 class Layer(NamedTuple):
@@ -29,22 +83,22 @@ class Layer(NamedTuple):
 
     @property
     def seconds_saved(self) -> float:
-        """What installing it from nothing would have taken, beyond what this build spent on it."""
+        """The time to install this layer from scratch, less what this build spent on it."""
         return max(0, (self.entry.stamp.install_seconds or 0) - report.seconds_in(self.step))
 
     @property
     def images(self) -> list[Path]:
-        if self.entry.stamp.is_empty:
+        if self.entry.stamp.layer.is_empty:
             return list(self.entry.below)
         return [*self.entry.below, self.entry.path]
 
     @property
-    def supports(self) -> list[Support]:
-        """The same images, as the stamp of one that lies on them names them."""
-        supports = list(self.entry.stamp.below or ())
-        if not self.entry.stamp.is_empty:
-            supports.append(layer_as_support(self.entry))
-        return supports
+    def lower_images(self) -> list[LowerImage]:
+        """`images`, in the form in which the stamp of an image above them lists them."""
+        lower_images = list(self.entry.stamp.below or ())
+        if not self.entry.stamp.layer.is_empty:
+            lower_images.append(layer_as_lower(self.entry))
+        return lower_images
 
     def use(self) -> LayerUse:
         return LayerUse(self.entry.path.stem, self.reused, self.step)
@@ -56,33 +110,29 @@ class Stack:
         self.base = base
         self.cache = cache
         self.layers: list[Layer] = []
-        self.builds_layers = True  # without it, sharing ends at the first that the cache lacks
+        self.builds_layers = True  # if False, sharing stops at the first layer not in the cache
 
     @property
     def images(self) -> list[Path]:
-        """The lowest first."""
+        """The base and then each layer's images, lowest first."""
         return [self.base.image.path, *(path for layer in self.layers for path in layer.images)]
 
-    def mounted(self, *on_top: Path) -> AbstractContextManager[Root]:
-        return overlay([*self.images, *on_top], self.runner.work, self.runner.namespaces)
+    def may_hold(self, layer: Layer) -> bool:
+        """Whether a layer of the cache is fit to be built on."""
+        files = [*layer.entry.below, layer.entry.path]
+        return may_build_on(self.cache, files) and is_readable_enough(self.cache, files)
+
+    def lower_images(self) -> list[LowerImage]:
+        """`images`, as the stamp of an entry on them lists them."""
+        base = base_as_lower(self.cache, self.base.image.path)
+        return [base, *(lower for layer in self.layers for lower in layer.lower_images)]
+
+    def mounted(self, *on_top: Path, beside: Path | None = None) -> AbstractContextManager[Root]:
+        images = [*self.images, *on_top]
+        return overlay(images, self.runner.work, self.runner.namespaces, beside=beside)
 
     def pack(self, changes: Path, output: Path) -> None:
         """Pack what was written to a root as one more layer."""
-        # The graft writes tables of its own, so these need not be compressed.
+        # The graft writes tables of its own, so the layer's need not be compressed.
         options = [*options_like(self.base.image), "-noI", "-noX", "-no-exports"]
         mksquashfs.pack(changes, output, options, self.runner.namespaces.as_root)
-
-    def add_commit(
-        self, groups: Iterable[Group], output: Path, on_packed: Callable[[], None] | None = None
-    ) -> None:
-        """Perform the rest of the plan, and pack what it wrote into `output`."""
-        with self.mounted() as root:
-            checks = self.runner.install(root, groups)
-            self.runner.leaks.require_clean(root.changes)
-            with report.step("pack"):
-                self.pack(root.changes, output)
-            if on_packed:
-                on_packed()
-            for check in checks:
-                self.runner.perform(root, check)
-        self.runner.discard(root)

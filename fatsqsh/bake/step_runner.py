@@ -1,4 +1,4 @@
-"""Runs a plan's steps in containers, whichever way their root was made."""
+"""Runs a plan's steps in containers, on an overlay or on an unpacked base."""
 
 from __future__ import annotations
 
@@ -9,97 +9,81 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 from fatsqsh.bake.leaks import LeakSearch
-from fatsqsh.bake.payloads import Payloads, can_unzip_ahead
 from fatsqsh.bake.tarball import Tarball
-from fatsqsh.guest.builder.parallel_wheels import installs_wheels, with_parallel_wheels
-from fatsqsh.guest.common import HOST_MOUNT_DIR, STEP_PREFIX
-from fatsqsh.guest.errors import Cause
-from fatsqsh.guest.exchange import (
+from fatsqsh.container.guest_archive import builder_archive
+from fatsqsh.container.roots import Root, without_traces
+from fatsqsh.container.runtime import Container, Mount, Runtime, probe_namespaces
+from fatsqsh.container.site import host_uv, mount_variables
+from fatsqsh.core import allocation, process, report, tasks
+from fatsqsh.core.errors import NeedsPlainBuild
+from fatsqsh.core.files import remove_tree
+from fatsqsh.core.request import Request
+from fatsqsh.portable.constants import EARLIER_COMMIT, LENT_TREE
+from fatsqsh.portable.errors import Cause
+from fatsqsh.portable.exchange import (
     ENTRY_SCRIPT,
     READ_ONLY_FILE,
     STARTED_FILE,
-    TREE_DIRECTORY,
+    BuildAnswer,
+    BuildRequest,
     read_answer,
     write_request,
 )
-from fatsqsh.guest.groups import Group, group_steps
-from fatsqsh.guest.inputs import visible_tree
-from fatsqsh.guest.planning.plan import Plan
-from fatsqsh.guest.request import BuildAnswer, BuildRequest
-from fatsqsh.guest.steps import Stage
-from fatsqsh.model.request import Request
-from fatsqsh.runtime.guest_archive import builder_archive
-from fatsqsh.runtime.host_mounts import host_uv, mount_variables
-from fatsqsh.runtime.namespace import probe_namespaces
-from fatsqsh.runtime.protocol import Container, Mount, Runtime
-from fatsqsh.runtime.roots import Root, without_traces
-from fatsqsh.runtime.workdir import remove_tree
-from fatsqsh.support import allocation, process, report, tasks
-from fatsqsh.support.errors import NeedsPlainBuild
+from fatsqsh.portable.inputs import visible_tree
+from fatsqsh.portable.plan import Plan
+from fatsqsh.portable.steps import Group, Stage, group_steps
+from fatsqsh.sources.remote_versions import RequiredUrls
 
 
 class StepRunner:
     def __init__(
-        self, request: Request, runtime: Runtime, work: Path, tarball: tasks.Task[Tarball]
+        self,
+        request: Request,
+        runtime: Runtime,
+        work: Path,
+        tarball: tasks.Task[Tarball],
+        urls: RequiredUrls,
     ) -> None:
         self.request = request
         self.runtime = runtime
         self.work = work
         self.tarball = tarball
         self.namespaces = probe_namespaces(runtime)
-        self.answer = BuildAnswer()  # of the container that completed the image
+        self.answer = BuildAnswer()  # from the container that completed the image
         self.performed: set[str] = set()  # the steps that a job on the base would perform too
         self._variables, self._host_mounts = mount_variables(request.recipe.install.passed_names)
         self.leaks = LeakSearch(request.recipe.install.secrets, self._variables)
+        self.urls = urls
+        self._noted: set[str] = set()
         self._archive = tasks.Task(builder_archive)
         self._starts_writable = False
         self.last_start: tuple[Container, Path] | None = None  # with its /tmp, for `debug`
-        self._payloads: Payloads | None = None
-        self._background = ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        """Stop what still writes in the work directory."""
-        self._background.close()
 
     @property
     def plan(self) -> Plan:
-        """Waits for the tarball."""
+        """The install plan. Blocks until the tarball is unpacked."""
         return self.tarball.result().plan
 
     def groups(self) -> Iterator[Group]:
-        """One pass over the plan. Its wheels are unzipped from when the first is asked for."""
-        self._background.close()
-        if can_unzip_ahead(self.plan):
-            self._payloads = self._background.enter_context(Payloads(self.plan, self.work))
+        """Report the plan's notes, then yield its groups of steps."""
+        self._note_once(self.plan.notes)
         yield from group_steps(self.plan.steps())
 
-    def install(self, root: Root, groups: Iterable[Group]) -> list[Group]:
-        """Returns the checks. They run after packing, so that they leave nothing in the image."""
-        checks = []
-        for group in groups:
-            if group.stage is Stage.CHECK:
-                checks.append(group)
-            else:
-                self.perform(root, group)
-        return checks
+    def check(self, root: Root, checks: Iterable[Group]) -> None:
+        for check in checks:
+            self.perform(root, check)
 
     def perform(self, root: Root, group: Group, mounts: Sequence[Mount] = ()) -> BuildAnswer:
         for step in group.steps:
             if step.note:
                 report.note(step.note)
+            self.urls.ask_once(step)
         with without_traces(root):
-            if self._payloads and installs_wheels(group):
-                with self._payloads.handing_over(root, self.namespaces.as_root) as news:
-                    answer = self._perform(root, with_parallel_wheels(group), [*mounts, news])
-            else:
-                answer = self._perform(root, group, mounts)
-        if group.stage is Stage.QUESTION:
+            answer = self._perform(root, group, mounts)
+        self._note_once(answer.notes)
+        if group.stage is Stage.METADATA:
             self.plan.learn(group.steps[0], answer.project)
         if group.stage is not Stage.CHECK:
             self.performed.update(step.name for step in group.steps)
@@ -107,8 +91,14 @@ class StepRunner:
             self.answer = answer
         return answer
 
+    def _note_once(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if note not in self._noted:
+                self._noted.add(note)
+                report.note(note)
+
     def discard(self, root: Root) -> None:
-        """Remove a root's files now, beside the next steps, and not after the last."""
+        """Remove a root's files in the background, while the next steps run."""
         tasks.Task(partial(remove_tree, root.changes))
 
     def _perform(self, root: Root, group: Group, mounts: Sequence[Mount]) -> BuildAnswer:
@@ -118,10 +108,11 @@ class StepRunner:
             group=group,
             variables=self._variables,
             workers=allocation.cpus(),
+            is_live=self.request.is_live,
         )
         tmp_dir = Path(tempfile.mkdtemp(prefix="tmp-", dir=self.work))
         exchange = write_request(tmp_dir, request, self._archive.result())
-        announcements = {STEP_PREFIX + step.name: step.name for step in group.steps}
+        announcements = {step.announcement: step.name for step in group.steps}
         with self._start(root, group, tmp_dir, mounts) as child, ExitStack() as running_step:
             for line in child.lines():
                 if line in announcements:
@@ -134,24 +125,26 @@ class StepRunner:
             if (exchange / READ_ONLY_FILE).exists() and not self._starts_writable:
                 self._starts_writable = True
                 return self._perform(root, group, mounts)
+            root.require_mounted()  # even on success: a step may not notice a lost mount
             answer = self._read_answer(child, exchange, on_overlay=root.path != root.changes)
         tasks.Task(partial(remove_tree, tmp_dir))
         return answer
 
     def _start(
-        self, root: Root, group: Group, tmp_dir: Path, of_step: Sequence[Mount]
+        self, root: Root, group: Group, tmp_dir: Path, step_mounts: Sequence[Mount]
     ) -> AbstractContextManager[process.Child]:
         mounts = [Mount(str(tmp_dir), "/tmp", writable=True)]
-        mounts += [*self._host_mounts, *host_uv(), *of_step]
+        mounts += [*self._host_mounts, *host_uv(), *step_mounts]
         tree = visible_tree(self.plan.tree, group.visible_files)
-        mounts.append(Mount(str(tree), f"{HOST_MOUNT_DIR}/{TREE_DIRECTORY}"))
+        mounts.append(Mount(str(tree), LENT_TREE))
+        if root.beside:
+            mounts.append(Mount(str(root.beside), EARLIER_COMMIT))
         container = Container(
-            root.path, ENTRY_SCRIPT, [], mounts, for_job=False, writable=self._starts_writable
+            ENTRY_SCRIPT, [], mounts, for_job=False, writable=self._starts_writable
         )
         self.last_start = (container, tmp_dir)
-        private = Path(tempfile.mkdtemp(prefix="runtime-", dir=self.work))
-        launch = self.runtime.launch(container, private)
-        return process.spawn([*root.enter, *self.namespaces.own_pids, *launch.command], launch.env)
+        launch = root.launch(self.runtime, container, before=self.namespaces.own_pids)
+        return process.spawn(launch.command, launch.env)
 
     def _read_answer(self, child: process.Child, exchange: Path, on_overlay: bool) -> BuildAnswer:
         answer = read_answer(exchange)
@@ -163,7 +156,7 @@ class StepRunner:
             if on_overlay and failure.cause is Cause.RUNTIME:
                 raise NeedsPlainBuild(f"{self.runtime.name} did not start on the overlay")
             raise failure
-        # The errno of a step's own child reaches us only as the text that it printed.
+        # The errno of a step's subprocess is visible only in the text that it printed.
         if on_overlay and any(os.strerror(errno.EXDEV) in line for line in child.tail):
             raise NeedsPlainBuild(
                 "a step renamed a directory of the base, which fails across devices on an overlay"

@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from fatsqsh.guest.archives import zips
-from fatsqsh.guest.archives.unpack import unpack
-from fatsqsh.guest.errors import InstallError
-from fatsqsh.guest.in_job.download import require_sha256
-from fatsqsh.guest.planning.plan import Plan
-from fatsqsh.model.request import Request
-from fatsqsh.runtime.workdir import remove_tree
-from fatsqsh.sources import tarball_source
-from fatsqsh.sources.arriving import Arriving
-from fatsqsh.sources.local import LocalTarball
+from fatsqsh.core import context, report, tasks
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.files import remove_tree
+from fatsqsh.core.request import Request
+from fatsqsh.portable.archives import ZIP_MAGICS
+from fatsqsh.portable.constants import WHOLE_SNAPSHOT_SUFFIX
+from fatsqsh.portable.errors import InstallError
+from fatsqsh.portable.plan import Plan
+from fatsqsh.portable.unpack import require_sha256, unpack, unpack_snapshot
+from fatsqsh.sources.download import GrowingFile
+from fatsqsh.sources.files import LocalTarball, UrlTarball
+from fatsqsh.sources.scan import checkout_time
 from fatsqsh.sources.source import Fetched
-from fatsqsh.sources.url import UrlTarball
-from fatsqsh.support import context, report, tasks
-from fatsqsh.support.errors import Failure
+from fatsqsh.sources.staleness import tarball_source
 
 
 class Tarball(NamedTuple):
@@ -31,7 +31,7 @@ class Tarball(NamedTuple):
 
 
 def get_tarball(request: Request, work: Path, on_fetched: Callable[[Fetched], None]) -> Tarball:
-    """It is unpacked while it arrives and is hashed, but not looked at until its checksum holds."""
+    """Fetch, hash and unpack at the same time. The plan is read only once the checksum matches."""
     with _as_failure():
         return _Unpacker(request, work, on_fetched).get()
 
@@ -56,7 +56,9 @@ class _Unpacker:
         if isinstance(source, UrlTarball):
             return self._download(source)
         if isinstance(source, LocalTarball) and Path(source.reference.path).is_file():
-            with tasks.Task(partial(self._unpack, Path(source.reference.path))) as unpacking:
+            with tasks.Task(
+                partial(self._unpack, Path(source.reference.path), self.tree)
+            ) as unpacking:
                 return self._finish(source.fetch(self.work), unpacking.result)
         return self._open(source.fetch(self.work))
 
@@ -65,35 +67,42 @@ class _Unpacker:
             self.on_fetched(fetched)
             self.tree.mkdir()
             return self._planned(None)
-        return self._finish(fetched, partial(self._unpack, fetched.path))
+        if checkout := self.request.checkout:
+            whole = fetched.path.with_suffix(WHOLE_SNAPSHOT_SUFFIX)
+            time = checkout_time(checkout)
+            unpacking = partial(unpack_snapshot, fetched.path, whole, self.tree, time, self._unpack)
+            return self._finish(fetched, unpacking)
+        return self._finish(fetched, partial(self._unpack, fetched.path, self.tree))
 
     def _download(self, source: UrlTarball) -> Tarball:
-        arriving = Arriving(self.work / "tarball")
-        with tasks.Task(partial(self._unpack_arriving, arriving)) as unpacking:
-            fetched = source.download(arriving.path, arriving.writer())
-            arriving.complete()
+        growing = GrowingFile(self.work / "tarball")
+        with tasks.Task(partial(self._unpack_growing, growing)) as unpacking:
+            fetched = source.download(growing.path, growing.writer())
+            growing.complete()
 
             def finish_unpacking() -> None:
                 unpacking.wait()
-                if arriving.has_started_over:
+                if growing.has_started_over:
                     remove_tree(self.tree)
-                    self._unpack(arriving.path)
+                    self._unpack(growing.path, self.tree)
                 else:
                     unpacking.result()
 
             return self._finish(fetched, finish_unpacking)
 
-    def _unpack_arriving(self, arriving: Arriving) -> None:
-        with arriving.reader() as file:
-            may_be_zip = file.read(max(map(len, zips.MAGICS))).startswith(zips.MAGICS)
-        while may_be_zip and not arriving.is_complete:  # its table of contents comes last
-            arriving.wait_for_news()
-        self._unpack(arriving.path, arriving.reader)
+    def _unpack_growing(self, growing: GrowingFile) -> None:
+        with growing.reader() as file:
+            may_be_zip = file.read(max(map(len, ZIP_MAGICS))).startswith(ZIP_MAGICS)
+        while may_be_zip and not growing.is_complete:  # a zip's table of contents comes last
+            growing.wait_for_more()
+        self._unpack(growing.path, self.tree, growing.reader)
 
-    def _unpack(self, archive: Path, reader: Callable[[], IO[bytes]] | None = None) -> None:
+    def _unpack(
+        self, archive: Path, tree: Path, reader: Callable[[], IO[bytes]] | None = None
+    ) -> None:
         settings = self.request.settings
         limits = (settings.max_unpacked_size, settings.max_members)
-        unpack(archive, self.tree, *limits, tasks.checkpoint, reader)
+        unpack(archive, tree, *limits, tasks.checkpoint, reader)
 
     def _finish(self, fetched: Fetched, finish_unpacking: Callable[[], None]) -> Tarball:
         self.on_fetched(fetched)
@@ -105,10 +114,12 @@ class _Unpacker:
             require_sha256(sha256, self.request.sha256)
         with report.step(step):
             finish_unpacking()
-            if fetched.path.parent == self.work:  # a download, which has served its purpose
+            if fetched.path.parent == self.work:  # a temporary copy that is no longer needed
                 tasks.Task(fetched.path.unlink)
             return self._planned(sha256)
 
     def _planned(self, sha256: str | None) -> Tarball:
-        plan = Plan(self.tree, self.request.recipe.install, context.environ())
+        checkout = self.request.checkout
+        origin = checkout.origin if checkout else None
+        plan = Plan(self.tree, self.request.recipe.install, context.environ(), origin)
         return Tarball(self.tree, plan, sha256)

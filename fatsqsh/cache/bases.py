@@ -5,12 +5,13 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import NamedTuple
 
+from fatsqsh.cache.directory import Cache, read_record, write_record
 from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.files import read_record, write_record
-from fatsqsh.cache.layout import Area, Cache, Slot, modified, names_in
+from fatsqsh.cache.layout import Area, Slot
 from fatsqsh.cache.marks import use
-from fatsqsh.model.key import digest
-from fatsqsh.model.references import RegistryImage
+from fatsqsh.core.files import modified, names_in
+from fatsqsh.core.references import RegistryImage
+from fatsqsh.core.request import digest
 
 
 class TagCheck(NamedTuple):
@@ -40,11 +41,11 @@ class Imports:
         return self.cache.base(f"{self.name}-{digest(image_digest)}")
 
     def last_digest(self) -> TagCheck:
-        """Gives up on a file system that does not answer."""
+        """The tag's last recorded digest. Times out if the file system hangs."""
         return self.cache.with_timeout(self._read_tag)
 
     def note_digest(self, image_digest: str | None) -> None:
-        """Gives up on a file system that does not answer."""
+        """Record the digest that the tag has now. Times out if the file system hangs."""
 
         def write() -> None:
             with suppress(OSError):
@@ -53,16 +54,18 @@ class Imports:
         self.cache.with_timeout(write)
 
     def best(self) -> Import | None:
-        """The import of the last known digest, or else the newest."""
-        current = None
+        """The import of the last known digest, or the newest if none is known.
+
+        An import of an earlier digest is never returned: the tag now names a different image.
+        """
         if image_digest := self._read_tag().digest:
-            current = self.slot(image_digest)
-        slots = [
-            self.cache.base(name.removesuffix(".sqsh"))
-            for name in names_in(self.cache.area(Area.BASES))
-            if name.startswith(f"{self.name}-")
-        ]
-        slots.sort(key=lambda slot: (slot != current, -modified(slot.path)))
+            slots = [self.slot(image_digest)]
+        else:
+            names = names_in(self.cache.area(Area.BASES))
+            ours = [
+                name.removesuffix(".sqsh") for name in names if name.startswith(f"{self.name}-")
+            ]
+            slots = sorted(map(self.cache.base, ours), key=lambda slot: -modified(slot.path))
         for slot in slots:
             entry = use(self.cache, slot)
             if entry:

@@ -1,7 +1,7 @@
 """An image's checksum: a SHA-256 for each of a few consecutive ranges.
 
 A graft is mostly its base. With ranges, the base is hashed once for all the images that are made
-from it. And because that hash is of the source, `verify --deep` also finds a copy that went wrong.
+from it. That hash is taken from the base itself, so `verify --deep` also finds a faulty copy.
 """
 
 from __future__ import annotations
@@ -13,15 +13,14 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from fatsqsh.cache.directory import Cache, read_json, write_record
 from fatsqsh.cache.entry import NewerFormat, read_stamp
-from fatsqsh.cache.files import read_json, write_record
-from fatsqsh.cache.layout import Cache
-from fatsqsh.model.key import digest
-from fatsqsh.model.manifest import Part
+from fatsqsh.core import allocation, tasks
+from fatsqsh.core.manifest import Part
+from fatsqsh.core.records import WrongKind, from_json
+from fatsqsh.core.request import digest
+from fatsqsh.core.units import MIB
 from fatsqsh.squashfs.superblock import LAYOUT, ImageError, Superblock, page_aligned
-from fatsqsh.support import allocation, tasks
-from fatsqsh.support.records import WrongKind, from_json
-from fatsqsh.support.units import MIB
 
 _MOST_PARTS = 16
 _SMALLEST_PART = 16 * MIB
@@ -40,7 +39,7 @@ def hash_range(descriptor: int, offset: int, length: int) -> Part:
 
 
 def hash_in_parallel(descriptor: int, offset: int, length: int) -> list[Part]:
-    """One part for each core. It suits a range that no graft will ask `remembered` for."""
+    """Hash a range in one part per core. Not for data that a graft looks up with `remembered`."""
     count = min(allocation.cpus(), _MOST_PARTS)
     size = max(_SMALLEST_PART, length // count + 1)
     end = offset + length
@@ -74,7 +73,7 @@ def complete(descriptor: int, superblock: Superblock, known: Sequence[Part]) -> 
 def remembered(cache: Cache, source: Path, descriptor: int, offset: int, length: int) -> Part:
     """The hash of a range of a base or a layer.
 
-    Those in the cache have it in their stamps. For a user's own base it is computed once.
+    A cached image has the hash in its stamp. A user's own base is hashed once, and the hash stored.
     """
     with suppress(ImageError, NewerFormat):
         for part in read_stamp(descriptor).checksum:
@@ -87,7 +86,7 @@ def remembered(cache: Cache, source: Path, descriptor: int, offset: int, length:
         part = Part(offset, length, from_json(Part, read_json(path)).sha256)
     except WrongKind:
         part = hash_range(descriptor, offset, length)
-    # It is written even if it was known, because prune takes the file's time for its last use.
+    # Rewrite a known hash too, because prune takes the file's time for its last use.
     with suppress(OSError):
         write_record(cache, path, part)
     return part

@@ -18,14 +18,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from fatsqsh.cache.files import read_record
-from fatsqsh.cache.layout import Area, Cache, names_in, remove, unique
-from fatsqsh.guest.errors import Cause
-from fatsqsh.support import context, report, tasks
-from fatsqsh.support.errors import Failure, Superseded
-from fatsqsh.support.owner import has_ended, this_process
-from fatsqsh.support.records import to_json
-from fatsqsh.support.units import show_duration
+from fatsqsh.cache.directory import Cache, read_record
+from fatsqsh.cache.layout import Area
+from fatsqsh.core import context, report, tasks
+from fatsqsh.core.errors import Failure, Superseded
+from fatsqsh.core.files import has_ended, names_in, remove, this_process, unique
+from fatsqsh.core.records import to_json
+from fatsqsh.core.units import show_duration
+from fatsqsh.portable.errors import Cause
 
 T = TypeVar("T")
 
@@ -38,13 +38,13 @@ _LONGEST_RELEASE = 5
 
 
 class Holder(NamedTuple):
-    """What a claim file says. It is blank while the file is being created."""
+    """The content of a claim file. All fields are blank while the file is being created."""
 
     host: str = ""
     pid: int = 0
     job: str = ""
     since: float = 0
-    process: str = ""  # see support/owner.py
+    process: str = ""  # see `this_process` in core/files.py
     token: str = ""  # tells two claims of one process apart
     beat: str = ""
 
@@ -59,9 +59,9 @@ class Holder(NamedTuple):
 def one_at_a_time(
     cache: Cache, name: str, look: Callable[[], T | None], make: Callable[[Claim], T]
 ) -> T:
-    """What `look` finds, or else what `make` makes under the claim `name`.
+    """Return the result of `look`, or if there is none, call `make` under the claim `name`.
 
-    Everyone else waits and looks, for at most the cache's `lock_timeout`.
+    Other callers wait and repeat `look`, for at most the cache's `lock_timeout`.
     """
     deadline = time.monotonic() + cache.lock_timeout
     while True:
@@ -75,7 +75,7 @@ def one_at_a_time(
 
 
 def _win_or_find(claim: Claim, look: Callable[[], T | None], deadline: float) -> T | None:
-    """Wait until `look` finds something, or until the claim is ours, which returns None."""
+    """Wait until `look` has a result and return it, or until we win the claim and return None."""
     cache = claim.cache
     pause = _FIRST_PAUSE
     announced = ""
@@ -109,7 +109,7 @@ class Claim:
     def __init__(self, cache: Cache, name: str) -> None:
         self.cache = cache
         self.name = name
-        self.rival = Holder()  # who held it when we last tried
+        self.rival = Holder()  # the claim's holder at our last try
         self._rival_number: int | None = None
         self._rival_unchanged_since = 0.0
         self._number = 0  # of our claim file; 0 while we have none
@@ -127,7 +127,7 @@ class Claim:
 
     def try_to_win(self) -> bool:
         highest = max(self._numbers(), default=0)
-        abandoned = self._watch_rival(highest)
+        abandoned = self._is_abandoned(highest)
         if highest and not abandoned:
             return False
         # A suspended holder keeps its flock, so a takeover goes ahead without it.
@@ -166,8 +166,8 @@ class Claim:
         suffixes = [name.removeprefix("claim.") for name in names]
         return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
-    def _watch_rival(self, number: int) -> bool:
-        """Whether the holder of that claim has ended, or we have seen no heartbeat for too long."""
+    def _is_abandoned(self, number: int) -> bool:
+        """Whether the holder of claim `number` has exited, or its heartbeat has stopped."""
         rival = Holder()
         if number:
             rival = read_record(Holder, self._path(number))
@@ -188,7 +188,7 @@ class Claim:
         return read_record(Holder, self._path(self._number)).token == self._holder.token
 
     def _try_flock(self) -> bool:
-        """False only if somebody else has it. Where it cannot be used, claim files do the work."""
+        """False only if another process has the flock. Without flock, claim files do the work."""
         from filelock import FileLock, Timeout
 
         path = self.cache.flock(self.name)
@@ -220,8 +220,8 @@ class Claim:
         return True
 
     def _write(self, descriptor: int, beat: int) -> None:
-        # Always the same length and in one write, so that no reader sees half of it. NFS shows it
-        # to other nodes when the file is closed.
+        # The record has a fixed length and takes one write, so that no reader sees half of it. NFS
+        # shows it to other nodes when the file is closed.
         holder = self._holder._replace(beat=f"{beat:012}")
         with open(descriptor, "wb") as file:
             file.write(json.dumps(to_json(holder)).encode())
@@ -243,7 +243,7 @@ class Claim:
                 self._write(descriptor, beat)
 
     def _remove_staged_files(self) -> None:
-        """A predecessor that wakes up then has nothing left to publish."""
+        """Remove the previous holder's unfinished files, so that it cannot publish if it wakes."""
         directory = self.cache.area(Area.UNFINISHED)
         for name in names_in(directory):
             if name.startswith(f"{self.name}."):

@@ -1,28 +1,32 @@
-"""A published image, and the stamp that it carries after the end of its squashfs.
+"""Reads a published image, the stamp after the end of its squashfs, and the images below it.
 
 The stamp holds what decides whether the image may be served: its format, its checksum, and its
-inputs' ETag and digest. Being part of the file, it can be neither purged nor out of step with it.
-Programs that read squashfs ignore it.
+inputs' ETag and digest. As part of the file, the stamp cannot be purged or be out of step with the
+image. Programs that read squashfs ignore it.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.cache.files import read_json
-from fatsqsh.cache.layout import Slot
-from fatsqsh.model.key import FORMAT, LAYERED_FORMAT
-from fatsqsh.model.manifest import Stamp
+from fatsqsh.cache.directory import Cache, read_json
+from fatsqsh.cache.layout import Area, Slot
+from fatsqsh.core.manifest import LowerImage, Stamp
+from fatsqsh.core.records import JsonObject, parse_json
+from fatsqsh.core.request import FORMAT, LAYERED_FORMAT, digest
 from fatsqsh.squashfs.superblock import PAGE, ImageError, page_aligned, read_superblock
-from fatsqsh.support.records import JsonObject, from_json, parse_json
 
 _MAGIC = b"fatsqsh\n"
 _LARGEST_STAMP = 1 << 16
+
+# Stamps are read from the shared cache, so a slot name in one must not lead out of the cache.
+_SLOT_NAME = r"[0-9a-z-]+"
 
 
 class Entry(NamedTuple):
@@ -30,7 +34,7 @@ class Entry(NamedTuple):
     id: str  # differs between any two builds
     stamp: Stamp
     size: int
-    below: Sequence[Path] = ()  # of a layered entry that `marks.use` has found whole
+    below: Sequence[Path] = ()  # the lower images, once `marks.use` has checked them
 
 
 class NewerFormat(Exception):
@@ -43,7 +47,7 @@ def stamp_bytes(stamp: Stamp) -> bytes:
 
 
 def fits_in_a_stamp(stamp: Stamp) -> bool:
-    """With room for the name, the id and the checksum that sealing adds."""
+    """Whether `stamp` leaves room for the name, id and checksum that `Staged.seal` adds."""
     return len(stamp_bytes(stamp)) + PAGE <= _LARGEST_STAMP
 
 
@@ -60,12 +64,12 @@ def is_newer(document: JsonObject, ours: int = FORMAT) -> bool:
 
 
 def file_id(status: os.stat_result) -> str:
-    """Tells the versions of a file apart, where it has no stamp."""
+    """An id for this version of a file that has no stamp."""
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
 def read_stamp(descriptor: int, ours: int = FORMAT) -> Stamp:
-    """Blank for a squashfs that has none. Raises ImageError or NewerFormat."""
+    """The image's stamp, or a blank one if it has none. Raises ImageError or NewerFormat."""
     end_of_squashfs = page_aligned(read_superblock(descriptor).bytes_used)
     tail = os.pread(descriptor, _LARGEST_STAMP, end_of_squashfs)
     if not tail:
@@ -75,11 +79,11 @@ def read_stamp(descriptor: int, ours: int = FORMAT) -> Stamp:
         raise NewerFormat
     if not document or len(tail) % PAGE:
         raise ImageError("its last block is damaged or cut short")
-    return from_json(Stamp, document)
+    return Stamp.parse(document)
 
 
 def inspect(slot: Slot) -> Entry:
-    """Raises OSError, ImageError or NewerFormat unless it holds a whole image of our format."""
+    """The slot's entry. Raises OSError, ImageError or NewerFormat if it is not a usable image."""
     descriptor = os.open(slot.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         if _manifest_is_newer(slot):
@@ -123,3 +127,61 @@ def _manifest_is_newer(slot: Slot) -> bool:
     if not slot.path.name.startswith("fat-"):  # bases and layers have no manifest
         return False
     return is_newer(read_json(slot.path.with_suffix(".json")))
+
+
+def base_as_lower(cache: Cache, path: Path) -> LowerImage:
+    slot = cache.slot_at(path)
+    entry = slot and peek(slot)
+    if slot and entry:
+        return LowerImage(entry.id, slot=slot.name)
+    return LowerImage(file_id(path.stat()), path=str(path))
+
+
+def layer_as_lower(entry: Entry) -> LowerImage:
+    return LowerImage(entry.id, slot=entry.stamp.name)
+
+
+def lower_slots(entry: Entry) -> list[str]:
+    names = [lower.slot or "" for lower in entry.stamp.below or ()]
+    return [name for name in names if re.fullmatch(_SLOT_NAME, name)]
+
+
+def images_below(cache: Cache, entry: Entry) -> list[Path]:
+    """The images below `entry`, the lowest first. Raises ImageError if one is gone or replaced."""
+    return [_locate(cache, lower) for lower in entry.stamp.below or ()]
+
+
+def copy_of_local_base(cache: Cache, lower: LowerImage) -> Slot:
+    """Where a pin keeps a base that lies outside the cache, and so may change or go."""
+    return cache.base(f"{digest(lower.path)}-{digest(lower.id)}")
+
+
+def replaced_build(cache: Cache, slot: Slot, build: str) -> Entry | None:
+    """An earlier build of a fat image or a layered entry, under its link in held/."""
+    for link in cache.area(Area.HELD).glob(f"{slot.name}.*"):
+        entry = peek(slot._replace(path=link))
+        if entry and entry.id == build:
+            return entry
+    return None
+
+
+def _locate(cache: Cache, lower: LowerImage) -> Path:
+    if re.fullmatch(_SLOT_NAME, lower.slot or ""):
+        slot = cache.slot(lower.slot or "")
+        path = slot.path
+        current = peek(slot)
+        if current and current.id == lower.id:
+            return path
+        is_replaced = current is not None
+        kept = replaced_build(cache, slot, lower.id)
+    else:
+        path = Path(lower.path or "")
+        is_replaced = path.is_file()
+        if is_replaced and file_id(os.stat(path)) == lower.id:
+            return path
+        kept = peek(copy_of_local_base(cache, lower))
+    if kept:
+        return kept.path
+    if is_replaced:
+        raise ImageError(f"it lies on {path}, which has been replaced")
+    raise ImageError(f"it lies on {path}, which is gone or damaged")

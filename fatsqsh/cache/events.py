@@ -12,11 +12,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum
+from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.cache.layout import Area, Cache, key_of, names_in, remove
-from fatsqsh.support.records import WrongKind, from_json, parse_json, to_json
-from fatsqsh.support.units import DAY
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.layout import Area, key_of
+from fatsqsh.core.files import names_in, remove
+from fatsqsh.core.records import WrongKind, from_json, parse_json, to_json
+from fatsqsh.core.units import DAY
 
 KEPT_DAYS = 30
 LARGEST_FILE = 2 << 20
@@ -32,6 +35,7 @@ class EventKind(StrEnum):
     FALLBACK = "fallback"
     PRUNED = "pruned"
     LAYERS = "layers"
+    JOB = "job"  # Slurm has given an id to a job that was answered before it had one
 
 
 class Event(NamedTuple):
@@ -46,6 +50,10 @@ class Event(NamedTuple):
     reason: str | None = None  # for a removal
     layers_built: int | None = None
     layers_reused: int | None = None
+    array_task: str | None = None  # such as 1234_7
+
+    def line(self) -> str:
+        return json.dumps(to_json(self), separators=(",", ":"))
 
     @staticmethod
     def now(kind: EventKind, key: str) -> "Event":
@@ -53,17 +61,21 @@ class Event(NamedTuple):
 
 
 def record(cache: Cache, event: Event) -> None:
-    """Counting never fails a job, so an event that cannot be written is dropped."""
-    line = json.dumps(to_json(event), separators=(",", ":")) + "\n"
+    """Append an event. Write errors are ignored, because statistics must never fail a job."""
+    line = event.line() + "\n"
     with suppress(OSError):
-        descriptor = cache.open(cache.events(_day(days_ago=0)), os.O_APPEND)
+        descriptor = cache.open(todays_file(cache), os.O_APPEND)
         with open(descriptor, "ab", buffering=0) as file:
             if os.fstat(descriptor).st_size < LARGEST_FILE:
                 file.write(line.encode())
 
 
+def todays_file(cache: Cache) -> Path:
+    return cache.events(_day(days_ago=0))
+
+
 def record_removal(cache: Cache, name: str, reason: str, written: float = 0) -> None:
-    """Two prunes may both see one image go. The time at which it was `written` shows that."""
+    """`written`, the image's time, identifies a removal that two prunes both record."""
     event = Event.now(EventKind.PRUNED, key_of(name))._replace(reason=reason)
     if written:
         event = event._replace(image=f"{name}@{written}")
@@ -79,7 +91,7 @@ def record_layers(cache: Cache, key: str, reused: Sequence[bool]) -> None:
 
 
 def read(cache: Cache) -> Iterator[Event]:
-    """Day by day. A damaged line is passed over."""
+    """All events, day by day. Damaged lines are skipped."""
     if not cache.exists():
         return
     directory = cache.area(Area.EVENTS)

@@ -7,14 +7,13 @@ import json
 from contextlib import suppress
 from typing import NamedTuple
 
-from fatsqsh.cache.files import read_json, write_record
-from fatsqsh.cache.layout import Cache, modified, remove, time_limited, unique
-from fatsqsh.model.manifest import Validators
-from fatsqsh.model.request import Request
-from fatsqsh.support import context
-from fatsqsh.support.errors import Failure, UsageError
-from fatsqsh.support.limits import read_small_file
-from fatsqsh.support.records import WrongKind, from_json
+from fatsqsh.cache.directory import Cache, read_json, time_limited, write_record
+from fatsqsh.core import context
+from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.files import modified, read_small_file, remove, unique
+from fatsqsh.core.manifest import Validators
+from fatsqsh.core.records import WrongKind, from_json
+from fatsqsh.core.request import Request
 
 
 class RememberedFailure(NamedTuple):
@@ -23,18 +22,18 @@ class RememberedFailure(NamedTuple):
     output: str = ""
     log: str = ""
     validators: Validators = Validators()
-    caller: str = ""  # see `is_for`
+    caller: str = ""  # a hash of the variables and logins that the failed build had
     time: float | None = None  # not written: `recall` takes it from the file's own time
 
     def is_for(self, request: Request) -> bool:
         """Whether this caller would fail too. With other indexes or tokens it might not."""
-        return self.caller == _caller(request, salt=self.id)
+        return self.caller == _caller_hash(request, salt=self.id)
 
 
 @time_limited
 def remember(cache: Cache, request: Request, failure: Failure, validators: Validators) -> None:
     id = unique()
-    caller = _caller(request, salt=id)
+    caller = _caller_hash(request, salt=id)
     record = RememberedFailure(id, str(failure), failure.output, failure.log, validators, caller)
     with suppress(OSError):
         write_record(cache, cache.failure(request.key), record)
@@ -54,13 +53,16 @@ def forget(cache: Cache, key: str) -> None:
     remove(cache.failure(key))
 
 
-def _caller(request: Request, salt: str) -> str:
-    """A slow, salted hash of the variables that the caller gives the steps. Some are passwords."""
-    from fatsqsh.guest.variables import passed_variables
+def _caller_hash(request: Request, salt: str) -> str:
+    """A hash of the caller's variables and .netrc: slow and salted, since they hold passwords."""
+    from fatsqsh.portable.variables import passed_variables
 
     variables = passed_variables(context.environ(), request.recipe.install.passed_names)
     logins = ""
     with suppress(OSError, KeyError, UsageError):
         logins = read_small_file(variables["NETRC"]).decode(errors="replace")
-    text = json.dumps([variables, logins], sort_keys=True)
+    inputs: list[object] = [variables, logins]
+    if request.checkout and request.checkout.is_live:  # an edit may mend it, under the same key
+        inputs.append(request.checkout.whole_content)
+    text = json.dumps(inputs, sort_keys=True)
     return hashlib.scrypt(text.encode(), salt=salt.encode(), n=1 << 13, r=8, p=1, dklen=8).hex()

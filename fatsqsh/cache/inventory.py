@@ -1,4 +1,4 @@
-"""Lists what a cache holds. It knows only the names that we write, and follows no symbolic link.
+"""Lists a cache's contents. Unknown names and symbolic links are ignored.
 
 A cache may hold tens of thousands of files, so paths here are strings, which are much cheaper.
 """
@@ -15,26 +15,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.claim import Holder
-from fatsqsh.cache.entry import peek
-from fatsqsh.cache.files import read_record
-from fatsqsh.cache.layout import (
-    SLOT_KINDS,
-    STACK_PREFIX,
-    Area,
-    Cache,
-    Kind,
-    Slot,
-    key_of,
-    modified,
-)
-from fatsqsh.cache.supports import supporting_slots
-from fatsqsh.support.owner import has_ended
-from fatsqsh.support.units import DAY, HOUR
+from fatsqsh.cache.directory import Cache, read_record
+from fatsqsh.cache.entry import lower_slots, peek
+from fatsqsh.cache.layout import SLOT_KINDS, STACK_PREFIX, Area, Kind, Slot, key_of
+from fatsqsh.cache.pins import Pin, all_pins
+from fatsqsh.core.files import has_ended, modified
+from fatsqsh.core.request import digest
+from fatsqsh.core.units import DAY, HOUR
 
 _CLOCKS_MAY_DIFFER = 600  # seconds, between a builder's node and the cache
 
 _KEY = r"[0-9a-f]{16}"
-_SLOT = rf"{_KEY}|(?:base|deps|source)-{_KEY}(?:-[0-9a-f]+)?"
+_SLOT = rf"{_KEY}|(?:base|deps|source|wheels)-{_KEY}(?:-[0-9a-f]+)?"
 _ENTRY = rf"(?:{STACK_PREFIX})?{_KEY}"
 _CLAIM = rf"{_SLOT}|submit-{_KEY}"
 _OWNER = r"(?P<process>[0-9a-f]{16}-\d+)\.[0-9a-f]+"
@@ -42,12 +34,15 @@ _OWNER = r"(?P<process>[0-9a-f]{16}-\d+)\.[0-9a-f]+"
 # The names in each directory, as layout.py makes them.
 _AT_THE_TOP = rf"fat-(?P<key>{_KEY})\.(?P<suffix>sqsh|json)|directory\.{_OWNER}"
 _BASE_OR_LAYER = rf"(?P<name>{_KEY}-[0-9a-f]+)\.sqsh"
-_SNAPSHOT = rf"(?P<key>{_KEY})\.tar"
+_SNAPSHOT = rf"(?P<name>(?P<key>{_KEY})(?:-[0-9a-f]+)?)\.tar"
 _TAG_OR_SUM = rf"{_KEY}\.json"
 _STACK = rf"(?P<key>{_KEY})\.(?P<suffix>sqsh|json|log)"
 _HELD = rf"(?P<key>{_ENTRY})\.[0-9a-f]+"
 _LOCK = r"claim\.(?P<number>\d+)|flock"
 _MARK = rf"({_SLOT}|{_ENTRY})(?:\.(pin|prune)|\.lease\.([\w-]+)\.(\d+))?"
+_KERNEL_STORE = rf"(\d+|group)-{_KEY}"
+_LONGEST_QUEUE = 30 * DAY
+_STUB = rf"(?P<name>{_SLOT}|{_ENTRY})\.[0-9a-f-]+\.sqsh"
 _LOG = rf"(?P<key>{_KEY})\.(?P<suffix>log|failed|[0-9a-f]+(?:\.sbatch)?\.log|[\w-]+\.job)"
 _UNFINISHED = rf"(?P<name>{_CLAIM}|file|clock)\.{_OWNER}"
 
@@ -61,7 +56,7 @@ class Lease(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Item:
-    """What is removed as one: an image with the files that belong to it, or a lone file."""
+    """A unit of removal: an image with the files that belong to it, or a lone file."""
 
     kind: Kind
     name: str  # of its slot; for a lone file, its path within the cache
@@ -75,20 +70,23 @@ class Item:
     pinned: bool = False
     busy: bool = False  # being built or written
     has_replaced_image: bool = False  # an earlier image lives on under its held link
-    replaced_key: str = ""  # of such an earlier image. Its `last_use` is when it was replaced.
-    supports: list[Item] = field(default_factory=list)  # what a layered entry or a layer lies on
+    replaced_key: str = ""  # set on such an earlier image, whose `last_use` is when it was replaced
+    lower_images: list[Item] = field(default_factory=list)  # the images below this one
     dependents: list[Item] = field(default_factory=list)  # the entries and layers that lie on it
-    height: int = 0  # of the tallest pile that lies on it
+    height: int = 0  # the length of the longest chain of dependents
     under_a_build: bool = False  # a build in progress may have it mounted
+    uid: int | None = None  # of the user who made it
+    saved_by_links: int = 0  # of a snapshot: the size of a whole one that it shares
 
 
 class Inventory:
     def __init__(self, cache: Cache) -> None:
-        exists = cache.exists()  # first, because it gives up on a file system that hangs
+        exists = cache.exists()  # first, because this call times out if the file system hangs
         self.now = cache.read_clock()
         self.items: dict[str, Item] = {}
         self.builds: dict[str, Holder] = {}  # the live claims, by name
         self.stale_paths: list[str] = []  # dead claims and idle directories, in order of removal
+        self.pins: list[Pin] = []
         self.traps: list[str] = []  # of prunes that were killed
         self._cache = cache
         if not exists:
@@ -100,9 +98,11 @@ class Inventory:
         self._scan_bases_and_layers()
         self._scan_marks()
         self._scan_snapshots()
-        self._extend_keys_to_stacks()
+        self._copy_pins_and_leases_to_stacks()
         self._scan_held_links()
         self._scan_logs()
+        self._scan_stubs()
+        self._scan_kernels()
         self._scan_tags_and_sums()
         self._scan_unfinished_files()
         for item in self.items.values():
@@ -116,8 +116,9 @@ class Inventory:
             ):
                 item.last_use = 0  # the image is gone, so its manifest and log expire at once
         self._merge_bare_keys()
+        self._apply_pin_records()
         self._link_stacks()
-        self._note_what_builds_use()
+        self._flag_images_under_builds()
 
     @property
     def size(self) -> int:
@@ -169,40 +170,52 @@ class Inventory:
         if suffix == "sqsh":
             item.image_time = item.last_use = status.st_mtime
             item.inode = status.st_ino
+            item.uid = status.st_uid
         else:
             item.files.append(path)
 
-    def _extend_keys_to_stacks(self) -> None:
-        """Pins and leases are of a key, and so hold for its layered entry too."""
+    def _copy_pins_and_leases_to_stacks(self) -> None:
+        """Pins and leases name a key, so apply them to the key's layered entry too."""
         for item in self.items.values():
-            of_key = self.items.get(key_of(item.name), item)
-            if of_key is not item:
-                item.pinned |= of_key.pinned
-                item.leases += of_key.leases
+            key_item = self.items.get(key_of(item.name), item)
+            if key_item is not item:
+                item.pinned |= key_item.pinned
+                item.leases += key_item.leases
 
     def _merge_bare_keys(self) -> None:
-        """Where a key has only a layered entry, the key's own mark goes with that."""
+        """If a key has only a layered entry, remove the key's own mark together with that entry."""
         for item in list(self.items.values()):
             key = key_of(item.name)
-            of_key = self.items.get(key, item)
-            if of_key is not item and not of_key.size and not of_key.has_replaced_image:
-                item.files += of_key.files
+            key_item = self.items.get(key, item)
+            if key_item is not item and not key_item.size and not key_item.has_replaced_image:
+                item.files += key_item.files
                 del self.items[key]
 
+    def _apply_pin_records(self) -> None:
+        """A pin holds a build also after it was replaced, and the copy of its local base."""
+        self.pins = all_pins(self._cache)
+        builds = {build for pin in self.pins for build in (pin.build, *pin.lies_on)}
+        for item in self.replaced_images() if builds else ():
+            entry = peek(Slot(item.replaced_key, Path(item.files[0])))
+            item.pinned = entry is not None and entry.id in builds
+        copies = tuple(f"-{digest(build)}" for build in builds)
+        for item in self.images(Kind.BASE):
+            item.pinned |= item.name.endswith(copies)
+
     def _link_stacks(self) -> None:
-        """What a layered entry lies on is in use for as long as the entry is."""
+        """Link each item to the images below it, which are in use for as long as the item is."""
         for item in self.items.values():
             for name in self._names_below(item):
-                support = self.items.get(name)
-                if support and support.image_time is not None:
-                    item.supports.append(support)
-                    support.dependents.append(item)
+                lower = self.items.get(name)
+                if lower and lower.image_time is not None:
+                    item.lower_images.append(lower)
+                    lower.dependents.append(item)
         for item in self.items.values():
-            if item.supports:
-                _weigh_on_supports(item, path=[item])
+            if item.lower_images:
+                _propagate_use(item, path=[item])
 
-    def _note_what_builds_use(self) -> None:
-        """A build marks its base and its layers, and leaves no other record of which they are."""
+    def _flag_images_under_builds(self) -> None:
+        """Flag the bases and layers marked since a live build began: no other record names them."""
         if not self.builds:
             return
         began = min(holder.since for holder in self.builds.values()) - _CLOCKS_MAY_DIFFER
@@ -216,32 +229,46 @@ class Inventory:
             entry = peek(self._cache.slot(item.name))
         elif item.kind == Kind.LAYER:
             entry = None
-            with suppress(OSError):  # one that we cannot read must not stop a listing or a prune
+            with suppress(OSError):  # an unreadable layer must not stop a listing or a prune
                 entry = peek(self._cache.slot(item.name))
         else:
             return []
         if entry is None:
             return []
-        return supporting_slots(entry)
+        return lower_slots(entry)
 
     def _scan_bases_and_layers(self) -> None:
-        for kind, area in ((Kind.BASE, Area.BASES), (Kind.LAYER, Area.LAYERS)):
+        areas = {Kind.BASE: Area.BASES, Kind.LAYER: Area.LAYERS, Kind.WHEELS: Area.WHEELS}
+        for kind, area in areas.items():
             for match, _, status in self._files(area, _BASE_OR_LAYER):
                 item = self._item(f"{kind}-{match['name']}")
                 item.image_time = item.last_use = status.st_mtime
                 item.size = status.st_size
+                item.uid = status.st_uid
 
     def _scan_snapshots(self) -> None:
+        counted = set()  # the inodes of whole snapshots, which others are linked to
         for match, _, status in self._files(Area.SNAPSHOTS, _SNAPSHOT):
+            counted.add(status.st_ino)
             key = match["key"]
-            item = self._item(self._cache.snapshot(key).name)
+            item = self._item(self._cache.snapshot(match["name"]).name)
             item.image_time = status.st_mtime
             item.last_use = max(item.last_use, status.st_mtime)
             item.size = status.st_size
+            item.uid = status.st_uid
             item.busy = key in self.builds
             # A job that holds a lease on the key may have been told to fall back.
             if key in self.items:
                 item.leases += self.items[key].leases
+        for match, path, status in self._files(Area.SNAPSHOTS, _SNAPSHOT.replace("tar", "whole")):
+            item = self._item(self._cache.snapshot(match["name"]).name)
+            item.files.append(path)
+            item.busy = match["key"] in self.builds
+            if status.st_ino in counted:
+                item.saved_by_links = status.st_size
+            else:
+                item.size += status.st_size
+            counted.add(status.st_ino)
 
     def _scan_held_links(self) -> None:
         replaced: defaultdict[Item, list[Item]] = defaultdict(list)
@@ -294,6 +321,22 @@ class Inventory:
                 item = self._lone_file(Kind.LOG, path, status)
                 item.busy = match["key"] in self.builds
 
+    def _scan_kernels(self) -> None:
+        for _, directory in self._entries(Area.KERNELS, _KERNEL_STORE):
+            files = list(_scan(directory.path, r".*\.(zip|part)"))
+            for _, entry in files:
+                if status := _file_status(entry):
+                    self._lone_file(Kind.KERNELS, entry.path, status)
+            # A queued job is going to mount its directory, so an empty one stays for a while.
+            if not files and self.now - modified(directory.path) > _LONGEST_QUEUE:
+                self.stale_paths.append(directory.path)
+
+    def _scan_stubs(self) -> None:
+        for match, path, status in self._files(Area.STUBS, _STUB):
+            item = self._item(match["name"])
+            item.size += status.st_size
+            item.files.append(path)
+
     def _scan_tags_and_sums(self) -> None:
         for area in (Area.BASES, Area.SUMS):
             for _, path, status in self._files(area, _TAG_OR_SUM):
@@ -316,6 +359,7 @@ class Inventory:
     def _lone_file(self, kind: Kind, path: str, status: os.stat_result) -> Item:
         name = path.removeprefix(self._root).lstrip("/")
         item = Item(kind, name, size=status.st_size, last_use=status.st_mtime, files=[path])
+        item.uid = status.st_uid
         self.items[name] = item
         return item
 
@@ -335,25 +379,27 @@ class Inventory:
             if status:
                 yield match, entry.path, status
 
-    def _is_dead(self, process: str, last_sign: float) -> bool:
-        """An hour of silence is far more than any difference between clocks."""
-        return has_ended(process) or self.now - last_sign > HOUR
+    def _is_dead(self, process: str, last_written: float) -> bool:
+        """Whether `process` has exited, or been silent for an hour: far beyond any clock skew."""
+        return has_ended(process) or self.now - last_written > HOUR
 
 
-def _weigh_on_supports(item: Item, path: list[Item]) -> None:
-    """Pass its use down to all that lies below it. `path` ends a circle of damaged stamps."""
-    for support in item.supports:
-        is_settled = support.height > item.height and support.last_use >= item.last_use
-        if is_settled or support in path:
+def _propagate_use(item: Item, path: list[Item]) -> None:
+    """Update `last_use` and `height` below `item`. `path` stops cycles from damaged stamps."""
+    for lower in item.lower_images:
+        is_settled = lower.height > item.height and lower.last_use >= item.last_use
+        if is_settled or lower in path:
             continue
-        support.height = max(support.height, item.height + 1)
-        support.last_use = max(support.last_use, item.last_use)
-        _weigh_on_supports(support, [*path, support])
+        lower.height = max(lower.height, item.height + 1)
+        lower.last_use = max(lower.last_use, item.last_use)
+        _propagate_use(lower, [*path, lower])
 
 
 def _date_replaced_images(owner: Item, images: list[Item]) -> None:
-    """Each was replaced when the next was written, which needs no record and so holds for the
-    images of every release. If the key's own image is gone, the newest served until its last use.
+    """Set each replaced image's `last_use` to the time when its successor was written.
+
+    This needs no record, so it works for the images of every release. If the key's current image is
+    gone, the newest replaced image counts as used until the key's last use.
     """
     owner.has_replaced_image = True
     successor_time = owner.image_time or owner.mark_time
@@ -370,11 +416,7 @@ def _date_replaced_images(owner: Item, images: list[Item]) -> None:
 def _kind_of(name: str) -> Kind:
     if "-" not in key_of(name):
         return Kind.IMAGE
-    if name.startswith(Kind.BASE):
-        return Kind.BASE
-    if name.startswith(Kind.SNAPSHOT):
-        return Kind.SNAPSHOT
-    return Kind.LAYER
+    return Kind(name.partition("-")[0])
 
 
 def _scan(directory: Path | str, pattern: str) -> Iterator[tuple[re.Match[str], os.DirEntry[str]]]:

@@ -1,21 +1,26 @@
-"""Dependency layers. Each has a name of its own, so none is ever replaced under a reader."""
+"""Finds step layers and compiled wheels. Names are unique, so none is replaced under a reader."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry, peek
-from fatsqsh.cache.layout import Area, Cache, Slot, modified, names_in
+from fatsqsh.cache.layout import Area, Kind, Slot
 from fatsqsh.cache.marks import use
+from fatsqsh.core.files import modified, names_in
 
 _MOST_RECENT = 30
+WHOLE_COMMIT = "c0c0c0c0"  # stands in the name of a whole commit's layer, for its step's identity
 
 
 class Layers:
     """The layers of one key that a build may use.
 
-    Those that exist already count only if they are younger than `max_age`, and `refresh` is off.
-    Those that another builder publishes from now on always count.
+    Existing layers count only if they are younger than `max_age` and `refresh` is off. Layers that
+    another builder publishes from now on always count.
     """
 
     def __init__(self, cache: Cache, key: str, max_age: float, refresh: bool = False) -> None:
@@ -25,12 +30,16 @@ class Layers:
         oldest = cache.read_clock() - max_age
         self._expired = {slot for slot in self._slots() if refresh or modified(slot.path) <= oldest}
 
+    @property
+    def has_expired(self) -> bool:
+        return bool(self._expired)
+
     def newest(self, suits: Callable[[Entry], bool]) -> Entry | None:
         for slot in self._slots():
             if slot in self._expired:
                 continue
             entry = use(self.cache, slot)
-            # One that has no stamp was cut short, and nothing could name it as its support.
+            # A layer without a stamp was cut short, and has no id for higher layers to record.
             if entry and entry.stamp.id and suits(entry):
                 return entry
         return None
@@ -39,13 +48,33 @@ class Layers:
         return _newest_first(self.cache, lambda name: name.startswith(self.key))
 
 
-def recent_layers(cache: Cache, family: str) -> list[Entry]:
-    """The last layers of one step, whatever their keys. Looking at them is no use of them."""
-    slots = _newest_first(cache, lambda name: name.partition("-")[2].startswith(family))
+def is_readable_enough(cache: Cache, layers: Sequence[Path]) -> bool:
+    """False if other users could read a new entry but not its layers, as of a private checkout."""
+    wanted = cache.file_mode & stat.S_IROTH
+    return all(path.stat().st_mode & wanted == wanted for path in layers)
+
+
+def recent_layers(cache: Cache, step_identity: str) -> list[Entry]:
+    """The newest layers of one step, whatever their keys. They are not marked as used."""
+    slots = _newest_first(cache, lambda name: name.partition("-")[2].startswith(step_identity))
     return [entry for entry in map(peek, slots[:_MOST_RECENT]) if entry]
+
+
+def newest_wheels(cache: Cache, key: str) -> Entry | None:
+    """The compiled wheels of that key. Earlier releases kept them among the layers."""
+    slots = [cache.wheels(path.stem) for path in cache.area(Area.WHEELS).glob(f"{key}-*")]
+    slots += _newest_first(cache, lambda name: name.startswith(key))
+    for slot in sorted(slots, key=lambda slot: -modified(slot.path)):
+        if entry := use(cache, slot):
+            return entry
+    return None
 
 
 def _newest_first(cache: Cache, is_wanted: Callable[[str], bool]) -> list[Slot]:
     names = filter(is_wanted, names_in(cache.area(Area.LAYERS)))
     slots = [cache.layer(name.removesuffix(".sqsh")) for name in names]
     return sorted(slots, key=lambda slot: -modified(slot.path))
+
+
+def is_whole_commit(slot_name: str) -> bool:
+    return slot_name.startswith(Kind.LAYER) and f"-{WHOLE_COMMIT}" in slot_name

@@ -1,6 +1,6 @@
 """What keeps an image from being pruned: its mark of last use, a pin, and leases.
 
-A caller and a prune never wait for each other, yet no caller is handed an image that then goes:
+A caller and a prune never wait for each other, yet no caller gets an image that is then removed:
 
     caller (`use`)                         prune (`take`)
     1. write the mark                      a. make an empty directory, the trap
@@ -10,6 +10,8 @@ A caller and a prune never wait for each other, yet no caller is handed an image
 If 1 comes before b, prune stops. Otherwise the trap exists before 2, so either 2 makes c fail, or
 3 sees a miss.
 
+A mark that is under FRESH_SECONDS old is not written again, or each node of a job would write it.
+
 Each prune's trap has a name of its own, or one prune could rename into the trap that another had
 just made.
 """
@@ -18,23 +20,26 @@ from __future__ import annotations
 
 import errno
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fatsqsh.cache.entry import Entry, peek
-from fatsqsh.cache.files import replace_file
-from fatsqsh.cache.layout import Cache, Slot, modified, names_in, remove, time_limited
-from fatsqsh.cache.supports import images_below, supporting_slots
+from fatsqsh.cache.directory import Cache, replace_file, time_limited
+from fatsqsh.cache.entry import Entry, images_below, lower_slots, peek, replaced_build
+from fatsqsh.cache.layout import Slot
+from fatsqsh.core import context
+from fatsqsh.core.files import modified, names_in, remove
 from fatsqsh.squashfs.superblock import ImageError
-from fatsqsh.support import context
+
+FRESH_SECONDS = 120
 
 
 @time_limited
 def find(cache: Cache, key: str, layered: bool = False) -> Entry | None:
     """`use` the fat image of `key`, in a cache that may not exist yet.
 
-    With `layered`, its layered entry will do too. If it has both, the later build is taken.
+    With `layered`, the key's layered entry counts too. If both exist, the later build is taken.
     """
     try:
         slots = [cache.image(key)]
@@ -49,15 +54,26 @@ def find(cache: Cache, key: str, layered: bool = False) -> Entry | None:
     return None
 
 
+@time_limited
+def find_build(cache: Cache, name: str, build: str) -> Entry | None:
+    """`use` one exact build of the slot `name`, through its held link if it was replaced."""
+    slot = cache.slot(name)
+    entry = use(cache, slot)
+    if entry and entry.id == build:
+        return entry
+    entry = replaced_build(cache, slot, build)
+    return entry and use(cache, slot._replace(path=entry.path))
+
+
 def use(cache: Cache, slot: Slot) -> Entry | None:
-    """The slot's whole image, if it has one, safe from prune for the next hour."""
+    """The slot's image if it is intact, marked so that prune spares it for the next hour."""
     if not os.path.lexists(slot.path):
         return None
     mark(cache, slot.name)
     entry = peek(slot)
     if entry is None or not entry.stamp.below:
         return entry
-    for name in supporting_slots(entry):
+    for name in lower_slots(entry):
         mark(cache, name)
     try:
         return entry._replace(below=images_below(cache, entry))
@@ -76,7 +92,8 @@ def keep(cache: Cache, name: str) -> None:
 
 def mark(cache: Cache, name: str) -> None:
     with suppress(OSError):  # a cache that is read-only or full still serves hits
-        replace_file(cache, cache.mark(name))
+        if abs(time.time() - modified(cache.mark(name))) > FRESH_SECONDS:
+            replace_file(cache, cache.mark(name))
     _remove_traps(cache, name)
 
 
@@ -136,8 +153,10 @@ def set_pin(cache: Cache, name: str, pinned: bool) -> None:
 
 
 def lease(cache: Cache, name: str, cluster: str, job: str) -> None:
+    path = cache.lease(name, cluster, job)
     with suppress(FileExistsError):
-        os.close(cache.open(cache.lease(name, cluster, job)))
+        if not os.path.lexists(path):  # a stat is cheaper for a file server than a failed create
+            os.close(cache.open(path))
 
 
 def lease_to_this_job(cache: Cache, name: str) -> None:

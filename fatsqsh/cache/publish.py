@@ -12,19 +12,22 @@ from typing import NamedTuple
 
 from fatsqsh.cache import checksum
 from fatsqsh.cache.claim import Claim
+from fatsqsh.cache.directory import Cache, json_bytes
 from fatsqsh.cache.entry import Entry, format_of, peek, stamp_bytes
-from fatsqsh.cache.files import json_bytes
-from fatsqsh.cache.layout import Slot, remove, unique
+from fatsqsh.cache.layout import Slot
 from fatsqsh.cache.marks import mark
-from fatsqsh.guest.errors import Cause
-from fatsqsh.model.manifest import Manifest, Part, Stamp
+from fatsqsh.core import process, tasks
+from fatsqsh.core.errors import Failure, Superseded
+from fatsqsh.core.files import remove, unique
+from fatsqsh.core.manifest import Manifest, Part, Stamp
+from fatsqsh.core.units import MIB
+from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.copy import write_all
 from fatsqsh.squashfs.superblock import page_aligned, read_superblock
-from fatsqsh.support import tasks
-from fatsqsh.support.errors import Failure, Superseded
-from fatsqsh.support.units import MIB
 
 _WORTH_A_SYNC = 32 * MIB
+# A progressive layout, so that only a large image spreads over several servers.
+_STRIPES = "-E 256M -c 1 -E 4G -c 4 -E -1 -c 16"
 _NO_HARD_LINKS = (errno.EPERM, errno.EXDEV, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
@@ -76,7 +79,7 @@ class Staged(NamedTuple):
 @contextmanager
 def staging(claim: Claim) -> Iterator[Staged]:
     path = claim.cache.temporary(claim.name)
-    descriptor = claim.cache.open(path)
+    descriptor = _create_striped(claim.cache, path)
     try:
         yield Staged(path, descriptor, claim)
     except OSError as error:
@@ -91,10 +94,22 @@ def staging(claim: Claim) -> Iterator[Staged]:
             os.close(descriptor)
 
 
+def _create_striped(cache: Cache, path: Path) -> int:
+    """Lustre keeps a file on one server unless told otherwise before the first write."""
+    if process.which("lfs"):
+        cache.mkdir(path.parent)
+        # On any other file system this fails, and makes no file or a plain one.
+        process.capture(["lfs", "setstripe", *_STRIPES.split(), path])
+        with suppress(FileNotFoundError):
+            os.chmod(path, cache.file_mode)
+            return cache.open(path, flags=0)
+    return cache.open(path)
+
+
 def publish(staged: Staged, slot: Slot, replaces: Entry | None = None) -> Entry:
-    """Publish a sealed file. The first publisher wins: no whole image but `replaces` gives way."""
+    """Publish a sealed file. The first publisher wins: only `replaces` or a damaged image goes."""
     cache = staged.claim.cache
-    os.fchmod(staged.descriptor, cache.mode & 0o444)
+    os.fchmod(staged.descriptor, cache.file_mode & 0o444)
     os.fsync(staged.descriptor)
     tasks.checkpoint()
     mark(cache, slot.name)
@@ -121,8 +136,8 @@ def publish(staged: Staged, slot: Slot, replaces: Entry | None = None) -> Entry:
 def publish_manifest(claim: Claim, entry: Entry, manifest: Manifest) -> None:
     """Publish the manifest of `entry`, if possible: an image works without one.
 
-    It is staged like the image, so that a builder which wakes up after a takeover cannot put its
-    own manifest beside its successor's image.
+    The manifest is staged like the image, so that a builder which wakes up after a takeover cannot
+    put its own manifest beside its successor's image.
     """
     cache = claim.cache
     slot = cache.slot(entry.stamp.name or claim.name)

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from fatsqsh.cache.layout import Cache, remove, time_limited
+from fatsqsh.cache.directory import Cache, read_json, replace_file, time_limited
+from fatsqsh.cache.entry import file_id
+from fatsqsh.cache.layers import is_readable_enough
+from fatsqsh.cache.layout import Area
 from fatsqsh.cache.marks import lease_to_this_job, mark
+from fatsqsh.core.files import modified, remove
+from fatsqsh.core.request import digest
+from fatsqsh.portable.constants import WHOLE_SNAPSHOT_SUFFIX
+from fatsqsh.portable.errors import InstallError
 
-# A tar archive ends with two empty blocks, which one that was cut short is unlikely to.
+# A tar archive ends with two empty blocks. A truncated one is unlikely to.
 _END = bytes(1024)
+_MOST_COMPARED = 20
 
 
 @time_limited
-def find(cache: Cache, key: str) -> Path | None:
-    """The snapshot for `key`, safe from prune for the next hour and for this job."""
-    slot = cache.snapshot(key)
+def find(cache: Cache, name: str) -> Path | None:
+    """The snapshot of that name, safe from prune for the next hour and for this job."""
+    slot = cache.snapshot(name)
     if not slot.path.is_file():
         return None
     mark(cache, slot.name)
@@ -33,12 +43,12 @@ def find(cache: Cache, key: str) -> Path | None:
     return slot.path
 
 
-def store(cache: Cache, key: str, batches: Iterable[bytes]) -> None:
-    """It takes no lock, since callers with one key write the same bytes.
+def store(cache: Cache, name: str, batches: Iterable[bytes]) -> None:
+    """Write a snapshot. No lock is needed, since callers with one name write the same files.
 
-    The whole may take long, so it is each write that must not exceed the cache's time-out.
+    A large snapshot may take long, so the cache's time-out applies to each write separately.
     """
-    slot = cache.snapshot(key)
+    slot = cache.snapshot(name)
     temporary = cache.with_timeout(lambda: cache.temporary("file"))
 
     def append(batch: bytes) -> None:
@@ -58,3 +68,67 @@ def store(cache: Cache, key: str, batches: Iterable[bytes]) -> None:
         cache.with_timeout(publish)
     finally:
         cache.with_timeout(lambda: remove(temporary))
+
+
+def name_of_difference(name: str) -> str:
+    """Releases that know only whole snapshots do not look under this name."""
+    return f"{name.partition('-')[0]}-{digest(['difference', name])}"
+
+
+@time_limited
+def find_difference(cache: Cache, name: str) -> Path | None:
+    """The snapshot `name` where it is stored as a difference, with the whole one beside it."""
+    path = find(cache, name_of_difference(name))
+    return path if path and len(files_of(path)) == 2 else None
+
+
+def files_of(snapshot: Path) -> list[Path]:
+    """The snapshot, and then the whole one that it differs from, if it is a difference."""
+    whole = snapshot.with_suffix(WHOLE_SNAPSHOT_SUFFIX)
+    return [snapshot, whole] if whole.is_file() else [snapshot]
+
+
+def remember_files(cache: Cache, name: str, files: Mapping[str, str]) -> None:
+    """Let later snapshots be stored as their difference from this whole one."""
+    with suppress(OSError):
+        status = cache.snapshot(name).path.stat()
+        replace_file(cache, _list_path(cache, status), json.dumps(files).encode())
+
+
+def link_nearest(cache: Cache, name: str, files: Mapping[str, str]) -> Mapping[str, str] | None:
+    """Link the whole snapshot that shares most of `files` beside the snapshot `name`.
+
+    Returns the files of that one, or None if none shares half. A hard link needs no bookkeeping:
+    the whole snapshot lasts for as long as any difference from it does.
+    """
+    from fatsqsh.portable.unpack import require_whole_snapshot  # no hit needs it
+
+    lists = {}
+    for path in sorted(cache.area(Area.SNAPSHOTS).glob("*.tar"), key=modified, reverse=True):
+        with suppress(OSError):
+            status = path.stat()
+            earlier = read_json(_list_path(cache, status))
+            if earlier and is_readable_enough(cache, [path]):
+                lists[path] = earlier
+        if len(lists) == _MOST_COMPARED:
+            break
+    shares = {path: sum(map(lists[path].items().__contains__, files.items())) for path in lists}
+    link = cache.snapshot(name).path.with_suffix(WHOLE_SNAPSHOT_SUFFIX)
+    if not link.exists():
+        remove(cache.snapshot(name).path)  # it has lost its whole one, and would not fit another
+    for path in sorted(lists, key=lambda path: -shares[path]):
+        if shares[path] < len(files) / 2:
+            break
+        with suppress(OSError, InstallError):
+            require_whole_snapshot(path)
+            mark(cache, cache.snapshot(path.stem).name)
+            mark(cache, cache.snapshot(name).name)
+            os.utime(_list_path(cache, path.stat()))
+            os.link(path, link)  # it fails where another caller is storing the same snapshot
+            return lists[path]
+    return None
+
+
+def _list_path(cache: Cache, snapshot: os.stat_result) -> Path:
+    """It lies among the checksums, so that every release prunes it."""
+    return cache.checksum(digest(["files", file_id(snapshot)]))

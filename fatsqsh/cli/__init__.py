@@ -1,1 +1,1 @@
-"""The command line: the only package that prints. Each command is imported when called."""
+"""The command line: the only package that prints. One module for each group of commands."""

@@ -3,28 +3,41 @@
 import inspect
 from collections.abc import Callable, Iterable
 from importlib import import_module
-from typing import Annotated, get_args
+from typing import Annotated, NamedTuple, get_args
 
 import typer
 from typer.core import TyperGroup
 
-from fatsqsh.support.option import Option, flag_of, options_in
-from fatsqsh.support.version import __version__
+from fatsqsh.core.options import Option, flag_of, options_in
+from fatsqsh.core.version import __version__
 
-TOPICS = {
-    "Get an image": ("build", "lookup", "submit", "key", "install-script"),
-    "Run a command in it": ("run", "srun", "enter", "debug"),
-    "Look into the cache": ("list", "show", "diff", "explain", "stats"),
-    "Look after the cache": ("prune", "rm", "verify", "pin", "unpin", "lease"),
-    "Set up": ("doctor", "completion"),
+_HELP_EPILOG = "Most options are also variables: --cache-dir is FATSQSH_CACHE_DIR."
+
+
+class _Topic(NamedTuple):
+    title: str  # in the help
+    module: str  # defines NAME_command for each command of the topic
+
+
+_GET = _Topic("Get an image", "get_image")
+_RUN = _Topic("Run a command in it", "run")
+_INSPECT = _Topic("Look into the cache", "inspect_cache")
+_MAINTAIN = _Topic("Look after the cache", "maintain_cache")
+COMMANDS = {
+    **dict.fromkeys(("build", "lookup", "submit", "import", "key", "install-script"), _GET),
+    "run": _RUN,
+    **dict.fromkeys(("srun", "shell"), _RUN._replace(module="srun")),
+    "enter": _RUN._replace(module="enter"),
+    "debug": _RUN._replace(module="debug"),
+    "list": _INSPECT._replace(module="list_cache"),
+    **dict.fromkeys(("show", "diff", "explain", "stats"), _INSPECT),
+    **dict.fromkeys(("prune", "rm", "verify", "pin", "unpin", "lease"), _MAINTAIN),
+    **dict.fromkeys(("doctor", "hook", "completion"), _Topic("Set up", "set_up")),
 }
-COMMANDS = {name: topic for topic, names in TOPICS.items() for name in names}
-
-_VARIABLES = "Most options are also variables: --cache-dir is FATSQSH_CACHE_DIR."
 
 
 def application(names: Iterable[str]) -> TyperGroup:
-    """The program with only these commands. Each one costs the time to import its module."""
+    """The program with only the commands `names`, since importing each command takes time."""
     app = typer.Typer(
         add_completion=False,
         rich_markup_mode="rich",
@@ -32,11 +45,13 @@ def application(names: Iterable[str]) -> TyperGroup:
     )
     app.callback()(_program)
     for name in names:
-        module = import_module(f"fatsqsh.cli.commands.{name.replace('-', '_')}")
-        # A module may have SETTINGS, which are further keywords for typer.
-        settings = getattr(module, "SETTINGS", {})
-        register = app.command(name, rich_help_panel=COMMANDS[name], epilog=_VARIABLES, **settings)
-        register(_with_flags(module.command))
+        topic = COMMANDS[name]
+        module = import_module(f"fatsqsh.cli.{topic.module}")
+        identifier = name.replace("-", "_")
+        # A command may have NAME_SETTINGS, which are further keywords for typer.
+        settings = getattr(module, f"{identifier.upper()}_SETTINGS", {})
+        register = app.command(name, rich_help_panel=topic.title, epilog=_HELP_EPILOG, **settings)
+        register(_with_flags(getattr(module, f"{identifier}_command")))
     return typer.main.get_group(app)
 
 
@@ -71,7 +86,7 @@ def _with_flags(command: Callable[..., int]) -> Callable[..., int]:
 
 
 def _parameter(name: str, option: Option) -> inspect.Parameter:
-    """Typer only collects the text. It is parsed, and the variable read, as for a keyword."""
+    """Typer only collects the text. `read_options` parses it and reads the variable."""
     flag = flag_of(name)
     kind: object = str | None
     if option.split:

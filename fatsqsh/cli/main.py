@@ -15,18 +15,19 @@ import typer
 from fatsqsh.cli.app import COMMANDS, application
 from fatsqsh.cli.console import choose_listener, say, say_failure
 from fatsqsh.cli.output import print_refusal
-from fatsqsh.guest.errors import Cause
-from fatsqsh.support import context
-from fatsqsh.support.errors import Failure, Interrupted, UsageError
+from fatsqsh.core import context
+from fatsqsh.core.errors import Failure, Interrupted, UsageError
+from fatsqsh.portable.errors import Cause
 
-# What these print is given to `eval`, which drops the exit status.
-_EVALUATED = ("build", "lookup", "submit", "install-script")
+# These commands' output goes to `eval`, which drops the exit status, so errors are printed as code.
+_EVALUATED_COMMANDS = ("build", "lookup", "submit", "install-script")
 
 
 def main() -> NoReturn:
+    _restart_in_utf8()
     _prepare_process()
     with context.using(context.Context(choose_listener())):
-        status = _guarded(sys.argv[1:])
+        status = _run_reporting_errors(sys.argv[1:])
     try:
         sys.stdout.flush()
     except OSError as error:
@@ -37,8 +38,14 @@ def main() -> NoReturn:
     os._exit(status)
 
 
+def _restart_in_utf8() -> None:
+    """A recipe's text is UTF-8, and becomes paths, arguments and variables whatever the locale."""
+    if sys.getfilesystemencoding() != "utf-8":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
 def _prepare_process() -> None:
-    """The settings that a program may change, and the API may not."""
+    """Process-wide settings, which the command line may change but the API must not."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
@@ -55,9 +62,9 @@ def _interrupt(number: int, _: object) -> None:
     raise Interrupted(number)
 
 
-def _guarded(words: list[str]) -> int:
+def _run_reporting_errors(words: list[str]) -> int:
     if not words:
-        _guarded(["--help"])
+        _run_reporting_errors(["--help"])
         return 2
     try:
         return _invoke(words)
@@ -106,13 +113,13 @@ def _with_advice(message: str, command: str) -> str:
 
 def _may_be_evaluated(command: str) -> bool:
     if command in COMMANDS:
-        return command in _EVALUATED
-    # It may be a misspelt `build`.
+        return command in _EVALUATED_COMMANDS
+    # An unknown command may be a misspelt `build` inside `eval "$(...)"`.
     return not sys.stdout.isatty()
 
 
 def _format_in(words: list[str]) -> str:
-    """The last --format, of a call that may be too wrong to parse."""
+    """The last --format, found without typer because the arguments may be invalid."""
     found = "sh"
     for previous, word in pairwise(words):
         if previous == "--format":

@@ -7,29 +7,28 @@ import shlex
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from fatsqsh.bake.read_request import settings_from
 from fatsqsh.cli.console import say, say_failure
 from fatsqsh.cli.parameters import Format
-from fatsqsh.guest.errors import Cause
-from fatsqsh.model.options import CacheOptions, RequestOptions
-from fatsqsh.resolve.request import settings_from
-from fatsqsh.support import context
-from fatsqsh.support.errors import Failure, UsageError
-from fatsqsh.support.option import read_options
+from fatsqsh.core import context
+from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.options import CacheOptions, RequestOptions, read_options
+from fatsqsh.portable.errors import Cause
 
 if TYPE_CHECKING:
     from fatsqsh.api import Result
-    from fatsqsh.model import result as model
+    from fatsqsh.core.request import Answer
 
 
 def check_format(output: Format, options: RequestOptions) -> None:
-    """Refuse, before anything is built, a cache whose images `output` could not name."""
+    """Refuse a cache path that the format `output` cannot print, before anything is built."""
     if output is Format.ENV:
         values = read_options(CacheOptions, {"cache_dir": options.get("cache_dir")})
         _check_one_line(settings_from(values).cache_dir)
 
 
 def print_result(result: Result, output: Format, strict: bool, with_job: bool = False) -> int:
-    """Returns the exit status."""
+    """Print the result in the format `output`, and return the exit status."""
     status = report_fallback(result, strict)
     job = {}
     if with_job:
@@ -52,9 +51,11 @@ def print_result(result: Result, output: Format, strict: bool, with_job: bool = 
     return status
 
 
-def report_fallback(result: Result | model.Answer, strict: bool) -> int:
+def report_fallback(result: Result | Answer, strict: bool) -> int:
     """Explain a fallback on standard error, and return the exit status."""
     context.listener().close()
+    if result.failure and result.failure.cause is Cause.USAGE:  # the job would refuse too
+        raise UsageError(str(result.failure))
     if result.failure:
         say_failure(result.failure, "falling back to the base image")
         if result.failure.cause in (Cause.RECIPE, Cause.REMEMBERED):
@@ -63,7 +64,7 @@ def report_fallback(result: Result | model.Answer, strict: bool) -> int:
 
 
 def print_refusal(output: str, reason: str, status: int) -> None:
-    """There is no image. Nothing that the caller inherited may survive, and `eval` must fail."""
+    """Print an error result, which clears any inherited variables and makes `eval` fail."""
     if output == Format.JSON:
         nothing = {"status": "error", "key": None, "image": None, "skip_install": False}
         print(json.dumps({**nothing, "reason": reason}))

@@ -15,8 +15,8 @@ _STYLES = {
     "damaged": "red",
     "spared": "yellow",
 }
-_MOST_RICH_ROWS = 300  # rich lays out about a thousand rows a second
-_WIDEST_UNFOLDED = 16  # a key
+_MAX_RICH_ROWS = 300  # rich lays out about a thousand rows a second
+_WIDEST_UNFOLDED = 16  # the length of a key, which must not be folded
 
 
 def print_json(document: Mapping[str, object]) -> None:
@@ -32,14 +32,14 @@ def print_table(headings: Row, rows: Sequence[Row], right: Row = ()) -> None:
         return
     rows = [_printable_row(row) for row in rows]
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-    if sys.stdout.isatty() and len(rows) <= _MOST_RICH_ROWS:
+    if sys.stdout.isatty() and len(rows) <= _MAX_RICH_ROWS:
         _print_folded(headings, rows, right, widths)
     else:
         _print_lines(headings, rows, right, widths)
 
 
 def printable(text: str) -> str:
-    """With control characters as escapes, since they would break a row or steer the terminal."""
+    """Escape control characters, which would break a row or control the terminal."""
     if text.isprintable():
         return text
     return "".join(map(_printable_character, text))

@@ -1,5 +1,5 @@
-"""The code that runs inside the container, in a build and in a job that fell back.
+"""Code that runs only in the container, in a build or in a job that fell back.
 
-It travels as a zip file and runs on the image's Python. So it uses only the standard library of
-Python 3.8, and `packaging` and `tomli`, which travel with it.
+This package is shipped as a zip file and runs on the image's Python, which may be as old as 3.8.
+The host imports nothing from it.
 """

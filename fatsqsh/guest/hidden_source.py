@@ -1,7 +1,7 @@
-"""A source-dir under /tmp, which Enroot hides with a tmpfs: it is baked elsewhere.
+"""Supports a source-dir under /tmp, which Enroot hides with a tmpfs, by baking it elsewhere.
 
-Lines in the image's /etc/fstab have Enroot mount it in place. The install script makes up for
-whatever they did not bring: under bwrap, after a fallback, and in images that have no such lines.
+Lines in the image's /etc/fstab make Enroot mount the source in place. The install script supplies
+whatever is still missing: under bwrap, after a fallback, and in images without those lines.
 """
 
 from __future__ import annotations
@@ -13,17 +13,17 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from fatsqsh.guest import kernel
-from fatsqsh.guest.common import BAKED_SOURCE, HOME_IN_IMAGE, HOST_MOUNT_DIR, WRITABLE_FLAGS
 from fatsqsh.guest.mounts import make_mount_point, mount_holding, read_mounts
 from fatsqsh.guest.once import done_text, once
 from fatsqsh.guest.trees import copy_tree
+from fatsqsh.portable import kernel
+from fatsqsh.portable.constants import BAKED_SOURCE, HOME_IN_IMAGE, HOST_MOUNT_DIR, WRITABLE_FLAGS
 
 _BAKED = Path(BAKED_SOURCE)
-# What Enroot mounts is a tree of hard links to that one. The script of format 1 copies the baked
-# tree over source-dir, which would destroy both if they were the same directory.
+# Enroot mounts this tree of hard links to _BAKED. The install script of format 1 copies _BAKED over
+# source-dir, which would destroy both if they were the same directory.
 _MOUNTED = Path(HOME_IN_IMAGE, "tmp")
-# Tells the script, of any release, that this container's source is in place.
+# This file tells the install script of any release that the container's source is in place.
 _RECORD = Path(HOST_MOUNT_DIR + "-source")
 _FSTAB = Path("/etc/fstab")
 _LINE_START = f"${{ENROOT_ROOTFS}}{_MOUNTED}/"
@@ -31,7 +31,7 @@ _MOST_MOUNTS = 500
 
 
 def bake_source(source_dir: Path) -> None:
-    """Keep the tree where the next container can see it."""
+    """Copy source-dir out of /tmp, so that the next container can see it."""
     forget_source()
     copy_tree(source_dir, _BAKED)
 
@@ -41,7 +41,7 @@ def restore_source(source_dir: Path) -> None:
 
 
 def forget_source() -> None:
-    """The base may be an image of ours, with a source of its own."""
+    """Remove any baked source, including that of a base image that fatsqsh built."""
     shutil.rmtree(_BAKED, ignore_errors=True)
     if _MOUNTED.exists():
         shutil.rmtree(_MOUNTED)
@@ -52,7 +52,7 @@ def have_enroot_mount_source(source_dir: Path, key: str) -> None:
     now = int(time.time())  # an image keeps only whole seconds
     os.utime(_BAKED, (now, now))
     _MOUNTED.mkdir()
-    places = _places(source_dir)
+    places = _baked_paths(source_dir)
     mountable = [target for target, baked in places.items() if _can_mount(target, baked)]
     del mountable[_MOST_MOUNTS:]
     is_complete = len(mountable) == len(places)
@@ -60,7 +60,7 @@ def have_enroot_mount_source(source_dir: Path, key: str) -> None:
     for number, target in enumerate(mountable):
         if places[target].is_dir():
             copy_tree(places[target], _MOUNTED / str(number), hard_links=True)
-        elif is_complete:  # or else the script of format 1 would fail to replace the mounted file
+        elif is_complete:  # otherwise the format 1 script fails to replace the mounted file
             os.link(places[target], _MOUNTED / str(number))
         else:
             continue
@@ -71,8 +71,8 @@ def have_enroot_mount_source(source_dir: Path, key: str) -> None:
     _write_fstab(lines)
 
 
-def _places(source_dir: Path) -> dict[Path, Path]:
-    """Each path under /tmp, and the baked one that belongs there. /tmp itself stays the job's."""
+def _baked_paths(source_dir: Path) -> dict[Path, Path]:
+    """Maps each path under /tmp to its baked copy. /tmp itself is never mounted over."""
     if source_dir == Path("/tmp"):
         return {source_dir / entry.name: entry for entry in sorted(_BAKED.iterdir())}
     return {source_dir: _BAKED}
@@ -87,12 +87,12 @@ def _fstab_line(name: str, target: Path) -> str:
     return f"{_LINE_START}{name} {target} none x-create=auto,bind,nofail,silent 0 0"
 
 
-def _write_fstab(ours: list[str]) -> None:
+def _write_fstab(new_lines: list[str]) -> None:
     lines = []
     with suppress(FileNotFoundError):
         lines = os.fsdecode(_FSTAB.read_bytes()).splitlines()
     lines = [line for line in lines if not line.startswith(_LINE_START)]
-    _FSTAB.write_bytes(os.fsencode("".join(f"{line}\n" for line in lines + ours)))
+    _FSTAB.write_bytes(os.fsencode("".join(f"{line}\n" for line in lines + new_lines)))
 
 
 def _version(key: str) -> str:
@@ -100,7 +100,7 @@ def _version(key: str) -> str:
 
 
 def show_source(source_dir: Path, key: str) -> None:
-    """In a job. Wherever the job has a mount of its own, that wins."""
+    """Put the baked source in place in a job. The job's mounts take precedence over it."""
     for mount in read_mounts():
         if mount.origin.endswith("//deleted") and f"{_MOUNTED}/" in mount.origin:
             with suppress(OSError):  # the base's source, which a fallback has replaced
@@ -119,8 +119,8 @@ def _copy_around_mounts(source_dir: Path) -> None:
 
 
 def _mount_source(source_dir: Path) -> None:
-    """/tmp is a directory of the host's, so it gets mount points and no files."""
-    places = _places(source_dir)
+    """For a /tmp that is a host directory: create only mount points there, and copy no files."""
+    places = _baked_paths(source_dir)
     mounts = read_mounts()
     tmp = mount_holding(Path("/tmp"), mounts)
     places = {path: places[path] for path in places if mount_holding(path, mounts) == tmp}
@@ -139,7 +139,7 @@ def _mount_source(source_dir: Path) -> None:
 
 
 def _has_content(path: Path) -> bool:
-    """An earlier job's mount point has none."""
+    """False for an empty file or directory, such as a mount point left by an earlier job."""
     if path.is_dir():
         return any(path.iterdir())
     return path.exists() and path.stat().st_size > 0

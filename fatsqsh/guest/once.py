@@ -1,4 +1,4 @@
-"""Has one of a container's tasks do a piece of work for all of them."""
+"""Runs a piece of work in one of a container's tasks, on behalf of all of them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Callable
 
-from fatsqsh.guest.errors import Cause, InstallError
+from fatsqsh.portable.errors import Cause, InstallError
 
 
 def done_text(what: str) -> str:
@@ -15,7 +15,7 @@ def done_text(what: str) -> str:
 
 
 def once(record: Path, what: str, work: Callable[[], None]) -> None:
-    """The other tasks wait, and fail if `work` fails or dies. A later step may try again."""
+    """Other tasks wait, and fail if `work` fails or dies. A later Slurm step may try again."""
     step = " ".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
     with open(record, "a+") as file:
         try:

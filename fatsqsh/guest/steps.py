@@ -1,45 +1,41 @@
-"""The steps of an install. A build and a job that fell back perform the same list of them."""
+"""Performs the steps of an install, in a build and in a job that fell back."""
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 from contextlib import contextmanager, suppress
-from enum import Enum
 from pathlib import Path
-from typing import Iterator, Mapping, NamedTuple, Protocol, Sequence
+from typing import Iterator, Sequence
 
-from fatsqsh.guest.common import HOME_IN_IMAGE, STEP_PREFIX
-from fatsqsh.guest.errors import Cause, InstallError, Scene
-from fatsqsh.guest.inputs import Inputs
-from fatsqsh.guest.installing.installer import Installer
-from fatsqsh.guest.installing.replaced import note_base_packages
+from packaging.utils import canonicalize_name
+
+from fatsqsh.guest.dependencies import install_requirements
+from fatsqsh.guest.installers import Pip, choose_installer
+from fatsqsh.guest.locks import install_pylock, sync_uv_lock
+from fatsqsh.guest.packages import ask_python, note_base_packages
+from fatsqsh.guest.programs import NetworkError, Program, run
 from fatsqsh.guest.trees import copy_tree
-from fatsqsh.guest.wheels import Wheel, choose, require_undamaged
-from fatsqsh.guest.workspace import Program, Workspace, run
-
-
-class Stage(Enum):
-    """Where the result of a step ends up."""
-
-    LAYER = "in a layer, which commits share"
-    COMMIT = "in this commit's image"
-    QUESTION = "in the plan, which needs it in order to go on"
-    CHECK = "nowhere"
-
-
-class Action(Protocol):
-    def perform(self, workspace: Workspace) -> None: ...
-
-
-class Step(NamedTuple):
-    name: str
-    stage: Stage
-    action: Action
-    env: Mapping[str, str]  # the recipe's variables for it
-    inputs: Inputs | None = None  # of a step of Stage.LAYER
-    uses_source_dir: bool = True
-    note: str = ""  # what to tell the user before it runs
+from fatsqsh.guest.workspace import Workspace
+from fatsqsh.portable.constants import LINKED_WHEELS
+from fatsqsh.portable.errors import Cause, FailedCommand, InstallError
+from fatsqsh.portable.git import can_ask_git
+from fatsqsh.portable.projects import ANY_PYTHON
+from fatsqsh.portable.requirements import render_requirements
+from fatsqsh.portable.steps import (
+    Action,
+    AskBackend,
+    InstallPylock,
+    InstallRequirements,
+    InstallWheels,
+    PlaceSource,
+    RunCommands,
+    Stage,
+    Step,
+    Sync,
+)
+from fatsqsh.portable.wheels import Wheel, choose, require_undamaged
 
 
 def perform(steps: Sequence[Step], workspace: Workspace) -> None:
@@ -47,24 +43,51 @@ def perform(steps: Sequence[Step], workspace: Workspace) -> None:
     if steps[0].stage in (Stage.LAYER, Stage.COMMIT):
         note_base_packages(common_env)
     for step in steps:
-        print(STEP_PREFIX + step.name, flush=True)
+        print(step.announcement, flush=True)
+        workspace.is_of_commit = step.stage is Stage.COMMIT
         label = step.name if step.name.startswith("step ") else f"step {step.name}"
         workspace.env = {**common_env, **step.env}
-        scene = Scene([], workspace.env, str(workspace.source_dir))
+        if not can_ask_git(workspace.tree, workspace.env):
+            workspace.env = {**common_env, **step.env_without_git, **step.env}
+        failed_command = FailedCommand([], workspace.env, str(workspace.source_dir))
         try:
             with _inputs_in_place(step, workspace):
-                step.action.perform(workspace)
+                _perform_action(step.action, workspace)
         except InstallError as error:
-            raise InstallError(error.cause, f"{label}: {error}", error.scene or scene) from None
+            raise InstallError(
+                error.cause, f"{label}: {error}", error.failed_command or failed_command
+            ) from None
         except OSError as error:
             print(error, flush=True)
-            raise InstallError(Cause.FILESYSTEM, f"{label}: {error}", scene) from None
+            raise InstallError(Cause.FILESYSTEM, f"{label}: {error}", failed_command) from None
     workspace.env = common_env
+
+
+def _perform_action(action: Action, workspace: Workspace) -> None:
+    if isinstance(action, RunCommands):
+        run_commands(action, workspace)
+    elif isinstance(action, PlaceSource):
+        place_source(action, workspace)
+    elif isinstance(action, InstallRequirements):
+        install_requirements(action, workspace)
+    elif isinstance(action, InstallWheels):
+        install_wheels(action, workspace)
+    elif isinstance(action, AskBackend):
+        ask_backend(action, workspace)
+    elif isinstance(action, Sync):
+        sync_uv_lock(action, workspace)
+    elif isinstance(action, InstallPylock):
+        install_pylock(action, workspace)
+    else:
+        # The install script leaves this module out, since only a builder has these actions.
+        from fatsqsh.guest.by_difference import perform_for_layer
+
+        perform_for_layer(action, workspace)
 
 
 @contextmanager
 def _inputs_in_place(step: Step, workspace: Workspace) -> Iterator[None]:
-    """They go again afterwards, so that the next step finds only its own and what this one made."""
+    """Copy a step's inputs to source-dir, and remove the unchanged ones before the next step."""
     if step.inputs is None or not step.inputs.files:
         yield
         return
@@ -91,54 +114,81 @@ def _signature(path: Path) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-class RunCommands(NamedTuple):
-    commands: tuple[str, ...]
-    directory: str
-
-    def perform(self, workspace: Workspace) -> None:
-        os.makedirs(self.directory, exist_ok=True)
-        for command in self.commands:
-            # Through a file, since every user of the node can see a process's arguments.
-            script = workspace.write("command.sh", command)
-            shell = ["sh", "-e", str(script)]
-            run(Program(f"`{command}`", shell, workspace.env, Path(self.directory)))
+def run_commands(action: RunCommands, workspace: Workspace) -> None:
+    os.makedirs(action.directory, exist_ok=True)
+    for command in action.commands:
+        # Through a file, since every user of the node can see a process's arguments.
+        script = workspace.write("command.sh", command)
+        shell = ["sh", "-e", str(script)]
+        run(Program(f"`{command}`", shell, workspace.env, Path(action.directory)))
 
 
-class PlaceSource(NamedTuple):
-    """Puts the tarball in source-dir. Its wheels are large and go again, so they are linked."""
-
-    wheels: tuple[Wheel, ...]
-
-    def perform(self, workspace: Workspace) -> None:
-        linked = {str(workspace.tree / wheel.path) for wheel in self.wheels}
-        copy_tree(workspace.tree, workspace.source_dir, linked)
+def place_source(action: PlaceSource, workspace: Workspace) -> None:
+    linked = {str(workspace.tree / wheel.path) for wheel in action.wheels}
+    if action.lends_git:
+        linked.add(str(workspace.tree / ".git"))
+    copy_tree(workspace.tree, workspace.source_dir, linked)
 
 
-class InstallWheels(NamedTuple):
-    wheels: tuple[Wheel, ...]
+def take_git_back(workspace: Workspace) -> None:
+    link = workspace.source_dir / ".git"
+    if link.is_symlink() and os.readlink(link) == str(workspace.tree / ".git"):
+        _remove_keeping_times(link)
 
-    def perform(self, workspace: Workspace) -> None:
-        # pip records where a wheel came from, so a build and a job use the same path.
-        links = Path(HOME_IN_IMAGE, "wheels")
-        shutil.rmtree(links, ignore_errors=True)
-        links.mkdir(parents=True)
-        for wheel in choose(self.wheels):
-            link = links / wheel.file_name
-            if not link.exists():
-                link.symlink_to(workspace.tree / wheel.path)
-        arguments = ["--force-reinstall", "--no-deps", *sorted(map(str, links.iterdir()))]
-        try:
-            Installer(workspace, may_fetch_uv=False).install(arguments, Path("/"))
-        except InstallError:
-            for link in links.iterdir():  # pip's traceback does not say which
-                require_undamaged(link)
-            raise
-        shutil.rmtree(links)
-        for wheel in self.wheels:
-            _remove_keeping_times(workspace.source_dir / wheel.path)
+
+def install_wheels(action: InstallWheels, workspace: Workspace) -> None:
+    # pip records where a wheel came from, so a build and a job use the same path.
+    links = Path(LINKED_WHEELS)
+    shutil.rmtree(links, ignore_errors=True)
+    links.mkdir(parents=True)
+    for wheel in choose(action.wheels):
+        link = links / wheel.file_name
+        if not link.exists():
+            link.symlink_to(workspace.tree / wheel.path)
+    files = sorted(links.iterdir())
+    installer = choose_installer(workspace, may_fetch_uv=False)
+    options = ["--force-reinstall", "--no-deps", *installer.unzip_options(links / "unzipped")]
+    try:
+        installer.install([*options, *map(str, files)], Path("/"))
+    except InstallError:
+        for link in files:  # pip's traceback does not name a damaged wheel
+            require_undamaged(link)
+        raise
+    shutil.rmtree(links)
+    for wheel in action.wheels:
+        _remove_keeping_times(workspace.source_dir / wheel.path)
 
 
 def _remove_keeping_times(path: Path) -> None:
     before = path.parent.stat()
     path.unlink(missing_ok=True)
     os.utime(path.parent, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def ask_backend(action: AskBackend, workspace: Workspace) -> None:
+    copy = workspace.scratch / "project"
+    copy_tree(workspace.tree, copy)
+    report = workspace.scratch / "report.json"
+    options = workspace.write(
+        "options.txt", render_requirements(action.options, copy, workspace.env)
+    )
+    arguments = ["--report", str(report), "--requirement", str(options)]
+    if "--no-build-isolation" in action.args:
+        arguments.append("--no-build-isolation")
+    try:
+        Pip(workspace, ask_python(workspace.env)).dry_run(
+            [*arguments, str(copy / action.directory)]
+        )
+    except NetworkError:
+        raise
+    except InstallError:  # pip before 22.2 has no --report; the project is installed unsplit
+        return
+    metadata = json.loads(report.read_text("utf-8"))["install"][0]["metadata"]
+    workspace.project = Wheel(
+        path=action.directory,
+        name=canonicalize_name(metadata["name"]),
+        version=metadata["version"],
+        tag=ANY_PYTHON,
+        requires=tuple(metadata.get("requires_dist", ())),
+        extras=tuple(metadata.get("provides_extra", ())),
+    )

@@ -1,38 +1,19 @@
-"""Where steps are performed: the unpacked tarball, scratch space, and the commands' variables."""
+"""The state that steps share: the source tree, scratch space, the environment and the results."""
 
 from __future__ import annotations
 
-import subprocess
-import time
+import os
+import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Mapping, NamedTuple
+from typing import Mapping
+from urllib.parse import unquote, urlsplit
 
-from fatsqsh.guest.errors import Cause, InstallError, Scene
-from fatsqsh.guest.output import pass_on_output
-from fatsqsh.guest.recipe import Install
-from fatsqsh.guest.resolved import Resolved
-from fatsqsh.guest.trouble import Trouble, troubles_in
-from fatsqsh.guest.variables import installer_environment
-from fatsqsh.guest.wheels import Wheel
-
-# How a shell reports a child that died of SIGHUP, SIGINT, SIGKILL or SIGTERM.
-_KILLED_STATUSES = (129, 130, 137, 143)
-_RETRY_PAUSES = (2, 8)
-
-
-class Program(NamedTuple):
-    name: str  # for messages
-    command: list[str]
-    env: Mapping[str, str]
-    directory: Path = Path("/")
-
-
-class NetworkError(InstallError):
-    """Says nothing about the recipe, so it is never held against another caller."""
-
-    def __init__(self, message: str, trouble: Trouble) -> None:
-        super().__init__(Cause.DOWNLOAD, f"{message}: {trouble.value}")
-        self.trouble = trouble
+from fatsqsh.portable.constants import NEVER_PASSED
+from fatsqsh.portable.recipe import Install
+from fatsqsh.portable.records import Resolved
+from fatsqsh.portable.variables import CERTIFICATES, INDEXES
+from fatsqsh.portable.wheels import Wheel
 
 
 class Workspace:
@@ -43,62 +24,83 @@ class Workspace:
         self.tree = tree
         self.scratch = scratch
         self.workers = workers
+        self.is_of_commit = False  # the running step goes into no shared layer
         self.source_dir = Path(install.source_dir)
         self.env = installer_environment(passed, scratch)
-        # The versions that installed packages ask of the source's own wheels, such as app>=2.
-        # A layer serves a later commit only if that commit's wheels meet them.
-        self.demands: list[str] = []
-        self.project: Wheel | None = None  # the answer to a question about a project's metadata
-        self.resolved: list[Resolved] | None = None  # what a step's requirements came to
+        # The versions that installed packages require of the source's wheels, such as app>=2. A
+        # later commit can reuse the layer only if its wheels meet these bounds.
+        self.version_bounds: list[str] = []
+        self.project: Wheel | None = None  # the result of an AskBackend action
+        self.resolved: list[Resolved] | None = None  # the packages that a step resolved to
         self.why_inexact = ""  # why an earlier layer could not be amended
+        self.notes: list[str] = []  # for the user
 
     def write(self, name: str, text: str) -> Path:
-        """Put text in a scratch file."""
         path = self.scratch / name
         path.parent.mkdir(exist_ok=True)
         path.write_text(text + "\n", "utf-8")
         return path
 
 
-def run(program: Program) -> None:
-    try:
-        _run(program)
-    except InstallError as error:
-        error.scene = Scene(program.command, program.env, str(program.directory))
-        raise
+def installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str, str]:
+    names = ["PATH", "HOME", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]
+    with suppress(OSError):
+        names += re.findall(
+            r"^\s*(\w+)=", Path("/etc/environment").read_text("utf-8", "replace"), re.MULTILINE
+        )
+    env = {name: os.environ[name] for name in names if name in os.environ}
+    # With BASH_ENV, every bash script runs the image's start-up, which may write per-host files.
+    env.pop("BASH_ENV", None)
+    env.update(passed)
+    for name in CERTIFICATES:
+        if name in env and not os.path.exists(env[name]):
+            print(f"fatsqsh: {name} is not in the container; using the image's certificates")
+            del env[name]
+    (scratch / "tmp").mkdir(exist_ok=True)
+    # apt cannot become its sandbox user where only one user is mapped.
+    (scratch / "apt.conf").write_text('APT::Sandbox::User "root";\n')
+    env.setdefault("APT_CONFIG", str(scratch / "apt.conf"))
+    env.setdefault("LANG", "C.UTF-8")
+    env.update(
+        TMPDIR=str(scratch / "tmp"),
+        DEBIAN_FRONTEND="noninteractive",
+        PYTHONNOUSERSITE="1",
+        PYTHONUNBUFFERED="1",
+        PIP_USER="0",
+        PIP_NO_INPUT="1",
+        PIP_NO_CACHE_DIR="1",
+        PIP_PROGRESS_BAR="off",
+        PIP_BREAK_SYSTEM_PACKAGES="1",
+        PIP_ROOT_USER_ACTION="ignore",
+        PIP_DISABLE_PIP_VERSION_CHECK="1",
+        UV_BREAK_SYSTEM_PACKAGES="1",
+        UV_CACHE_DIR=str(scratch / "uv-cache"),
+        UV_LINK_MODE="copy",
+    )
+    move_passwords_to_netrc(env, scratch / "netrc")
+    return {name: value for name, value in env.items() if not name.startswith(NEVER_PASSED)}
 
 
-def _run(program: Program) -> None:
-    with subprocess.Popen(
-        program.command,
-        cwd=program.directory,
-        env=program.env,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    ) as process:
-        tail = pass_on_output(process, program.name)
-    status = process.returncode
-    if status < 0 or status in _KILLED_STATUSES:
-        raise InstallError(Cause.SIGNAL, f"{program.name} was killed by signal {abs(status) % 128}")
-    if status == 0:
-        return
-    message = f"{program.name} failed with status {status}"
-    troubles = troubles_in(tail)
-    for trouble in Trouble:
-        if trouble in troubles:
-            raise NetworkError(message, trouble)
-    raise InstallError(Cause.RECIPE, message)
-
-
-def run_with_retries(program: Program) -> None:
-    """For installers, which are safe to run twice. A recipe's own commands may not be."""
-    for pause in _RETRY_PAUSES:
-        try:
-            return run(program)
-        except NetworkError as error:
-            if error.trouble is not Trouble.UNAVAILABLE:
-                raise
-            print(f"fatsqsh: {error}; trying again in {pause}s", flush=True)
-            time.sleep(pause)
-    return run(program)
+def move_passwords_to_netrc(env: dict[str, str], netrc: Path) -> None:
+    """To build a source package, pip gives another pip the index URLs as visible arguments."""
+    logins: dict[str, str] = {}
+    for name in INDEXES:
+        for url in env.get(name, "").split():
+            parts = urlsplit(url)
+            if not parts.hostname or not parts.username or not parts.password:
+                continue
+            user, password = unquote(parts.username), unquote(parts.password)
+            login = f"machine {parts.hostname} login {user} password {password}\n"
+            # A netrc file holds one login for a host, and old readers know no quoting.
+            if (
+                not re.search(r"[\s\"'\\#]", user + password)
+                and logins.setdefault(parts.hostname, login) == login
+            ):
+                env[name] = env[name].replace(
+                    url, url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
+                )
+    if logins:
+        others = Path(env["NETRC"]).read_text() if os.path.isfile(env.get("NETRC", "")) else ""
+        netrc.touch(0o600)
+        netrc.write_text(others + "\n" + "".join(logins.values()))
+        env["NETRC"] = str(netrc)

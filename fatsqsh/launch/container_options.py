@@ -1,4 +1,4 @@
-"""The options of pyxis that our own launcher takes. They mean the same here."""
+"""Parses pyxis's --container-* options, which `fatsqsh enter` accepts with the same meaning."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fatsqsh.runtime.protocol import Mount
-from fatsqsh.support import context
-from fatsqsh.support.errors import UsageError
+from fatsqsh.container.runtime import Mount
+from fatsqsh.core import context
+from fatsqsh.core.errors import UsageError
 
 _WITH_VALUE = ("mounts", "workdir", "env", "name")
 _SWITCHES = ("mount-home", "remap-root", "entrypoint")
-_WITHOUT_EFFECT = "--container-writable"  # the root always is
+_IGNORED_FLAG = "--container-writable"  # the root is always writable
 # What pyxis takes as a mount's source, besides a path.
 _SPECIAL_SOURCES = {"tmpfs": "x-create=dir", "umount": "x-detach"}
 
@@ -22,8 +22,8 @@ class ContainerOptions(NamedTuple):
     workdir: str = ""
     env: tuple[str, ...] = ()  # the variables in which the job's value beats the image's
     name: str = ""
-    mount_home: bool | None = None  # None leaves it to the site's Enroot settings
-    remap_root: bool = True  # as under `fatsqsh srun`, since a fallback may need it
+    mount_home: bool | None = None  # None follows the site's Enroot settings
+    remap_root: bool = True  # as under `fatsqsh srun`: a fallback may need root to install
     entrypoint: bool = False
 
 
@@ -50,7 +50,8 @@ def read_container_options(words: Sequence[str]) -> ContainerOptions:
     """`words` come from `split_container_options`, and beat pyxis's variables."""
     given = {word.partition("=")[0] for word in words}
     defaults = [word for word in options_in_variables() if word.partition("=")[0] not in given]
-    options = ContainerOptions()
+    # A PMIx server refuses a client that calls itself root.
+    options = ContainerOptions(remap_root="PMIX_RANK" not in context.environ())
     for word in [*defaults, *words]:
         options = _with_option(options, word)
     return options
@@ -74,7 +75,7 @@ def variable_of(name: str) -> str:
 def _with_option(options: ContainerOptions, word: str) -> ContainerOptions:
     flag, _, value = word.partition("=")
     name = flag.removeprefix("--no-container-").removeprefix("--container-")
-    if flag == _WITHOUT_EFFECT:
+    if flag == _IGNORED_FLAG:
         return options
     if name in _SWITCHES and word == flag:
         is_on = flag.startswith("--container-")
@@ -85,7 +86,7 @@ def _with_option(options: ContainerOptions, word: str) -> ContainerOptions:
         raise UsageError(f"{flag} needs a value")
     items = [item for item in value.split(",") if item]
     if name == "mounts":
-        return options._replace(mounts=(*options.mounts, *map(_mount, items)))
+        return options._replace(mounts=(*options.mounts, *map(_parse_mount, items)))
     if name == "env":
         return options._replace(env=(*options.env, *items))
     if name == "workdir":
@@ -95,7 +96,7 @@ def _with_option(options: ContainerOptions, word: str) -> ContainerOptions:
     return options._replace(name=value)
 
 
-def _mount(text: str) -> Mount:
+def _parse_mount(text: str) -> Mount:
     """SOURCE[:TARGET[:FLAGS]], with + between the flags."""
     source, target, flags = [*text.split(":", 2), "", ""][:3]
     target = target or source

@@ -1,78 +1,118 @@
-"""The files of a container that has a name. Later steps of its job find them again."""
+"""Named containers: later steps of a job see the same files, and can join a running container.
+
+The root is unpacked, as under pyxis. A FUSE mount would be served by one step's processes, which
+Slurm kills when that step ends, even if another step still uses the mount.
+"""
 
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from fatsqsh.guest.errors import Cause
-from fatsqsh.model.key import digest
-from fatsqsh.runtime.workdir import remove_tree
-from fatsqsh.support import context
-from fatsqsh.support.errors import Failure
-from fatsqsh.support.units import DAY
+from fatsqsh.container.roots import Root, unpacked
+from fatsqsh.container.runtime import Namespaces
+from fatsqsh.core import context
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.files import remove_tree
+from fatsqsh.core.request import digest
+from fatsqsh.core.units import DAY
+from fatsqsh.launch.owner import Process
+from fatsqsh.portable.errors import Cause
 
-# Takes a job's id. False also where Slurm cannot tell.
+# Takes a job's id. Returns False if Slurm cannot tell.
 JobHasEnded = Callable[[str], bool]
 
 _NO_JOB = "none"
-_LONGEST_IDLE = 7 * DAY
-
-
-class NamedRoot(NamedTuple):
-    directory: Path
-
-    @property
-    def changes(self) -> Path:
-        """The upper directory of its overlay."""
-        return self.directory / "changes"
-
-    @property
-    def unpacked(self) -> Path:
-        return self.directory / "unpacked"
-
-    def hold(self, images: Sequence[Path]) -> None:
-        """Start afresh unless the files were made on these very images."""
-        identity = digest([(str(image), image.stat().st_mtime_ns) for image in images])
-        record = self.directory / f"images-{identity}"
-        if not record.exists():
-            for path in self.directory.iterdir():
-                remove_tree(path)
-            record.mkdir()
+_MAX_IDLE_SECONDS = 7 * DAY
 
 
 @contextmanager
-def named_root(parent: Path, name: str, key: str) -> Iterator[NamedRoot]:
-    """Waits for an earlier step's container of that name to be taken down."""
+def named_root(
+    name: str, key: str, images: Sequence[Path], work: Path, namespaces: Namespaces
+) -> Iterator[Root]:
+    """The job's first step unpacks the root beside `work`. Changed images get a separate root."""
+    versions = [(image.stat().st_ino, image.stat().st_mtime_ns) for image in images]
+    with _container_directory(work.parent, [name, key, versions]) as directory:
+        path = directory / "root"
+        with _locked(directory):
+            if not path.exists():
+                unpacked(images, work, namespaces).path.rename(path)
+        yield Root(path, namespaces.as_root, changes=path, work=work)
+
+
+@contextmanager
+def shared_namespaces(root: Root, of_this_step: Sequence[int]) -> Iterator[Sequence[int]]:
+    """The namespaces of a step that already runs on `root`, or else those of this step.
+
+    A file tells later steps where to find them. Each step holds its own descriptors, so the
+    namespaces last until the last step ends.
+    """
+    directory = root.path.parent
+    record = directory / f"offer-{os.getpid()}"
+    with ExitStack() as held:
+        with _locked(directory):
+            namespaces = _open_running_namespaces(directory, held) or of_this_step
+            record.write_text(json.dumps([Process.of(os.getpid()), namespaces]))
+        try:
+            yield namespaces
+        finally:
+            with _locked(directory):
+                record.unlink()
+
+
+def _open_running_namespaces(directory: Path, held: ExitStack) -> list[int]:
+    for record in directory.glob("offer-*"):
+        with suppress(OSError, ValueError):  # the step that wrote the file was killed
+            (pid, started), numbers = json.loads(record.read_text())
+            if not Process(pid, started).is_alive:
+                continue
+            namespaces = []
+            for number in numbers:
+                namespaces.append(os.open(f"/proc/{pid}/fd/{number}", os.O_RDONLY))
+                held.callback(os.close, namespaces[-1])
+            return namespaces
+    return []
+
+
+@contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    with open(directory / "lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def _container_directory(parent: Path, identity: object) -> Iterator[Path]:
+    """Holds a shared lock on the directory, so that `sweep_named_roots` leaves it alone."""
     environ = context.environ()
     node = [os.uname().nodename, environ.get("SLURMD_NODENAME"), environ.get("SLURM_CLUSTER_NAME")]
     run = environ.get("SLURM_RESTART_COUNT")  # a job that is requeued keeps its id
-    directory = parent / f"{_prefix()}{_this_job()}-{digest([node, run, name, key])}"
+    directory = parent / f"{_directory_prefix()}{_this_job()}-{digest([node, run, identity])}"
     directory.mkdir(0o700, exist_ok=True)
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         if not _is_private(os.fstat(descriptor)):
             raise Failure(Cause.FILESYSTEM, f"{directory} is not a private directory of yours")
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        with suppress(OSError):  # a parent's group has no id in a user namespace
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        with suppress(OSError):  # the parent's group may be unmapped in a user namespace
             os.fchown(descriptor, -1, os.getegid())
             os.fchmod(descriptor, 0o700)
-        yield NamedRoot(directory)
+        yield directory
         os.utime(descriptor)
     finally:
         os.close(descriptor)
 
 
 def sweep_named_roots(parent: Path, job_has_ended: JobHasEnded) -> None:
-    """Remove those of this user's jobs that have ended, and any that have long been idle."""
-    for directory in parent.glob(f"{_prefix()}*-*"):
-        job = directory.name.removeprefix(_prefix()).partition("-")[0]
+    """Remove this user's named containers whose job has ended, or that have long been idle."""
+    for directory in parent.glob(f"{_directory_prefix()}*-*"):
+        job = directory.name.removeprefix(_directory_prefix()).partition("-")[0]
         if job != _NO_JOB and job == _this_job():
             continue
         with suppress(OSError):
@@ -80,7 +120,7 @@ def sweep_named_roots(parent: Path, job_has_ended: JobHasEnded) -> None:
             try:
                 status = os.fstat(descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises if it is in use
-                is_idle = time.time() - status.st_mtime > _LONGEST_IDLE
+                is_idle = time.time() - status.st_mtime > _MAX_IDLE_SECONDS
                 if _is_private(status) and (is_idle or (job != _NO_JOB and job_has_ended(job))):
                     remove_tree(directory)
             finally:
@@ -91,7 +131,7 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not stat.S_IMODE(status.st_mode) & 0o077
 
 
-def _prefix() -> str:
+def _directory_prefix() -> str:
     return f"fatsqsh-named-{os.geteuid()}-"
 
 

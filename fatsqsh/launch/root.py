@@ -3,51 +3,70 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fatsqsh.cache.layout import Cache
-from fatsqsh.guest.errors import Cause
-from fatsqsh.launch.named import NamedRoot
-from fatsqsh.launch.soundness import check_small_layers
-from fatsqsh.model.request import Request
-from fatsqsh.model.result import Answer
-from fatsqsh.resolve.lookup import base_result
-from fatsqsh.runtime.namespace import probe_namespaces
-from fatsqsh.runtime.protocol import Runtime
-from fatsqsh.runtime.roots import Root, overlay, unpacked
-from fatsqsh.sources import base_source
-from fatsqsh.support import report
-from fatsqsh.support.errors import Failure, NeedsPlainBuild
+from fatsqsh.bake.lookup import base_answer
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.verify import check_small_layers, retire_damaged
+from fatsqsh.container.roots import Root, overlay, unpacked
+from fatsqsh.container.runtime import Runtime, probe_namespaces
+from fatsqsh.core import report
+from fatsqsh.core.errors import Failure, NeedsPlainBuild
+from fatsqsh.core.request import Answer, Request
+from fatsqsh.launch.named import named_root
+from fatsqsh.launch.read_ahead import reading_ahead
+from fatsqsh.portable.errors import Cause
+from fatsqsh.sources.staleness import base_source
 
 
 @contextmanager
 def job_root(
-    request: Request, answer: Answer, runtime: Runtime, work: Path, kept: NamedRoot | None = None
+    request: Request, answer: Answer, runtime: Runtime, work: Path, strict: bool, name: str = ""
 ) -> Iterator[tuple[Root, Answer]]:
-    """Also gives the answer that it stands for: the base's, if the baked images cannot be read."""
+    """Yields the root and its answer, which is the base's if the baked images cannot be read.
+
+    A container with a `name` keeps its root for the job's other steps.
+    """
+    namespaces = probe_namespaces(runtime)
     with ExitStack() as mounts:
 
         def open_root(images: Sequence[Path]) -> Root:
-            return _mount_or_unpack(request, images, runtime, work, kept, mounts)
+            if name:
+                return mounts.enter_context(named_root(name, request.key, images, work, namespaces))
+            if not request.settings.unpack:
+                if request.settings.read_ahead:
+                    mounts.enter_context(reading_ahead(Cache.of(request.settings), images))
+                try:
+                    return mounts.enter_context(overlay(images, work, namespaces))
+                except NeedsPlainBuild as why:
+                    report.note(f"unpacking the image: {why}")
+            return unpacked(images, work, namespaces)
 
-        root = None
         if answer.is_baked:
+            images = [Path(image) for image in answer.layers or [answer.image]]
             try:
-                images = [Path(image) for image in answer.layers or [answer.image]]
                 check_small_layers(images[1:])
                 root = open_root(images)
                 if answer.layers:  # a base that was replaced just now would give a mixed stack
                     base_source(request).require_unchanged()
             except (Failure, OSError) as error:
                 mounts.close()
-                root = None
-                failure = Failure.of(error)
-                report.note(f"falling back to the base image: {failure}")
-                answer = base_result(request, Cache.of(request.settings), failure)
-        if root is None:
+                answer = _fall_back(request, images, Failure.of(error), strict)
+        if not answer.is_baked:
             root = open_root([_base_file(request, answer, work)])
         yield root, answer.stacked()
+
+
+def _fall_back(request: Request, images: Sequence[Path], failure: Failure, strict: bool) -> Answer:
+    """Also removes any damaged layer, so that the next request builds it again."""
+    cache = Cache.of(request.settings)
+    with suppress(Failure, OSError):
+        retire_damaged(cache, images[1:])
+    if strict:
+        raise Failure(failure.cause, f"{failure}, and --strict is set", failure.output)
+    report.note(f"falling back to the base image: {failure}")
+    return base_answer(request, cache, failure)
 
 
 def _base_file(request: Request, answer: Answer, work: Path) -> Path:
@@ -57,29 +76,3 @@ def _base_file(request: Request, answer: Answer, work: Path) -> Path:
     if not image.is_file():
         raise Failure(Cause.BASE, f"there is no image to run: {image} does not exist")
     return image
-
-
-def _mount_or_unpack(
-    request: Request,
-    images: Sequence[Path],
-    runtime: Runtime,
-    work: Path,
-    kept: NamedRoot | None,
-    mounts: ExitStack,
-) -> Root:
-    namespaces = probe_namespaces(runtime)
-    if kept:
-        kept.hold(images)
-        if kept.unpacked.exists():
-            return Root(kept.unpacked, namespaces.as_root, kept.unpacked)
-    has_changes = kept is not None and kept.changes.exists()
-    if has_changes or not request.settings.unpack:
-        try:
-            return mounts.enter_context(overlay(images, work, namespaces, kept and kept.changes))
-        except NeedsPlainBuild as why:
-            report.note(f"unpacking the image: {why}")
-    root = unpacked(images, work, namespaces)
-    if kept is None:
-        return root
-    root.path.rename(kept.unpacked)
-    return root._replace(path=kept.unpacked, changes=kept.unpacked)

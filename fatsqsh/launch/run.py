@@ -3,33 +3,43 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from fatsqsh.guest.common import HOST_MOUNT_DIR
-from fatsqsh.launch.job import START, TO_WORKING_DIRECTORY, job_inputs
+from fatsqsh.container.choose import choose_runtime
+from fatsqsh.container.roots import Root
+from fatsqsh.container.runtime import Container, Mount
+from fatsqsh.container.site import host_uv, unshares_pids
+from fatsqsh.container.workdir import work_directory
+from fatsqsh.core import context, process, report
+from fatsqsh.core.request import Answer, Request
+from fatsqsh.launch.job import (
+    START,
+    TO_WORKING_DIRECTORY,
+    job_inputs,
+    live_mounts,
+    warn_of_discarded_writes,
+)
 from fatsqsh.launch.root import job_root
-from fatsqsh.model.request import Request
-from fatsqsh.model.result import Answer
-from fatsqsh.runtime.choose import choose_runtime
-from fatsqsh.runtime.host_mounts import host_uv
-from fatsqsh.runtime.protocol import Container, Mount
-from fatsqsh.runtime.workdir import work_directory
-from fatsqsh.support import context, process
+from fatsqsh.portable.constants import HOST_MOUNT_DIR, is_hidden
 
-_SCRIPT = f"""
+_CONTAINER_SCRIPT = f"""
 echo $$ >{HOST_MOUNT_DIR}/pid
 {TO_WORKING_DIRECTORY}
 . {HOST_MOUNT_DIR}/variables
 {START}
 """
-_FROM_CALLER = ("TERM", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_LOCALID")
+_INHERITED = ("TERM", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_LOCALID")
+_CACHE_OF_A_TOOL = re.compile(r"__pycache__/|\.\w+_cache/")
+_MOST_NAMED = 10
 
 
 def run(
     request: Request,
     result: Answer,
+    strict: bool,
     command: list[str],
     variables: dict[str, str],
     mounts: list[Mount],
@@ -38,7 +48,7 @@ def run(
     runtime = choose_runtime(request.settings.runtime)
     with (
         work_directory(request.settings.work_dir) as work,
-        job_root(request, result, runtime, work) as (root, result),
+        job_root(request, result, runtime, work, strict) as (root, result),
     ):
         ours, host_mounts = job_inputs(request, result)
         exchange = work / "exchange"
@@ -47,18 +57,42 @@ def run(
             Mount(str(exchange), HOST_MOUNT_DIR, writable=True),
             *host_mounts,
             *host_uv(),
+            *live_mounts(request),
             *mounts,
         ]
-        container = Container(root.path, _SCRIPT, command, mounts, for_job=True)
-        (work / "runtime").mkdir()
-        launch = runtime.launch(container, work / "runtime")
-        command = [*root.enter, *launch.command]
-        return process.foreground(command, launch.env, lambda: _command_pid(exchange))
+        launch = root.launch(runtime, Container(_CONTAINER_SCRIPT, command, mounts, for_job=True))
+
+        def signal_target() -> int | None:
+            if unshares_pids():  # the pid inside the container would name another process here
+                return None
+            return command_pid(exchange)
+
+        # Only an overlay on a baked image has the job's writes apart from all other files.
+        source_dir = request.recipe.install.source_dir
+        is_visible = root.changes != root.path and result.is_baked and not is_hidden(source_dir)
+        if not is_visible:
+            warn_of_discarded_writes(request)
+        status = process.foreground(launch.command, launch.env, signal_target)
+        if is_visible and request.checkout and not request.is_live:
+            _name_discarded_writes(root, source_dir)
+        return status
+
+
+def _name_discarded_writes(root: Root, source_dir: str) -> None:
+    top = root.changes / source_dir.lstrip("/")
+    written = [path for path in top.rglob("*") if path.is_file() and path.stat().st_size]
+    names = sorted(str(path.relative_to(top)) for path in written)
+    names = [name for name in names if not _CACHE_OF_A_TOOL.search(name)]
+    if names:
+        shown = ", ".join(names[:_MOST_NAMED])
+        if names[_MOST_NAMED:]:
+            shown += f" and {len(names) - _MOST_NAMED} more"
+        report.note(f"discarding what the job wrote under {source_dir}: {shown}; --live keeps it")
 
 
 def _write_variables(exchange: Path, given: dict[str, str], ours: dict[str, str]) -> None:
     environ = context.environ()
-    variables = {name: environ[name] for name in _FROM_CALLER if name in environ} | given | ours
+    variables = {name: environ[name] for name in _INHERITED if name in environ} | given | ours
     # After a fallback, the image's new variables must not replace those that the caller gave.
     variables["FATSQSH_OWN_VARIABLES"] = ",".join(given)
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
@@ -66,7 +100,8 @@ def _write_variables(exchange: Path, given: dict[str, str], ours: dict[str, str]
     (exchange / "variables").write_bytes(os.fsencode(exports))
 
 
-def _command_pid(exchange: Path) -> int | None:
+def command_pid(exchange: Path) -> int | None:
+    """The pid of the container's first process. None until that process has written it."""
     with suppress(OSError, ValueError):
         return int((exchange / "pid").read_text())
     return None

@@ -1,4 +1,4 @@
-"""Starts the container of a node's tasks, with the site's hooks, and takes hold of it."""
+"""Starts the container for a node's tasks, with the site's hooks, and opens its namespaces."""
 
 from __future__ import annotations
 
@@ -7,32 +7,43 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fatsqsh.guest.errors import Cause
+from fatsqsh.bake.exact import exact_entry
+from fatsqsh.bake.lookup import lookup, take_over
+from fatsqsh.container.choose import choose_runtime
+from fatsqsh.container.runtime import Container, Launch, Mount
+from fatsqsh.container.site import host_uv, unshares_pids
+from fatsqsh.container.workdir import work_directory
+from fatsqsh.core import context, process, report
+from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.options import Values
+from fatsqsh.core.process import environment_of
+from fatsqsh.core.request import Answer, Request, RuntimeName
+from fatsqsh.launch.carried import Carried, carried_call
 from fatsqsh.launch.container_options import ContainerOptions
-from fatsqsh.launch.directory import Start, start_of
-from fatsqsh.launch.job import START, TO_WORKING_DIRECTORY, job_inputs
-from fatsqsh.launch.keeper import Started
-from fatsqsh.launch.meeting import NAMESPACES, Running
-from fatsqsh.launch.named import JobHasEnded, named_root, sweep_named_roots
+from fatsqsh.launch.job import (
+    START,
+    TO_WORKING_DIRECTORY,
+    WorkingDirectory,
+    job_inputs,
+    live_mounts,
+    warn_of_discarded_writes,
+    working_directory_of,
+)
+from fatsqsh.launch.named import JobHasEnded, shared_namespaces, sweep_named_roots
+from fatsqsh.launch.owner import NAMESPACES, Running, Started
 from fatsqsh.launch.root import job_root
-from fatsqsh.model.request import Request
-from fatsqsh.resolve.lookup import lookup
-from fatsqsh.runtime.choose import choose_runtime
-from fatsqsh.runtime.host_mounts import host_uv
-from fatsqsh.runtime.protocol import Container, Launch, Mount
-from fatsqsh.runtime.workdir import work_directory
+from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import keep_snapshot
-from fatsqsh.support import context, process, report
-from fatsqsh.support.errors import Failure, UsageError
+from fatsqsh.sources.staleness import Checking
 
-_READY = "fatsqsh-container-is-ready"
-# It stops, so that its namespaces, variables and directory can be read at leisure.
-_HOLD = f"/bin/sh -c 'echo; echo {_READY} $$; while :; do kill -s STOP $$; done'"
-_WITHOUT_ENTRY_POINT = f"{TO_WORKING_DIRECTORY}\nexec {_HOLD}"
-_WITH_ENTRY_POINT = f"[ -f /etc/rc ] && exec /bin/sh /etc/rc {_HOLD}\nexec {_HOLD}"
+_READY_MARKER = "fatsqsh-container-is-ready"
+# The first process stops itself, so that its namespaces, variables and cwd can be read from /proc.
+_STOP_SELF = f"/bin/sh -c 'echo; echo {_READY_MARKER} $$; while :; do kill -s STOP $$; done'"
+_WITHOUT_ENTRY_POINT = f"{TO_WORKING_DIRECTORY}\nexec {_STOP_SELF}"
+_WITH_ENTRY_POINT = f"[ -f /etc/rc ] && exec /bin/sh /etc/rc {_STOP_SELF}\nexec {_STOP_SELF}"
 
-# These are one task's own, or would disturb Enroot's programs. pyxis hides them too.
-_HIDDEN_FROM_THE_START = (
+# These belong to a single task, or would disturb Enroot's programs. pyxis hides them too.
+_HIDDEN_FROM_ENROOT = (
     "PATH",
     "LD_LIBRARY_PATH",
     "LD_PRELOAD",
@@ -46,70 +57,84 @@ _HIDDEN_FROM_THE_START = (
 )
 
 
+def answer_on_node(values: Values) -> Carried:
+    """The answer that `fatsqsh srun` passed on, or else a lookup of layers or a fat image."""
+    if carried := carried_call():
+        return carried._replace(answer=take_over(*carried))
+    from fatsqsh.bake.read_request import request_from  # only needed without `fatsqsh srun`
+
+    if values.key:
+        return Carried(*exact_entry(values))
+    request = request_from(values)
+    warn_of_discarded_writes(request)
+    layered = request._replace(settings=request.settings._replace(layered=True))
+    return Carried(request, lookup(layered, Checking.RECORDS))
+
+
 def start_container(
     request: Request,
+    answer: Answer,
     options: ContainerOptions,
     strict: bool,
     job_has_ended: JobHasEnded,
     cleanup: ExitStack,
 ) -> Started:
-    """It answers as `lookup` does: with layers or a fat image on a hit, and else with the base."""
-    _require_sources(options.mounts)
+    _require_mount_sources(options.mounts)
+    strict = strict or bool(request.exact)
     runtime = choose_runtime(request.settings.runtime)
-    answer = lookup(request._replace(settings=request.settings._replace(layered=True)))
+    if runtime.name is RuntimeName.ENROOT and unshares_pids():
+        advice = "set it to n for this step"
+        raise UsageError(f"tasks cannot join the namespace that ENROOT_UNSHARE_PID makes; {advice}")
+    if strict and not answer.is_baked:
+        why = answer.failure or f"there is no image for {answer.key}"
+        raise Failure(Cause.MISSING, f"{why}, and --strict is set")
     if answer.failure:
         report.note(f"falling back to the base image: {answer.failure}")
-    if strict and not answer.is_baked:
-        raise Failure(Cause.MISSING, f"there is no image for {answer.key}, and --strict is set")
     work = cleanup.enter_context(work_directory(request.settings.work_dir))
     sweep_named_roots(work.parent, job_has_ended)
-    kept = None
-    if options.name:
-        kept = cleanup.enter_context(named_root(work.parent, options.name, answer.key))
-    root, answer = cleanup.enter_context(job_root(request, answer, runtime, work, kept))
-
+    opening = job_root(request, answer, runtime, work, strict, options.name)
+    root, answer = cleanup.enter_context(opening)
     if not answer.skip_install:
-        request = _with_list_of_files(request)
+        request = _with_file_list(request)
     variables, host_mounts = job_inputs(request, answer)
     if not answer.skip_install:
         variables["FATSQSH_OWN_VARIABLES"] = ",".join(options.env)
         host_mounts += host_uv()
-    start = Start()
+    start = WorkingDirectory()
     if not options.workdir:
-        start = start_of(request)
+        start = working_directory_of(request)
     caller = (os.geteuid(), os.getegid())
     container = Container(
-        root.path,
         script=_WITH_ENTRY_POINT if options.entrypoint else _WITHOUT_ENTRY_POINT,
         arguments=[],
-        mounts=[*host_mounts, *start.mounts, *options.mounts],
+        mounts=[*host_mounts, *start.mounts, *live_mounts(request), *options.mounts],
         for_job=True,
         user=None if options.remap_root else caller,
         started_by=caller,
         mount_home=options.mount_home,
         variables={name: value for name, value in context.environ().items() if name in options.env},
     )
-    (work / "runtime").mkdir()
-    launch = runtime.launch(container, work / "runtime")
-    with _held(root.enter, launch) as proc:
+    with _stopped_container(root.launch(runtime, container)) as proc:
         namespaces = _open_namespaces(proc, cleanup)
+        if options.name:
+            namespaces = cleanup.enter_context(shared_namespaces(root, namespaces))
         prefix = ["/bin/sh", "-c", START, "fatsqsh", *start.command([])]
-        running = Running(_environment_of(proc), variables, os.readlink(proc / "cwd"), prefix)
+        running = Running(environment_of(proc), variables, os.readlink(proc / "cwd"), prefix)
         return Started(running, namespaces)
 
 
-def _with_list_of_files(request: Request) -> Request:
-    """A large checkout is carried without it. An install needs it if there is no snapshot."""
+def _with_file_list(request: Request) -> Request:
+    """A large checkout is carried without its file list. Scan it again if there is no snapshot."""
     checkout = request.checkout
     if checkout is None or checkout.files is not None or keep_snapshot(request):
         return request
-    from fatsqsh.sources.scan import scan_checkout  # here, so that a hit does not wait for it
+    from fatsqsh.sources.scan import scan_checkout  # imported here to keep a hit fast
 
-    scanned = scan_checkout(checkout.path, request.settings)
+    scanned = scan_checkout(checkout.path, request.settings, checkout.is_live)
     return request._replace(checkout=checkout._replace(files=scanned.files))
 
 
-def _require_sources(mounts: Sequence[Mount]) -> None:
+def _require_mount_sources(mounts: Sequence[Mount]) -> None:
     for mount in mounts:
         is_optional = "nofail" in mount.options.split(",")
         if mount.source.startswith("/") and not is_optional and not os.path.exists(mount.source):
@@ -117,31 +142,22 @@ def _require_sources(mounts: Sequence[Mount]) -> None:
 
 
 @contextmanager
-def _held(enter: Sequence[str], launch: Launch) -> Iterator[Path]:
-    """The /proc directory of the container's first process, which is ended afterwards."""
-    env = {name: value for name, value in launch.env.items() if name not in _HIDDEN_FROM_THE_START}
-    with process.spawn([*enter, *launch.command], env) as child:
+def _stopped_container(launch: Launch) -> Iterator[Path]:
+    """Yields the /proc directory of the container's first process, and ends that process after."""
+    env = {name: value for name, value in launch.env.items() if name not in _HIDDEN_FROM_ENROOT}
+    with process.spawn(launch.command, env) as child:
         for line in child.lines():
-            if line.startswith(f"{_READY} "):
+            if line.startswith(f"{_READY_MARKER} "):
                 yield Path("/proc", line.split()[1])
                 return
             child.record(line)
     raise child.failure(Cause.RUNTIME, "the container did not start; try `fatsqsh doctor`")
 
 
-def _open_namespaces(proc: Path, cleanup: ExitStack) -> list[int]:
+def _open_namespaces(proc: Path, cleanup: ExitStack) -> Sequence[int]:
     """Open descriptors keep the namespaces alive, with no process in them."""
     namespaces = []
     for kind in NAMESPACES:
         namespaces.append(os.open(proc / "ns" / kind, os.O_RDONLY))
         cleanup.callback(os.close, namespaces[-1])
     return namespaces
-
-
-def _environment_of(proc: Path) -> dict[str, str]:
-    env = {}
-    for entry in (proc / "environ").read_bytes().split(b"\0"):
-        name, has_value, value = os.fsdecode(entry).partition("=")
-        if has_value:
-            env[name] = value
-    return env

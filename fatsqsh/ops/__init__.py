@@ -1,1 +1,1 @@
-"""What describes and maintains a cache: listings, explanations, statistics and checks."""
+"""Operations that inspect and maintain a cache: listings, explanations, pruning and checks."""

@@ -1,6 +1,6 @@
-"""Repeats a build as far as the step that fails, and runs a command there.
+"""Repeats a build up to the step that fails, and runs a command or a shell there.
 
-It takes no claim and publishes nothing, so an open shell holds up no other builder.
+A debug build takes no claim and publishes nothing, so an open shell blocks no other builder.
 """
 
 from __future__ import annotations
@@ -8,37 +8,35 @@ from __future__ import annotations
 import os
 import re
 import shlex
-import tempfile
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fatsqsh.bake.base import Base, open_base
-from fatsqsh.bake.layers import add_shared_steps
-from fatsqsh.bake.leaks import file_system_time
-from fatsqsh.bake.stack import Stack
+from fatsqsh.bake.methods import install_unpacked
+from fatsqsh.bake.stack import Base, Stack, open_base
 from fatsqsh.bake.step_runner import StepRunner
+from fatsqsh.bake.steps import install
 from fatsqsh.bake.tarball import Tarball, get_tarball
-from fatsqsh.cache.layout import Cache
+from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.marks import find
-from fatsqsh.guest.common import HOST_MOUNT_DIR
-from fatsqsh.guest.errors import Cause, Scene
-from fatsqsh.guest.exchange import read_answer
-from fatsqsh.guest.groups import Group
-from fatsqsh.guest.request import BuildAnswer
-from fatsqsh.model.request import Method, Request
-from fatsqsh.runtime.choose import choose_runtime
-from fatsqsh.runtime.protocol import Container, Mount
-from fatsqsh.runtime.roots import Root, unpacked
-from fatsqsh.runtime.workdir import work_directory
-from fatsqsh.sources import base_source, change_since
-from fatsqsh.support import context, process, report, tasks
-from fatsqsh.support.errors import Failure, NeedsPlainBuild
+from fatsqsh.container.choose import choose_runtime
+from fatsqsh.container.roots import Root
+from fatsqsh.container.runtime import Container, Mount
+from fatsqsh.container.workdir import work_directory
+from fatsqsh.core import context, process, report, tasks
+from fatsqsh.core.errors import Failure, NeedsPlainBuild
+from fatsqsh.core.request import Method, Request
+from fatsqsh.launch.run import command_pid
+from fatsqsh.portable.constants import HOST_MOUNT_DIR
+from fatsqsh.portable.errors import Cause, FailedCommand
+from fatsqsh.portable.exchange import BuildAnswer, read_answer
+from fatsqsh.portable.steps import Group
+from fatsqsh.sources.remote_versions import RequiredUrls
+from fatsqsh.sources.staleness import base_source, why_stale
 
-Announce = Callable[[Failure, Scene], None]
+Announce = Callable[[Failure, FailedCommand], None]
 
 # The variables go through a file, since every user of the node can see a process's arguments.
-_START = f"""
+_RUN_DEBUG_SH = f"""
 echo $$ >{HOST_MOUNT_DIR}/pid
 exec env -i /bin/sh {HOST_MOUNT_DIR}/debug.sh "$@"
 """
@@ -52,8 +50,8 @@ exec /bin/sh
 _SHELL_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
-class _Visited(Exception):
-    """Ends the build, once the command has run where it failed."""
+class _DebugFinished(Exception):
+    """Ends the build after the user's command has run in the failed step's container."""
 
     def __init__(self, status: int) -> None:
         self.status = status
@@ -64,7 +62,7 @@ def is_built(request: Request) -> bool:
     if request.settings.refresh:
         return False
     entry = find(Cache.of(request.settings), request.key, request.settings.layered)
-    return entry is not None and not change_since(request, entry.stamp.validators)
+    return entry is not None and not why_stale(request, entry)
 
 
 def debug(request: Request, command: Sequence[str], announce: Announce) -> int | None:
@@ -82,14 +80,14 @@ def debug(request: Request, command: Sequence[str], announce: Announce) -> int |
         work_directory(request.settings.work_dir) as work,
         tasks.Task(lambda: _get_tarball(request, work)) as tarball,
         open_base(base_source(request).fetch(work)) as base,
-        _VisitingRunner(request, runtime, work, tarball) as runner,
     ):
+        runner = _DebugRunner(request, runtime, work, tarball, RequiredUrls(request))
         runner.command = command
         runner.announce = announce
         try:
             _build(runner, base, cache)
-        except _Visited as visit:
-            return visit.status
+        except _DebugFinished as finished:
+            return finished.status
     return None
 
 
@@ -107,31 +105,20 @@ def _build(runner: StepRunner, base: Base, cache: Cache) -> None:
             if method == Method.GRAFT:
                 raise
             report.note(f"building the plain way ({why})")
-    runner.tarball.result()  # a bad tarball should not cost minutes of unpacking
-    with report.step("unpack base"):
-        root = unpacked([base.image.path], runner.work, runner.namespaces)
-    _install_and_check(runner, root, runner.groups(), file_system_time(runner.work))
+    with install_unpacked(Stack(runner, base, cache)) as (root, checks):
+        runner.check(root, checks)
 
 
 def _build_on_cached_layers(runner: StepRunner, base: Base, cache: Cache) -> None:
     stack = Stack(runner, base, cache)
     stack.builds_layers = False
-    rest = add_shared_steps(stack)
-    with stack.mounted() as root:
-        _install_and_check(runner, root, rest)
+    with install(stack) as (root, checks):
+        runner.leaks.require_clean(root.changes)
+        runner.check(root, checks)
 
 
-def _install_and_check(
-    runner: StepRunner, root: Root, groups: Iterable[Group], since: int = 0
-) -> None:
-    checks = runner.install(root, groups)
-    runner.leaks.require_clean(root.changes, written_since=since)
-    for check in checks:
-        runner.perform(root, check)
-
-
-class _VisitingRunner(StepRunner):
-    """When a step fails, it starts that container again, with the same root and the same /tmp."""
+class _DebugRunner(StepRunner):
+    """When a step fails, starts the step's container again, with the same root and /tmp."""
 
     command: Sequence[str]
     announce: Announce
@@ -147,46 +134,40 @@ class _VisitingRunner(StepRunner):
                 raise
             container, tmp_dir = self.last_start
             exchange = tmp_dir / Path(HOST_MOUNT_DIR).name
-            scene = read_answer(exchange).scene
-            if scene is None:
+            failed_command = read_answer(exchange).failed_command
+            if failed_command is None:
                 raise
-            _write_scene(exchange, scene)
-            self.announce(failure, scene)
-            raise _Visited(self._visit(root, container, exchange)) from None
+            _write_debug_script(exchange, failed_command)
+            self.announce(failure, failed_command)
+            raise _DebugFinished(self._run_in_failed_step(root, container, exchange)) from None
 
-    def _visit(self, root: Root, failed: Container, exchange: Path) -> int:
-        container = failed._replace(script=_START, arguments=list(self.command), writable=True)
-        private = Path(tempfile.mkdtemp(prefix="runtime-", dir=self.work))
-        launch = self.runtime.launch(container, private)
-        words = [*root.enter, *launch.command]
-        env = {**launch.env, **_terminal()}  # Enroot complains of a terminal that has no name
-        return process.foreground(words, env, lambda: _command_pid(exchange))
+    def _run_in_failed_step(self, root: Root, failed: Container, exchange: Path) -> int:
+        container = failed._replace(
+            script=_RUN_DEBUG_SH, arguments=list(self.command), writable=True
+        )
+        launch = root.launch(self.runtime, container)
+        env = {**launch.env, **_terminal_variables()}  # Enroot complains if TERM is unset
+        return process.foreground(launch.command, env, lambda: command_pid(exchange))
 
 
-def _terminal() -> dict[str, str]:
+def _terminal_variables() -> dict[str, str]:
     return {"TERM": context.environ().get("TERM", "dumb")}
 
 
-def _write_scene(exchange: Path, scene: Scene) -> None:
-    variables = {**scene.env, **_terminal()}
+def _write_debug_script(exchange: Path, failed_command: FailedCommand) -> None:
+    variables = {**failed_command.env, **_terminal_variables()}
     lines = ["umask 022"]
     for name, value in variables.items():
         if re.fullmatch(_SHELL_NAME, name):
             # `command` keeps a variable that the shell holds read-only from ending the script.
             lines.append(f"command export {name}={shlex.quote(value)} 2>/dev/null")
-    lines.append(f"cd {shlex.quote(scene.directory)} 2>/dev/null || cd /")
+    lines.append(f"cd {shlex.quote(failed_command.directory)} 2>/dev/null || cd /")
     lines.append(_COMMAND_OR_SHELL)
-    _write_anew(exchange / "debug.sh", "\n".join(lines))
-    _write_anew(exchange / "history", shlex.join(scene.command) + "\n")
+    _replace_file(exchange / "debug.sh", "\n".join(lines))
+    _replace_file(exchange / "history", shlex.join(failed_command.command) + "\n")
 
 
-def _write_anew(path: Path, text: str) -> None:
-    path.unlink(missing_ok=True)  # a step could write here, and a link would lead to the host
+def _replace_file(path: Path, text: str) -> None:
+    path.unlink(missing_ok=True)  # a step may have left a symlink here to a file on the host
     with open(path, "xb") as file:
         file.write(os.fsencode(text))
-
-
-def _command_pid(exchange: Path) -> int | None:
-    with suppress(OSError, ValueError):
-        return int((exchange / "pid").read_text())
-    return None

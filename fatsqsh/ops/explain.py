@@ -1,4 +1,4 @@
-"""Works out why a request misses. It changes nothing, and does not count as a use."""
+"""Works out why a request misses, without changing the cache or marking an image as used."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 from fatsqsh.cache import events, failures
 from fatsqsh.cache.catalog import keys_in, latest_slot, manifest_of
-from fatsqsh.cache.entry import NewerFormat, inspect
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.entry import NewerFormat, images_below, inspect
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.inventory import Inventory
-from fatsqsh.cache.layout import Cache, modified
-from fatsqsh.cache.supports import images_below
-from fatsqsh.model.request import Request
-from fatsqsh.ops.compare import Difference, input_differences
+from fatsqsh.core.files import modified
+from fatsqsh.core.request import Request
+from fatsqsh.ops.describing import Difference, input_differences
 from fatsqsh.slurm.control import job_state
 from fatsqsh.slurm.submit import recorded_job
-from fatsqsh.sources import change_since
+from fatsqsh.sources.staleness import why_stale
 from fatsqsh.squashfs.superblock import ImageError
 
 
-class State(StrEnum):
+class KeyState(StrEnum):
     HIT = "hit"
     STALE = "stale"
     DAMAGED = "damaged"
@@ -37,10 +37,10 @@ class State(StrEnum):
     ABSENT = "absent"  # nothing is known of the key
 
 
-class Finding(NamedTuple):
-    state: State
+class KeyFinding(NamedTuple):
+    state: KeyState
     text: str
-    time: float = 0  # 0 where there is none
+    time: float = 0  # 0 if the finding has no time
 
 
 class Nearest(NamedTuple):
@@ -50,9 +50,9 @@ class Nearest(NamedTuple):
 
 class Explanation(NamedTuple):
     key: str
-    state: State
-    findings: list[Finding]  # what is known of this very key, the most telling first
-    nearest: Nearest | None  # the image whose inputs differ least, unless the key has its own
+    state: KeyState
+    findings: list[KeyFinding]  # about this key, the most important first
+    nearest: Nearest | None  # the image whose inputs differ least; None if hit or stale
     now: float  # by the cache's clock
 
 
@@ -60,39 +60,39 @@ def explain(request: Request, cache: Cache) -> Explanation:
     findings = list(_absent_inputs(request))
     if cache.exists():
         findings += _findings_in_cache(request, cache)
-    state = State.ABSENT
+    state = KeyState.ABSENT
     if findings:
         state = findings[0].state
     nearest = None
-    if state not in (State.HIT, State.STALE):
-        nearest = _nearest(request, cache)
+    if state not in (KeyState.HIT, KeyState.STALE):
+        nearest = _nearest_image(request, cache)
     return Explanation(request.key, state, findings, nearest, cache.now())
 
 
-def _absent_inputs(request: Request) -> Iterator[Finding]:
+def _absent_inputs(request: Request) -> Iterator[KeyFinding]:
     for file in request.missing_files():
         text = f"{file} does not exist, and a file's size and times are part of the key"
-        yield Finding(State.ABSENT_INPUT, text)
+        yield KeyFinding(KeyState.ABSENT_INPUT, text)
 
 
-def _findings_in_cache(request: Request, cache: Cache) -> list[Finding]:
-    image = _image(request, cache)
-    if image and image.state == State.HIT:
+def _findings_in_cache(request: Request, cache: Cache) -> list[KeyFinding]:
+    image = _image_finding(request, cache)
+    if image and image.state == KeyState.HIT:
         return [image]
-    builder = _builder(cache, request.key)
+    builder = _builder_finding(cache, request.key)
     failure = _remembered_failure(cache, request.key)
     findings = [image, builder, failure]
     last = _last_event(cache, request.key)
     if last and last.event == EventKind.FALLBACK:
         if not failure:
             text = f"the last caller fell back, with the cause {last.cause!r}"
-            findings.append(Finding(State.FAILED, text, last.time))
+            findings.append(KeyFinding(KeyState.FAILED, text, last.time))
     elif last and not image:
-        findings.append(_disappearance(last))
+        findings.append(_removal_finding(last))
     return [finding for finding in findings if finding]
 
 
-def _image(request: Request, cache: Cache) -> Finding | None:
+def _image_finding(request: Request, cache: Cache) -> KeyFinding | None:
     slot = latest_slot(cache, request.key)
     if not request.settings.layered and os.path.lexists(cache.image(request.key).path):
         slot = cache.image(request.key)
@@ -102,61 +102,63 @@ def _image(request: Request, cache: Cache) -> Finding | None:
         entry = inspect(slot)
         images_below(cache, entry)
     except NewerFormat:
-        return Finding(State.NEWER_FORMAT, "a later release of fatsqsh wrote it; upgrade this one")
+        return KeyFinding(
+            KeyState.NEWER_FORMAT, "a later release of fatsqsh wrote it; upgrade this one"
+        )
     except (ImageError, OSError) as error:
         text = f"{slot.path} cannot be used: {error}. `fatsqsh build` replaces it"
-        return Finding(State.DAMAGED, text)
-    change = change_since(request, entry.stamp.validators)
+        return KeyFinding(KeyState.DAMAGED, text)
+    change = why_stale(request, entry)
     if change:
         text = f"{change} since it was built, so `build` builds it again"
-        return Finding(State.STALE, text, modified(slot.path))
+        return KeyFinding(KeyState.STALE, text, modified(slot.path))
     if slot.is_layered and not request.settings.layered:
         text = "it is there as layers: use --layered, or `build` grafts them and installs nothing"
-        return Finding(State.LAYERED, text, modified(slot.path))
-    return Finding(State.HIT, f"it is there: {slot.path}", modified(slot.path))
+        return KeyFinding(KeyState.LAYERED, text, modified(slot.path))
+    return KeyFinding(KeyState.HIT, f"it is there: {slot.path}", modified(slot.path))
 
 
-def _builder(cache: Cache, key: str) -> Finding | None:
+def _builder_finding(cache: Cache, key: str) -> KeyFinding | None:
     holder = Inventory(cache).builds.get(key)
     if holder:
-        return Finding(State.BUILDING, f"it is being built by {holder}", holder.since)
+        return KeyFinding(KeyState.BUILDING, f"it is being built by {holder}", holder.since)
     job = recorded_job(cache, key)
     if not job:
         return None
     state = job_state(job.id, job.name)
     if not state or state.ended:
         return None
-    return Finding(State.QUEUED, f"its builder job {job.id} is {state}", modified(job.log))
+    return KeyFinding(KeyState.QUEUED, f"its builder job {job.id} is {state}", modified(job.log))
 
 
-def _remembered_failure(cache: Cache, key: str) -> Finding | None:
+def _remembered_failure(cache: Cache, key: str) -> KeyFinding | None:
     failure = failures.recall(cache, key)
     if not failure:
         return None
     text = f"its build failed: {failure.reason} (log: {failure.log})"
-    return Finding(State.FAILED, text, failure.time or 0)
+    return KeyFinding(KeyState.FAILED, text, failure.time or 0)
 
 
 def _last_event(cache: Cache, key: str) -> Event | None:
-    """Other than a miss, which tells nothing. Of two in one second, the one written later."""
+    """The key's last event other than a miss. Of two in one second, the one written later."""
     last = None
     for event in events.read(cache):
-        if event.key != key or event.event == EventKind.MISS:
+        if event.key != key or event.event in (EventKind.MISS, EventKind.JOB):
             continue
         if not last or event.time >= last.time:
             last = event
     return last
 
 
-def _disappearance(last: Event) -> Finding:
+def _removal_finding(last: Event) -> KeyFinding:
     if last.event == EventKind.PRUNED:
-        return Finding(State.PRUNED, f"it was pruned: {last.reason}", last.time)
+        return KeyFinding(KeyState.PRUNED, f"it was pruned: {last.reason}", last.time)
     text = "something other than fatsqsh has removed it since its last use"
-    return Finding(State.PURGED, text, last.time)
+    return KeyFinding(KeyState.PURGED, text, last.time)
 
 
-def _nearest(request: Request, cache: Cache) -> Nearest | None:
-    """Of several that differ equally little, the newest."""
+def _nearest_image(request: Request, cache: Cache) -> Nearest | None:
+    """The image whose inputs differ least from the request's. The newest wins a tie."""
     wanted_key = request.key
     wanted_inputs = request.inputs()
     candidates = []

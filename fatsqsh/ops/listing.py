@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.cache.catalog import manifest_of
+from fatsqsh.cache import events
+from fatsqsh.cache.catalog import manifest_of, why_failed
 from fatsqsh.cache.claim import Holder
+from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.inventory import Inventory, Item, Lease
-from fatsqsh.cache.layout import Cache, Kind, key_of
-from fatsqsh.cache.policy import ActiveJobs, lease_holds
-from fatsqsh.ops.compare import flatten
+from fatsqsh.cache.layers import is_whole_commit
+from fatsqsh.cache.layout import Kind, key_of
+from fatsqsh.cache.pins import Pin
+from fatsqsh.cache.prune import ActiveJobs, lease_holds
+from fatsqsh.core.records import Json
+from fatsqsh.ops.describing import flatten
+from fatsqsh.ops.pruning import owner_of
 from fatsqsh.ops.removing import keys_lying_on, owning_key
+from fatsqsh.ops.statistics import Usage, usage_of
 from fatsqsh.slurm import control
-from fatsqsh.support.records import Json
+
+_ATTEMPT_LOG = re.compile(r"logs/[0-9a-f]{16}\.[0-9a-f]+\.log")
 
 
 class ListedImage(NamedTuple):
@@ -28,18 +37,20 @@ class ListedImage(NamedTuple):
     built: float
     last_use: float
     pinned: bool
-    leases: list[Lease]  # those that still hold
+    leases: list[Lease]  # only the active leases
     lies_on: list[str]  # of a layered entry: its layers, and its base if the cache holds that
     is_layered: bool
     profiles: Json
     query_hash: Json  # stands for the values in the tarball's query, which are masked
     frees: int  # the bytes that `rm` of its key would free
-    own_layers_size: int  # of the layers that it alone lies on
+    own_layers_size: int  # of the layers that no other key uses
+    owner: str | None
+    build: str | None
 
 
 class ReplacedImage(NamedTuple):
     key: str
-    name: str  # as prune calls it
+    name: str  # as in prune's output
     size: int
     replaced: float
     leases: list[Lease]  # of the jobs that may still have it mounted
@@ -53,12 +64,42 @@ class ListedSnapshot(NamedTuple):
     leases: list[Lease]
 
 
+class FailedBuild(NamedTuple):
+    key: str
+    time: float
+    reason: str
+    log: str
+    owner: str | None
+
+
+class JobUse(NamedTuple):
+    """An answer that a Slurm job got."""
+
+    job: str
+    key: str
+    build: str | None  # None if the job got the base
+    time: float
+
+
 class Listing(NamedTuple):
     images: list[ListedImage]  # the most recently used first
     builds: dict[str, Holder]  # by the name of what is being built
     now: float  # by the cache's clock, like the other times
     replaced: list[ReplacedImage]  # the most recently replaced first
     snapshots: list[ListedSnapshot]  # the most recently used first
+    failed: list[FailedBuild]  # the keys whose last build failed, the latest first
+    pins: list[Pin]
+    usage: Usage
+
+    def of_keys(self, keys: set[str]) -> Listing:
+        return self._replace(
+            images=[image for image in self.images if image.key in keys],
+            builds={name: holder for name, holder in self.builds.items() if name in keys},
+            replaced=[image for image in self.replaced if image.key in keys],
+            snapshots=[snapshot for snapshot in self.snapshots if snapshot.key in keys],
+            failed=[build for build in self.failed if build.key in keys],
+            pins=[pin for pin in self.pins if pin.key in keys],
+        )
 
 
 def list_cache(cache: Cache) -> Listing:
@@ -68,35 +109,73 @@ def list_cache(cache: Cache) -> Listing:
     replaced = []
     replaced_sizes: Counter[str] = Counter()
     for item in sorted(inventory.replaced_images(), key=lambda item: -item.last_use):
-        leases = _holding(item, inventory.now, active_jobs)
+        leases = _active_leases(item, inventory.now, active_jobs)
         replaced.append(
             ReplacedImage(key_of(item.replaced_key), item.name, item.size, item.last_use, leases)
         )
         replaced_sizes[item.replaced_key] += item.size
     sizes: Counter[str] = Counter()
     for item in inventory.items.values():
-        sizes[owning_key(item)] += item.size
+        keys = keys_lying_on(item) if is_whole_commit(item.name) else {owning_key(item)}
+        if len(keys) == 1:
+            sizes[keys.pop()] += item.size
     images = []
     for item in items:
-        leases = _holding(item, inventory.now, active_jobs)
+        leases = _active_leases(item, inventory.now, active_jobs)
         frees = sizes[key_of(item.name)]
-        images.append(_listed(cache, item, replaced_sizes[item.name], frees, leases))
+        images.append(_listed_image(cache, item, replaced_sizes[item.name], frees, leases))
     snapshots = []
     for item in sorted(inventory.images(Kind.SNAPSHOT), key=lambda item: -item.last_use):
         path = cache.slot(item.name).path
-        leases = _holding(item, inventory.now, active_jobs)
-        snapshots.append(ListedSnapshot(path.stem, path, item.size, item.last_use, leases))
-    return Listing(images, inventory.builds, inventory.now, replaced, snapshots)
+        leases = _active_leases(item, inventory.now, active_jobs)
+        snapshots.append(ListedSnapshot(owning_key(item), path, item.size, item.last_use, leases))
+    failed = _failed_builds(inventory, images)
+    return Listing(
+        images,
+        inventory.builds,
+        inventory.now,
+        replaced,
+        snapshots,
+        failed,
+        inventory.pins,
+        usage_of(cache, inventory),
+    )
 
 
-def _holding(item: Item, now: float, active_jobs: ActiveJobs) -> list[Lease]:
+def _failed_builds(inventory: Inventory, images: list[ListedImage]) -> list[FailedBuild]:
+    """A build that succeeds renames its log, so one with the name of an attempt has failed."""
+    last_built = {image.key: image.built for image in sorted(images, key=lambda one: one.built)}
+    logs = [item for item in inventory.items.values() if _ATTEMPT_LOG.fullmatch(item.name)]
+    failed: dict[str, FailedBuild] = {}
+    for log in sorted(logs, key=lambda item: -item.last_use):
+        key = owning_key(log)
+        if log.busy or key in failed or log.last_use <= last_built.get(key, 0):
+            continue
+        reason = why_failed(Path(log.files[0])) or "it was interrupted"
+        failed[key] = FailedBuild(key, log.last_use, reason, log.files[0], owner_of(log))
+    return list(failed.values())
+
+
+def uses_by_job(cache: Cache, job: str) -> list[JobUse]:
+    """`job` is a job's id, an array's, or one task's such as 1234_7."""
+    uses = {}
+    for event in events.read(cache):
+        task = event.array_task or ""
+        if event.job and job in (event.job, task, task.partition("_")[0]):
+            use = JobUse(task or event.job, event.key, event.image, event.time)
+            uses[use.job, use.key, use.build] = use
+    return list(uses.values())
+
+
+def _active_leases(item: Item, now: float, active_jobs: ActiveJobs) -> list[Lease]:
     return [lease for lease in item.leases if lease_holds(lease, now, active_jobs)]
 
 
-def _listed(
+def _listed_image(
     cache: Cache, item: Item, replaced_size: int, frees: int, leases: list[Lease]
 ) -> ListedImage:
-    inputs = flatten(manifest_of(cache, item.name).inputs or {})
+    manifest = manifest_of(cache, item.name)
+    inputs = flatten(manifest.inputs or {})
     return ListedImage(
         key=key_of(item.name),
         image=cache.slot(item.name).path,
@@ -108,11 +187,13 @@ def _listed(
         last_use=item.last_use,
         pinned=item.pinned,
         leases=leases,
-        lies_on=[support.name for support in item.supports],
+        lies_on=[lower.name for lower in item.lower_images],
         is_layered=cache.slot(item.name).is_layered,
         profiles=inputs.get("profiles", []),
         query_hash=inputs.get("tarball query-hash"),
         frees=frees,
+        owner=owner_of(item),
+        build=manifest.id,
         own_layers_size=_own_layers_size(item),
     )
 
@@ -120,7 +201,8 @@ def _listed(
 def _own_layers_size(entry: Item) -> int:
     key = key_of(entry.name)
     size = 0
-    for layer in entry.supports:
-        if layer.kind == Kind.LAYER and keys_lying_on(layer) == {key}:
+    for layer in entry.lower_images:
+        is_of_a_step = layer.kind == Kind.LAYER and not is_whole_commit(layer.name)
+        if is_of_a_step and keys_lying_on(layer) == {key}:
             size += layer.size
     return size

@@ -1,20 +1,32 @@
-"""Prunes a cache, and reports what became of each thing that was due."""
-
-from __future__ import annotations
+"""Prunes a cache, and reports what was removed or spared. Also declares prune's options."""
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from fatsqsh.cache.layout import Cache, Kind
-from fatsqsh.cache.policy import Decision, Reason
-from fatsqsh.cache.prune import Budget, FreeSpace, carry_out, plan
-from fatsqsh.support.units import parse_size
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.inventory import Item
+from fatsqsh.cache.layout import Kind
+from fatsqsh.cache.prune import Budget, Decision, FreeSpace, Reason, carry_out, plan_prune
+from fatsqsh.core.errors import UsageError
+from fatsqsh.core.files import user_name
+from fatsqsh.core.options import (
+    WORK_DIR,
+    Amount,
+    CacheOptions,
+    Option,
+    PathName,
+    Seconds,
+    Switch,
+    duration,
+    size,
+)
+from fatsqsh.core.units import parse_size
 
-__all__ = ["Budget", "FreeSpace", "Outcome", "PruneReport", "Reason", "parse_free_space", "prune"]
+_TOPIC = "What to remove"
 
 
-class Outcome(NamedTuple):
+class Disposal(NamedTuple):
     kind: Kind
     name: str
     size: int
@@ -23,25 +35,27 @@ class Outcome(NamedTuple):
     reason: Reason
     explanation: str  # the reason in full, such as "leased to job 7 on alps"
     replaced: bool = False  # an image that a later build of its key replaced
+    owner: str | None = None
 
 
 class PruneReport(NamedTuple):
     """Sizes are in bytes."""
 
-    outcomes: list[Outcome]  # in the order in which they were due
+    outcomes: list[Disposal]  # in the order in which prune considered them
     freed: int
     size: int  # of the cache afterwards
-    over_budget: int  # afterwards
+    over_budget: int  # the excess that remains
     errors: list[str]
     dry_run: bool
     now: float  # by the cache's clock, like each `last_use`
+    is_out_of_reach: bool = False  # `min_free` was passed over, since no prune could meet it
 
     @property
-    def removed(self) -> list[Outcome]:
+    def removed(self) -> list[Disposal]:
         return [outcome for outcome in self.outcomes if outcome.removed]
 
     @property
-    def spared(self) -> list[Outcome]:
+    def spared(self) -> list[Disposal]:
         return [outcome for outcome in self.outcomes if not outcome.removed]
 
 
@@ -50,6 +64,8 @@ def parse_free_space(text: str) -> FreeSpace:
     match = re.fullmatch(r"(100|[0-9]{1,2}(?:\.[0-9]+)?) ?%", text.strip())
     if match:
         return FreeSpace(percent=float(match[1]))
+    if "%" in text:
+        raise UsageError(f"{text!r} is not a share of the disk; write one from 0% to 100%")
     return FreeSpace(size=parse_size(text))
 
 
@@ -58,11 +74,11 @@ def prune(
 ) -> PruneReport:
     """Bring the cache within `budget`, and clear what killed builds left in `work_dir`."""
     active_jobs = functools.cache(ask_slurm)  # once for each cluster, in this prune
-    planned = plan(cache, budget, active_jobs)
+    planned = plan_prune(cache, budget, active_jobs)
     decisions = planned.decisions
     errors: list[str] = []
     if not dry_run:
-        from fatsqsh.runtime.workdir import sweep
+        from fatsqsh.container.workdir import sweep
 
         decisions, errors = carry_out(cache, planned, active_jobs)
         sweep(work_dir)
@@ -76,19 +92,26 @@ def prune(
         errors=errors,
         dry_run=dry_run,
         now=planned.inventory.now,
+        is_out_of_reach=planned.is_out_of_reach,
     )
 
 
 def ask_slurm(cluster: str) -> set[str] | None:
-    from fatsqsh.slurm.control import active_jobs  # most prunes meet no lease
+    from fatsqsh.slurm.control import active_jobs  # only needed if there is a lease
 
     return active_jobs(cluster)
 
 
-def outcome_of(decision: Decision) -> Outcome:
+def owner_of(item: Item) -> str | None:
+    if item.uid is None:
+        return None
+    return user_name(item.uid)
+
+
+def outcome_of(decision: Decision) -> Disposal:
     item, reason, wording = decision
     explanation = wording or str(reason)
-    return Outcome(
+    return Disposal(
         item.kind,
         item.name,
         item.size,
@@ -97,4 +120,20 @@ def outcome_of(decision: Decision) -> Outcome:
         reason,
         explanation,
         replaced=bool(item.replaced_key),
+        owner=owner_of(item),
     )
+
+
+class PruneOptions(CacheOptions, total=False):
+    older_than: Annotated[Seconds, duration(_TOPIC, "What has been unused for longer (7d).")]
+    max_size: Annotated[Amount, size(_TOPIC, "Keep the cache within this size.")]
+    min_free: Annotated[
+        Amount, Option(_TOPIC, "SIZE|N%", "Keep this much space free.", parse_free_space, unit="")
+    ]
+    force: Annotated[
+        Switch, Option(_TOPIC, "", "Also what was used within the hour.", has_variable=False)
+    ]
+    dry_run: Annotated[Switch, Option(_TOPIC, "", "Make the plan, and remove nothing.")]
+    work_dir: Annotated[
+        PathName, WORK_DIR._replace(topic=_TOPIC, help="Where killed builds left their scratch.")
+    ]

@@ -1,4 +1,4 @@
-"""Removes what the cache holds of some keys, and finds out where their layers' content lives on."""
+"""`fatsqsh rm`: removes the files of some keys, and finds other images with the same layers."""
 
 from __future__ import annotations
 
@@ -7,37 +7,40 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from fatsqsh.cache.catalog import full_key, manifest_of
+from fatsqsh.cache.catalog import full_key, kept_manifests, manifest_of
+from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.inventory import Inventory, Item
-from fatsqsh.cache.layout import Area, Cache, Kind, key_of
-from fatsqsh.cache.policy import ActiveJobs
-from fatsqsh.cache.prune import Plan, carry_out, plan_removal
-from fatsqsh.ops.compare import flatten
-from fatsqsh.ops.pruning import Outcome, ask_slurm, outcome_of
+from fatsqsh.cache.layers import is_whole_commit
+from fatsqsh.cache.layout import Area, Kind, key_of
+from fatsqsh.cache.prune import ActiveJobs, PrunePlan, carry_out, plan_removal
+from fatsqsh.core.files import remove
+from fatsqsh.ops.describing import flatten
+from fatsqsh.ops.pruning import Disposal, ask_slurm, outcome_of
 
-_OF_A_KEY = re.compile(rf"(?:{Kind.SNAPSHOT}-|{Area.LOGS}/)?(?P<key>[0-9a-f]{{16}})(?:\..*)?")
+_KEY_IN_NAME = re.compile(rf"(?:{Kind.SNAPSHOT}-|{Area.LOGS}/)?(?P<key>[0-9a-f]{{16}})(?:[.-].*)?")
 
 
 class Removal(NamedTuple):
-    outcomes: list[Outcome]
+    outcomes: list[Disposal]
     errors: list[str]
-    layers_left: int  # of the keys' layers, if they were not asked for
-    holders: list[str]  # the other keys whose images hold what those layers hold
-    unknown: list[str]  # the keys whose manifest is gone, and with it the names of their layers
+    layers_left: int  # how many of the keys' layers stay, without --with-layers
+    holders: list[str]  # other keys whose images contain the content of those layers
+    unknown: list[str]  # keys whose layers are unknown because their manifest is gone
+    still_shared: int = 0  # bytes of the keys' commits that stay, for later commits on them
 
     @property
-    def removed(self) -> list[Outcome]:
+    def removed(self) -> list[Disposal]:
         return [outcome for outcome in self.outcomes if outcome.removed]
 
     @property
-    def spared(self) -> list[Outcome]:
+    def spared(self) -> list[Disposal]:
         return [outcome for outcome in self.outcomes if not outcome.removed]
 
 
 def remove_keys(
     cache: Cache, prefixes: Sequence[str], with_layers: bool = False, dry_run: bool = False
 ) -> Removal:
-    """Of each: the fat image, the layered entry, replaced copies, the snapshot and the logs."""
+    """Remove each key's fat image, layered entry, replaced copies, snapshot and logs."""
     keys = {full_key(cache, prefix, logs_too=True) for prefix in prefixes}
     inventory = Inventory(cache)
     active_jobs = functools.cache(ask_slurm)  # once for each cluster
@@ -50,24 +53,34 @@ def remove_keys(
     keys -= {owning_key(decision.item) for decision in staying}
     items = [item for item in items if owning_key(item) in keys]
 
+    commits = {
+        lower for item in items for lower in item.lower_images if is_whole_commit(lower.name)
+    }
+    shared = {commit for commit in commits if not set(items).issuperset(commit.dependents)}
     layer_keys: set[str] = set()
     for item in items:
         layer_keys |= _layer_keys(cache, inventory, item)
-    layers = _layers_with(inventory, layer_keys)
-    removal = Removal([], [], len(layers), [], [])
+    layers = _layers_and_dependents(inventory, layer_keys)
+    removal = Removal([], [], len(set(layers) - commits), [], [])
+    items += commits - shared
     if with_layers:
-        items += layers
-        holders = _holders(cache, inventory, keys, layer_keys)
-        removal = Removal([], [], 0, holders, _without_manifest(cache, inventory))
+        items += [layer for layer in layers if layer not in items]
+        holders = _holder_keys(cache, inventory, keys, layer_keys)
+        removal = Removal([], [], 0, holders, _keys_without_manifest(cache, inventory))
 
+    else:
+        removal = removal._replace(still_shared=sum(commit.size for commit in shared))
     plan = plan_removal(cache, inventory, items, active_jobs)
     plan = plan._replace(decisions=[*staying, *plan.decisions])
-    return _carried_out(cache, plan, active_jobs, removal, dry_run)
+    for key in () if dry_run else keys:
+        for manifest in kept_manifests(cache, key):
+            remove(manifest)
+    return _apply_plan(cache, plan, active_jobs, removal, dry_run)
 
 
 def owning_key(item: Item) -> str:
-    """Empty for what several keys may share."""
-    match = _OF_A_KEY.fullmatch(key_of(item.replaced_key or item.name))
+    """The key that `item` belongs to. Empty for an item that keys may share, such as a layer."""
+    match = _KEY_IN_NAME.fullmatch(key_of(item.replaced_key or item.name))
     if match is None:
         return ""
     return match["key"]
@@ -77,8 +90,8 @@ def keys_lying_on(layer: Item) -> set[str]:
     return {owning_key(item) for item in layer.dependents if item.kind == Kind.IMAGE}
 
 
-def _carried_out(
-    cache: Cache, plan: Plan, active_jobs: ActiveJobs, removal: Removal, dry_run: bool
+def _apply_plan(
+    cache: Cache, plan: PrunePlan, active_jobs: ActiveJobs, removal: Removal, dry_run: bool
 ) -> Removal:
     decisions = plan.decisions
     errors: list[str] = []
@@ -97,10 +110,10 @@ def _layer_key(name: str) -> str:
 
 
 def _layer_keys(cache: Cache, inventory: Inventory, image: Item) -> set[str]:
-    """Of the layers that went into an image, and of those that they lie on."""
+    """The keys of the layers that went into an image, and of the layers below those."""
     if image.kind != Kind.IMAGE:
         return set()
-    names = {support.name for support in image.supports if support.kind == Kind.LAYER}
+    names = {lower.name for lower in image.lower_images if lower.kind == Kind.LAYER}
     if not image.replaced_key:
         manifest = manifest_of(cache, image.name)
         uses = filter(None, [manifest.layer, *manifest.layers])
@@ -110,14 +123,14 @@ def _layer_keys(cache: Cache, inventory: Inventory, image: Item) -> set[str]:
         layer = inventory.items.get(name)
         if layer is None:
             continue
-        below = {support.name for support in layer.supports if support.kind == Kind.LAYER}
+        below = {lower.name for lower in layer.lower_images if lower.kind == Kind.LAYER}
         pending += below - names
         names |= below
     return set(map(_layer_key, names))
 
 
-def _layers_with(inventory: Inventory, layer_keys: Collection[str]) -> list[Item]:
-    """With the layers that lie on them, which are of no use alone."""
+def _layers_and_dependents(inventory: Inventory, layer_keys: Collection[str]) -> list[Item]:
+    """The layers with these keys, and the layers above them, which are useless alone."""
     layers = [item for item in inventory.images(Kind.LAYER) if _layer_key(item.name) in layer_keys]
     for layer in layers:  # it grows as the loop goes
         for above in layer.dependents:
@@ -126,8 +139,10 @@ def _layers_with(inventory: Inventory, layer_keys: Collection[str]) -> list[Item
     return layers
 
 
-def _holders(cache: Cache, inventory: Inventory, keys: set[str], layer_keys: set[str]) -> list[str]:
-    """A fat image has its own copy of each layer, and of a fat image that was its base."""
+def _holder_keys(
+    cache: Cache, inventory: Inventory, keys: set[str], layer_keys: set[str]
+) -> list[str]:
+    """A fat image holds a copy of each of its layers, and of any fat image used as its base."""
     paths = [str(cache.image(key).path) for key in keys]
     holders = set()
     for item in [*inventory.images(Kind.IMAGE), *inventory.replaced_images()]:
@@ -138,6 +153,6 @@ def _holders(cache: Cache, inventory: Inventory, keys: set[str], layer_keys: set
     return sorted(holders - keys)
 
 
-def _without_manifest(cache: Cache, inventory: Inventory) -> list[str]:
+def _keys_without_manifest(cache: Cache, inventory: Inventory) -> list[str]:
     fat_images = [item for item in inventory.images(Kind.IMAGE) if item.name == key_of(item.name)]
     return sorted(item.name for item in fat_images if not manifest_of(cache, item.name).key)

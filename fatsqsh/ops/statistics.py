@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import os
+import re
+import stat
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from fatsqsh.cache import events
+from fatsqsh.cache.catalog import manifest_of
+from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.events import Event, EventKind
-from fatsqsh.cache.inventory import Inventory
-from fatsqsh.cache.layout import Cache, Kind
-from fatsqsh.support.units import DAY, HOUR
+from fatsqsh.cache.inventory import Inventory, Item
+from fatsqsh.cache.layout import Kind, key_of
+from fatsqsh.core.manifest import Manifest
+from fatsqsh.core.units import DAY, HOUR
+from fatsqsh.ops.describing import flatten
+from fatsqsh.ops.pruning import owner_of
+from fatsqsh.ops.removing import owning_key
 
+_UNKNOWN = "(unknown)"
+_SHARED = "(shared)"
 METHOD = (
     "A hit saves what the image's download and install took when it was built, less the time that "
     "the caller waited for a builder. A Slurm job counts once for a key. GPU-hours are those "
@@ -40,11 +52,22 @@ class Totals(NamedTuple):
         return round(self.layers_reused / layers, 4)
 
 
+class Usage(NamedTuple):
+    """In bytes, with each file counted once however many names it has."""
+
+    total: int  # as `du` counts
+    apparent_total: int  # as `du --apparent-size` counts the files
+    saved_by_sharing: int  # what more it would take if each entry had its own layers and snapshot
+
+
 class Statistics(NamedTuple):
     window_seconds: float  # how far back the totals count
     totals: Totals
     disk: dict[str, int]  # bytes, by Kind
-    replaced_size: int  # the part of the images' bytes that is in replaced ones
+    replaced_size: int  # the bytes of replaced images, which `disk` includes
+    by_user: dict[str, int]  # the same bytes, by who made each file; the most first
+    by_project: dict[str, int]
+    usage: Usage
 
 
 def gather(cache: Cache, since: float | None = None) -> Statistics:
@@ -58,7 +81,67 @@ def gather(cache: Cache, since: float | None = None) -> Statistics:
     for item in inventory.items.values():
         disk[item.kind] += item.size
     replaced_size = sum(item.size for item in inventory.replaced_images())
-    return Statistics(window, totals, disk, replaced_size)
+    by_user: Counter[str] = Counter()
+    for item in inventory.items.values():
+        by_user[owner_of(item) or _UNKNOWN] += item.size
+    by_project = _sizes_by_project(cache, inventory)
+    return Statistics(
+        window,
+        totals,
+        disk,
+        replaced_size,
+        _ranked(by_user),
+        _ranked(by_project),
+        usage_of(cache, inventory),
+    )
+
+
+def usage_of(cache: Cache, inventory: Inventory) -> Usage:
+    statuses = {}
+    for directory, _, files in os.walk(cache.root) if cache.exists() else ():
+        for name in [".", *files]:
+            with suppress(OSError):
+                status = os.lstat(f"{directory}/{name}")
+                statuses[status.st_ino] = status
+    saved = sum(item.saved_by_links for item in inventory.items.values())
+    for layer in inventory.images(Kind.LAYER):
+        entries = [item for item in layer.dependents if item.kind == Kind.IMAGE]
+        saved += layer.size * len(entries[1:])
+    return Usage(
+        total=sum(status.st_blocks * 512 for status in statuses.values()),
+        apparent_total=sum(one.st_size for one in statuses.values() if stat.S_ISREG(one.st_mode)),
+        saved_by_sharing=saved,
+    )
+
+
+def _ranked(sizes: Counter[str]) -> dict[str, int]:
+    return {name: size for name, size in sizes.most_common() if size}
+
+
+def _sizes_by_project(cache: Cache, inventory: Inventory) -> Counter[str]:
+    """A layer or a base belongs to the project whose entries use it, if there is only one."""
+    of_key = {}
+    users: defaultdict[Item, set[str]] = defaultdict(set)
+    for entry in inventory.images(Kind.IMAGE):
+        manifest = manifest_of(cache, entry.name)
+        project = of_key[key_of(entry.name)] = project_of(manifest)
+        layers = [inventory.items.get(cache.layer(use.name).name) for use in manifest.layers]
+        for item in filter(None, [*entry.lower_images, *layers]):
+            for used in (item, *item.lower_images):
+                users[used].add(project)
+    sizes: Counter[str] = Counter()
+    for item in inventory.items.values():
+        projects = users.get(item) or {of_key.get(owning_key(item), _UNKNOWN)}
+        sizes[_SHARED if len(projects) > 1 else min(projects)] += item.size
+    return sizes
+
+
+def project_of(manifest: Manifest) -> str:
+    """The name of the source's own package, or else of its directory or archive."""
+    inputs = flatten(manifest.inputs or {})
+    file_name = os.path.basename(str(inputs.get("source") or inputs.get("tarball") or ""))
+    without_version = re.split(r"[.?]|[-_](?:v?\d|[0-9a-f]{7})", file_name)[0]
+    return manifest.project or without_version or _UNKNOWN
 
 
 def add_up(history: Iterable[Event]) -> Totals:
@@ -66,7 +149,7 @@ def add_up(history: Iterable[Event]) -> Totals:
     causes: Counter[str] = Counter()
     # A builder job and its submitter both record the build, so builds are told apart by image.
     builds: set[tuple[str, str | int]] = set()
-    removals: set[str | int] = set()  # two prunes may both record one
+    removals: set[str | int] = set()  # two prunes may record the same removal
     layers_built = 0
     layers_reused = 0
     served_jobs: set[tuple[str, str]] = set()

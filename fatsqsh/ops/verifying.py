@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fatsqsh.cache.catalog import full_key, slots_of
-from fatsqsh.cache.entry import peek
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.entry import lower_slots, peek
 from fatsqsh.cache.inventory import Inventory
-from fatsqsh.cache.layout import SQUASHFS_KINDS, Cache
-from fatsqsh.cache.supports import supporting_slots
-from fatsqsh.cache.verify import State, Verdict, verify
-
-__all__ = ["State", "Verdict", "VerifyReport", "verify_cache"]
+from fatsqsh.cache.layout import SQUASHFS_KINDS
+from fatsqsh.cache.verify import Verdict, VerifyState, verify
 
 
 class VerifyReport(NamedTuple):
@@ -21,31 +19,33 @@ class VerifyReport(NamedTuple):
     @property
     def damaged(self) -> int:
         """How many were damaged or unreadable, whether or not they have been removed."""
-        return sum(verdict.state not in (State.OK, State.SKIPPED) for verdict in self.checked)
+        return sum(
+            verdict.state not in (VerifyState.OK, VerifyState.SKIPPED) for verdict in self.checked
+        )
 
 
 def verify_cache(
     cache: Cache, prefixes: Sequence[str] = (), deep: bool = False, repair: bool = False
 ) -> VerifyReport:
-    """With no prefixes of keys, it checks everything."""
+    """Check the keys that start with `prefixes`, or the whole cache if there are none."""
     if prefixes:
         names = []
         for prefix in prefixes:
-            names += _names_of(cache, full_key(cache, prefix))
+            names += _slot_names(cache, full_key(cache, prefix))
     else:
         names = sorted(item.name for item in Inventory(cache).images(*SQUASHFS_KINDS))
     slots = [cache.slot(name) for name in dict.fromkeys(names)]
-    # Layered entries go last, so that a repair of what they lie on shows in their verdicts.
+    # Layered entries go last, so that their verdicts reflect any repair of their base or layers.
     slots.sort(key=lambda slot: slot.is_layered)
     return VerifyReport([verify(cache, slot, deep, repair) for slot in slots])
 
 
-def _names_of(cache: Cache, key: str) -> list[str]:
-    """Of its entries, and of what they lie on."""
+def _slot_names(cache: Cache, key: str) -> list[str]:
+    """The slots of the key's entries, and of the base and layers below a layered entry."""
     names = []
     for slot in slots_of(cache, key):
         names.append(slot.name)
         entry = slot.is_layered and peek(slot)
         if entry:
-            names += supporting_slots(entry)
+            names += lower_slots(entry)
     return names

@@ -1,33 +1,16 @@
-"""Asks the Slurm controller. Nothing here needs accounting."""
+"""Queries the Slurm controller, and reads Slurm's options. Nothing here needs slurmdbd."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from enum import StrEnum
+from itertools import pairwise
 from typing import NamedTuple
 
 from fatsqsh.cache.layout import cluster_label
-from fatsqsh.support import context, process
-
-
-class Ending(StrEnum):
-    """The states in which a job has ended."""
-
-    BOOT_FAIL = "BOOT_FAIL"
-    CANCELLED = "CANCELLED"
-    COMPLETED = "COMPLETED"
-    DEADLINE = "DEADLINE"
-    FAILED = "FAILED"
-    LAUNCH_FAILED = "LAUNCH_FAILED"
-    NODE_FAIL = "NODE_FAIL"
-    OUT_OF_MEMORY = "OUT_OF_MEMORY"
-    PREEMPTED = "PREEMPTED"
-    REVOKED = "REVOKED"
-    TIMEOUT = "TIMEOUT"
-    # Not one of Slurm's states: the controller has dropped the job, as it does minutes after.
-    FORGOTTEN = "FORGOTTEN"
-
+from fatsqsh.core import context, process
 
 # The states, and the reasons for pending, that a job does not leave by itself.
 _HELD_STATES = ("REQUEUE_HOLD", "SPECIAL_EXIT")
@@ -52,8 +35,26 @@ _JOB_VARIABLE = re.compile(
 _NEEDED_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_ACCOUNT")
 
 
+class Ending(StrEnum):
+    """The states in which a job has ended."""
+
+    BOOT_FAIL = "BOOT_FAIL"
+    CANCELLED = "CANCELLED"
+    COMPLETED = "COMPLETED"
+    DEADLINE = "DEADLINE"
+    FAILED = "FAILED"
+    LAUNCH_FAILED = "LAUNCH_FAILED"
+    NODE_FAIL = "NODE_FAIL"
+    OUT_OF_MEMORY = "OUT_OF_MEMORY"
+    PREEMPTED = "PREEMPTED"
+    REVOKED = "REVOKED"
+    TIMEOUT = "TIMEOUT"
+    # Not a Slurm state: the controller has dropped the job, which happens minutes after it ends.
+    FORGOTTEN = "FORGOTTEN"
+
+
 class JobState(NamedTuple):
-    """In Slurm's own words, to which each of its releases may add."""
+    """A state and reason as squeue prints them: strings, since Slurm releases add new ones."""
 
     state: str
     reason: str = ""
@@ -65,7 +66,7 @@ class JobState(NamedTuple):
 
     @property
     def stuck(self) -> bool:
-        """Whether it will wait until somebody steps in."""
+        """Whether the job will stay in the queue until someone intervenes."""
         if self.state in _HELD_STATES:
             return True
         return not self.ended and bool(_HOPELESS_REASON.fullmatch(self.reason))
@@ -91,7 +92,7 @@ def client_environment() -> dict[str, str]:
 
 @context.once_per_call
 def configuration() -> dict[str, str]:
-    """Empty where there is no Slurm, or it does not answer."""
+    """The output of `scontrol show config`. Empty if Slurm is absent or does not answer."""
     scontrol = process.capture(["scontrol", "show", "config"], client_environment())
     return dict(re.findall(r"^(\w+)[ \t]*= (.*)$", scontrol.stdout, re.MULTILINE))
 
@@ -100,7 +101,7 @@ def cluster_name() -> str:
     return context.environ().get("SLURM_CLUSTER_NAME") or configuration().get("ClusterName", "")
 
 
-def job_state(job: str, name: str) -> JobState | None:
+def job_state(job: str, name: str = "") -> JobState | None:
     """None if the controller does not answer."""
     command = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%r|%j"]
     squeue = process.capture(command, client_environment())
@@ -108,8 +109,8 @@ def job_state(job: str, name: str) -> JobState | None:
         return None
     state, _, rest = squeue.stdout.strip().partition("|")
     reason, _, actual_name = rest.partition("|")
-    # Slurm reuses ids, so a job of another name is not the one that is meant.
-    if not state or actual_name not in (name, ""):
+    # Slurm reuses job ids, so a job with a different name is a different job.
+    if not state or (name and actual_name not in (name, "")):
         return JobState(Ending.FORGOTTEN)
     if reason == "None":
         return JobState(state)
@@ -128,16 +129,16 @@ def cancel(job: str) -> None:
 
 
 def partition_minutes(names: str | None) -> list[int]:
-    """The time limits of a list of partitions, or else of the default one, where they have any."""
+    """The finite time limits of the partitions `names` (a,b,c), or else of the default one."""
     command = ["scontrol", "--oneliner", "--all", "show", "partition"]
     limits = []
     for line in process.capture(command, client_environment()).stdout.splitlines():
         fields = dict(re.findall(r"(\w+)=(\S*)", line))
-        is_meant = fields.get("Default") == "YES"
+        is_wanted = fields.get("Default") == "YES"
         if names:
-            is_meant = fields.get("PartitionName") in names.split(",")
+            is_wanted = fields.get("PartitionName") in names.split(",")
         limit = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):\d+", fields.get("MaxTime", ""))
-        if is_meant and limit:
+        if is_wanted and limit:
             days, hours, minutes = map(int, limit.groups("0"))
             limits.append((days * 24 + hours) * 60 + minutes)
     return limits
@@ -163,6 +164,19 @@ def active_jobs(cluster: str) -> set[str] | None:
 
 
 def job_has_ended(job: str) -> bool:
-    """Of this cluster. False also where that cannot be known."""
+    """Whether a job of this cluster has ended. False if Slurm cannot tell."""
     jobs = active_jobs(cluster_label(cluster_name()))
     return jobs is not None and job not in jobs
+
+
+def value_in(words: Sequence[str], flag: str, short_flag: str | None = None) -> str | None:
+    """The value of an option. Of several, the last wins, as it does in Slurm."""
+    value = None
+    for word, following in pairwise([*words, ""]):
+        if word in (flag, short_flag):
+            value = following
+        elif word.startswith(f"{flag}="):
+            value = word.removeprefix(f"{flag}=")
+        elif short_flag and word.startswith(short_flag):
+            value = word.removeprefix(short_flag)
+    return value

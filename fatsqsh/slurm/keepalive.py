@@ -1,6 +1,6 @@
-"""Keeps an image in use while `srun` waits in the queue.
+"""Keeps prune from removing an image while `srun` waits in the queue.
 
-Its job has no id yet that a lease could name. So a small process marks the image now and then.
+The job has no id yet that a lease could name, so a process or thread renews the image's mark.
 """
 
 from __future__ import annotations
@@ -13,15 +13,15 @@ import threading
 import weakref
 from contextlib import suppress
 
-from fatsqsh.cache.layout import Cache
+from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.marks import keep
-from fatsqsh.support.units import MINUTE
+from fatsqsh.core.units import MINUTE
 
 _INTERVAL = 10 * MINUTE
 
 
 def keep_in_use(cache_dir: str, slot: str, interval: float = _INTERVAL) -> None:
-    """Until this process ends, or the program that it becomes by `exec`."""
+    """Mark `slot` until this process, or the program that it execs, ends."""
     # Nothing is ever written to the pipe. It closes when we end, which tells the child to end too.
     read_end, write_end = os.pipe()
     os.set_inheritable(write_end, True)
@@ -37,7 +37,7 @@ def keep_in_use(cache_dir: str, slot: str, interval: float = _INTERVAL) -> None:
 
 
 def keep_in_use_with(owner: object, cache_dir: str, slot: str, interval: float = _INTERVAL) -> None:
-    """For as long as `owner` exists. This suits a launcher, which outlives its srun."""
+    """Mark `slot` while the object `owner` exists: for API callers, which outlive their srun."""
     is_gone = threading.Event()
     weakref.finalize(owner, is_gone.set)
 

@@ -1,42 +1,60 @@
-"""`ensure`, with the build in a job of its own: one job for a key, however many ask."""
+"""Gets an image, building it on a compute node: in one batch job per key, or in a job step.
+
+Under `salloc` a step is used, because a batch job might wait for the nodes that the caller holds.
+"""
 
 from __future__ import annotations
 
 import math
+import subprocess
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
 
-from fatsqsh.cache import jobs, marks
+from fatsqsh.bake.ensure import FreshnessCheck
+from fatsqsh.bake.lookup import baked_answer, base_answer
+from fatsqsh.cache import marks
 from fatsqsh.cache.claim import Claim, one_at_a_time
+from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.layout import Cache
-from fatsqsh.guest.errors import Cause
-from fatsqsh.model.request import Request
-from fatsqsh.model.result import Answer, Status
-from fatsqsh.resolve.freshness import FreshnessCheck
-from fatsqsh.resolve.lookup import base_result, fat_result
-from fatsqsh.slurm import batch
-from fatsqsh.slurm.arrival import await_image
-from fatsqsh.slurm.control import cancel, cluster_name, job_state
-from fatsqsh.slurm.follow import CannotStart, Job, builder_failure, follow
-from fatsqsh.sources.checkout import keep_snapshot
-from fatsqsh.support import report
-from fatsqsh.support.errors import Failure
+from fatsqsh.core import context, report
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.request import Answer, Request, Status
+from fatsqsh.portable.errors import Cause
+from fatsqsh.slurm.builder_job import Builder, Handover, hand_over, job_name, submit_builder_job
+from fatsqsh.slurm.control import Ending, JobState, cancel, cluster_name, job_state
+from fatsqsh.slurm.follow import (
+    BuilderJob,
+    CannotStart,
+    Job,
+    await_image,
+    builder_failure,
+    create_job_log,
+    follow,
+    recall_job,
+    remember_job,
+)
+from fatsqsh.sources.checkout import prepare_to_build, snapshot_slot
 
-# Another caller's builder may fail for reasons of its own, such as a login or a time limit, so we
-# try again. But if all fail alike, the last of a crowd must not wait for one builder for each.
-_MOST_BUILDERS = 3
+# Another caller's builder may fail because of that caller's login or time limit, so we try again.
+# The limit keeps many callers from waiting through one failing builder each.
+_MAX_BUILDERS = 3
+
+_SCRIPT_VAR = "FATSQSH_BUILDER_SCRIPT"
 
 
 def submit(
-    request: Request, builder: batch.Builder, timeout: float | None, for_step: bool = False
+    request: Request, builder: Builder, timeout: float | None, for_step: bool = False
 ) -> Answer:
-    """With no `timeout` it does not wait for the builder.
+    """Get the image through a builder job. With no `timeout`, do not wait for the job.
 
     `for_step` says that the caller goes on to run the image itself.
     """
     cache = Cache.of(request.settings)
-    # The job that runs the image counts the time that a hit saves. So that it is not counted twice,
-    # any other caller reports an endless wait, which leaves no saving.
+    # `stats` credits a hit's saved time to the job that runs the image. Any other caller records an
+    # infinite wait, which cancels the saving, so that it is not counted twice.
     waited = math.inf
     if for_step:
         waited = 0
@@ -44,28 +62,28 @@ def submit(
     try:
         status, found = submission.resolve(timeout)
         if isinstance(found, Entry):
-            return fat_result(request, cache, status, found, waited)
-        return base_result(request, cache)._replace(job=found.id)
+            return baked_answer(request, cache, status, found, waited)
+        return base_answer(request, cache)._replace(job=found.id)
     except Exception as error:
-        return base_result(request, cache, Failure.of(error))
+        return base_answer(request, cache, Failure.of(error))
 
 
 def recorded_job(cache: Cache, key: str) -> Job | None:
-    """The last builder of `key` on this cluster. It may have ended."""
-    recorded = jobs.recall(cache, key, cluster_name())
+    """The last builder job of `key` on this cluster, which may have ended."""
+    recorded = recall_job(cache, key, cluster_name())
     if not recorded:
         return None
-    return Job(recorded.id, batch.job_name(key), recorded.log)
+    return Job(recorded.id, job_name(key), recorded.log)
 
 
 class _Submission:
-    def __init__(self, request: Request, cache: Cache, builder: batch.Builder) -> None:
+    def __init__(self, request: Request, cache: Cache, builder: Builder) -> None:
         self.request = request
         self.cache = cache
         self.builder = builder
         self.freshness = FreshnessCheck(request, cache)
-        self._own: Job | None = None  # the last that this caller submitted
-        self._dismissed: set[Job] = set()  # Slurm need not be asked about these again
+        self._submitted: Job | None = None  # the last job that this caller submitted
+        self._dismissed: set[Job] = set()  # ended or stuck, so not queried again
         self._with_default_time = not builder.has_time_limit
         self._has_seen_change = False
 
@@ -74,9 +92,9 @@ class _Submission:
         entry = self.freshness.look()
         if entry:
             return Status.HIT, entry
-        keep_snapshot(self.request)
+        prepare_to_build(self.request, self.cache)
         began = time.monotonic()
-        builders_left = _MOST_BUILDERS
+        builders_left = _MAX_BUILDERS
         while True:
             job = self.join_or_start()
             if isinstance(job, Entry):
@@ -92,44 +110,46 @@ class _Submission:
                 if entry:
                     return Status.HIT, entry
                 is_late = timeout is not None and time.monotonic() - began >= timeout
-                if is_late or not builders_left or not self._may_do_better(job, failure):
+                if is_late or not builders_left or not self._is_worth_retrying(job, failure):
                     raise
                 report.note(f"{failure}; trying another builder")
 
     def join_or_start(self) -> Job | Entry:
         """The builder to wait for, or the image if it has appeared meanwhile."""
         self.cache.create()
-        found = self._look()
+        found = self._find_job_or_image()
         if found:
             return found
-        return one_at_a_time(self.cache, f"submit-{self.request.key}", self._look, self._start)
+        return one_at_a_time(
+            self.cache, f"submit-{self.request.key}", self._find_job_or_image, self._submit
+        )
 
     def _wait_for(self, job: Job, timeout: float) -> tuple[Status, Entry]:
         status = follow(job, self.cache, timeout)
-        arrival = await_image(job, status, self.freshness)
-        if job != self._own:
-            if arrival.is_current:
-                return Status.HIT, arrival.entry
-        elif arrival.is_current or status is Status.HIT or self._has_seen_change:
-            # Our own builder began after this call did, so its image is never older than the call.
-            # That ends the chase after a URL that changes all the time.
-            return status, arrival.entry
+        built = await_image(job, status, self.freshness)
+        if job != self._submitted:
+            if built.is_current:
+                return Status.HIT, built.entry
+        elif built.is_current or status is Status.HIT or self._has_seen_change:
+            # A builder that we submitted began after this call, so its image is recent enough.
+            # Accepting it avoids rebuilding again and again for a URL that keeps changing.
+            return status, built.entry
         self._has_seen_change = True
         raise builder_failure(job, Cause.CHANGED, "built from a base or tarball that has changed")
 
     def _after_failure(self, job: Job, failure: Failure) -> Entry | None:
         """A job that did not go through `submit` may have built the image meanwhile."""
         self._dismissed.add(job)
-        if job == self._own and isinstance(failure, CannotStart):
-            cancel(job.id)  # or it would stay in the queue, and so would the jobs that depend on it
+        if job == self._submitted and isinstance(failure, CannotStart):
+            cancel(job.id)  # else this job and its dependents would stay queued
         try:
             return self.freshness.look()
         except Failure:
             # The failure is remembered for this caller too, so another builder would fail alike.
             raise failure from None
 
-    def _may_do_better(self, job: Job, failure: Failure) -> bool:
-        if job != self._own or failure.cause is Cause.CHANGED:
+    def _is_worth_retrying(self, job: Job, failure: Failure) -> bool:
+        if job != self._submitted or failure.cause is Cause.CHANGED:
             return True
         asks_too_much_time = isinstance(failure, CannotStart) and failure.state.asks_too_much_time
         if asks_too_much_time and self._with_default_time:
@@ -137,13 +157,13 @@ class _Submission:
             return True
         return False
 
-    def _look(self) -> Job | Entry | None:
-        # The job comes first. In the other order, one that ended between the two looks would be
+    def _find_job_or_image(self) -> Job | Entry | None:
+        # Check the job first. In the other order, a job that ended between the two checks would be
         # missed together with its image, and a second builder would be submitted.
         return self._active_job() or self.freshness.look()
 
     def _active_job(self) -> Job | None:
-        """A job counts as active also when the controller does not answer."""
+        """The recorded builder job, unless Slurm says that it has ended or is stuck."""
         job = recorded_job(self.cache, self.request.key)
         if job is None or job in self._dismissed:
             return None
@@ -153,13 +173,74 @@ class _Submission:
             return None
         return job
 
-    def _start(self, claim: Claim) -> Job:
+    def _submit(self, claim: Claim) -> Job:
         key = self.request.key
-        log = jobs.create_log(self.cache, key)
-        job_id = batch.start(self.request, self.builder, log, self._with_default_time)
-        self._own = Job(job_id, batch.job_name(key), log)
+        log = create_job_log(self.cache, key)
+        request = self.freshness.request_for_builder()
+        job_id = submit_builder_job(request, self.builder, log, self._with_default_time)
+        self._submitted = Job(job_id, job_name(key), log)
         report.note(f"submitted the builder job {job_id} for {key}")
-        jobs.remember(self.cache, key, cluster_name(), jobs.BuilderJob(job_id, log))
-        if keep_snapshot(self.request):
-            marks.lease(self.cache, self.cache.snapshot(key).name, cluster_name(), job_id)
-        return self._own
+        remember_job(self.cache, key, cluster_name(), BuilderJob(job_id, log))
+        if snapshot := snapshot_slot(self.request):
+            marks.lease(self.cache, snapshot, cluster_name(), job_id)
+        return self._submitted
+
+
+class _BuilderStep(NamedTuple):
+    id: str  # of the job that the step runs in
+    log: Path
+    srun: subprocess.Popen[bytes]
+
+    def state(self) -> JobState | None:
+        status = self.srun.poll()
+        if status is None:
+            return None
+        if status:
+            return JobState(Ending.FAILED)
+        return JobState(Ending.COMPLETED)
+
+
+def is_off_the_nodes() -> bool:
+    """Whether this process has an allocation but runs outside it, as `salloc`'s shell may."""
+    return "SLURM_JOB_NODELIST" in context.environ() and "SLURMD_NODENAME" not in context.environ()
+
+
+def build_in_allocation(request: Request, job: str, builder_command: Sequence[str]) -> Answer:
+    """The fat image, built on a node of `job` if it is not cached. On failure, the base."""
+    cache = Cache.of(request.settings)
+    freshness = FreshnessCheck(request, cache)
+    began = time.monotonic()
+    try:
+        entry = freshness.look()
+        if entry:
+            return baked_answer(request, cache, Status.HIT, entry)
+        prepare_to_build(request, cache)
+        cache.create()
+        log = create_job_log(cache, request.key)
+        timeout = request.settings.lock_timeout + request.settings.build_timeout
+        handover = hand_over(freshness.request_for_builder(), builder_command, log)
+        with _builder_step(handover, job, log) as step:
+            status = follow(step, cache, timeout)
+        entry = await_image(step, status, freshness).entry
+        return baked_answer(request, cache, status, entry, waited=time.monotonic() - began)
+    except Exception as error:
+        return base_answer(request, cache, Failure.of(error))
+
+
+@contextmanager
+def _builder_step(handover: Handover, job: str, log: Path) -> Iterator[_BuilderStep]:
+    command = ["srun", f"--jobid={job}", "--nodes=1", "--ntasks=1", "--overlap", "--mpi=none"]
+    command += ["--export=ALL", "--job-name=fatsqsh"]
+    command += ["/bin/sh", "-c", f'eval "${_SCRIPT_VAR}"']
+    environment = handover.environment | {_SCRIPT_VAR: handover.script}
+    with (
+        open(log, "ab") as output,
+        subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        ) as srun,
+    ):
+        try:
+            yield _BuilderStep(job, log, srun)
+        except BaseException:
+            srun.terminate()
+            raise

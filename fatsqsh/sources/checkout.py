@@ -1,53 +1,74 @@
-"""A checkout as the source of a build or a fallback, and the absence of any source."""
+"""A checkout as a source: its snapshot, and who may read it. Also `NoSource`, for no source."""
 
 from __future__ import annotations
 
+import os
+import stat
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fatsqsh.cache import snapshots
-from fatsqsh.cache.layout import Cache
-from fatsqsh.guest.source_variables import CHECKOUT_VARIABLE
-from fatsqsh.model.checkout import Checkout
-from fatsqsh.model.manifest import Validators
-from fatsqsh.model.request import Request
-from fatsqsh.runtime.protocol import Mount
+from fatsqsh.cache.directory import Cache
+from fatsqsh.container.runtime import Mount
+from fatsqsh.core import context, report
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.manifest import Validators
+from fatsqsh.core.request import Checkout, Request
+from fatsqsh.portable.constants import CHECKOUT_VARIABLE, WHOLE_SNAPSHOT_VARIABLE
+from fatsqsh.portable.errors import InstallError
 from fatsqsh.sources.source import Fetched
-from fatsqsh.support import context, report
-from fatsqsh.support.errors import Failure
 
 if TYPE_CHECKING:
-    from fatsqsh.guest.request import JobCheckout
+    from fatsqsh.portable.exchange import JobCheckout
+
+
+_MAX_NAMES_SHOWN = 5
+_FEWEST_FILES_SHARED = 200  # a smaller snapshot is not worth a second file
 
 
 def keep_snapshot(request: Request) -> Path | None:
-    """The snapshot of the request's checkout, made if need be. None where none can be kept.
+    """Find or store the snapshot of the request's checkout. None if no snapshot can be kept.
 
-    Call it as soon as a request is known to miss: before any wait, and before any output, which
-    may go to a file in the checkout. Later calls give the same answer.
+    Call this as soon as a request misses: before any wait, and before any output, which may go
+    to a file in the checkout. A later call stores the snapshot again if it has been removed.
     """
-    if request.checkout is None:
+    if request.checkout is None or request.exact:
         return None
-    kept = _kept_snapshots()
-    if request.key not in kept:
-        try:
-            kept[request.key] = _find_or_store(request, request.checkout)
-        except (Failure, OSError) as error:
-            report.note(f"no snapshot is kept, so jobs read {request.checkout} itself: {error}")
-            kept[request.key] = None
-    return kept[request.key]
+    earlier = _snapshots_by_key()
+    if request.key in earlier and earlier[request.key] is None:
+        return None
+    refresh = request.settings.refresh and request.key not in earlier
+    try:
+        earlier[request.key] = _find_or_store(request, request.checkout, refresh)
+    except (Failure, OSError) as error:
+        report.note(f"no snapshot is kept, so jobs read {request.checkout} itself: {error}")
+        earlier[request.key] = None
+    return earlier[request.key]
+
+
+def snapshot_slot(request: Request) -> str:
+    """The name under which the request's snapshot is leased. Empty if it has none."""
+    path = keep_snapshot(request)
+    return Cache.of(request.settings).snapshot(path.stem).name if path else ""
+
+
+def prepare_to_build(request: Request, cache: Cache) -> None:
+    """Keep the snapshot. For a private checkout, hide what `cache` stores next from "others"."""
+    keep_snapshot(request)
+    cache.hides_from_others = is_private(request.checkout)
 
 
 def job_checkout(request: Request, is_mounted: bool, is_hit: bool = False) -> JobCheckout | None:
-    """What the install script knows of the checkout.
+    """Describe the checkout for the install script.
 
-    The names of its files make the script long, so they are left out if we mount the snapshot.
+    The file names make the script long, so they are left out when the snapshot is mounted.
     """
     checkout = request.checkout
     if checkout is None:
         return None
-    from fatsqsh.guest.request import JobCheckout
-    from fatsqsh.sources.snapshot import time_of
+    from fatsqsh.portable.exchange import JobCheckout
+    from fatsqsh.sources.scan import checkout_time
 
     snapshot = None
     if not is_hit:
@@ -55,54 +76,95 @@ def job_checkout(request: Request, is_mounted: bool, is_hit: bool = False) -> Jo
     names = None
     if not snapshot or not is_mounted:
         names = sorted(checkout.files or ())
-    return JobCheckout(checkout.path, str(snapshot or ""), names, time_of(checkout))
+    return JobCheckout(
+        checkout.path,
+        str(snapshot or ""),
+        names,
+        checkout_time(checkout),
+        checkout.git,
+        checkout.is_live,
+    )
 
 
 @context.once_per_call
-def _kept_snapshots() -> dict[str, Path | None]:
+def _snapshots_by_key() -> dict[str, Path | None]:
     return {}
 
 
-def _find_or_store(request: Request, checkout: Checkout) -> Path | None:
-    from fatsqsh.sources.snapshot import archive_of
-
+def _find_or_store(request: Request, checkout: Checkout, refresh: bool) -> Path | None:
     cache = Cache.of(request.settings)
     cache.create()
-    is_renewed = request.settings.refresh and checkout.files is not None
-    if is_renewed or not snapshots.find(cache, request.key):
-        snapshots.store(cache, request.key, archive_of(checkout))
-    return snapshots.find(cache, request.key)
+    name = request.snapshot_name
+    found = snapshots.find(cache, name) or snapshots.find_difference(cache, name)
+    if found and not (refresh and checkout.files is not None):
+        return found
+    from fatsqsh.sources.scan import archive_of
+
+    name_private_files(checkout)
+    cache.hides_from_others = is_private(checkout)
+    files = checkout.files or {}
+    # Without --layered, a job's own `srun` line may mount just the one file that lookup names.
+    is_shared = request.settings.layered and len(files) >= _FEWEST_FILES_SHARED
+    if is_shared and not refresh:
+        difference = snapshots.name_of_difference(name)
+        if earlier := snapshots.link_nearest(cache, difference, files):
+            snapshots.store(cache, difference, archive_of(checkout, earlier))
+            return snapshots.find_difference(cache, name)
+    snapshots.store(cache, name, archive_of(checkout))
+    if is_shared:
+        snapshots.remember_files(cache, name, files)
+    return snapshots.find(cache, name)
 
 
 class CheckoutSource(NamedTuple):
     checkout: Checkout
     request: Request
 
-    def change_since(self, validators: Validators) -> str:
+    def change_since(self, validators: Validators, may_ask: bool) -> str:
         return ""  # a changed checkout has a new key
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
-        from fatsqsh.sources.snapshot import archive_of
+        from fatsqsh.sources.scan import archive_of
 
-        path = keep_snapshot(self.request)
-        if path is None or not path.exists():
+        path = self._verified_snapshot()
+        if path is None:
             path = work / "checkout.tar"
             with open(path, "wb") as file:
                 file.writelines(archive_of(self.checkout))
         return Fetched(path, None)
 
+    def _verified_snapshot(self) -> Path | None:
+        """The verified snapshot. A damaged one is stored again, if this call has the checkout."""
+        from fatsqsh.portable.unpack import require_whole_snapshot
+
+        path = keep_snapshot(self.request)
+        if path is None:
+            return None
+        files = snapshots.files_of(path)
+        try:
+            for file in files:
+                require_whole_snapshot(file)
+        except (InstallError, FileNotFoundError) as error:
+            report.note(f"{error}; removing it")
+            for file in files:
+                file.unlink(missing_ok=True)
+            return keep_snapshot(self.request)
+        return path
+
     def require_unchanged(self) -> None:
-        """What is built is the snapshot, whatever becomes of the checkout."""
+        """The build reads the snapshot, so later changes to the checkout do not matter."""
 
     def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
-        from fatsqsh.runtime.host_mounts import mount_path
+        from fatsqsh.container.site import mount_path
 
-        path = keep_snapshot(self.request) or self.checkout.path
-        return {CHECKOUT_VARIABLE: mount_path(str(path), mounts)}
+        snapshot = keep_snapshot(self.request)
+        paths = snapshots.files_of(snapshot) if snapshot else [Path(self.checkout.path)]
+        variables = zip([CHECKOUT_VARIABLE, WHOLE_SNAPSHOT_VARIABLE], paths, strict=False)
+        return {name: mount_path(str(path), mounts) for name, path in variables}
 
 
 class NoSource:
-    def change_since(self, validators: Validators) -> str:
+    def change_since(self, validators: Validators, may_ask: bool) -> str:
         return ""
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
@@ -113,3 +175,45 @@ class NoSource:
 
     def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
         return {}
+
+
+def is_private(checkout: Checkout | None) -> bool:
+    """Whether the checkout has a file that "others" may not read, or may not reach."""
+    if checkout is None:
+        return False
+    if checkout.files is None:
+        return checkout.is_private
+    files = [f"{checkout.path}/{name}" for name in checkout.files]
+    parents = set(map(os.path.dirname, files))
+    directories = {ancestor for parent in parents for ancestor in _with_ancestors(parent)}
+    return not (_all_have(directories, stat.S_IXOTH) and _all_have(files, stat.S_IROTH))
+
+
+def name_private_files(checkout: Checkout) -> None:
+    """Warn about untracked files that only their owner may read, as they may hold passwords."""
+    shared = stat.S_IRGRP | stat.S_IROTH
+    names = [name for name in checkout.untracked if not _mode(f"{checkout.path}/{name}") & shared]
+    if not names:
+        return
+    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        shown += f" and {len(names) - _MAX_NAMES_SHOWN} more"
+    report.note(
+        f"storing {shown} in the cache, where its group can read what only you can here; "
+        "to leave an untracked file out, have git ignore it"
+    )
+
+
+def _with_ancestors(directory: str) -> list[str]:
+    return [directory, *map(str, Path(directory).parents)]
+
+
+def _all_have(paths: Iterable[str], permission: int) -> bool:
+    return all(_mode(path) & permission for path in paths)
+
+
+def _mode(path: str) -> int:
+    try:
+        return os.lstat(path).st_mode
+    except OSError:
+        return 0

@@ -11,12 +11,11 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.model.references import DOCKER_HUB, DOCKER_HUB_NAMES, RegistryImage
-from fatsqsh.runtime.registry_access import IDENTITY_TOKEN
-from fatsqsh.runtime.site import enroot_setting
-from fatsqsh.support import context, process
-from fatsqsh.support.masking import hide
-from fatsqsh.support.records import from_json, parse_json
+from fatsqsh.container.site import IDENTITY_TOKEN, enroot_setting
+from fatsqsh.core import context, process
+from fatsqsh.core.context import hide
+from fatsqsh.core.records import from_json, parse_json
+from fatsqsh.core.references import DOCKER_HUB, DOCKER_HUB_NAMES, RegistryImage
 
 _NETRC_WORD = re.compile(r'"(?P<quoted>(?:[^"\\]|\\.)*)"|\S+')
 _NETRC_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
@@ -27,7 +26,7 @@ class Login(NamedTuple):
     password: str
 
 
-# These three have the field names of Docker's JSON.
+# The next three records use the field names of Docker's JSON.
 class _Auth(NamedTuple):
     auth: str = ""  # user:password in base64
     identitytoken: str = ""
@@ -45,7 +44,7 @@ class _HelperAnswer(NamedTuple):
 
 
 def find_logins(image: RegistryImage) -> Iterator[Login]:
-    """In the order in which to try them. Each is looked up only when it is wanted."""
+    """Yield the logins in the order to try them, looking each up only when it is needed."""
     for login in chain(_enroot_logins(image), _container_logins(image)):
         if image.user in ("", login.user):
             hide(login.password)
@@ -103,7 +102,7 @@ def _unquote(word: re.Match[str]) -> str:
 def _container_logins(image: RegistryImage) -> Iterator[Login]:
     for file in _auth_files():
         config = from_json(_DockerConfig, parse_json(_read(file)))
-        # The longest first, so that host/namespace comes before host.
+        # Longest scope first, so that host/namespace comes before host.
         scopes = sorted({*config.credHelpers, *config.auths}, key=len, reverse=True)
         for scope in scopes:
             if _covers(scope, image):
@@ -112,13 +111,13 @@ def _container_logins(image: RegistryImage) -> Iterator[Login]:
 
 def _auth_files() -> list[str]:
     environ = context.environ()
-    of_this_session = f"/run/containers/{os.getuid()}/auth.json"
+    runtime_auth_file = f"/run/containers/{os.getuid()}/auth.json"
     if runtime_dir := environ.get("XDG_RUNTIME_DIR"):
-        of_this_session = f"{runtime_dir}/containers/auth.json"
+        runtime_auth_file = f"{runtime_dir}/containers/auth.json"
     docker_dir = environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
     return [
         environ.get("REGISTRY_AUTH_FILE", ""),
-        of_this_session,
+        runtime_auth_file,
         f"{_config_home()}/containers/auth.json",
         f"{docker_dir}/config.json",
     ]
@@ -135,8 +134,8 @@ def _covers(scope: str, image: RegistryImage) -> bool:
 
 def _logins_for(scope: str, config: _DockerConfig) -> Iterator[Login]:
     if helper := config.credHelpers.get(scope) or config.credsStore:
-        asked = process.capture([f"docker-credential-{helper}", "get"], context.environ(), scope)
-        answer = from_json(_HelperAnswer, parse_json(asked.stdout))
+        reply = process.capture([f"docker-credential-{helper}", "get"], context.environ(), scope)
+        answer = from_json(_HelperAnswer, parse_json(reply.stdout))
         if answer.Secret:
             yield Login(answer.Username, answer.Secret)
     entry = config.auths.get(scope, _Auth())

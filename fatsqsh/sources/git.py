@@ -1,4 +1,4 @@
-"""Asks git which files a checkout has, and whose hashes can be taken from its index."""
+"""Asks git for a checkout's files, their hashes in the index, and its commit and history."""
 
 from __future__ import annotations
 
@@ -9,40 +9,51 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.support import context, process, report, tasks
-from fatsqsh.support.errors import UsageError
+from fatsqsh.core import context, process, report, tasks
+from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.portable.errors import Cause
+from fatsqsh.portable.git import copy_history
+from fatsqsh.portable.records import GitState
 
-# A repository's own settings may hide a change from git, or name a program for it to run.
-_SETTINGS = (
+# Overrides, because a repository's config could hide a change or make git run a program.
+_CONFIG_OVERRIDES = (
     "core.fsmonitor=",
     "core.fileMode=true",
     "core.symlinks=true",
+    "core.ignoreCase=false",
     "core.trustctime=true",
     "core.checkStat=default",
 )
-# These lead to the user's own list of ignored names. GIT_DIR and its like must not get through.
-_PASSED = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "LD_LIBRARY_PATH")
-# Attributes by which a file differs from its blob. The second kind changes only its line ends.
-_REWRITING = ("filter", "ident", "working-tree-encoding")
-_LINE_ENDS = ("text", "eol", "crlf")
-# A merged entry with a SHA-1 id, which git has not been told to pass over.
+# Passed on so that git finds the user's global ignore list. GIT_DIR and the like must not be.
+_PASSED_VARIABLES = (
+    "HOME",
+    "XDG_CONFIG_HOME",
+    "GIT_CONFIG_GLOBAL",
+    "GIT_CONFIG_SYSTEM",
+    "LD_LIBRARY_PATH",
+)
+# Attributes that make a file differ from its blob: in any way, or only in its line endings.
+_REWRITING_ATTRIBUTES = ("filter", "ident", "working-tree-encoding")
+_LINE_ENDING_ATTRIBUTES = ("text", "eol", "crlf")
+# An index entry with a SHA-1 id and no conflict, assume-unchanged or skip-worktree flag.
 _USUAL_ENTRY = re.compile(r"H (1[02]0[0-7]{3} [0-9a-f]{40}) 0")
+_SUBMODULE_MODE = "160000"
 
 
 class Listing(NamedTuple):
     known: dict[str, str]  # as in `Checkout.files`
-    unread: set[str]  # tracked, but they may be changed or gone
+    unread: set[str]  # tracked files that must be read, since they may be changed or gone
     untracked: list[str]
     nested: list[str]  # the directories of submodules and other repositories
 
 
 class Repository(NamedTuple):
     top: Path
-    directory: Path  # the top or a directory below it. Every name starts here
+    directory: Path  # `top` or a directory below it; file names are relative to this
 
     @classmethod
     def around(cls, directory: Path) -> Repository | None:
-        """None where there is no git, or where it ignores the whole directory."""
+        """The repository around `directory`. None without one or git, or if git ignores it."""
         tops = [top for top in (directory, *directory.parents) if _has_repository(top)]
         if not tops:
             return None
@@ -50,18 +61,18 @@ class Repository(NamedTuple):
             report.note(f"git is not installed, so every file in {directory} counts")
             return None
         repository = cls(tops[0], directory)
-        if directory != repository.top and repository._ask("check-ignore", ".", may_be_empty=True):
+        if directory != repository.top and repository._git("check-ignore", ".", may_be_empty=True):
             return None
         return repository
 
     def list_files(self, left_out: Iterable[str]) -> Listing:
-        """git does not search the directories that are `left_out`."""
+        """List the files. The `left_out` directories are not searched for untracked ones."""
         exclusions = [f":(exclude,literal){name}" for name in left_out]
         others = ["ls-files", "-z", "--others", "--exclude-standard", "--", ".", *exclusions]
-        searching = tasks.Task(lambda: self._names(*others))
-        comparing = tasks.Task(self._changed_names)
+        untracked_task = tasks.Task(lambda: self._git_z(*others))
+        changed_task = tasks.Task(self._changed_names)
         listing = self._read_index()
-        doubtful = comparing.result()
+        doubtful = changed_task.result()
         if doubtful is None:
             doubtful = list(listing.known)
         else:
@@ -69,7 +80,7 @@ class Repository(NamedTuple):
         for name in doubtful:
             if listing.known.pop(name, None):
                 listing.unread.add(name)
-        for name in searching.result():
+        for name in untracked_task.result():
             if name.endswith("/"):
                 listing.nested.append(name.removesuffix("/"))
             else:
@@ -78,69 +89,112 @@ class Repository(NamedTuple):
 
     def _read_index(self) -> Listing:
         listing = Listing({}, set(), [], [])
-        for line in self._names("ls-files", "-z", "--stage", "-v"):
+        for line in self._git_z("ls-files", "-z", "--stage", "-v"):
             entry, _, name = line.partition("\t")
             usual = _USUAL_ENTRY.fullmatch(entry)
             if usual:
                 listing.known[name] = usual[1]
                 continue
             listing.unread.add(name)
-            if " 160000 " in entry:
+            if f" {_SUBMODULE_MODE} " in entry:
                 listing.nested.append(name)
         return listing
 
     def _changed_names(self) -> list[str] | None:
-        """None for another user's repository: to compare, git would run that user's filters."""
-        owners = {self.top.stat().st_uid, (self.top / ".git").stat().st_uid}
-        if owners != {os.geteuid()}:
+        if not self._is_ours():
             return None
-        return self._names("diff-files", "-z", "--name-only", "--relative", "--ignore-submodules")
+        return self._git_z("diff-files", "-z", "--name-only", "--relative", "--ignore-submodules")
+
+    def _is_ours(self) -> bool:
+        """Whether we own the repository. In another user's, a diff would run their filters."""
+        owners = {self.top.stat().st_uid, (self.top / ".git").stat().st_uid}
+        return owners == {os.geteuid()}
+
+    def state(self, files: Mapping[str, str]) -> GitState | None:
+        """None before the first commit. `files` are the checkout's, as in `Checkout.files`."""
+        commit = self._git("rev-parse", "--quiet", "--verify", "HEAD", may_be_empty=True).strip()
+        if not commit:
+            return None
+        branch = self._git("symbolic-ref", "--quiet", "HEAD", may_be_empty=True).strip()
+        described = self._git("describe", "--tags", "--long", "--always", "--match=*[0-9]*", commit)
+        tag, distance = "", ""
+        if found := re.fullmatch(r"(.+)-(\d+)-g[0-9a-f]+\n", described):
+            tag, distance = found.groups()
+        else:
+            distance = self._git("rev-list", "--count", commit)
+        is_top = self.directory == self.top
+        return GitState(commit, branch, tag, int(distance), self._is_dirty(files), is_top)
+
+    def _is_dirty(self, files: Mapping[str, str]) -> bool:
+        if self._is_ours():
+            return bool(self._git("status", "--porcelain", "--untracked-files=no"))
+        for line in self._git_z("ls-tree", "-rz", "HEAD"):
+            entry, _, name = line.partition("\t")
+            mode, _, blob = entry.split()
+            if mode != _SUBMODULE_MODE and files.get(name) != f"{mode} {blob}":
+                return True
+        return False
+
+    def copy_history(self, state: GitState, git_dir: Path) -> None:
+        try:
+            copy_history(self._command(), self._environment(), state, git_dir)
+        except subprocess.CalledProcessError as error:
+            problem = " ".join(os.fsdecode(error.stderr).split())
+            message = f"git cannot copy the history of {self.directory}: {problem}"
+            raise Failure(Cause.TARBALL, message) from None
 
     def _converted_names(self, known: Mapping[str, str]) -> list[str]:
-        """The files that git calls unchanged, though their bytes may not be their blobs'."""
-        setting = tasks.Task(lambda: self._ask("config", "core.autocrlf", may_be_empty=True))
-        fields = self._names("check-attr", "-z", "--all", "--stdin", given="\0".join(known))
+        """Files that git reports as unchanged, though their bytes may differ from their blobs."""
+        autocrlf = tasks.Task(lambda: self._git("config", "core.autocrlf", may_be_empty=True))
+        fields = self._git_z("check-attr", "-z", "--all", "--stdin", stdin="\0".join(known))
         rewritten = []
         texts = set()
         for name, attribute, value in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
-            if attribute in _REWRITING and value != "unset":
+            if attribute in _REWRITING_ATTRIBUTES and value != "unset":
                 rewritten.append(name)
-            elif attribute in _LINE_ENDS:
+            elif attribute in _LINE_ENDING_ATTRIBUTES:
                 texts.add(name)
-        if setting.result() not in ("", "false\n"):
+        if autocrlf.result() not in ("", "false\n"):
             texts = set(known)
-        return rewritten + self._of_another_size(texts, known)
+        return rewritten + self._differing_in_size(texts, known)
 
-    def _of_another_size(self, names: Collection[str], known: Mapping[str, str]) -> list[str]:
-        """Converting line ends changes the size, and sizes are much cheaper than contents."""
+    def _differing_in_size(self, names: Collection[str], known: Mapping[str, str]) -> list[str]:
+        """Find files with converted line endings by size, which is cheaper than reading them."""
         if not names:
             return []
         blobs = "".join(known[name].partition(" ")[2] + "\n" for name in names)
-        question = ("cat-file", "--buffer", "--batch-check=%(objectsize)")
-        asking = tasks.Task(lambda: self._ask(*question, given=blobs))
+        size_query = ("cat-file", "--buffer", "--batch-check=%(objectsize)")
+        blob_sizes = tasks.Task(lambda: self._git(*size_query, stdin=blobs))
         sizes = [_size_of(f"{self.directory}/{name}") for name in names]
-        compared = zip(names, sizes, asking.result().splitlines(), strict=True)
+        compared = zip(names, sizes, blob_sizes.result().splitlines(), strict=True)
         return [name for name, size, blob_size in compared if str(size) != blob_size]
 
-    def _names(self, *words: str, given: str = "") -> list[str]:
-        return self._ask(*words, given=given).split("\0")[:-1]
+    def _git_z(self, *args: str, stdin: str = "") -> list[str]:
+        return self._git(*args, stdin=stdin).split("\0")[:-1]
 
-    def _ask(self, *words: str, given: str = "", may_be_empty: bool = False) -> str:
-        """In bytes, because Python's text mode would change a carriage return in a name."""
+    def _command(self) -> list[str]:
         command = [process.require("git"), f"--git-dir={self.top}/.git", f"--work-tree={self.top}"]
-        for setting in _SETTINGS:
+        for setting in _CONFIG_OVERRIDES:
             command += ["-c", setting]
+        return command
+
+    def _environment(self) -> dict[str, str]:
         environ = context.environ()
         env = process.clean_environment()
-        env |= {name: environ[name] for name in _PASSED if name in environ}
+        env |= {name: environ[name] for name in _PASSED_VARIABLES if name in environ}
         env["GIT_ALLOW_PROTOCOL"] = "none"  # a partial clone must not fetch
         env["GIT_FLUSH"] = "0"  # or check-attr makes a system call for each file
+        env["GIT_OPTIONAL_LOCKS"] = "0"  # or `status` writes to the index
+        return env
+
+    def _git(self, *args: str, stdin: str = "", may_be_empty: bool = False) -> str:
+        """Run git with binary pipes, since text mode would alter a carriage return in a name."""
         done = subprocess.run(
-            [*command, *words],
-            input=os.fsencode(given),
+            [*self._command(), *args],
+            input=os.fsencode(stdin),
             capture_output=True,
             cwd=self.directory,
-            env=env,
+            env=self._environment(),
         )
         if done.returncode and not (may_be_empty and done.returncode == 1):
             problem = " ".join(os.fsdecode(done.stderr).split())

@@ -8,23 +8,25 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import requests
+from requests.adapters import HTTPAdapter
 
-from fatsqsh.guest.errors import Cause
-from fatsqsh.guest.network.connection import Unreachable, basic
-from fatsqsh.guest.network.patience import Patience, retry_after
-from fatsqsh.model.references import RegistryImage, docker_arch
-from fatsqsh.runtime.registry_access import IDENTITY_TOKEN
-from fatsqsh.runtime.site import enroot_setting, is_on
+from fatsqsh.container.site import IDENTITY_TOKEN, enroot_setting, is_on, network_variables
+from fatsqsh.core import report, tasks
+from fatsqsh.core.context import hide, mask
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.records import parse_json
+from fatsqsh.core.references import RegistryImage, docker_arch
+from fatsqsh.core.version import __version__
+from fatsqsh.portable.download import Patience, retry_after
+from fatsqsh.portable.errors import Cause
+from fatsqsh.portable.http import Unreachable, basic, tls_context
+from fatsqsh.portable.http_settings import proxy_for, trusted_certificates
 from fatsqsh.sources.credentials import Login, find_logins
-from fatsqsh.sources.registry_session import explain, new_session
-from fatsqsh.support import report, tasks
-from fatsqsh.support.errors import Failure
-from fatsqsh.support.masking import hide
-from fatsqsh.support.records import parse_json
 
-_MANIFESTS = (
+_MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
@@ -38,22 +40,22 @@ class Registry:
     def __init__(
         self, image: RegistryImage, arch: str, timeout: float, patience: Patience | None = None
     ) -> None:
-        """Without `patience`, it does not wait for a registry that is busy."""
+        """Without `patience`, requests to a busy registry are not retried."""
         self.image = image
         self.arch = arch
         self.timeout = timeout
-        # The one that the registry took. Until it has been asked, the likeliest.
+        # The login that the registry accepted. Before any request, the first candidate.
         self.login = next(find_logins(image), None)
         self.plain_http = is_on(enroot_setting("ENROOT_ALLOW_HTTP"))
         self._patience = patience
         self._challenge = ""
         self._authorization = ""
 
-    def digest(self) -> str:
+    def digest(self, known: str | None = None) -> str:
         """The digest of the image's manifest for our architecture."""
         try:
             with self._session:
-                offered = self._digests_by_architecture()
+                offered = self._digests_by_architecture(known)
         except requests.JSONDecodeError:
             raise self._not_a_manifest() from None
         except (OSError, Unreachable) as error:
@@ -71,7 +73,7 @@ class Registry:
         return offered[wanted]
 
     def access_token(self) -> str:
-        """A new one for the login, since they last only minutes. Nothing if there is none."""
+        """Get a fresh token for the login, since tokens last only minutes. "" on failure."""
         with suppress(OSError, Unreachable), self._session:
             return self._ask_for_token(self.login)
         return ""
@@ -84,13 +86,16 @@ class Registry:
         message = f"the registry's answer for {self.image} is not an image manifest"
         return Failure(Cause.REGISTRY, message)
 
-    def _digests_by_architecture(self) -> dict[str, str]:
+    def _digests_by_architecture(self, known: str | None) -> dict[str, str]:
         response = self._get(f"manifests/{self.image.version}")
         manifest = response.json()
         if "manifests" not in manifest:
+            found = f"sha256:{hashlib.sha256(response.content).hexdigest()}"
+            if found == known:  # its architecture was checked when it was recorded
+                return {docker_arch(self.arch): found}
             config = self._get(f"blobs/{manifest['config']['digest']}").json()
             architecture = config.get("architecture") or docker_arch(self.arch)
-            return {architecture: f"sha256:{hashlib.sha256(response.content).hexdigest()}"}
+            return {architecture: found}
         digests: dict[str, str] = {}
         for entry in manifest["manifests"]:
             platform = entry.get("platform", {})
@@ -114,7 +119,7 @@ class Registry:
         return response
 
     def _request_with_each_login(self, path: str) -> requests.Response:
-        """And lastly with none, since a login that has expired must not bar a public image."""
+        """Try each login and then none, so that an expired login cannot block a public image."""
         for login in chain(find_logins(self.image), [None]):
             self._authorization = self._authorization_for(login)
             response = self._request(path)
@@ -131,7 +136,7 @@ class Registry:
         return ""
 
     def _ask_for_token(self, login: Login | None) -> str:
-        """Nothing if the login is refused."""
+        """Get a bearer token, or "" if the login is refused."""
         fields = dict(re.findall(r'(\w+)="([^"]*)"', self._challenge))
         realm = fields.get("realm")
         if not realm:
@@ -159,11 +164,11 @@ class Registry:
         if self.plain_http:
             scheme = "http"
         url = f"{scheme}://{self.image.host}/v2/{self.image.repository}/{path}"
-        headers = {"Accept": ", ".join(_MANIFESTS), **_headers(self._authorization)}
+        headers = {"Accept": ", ".join(_MANIFEST_TYPES), **_headers(self._authorization)}
         return self._send(requests.Request("GET", url, headers))
 
     def _send(self, request: requests.Request) -> requests.Response:
-        """Waits for as long as a busy registry asks, within the limit."""
+        """Send, and retry after a busy registry's Retry-After while `patience` allows."""
         while True:
             prepared = self._session.prepare_request(request)
             response = self._session.send(prepared, timeout=self.timeout)
@@ -206,3 +211,40 @@ def _require_success(response: requests.Response) -> None:
     else:
         problem = f"{status}; check the name and the tag"
     raise requests.HTTPError(problem)
+
+
+class _Adapter(HTTPAdapter):
+    """Adds Enroot's network settings and the system's certificates, which `requests` ignores."""
+
+    def __init__(self) -> None:
+        self._variables = network_variables()
+        self._tls = tls_context(trusted_certificates(self._variables))
+        super().__init__()
+
+    def build_connection_pool_key_attributes(self, *arguments: Any, **options: Any) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(*arguments, **options)
+        return host, {**pool, "ssl_context": self._tls}
+
+    def send(self, request: requests.PreparedRequest, *arguments: Any, **options: Any) -> Any:
+        options["proxies"] = {}
+        if proxy := proxy_for(request.url or "", self._variables):
+            options["proxies"] = {"all": proxy}
+        return super().send(request, *arguments, **options)
+
+
+def new_session() -> requests.Session:
+    session = requests.Session()
+    session.trust_env = False  # or a login in ~/.netrc would replace the registry's token
+    session.headers["User-Agent"] = f"fatsqsh/{__version__}"
+    adapter = _Adapter()
+    session.mount("http://", adapter)
+    session.mount("https://", adapter)
+    return session
+
+
+def explain(error: Exception) -> str:
+    """The innermost cause, which is the readable one."""
+    inner = error.__cause__ or error.__context__
+    if isinstance(inner, Exception):
+        return explain(inner)
+    return mask(str(error) or type(error).__name__)

@@ -1,30 +1,37 @@
-"""Asks what the URLs of a step's requirements name now."""
+"""Asks servers for the current version (ETag, date or commit) of each requirement's URL."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from http.client import HTTPException
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from fatsqsh.guest.installing.git_logins import GitLogins
-from fatsqsh.guest.network.access import trusted_certificates
-from fatsqsh.guest.network.connection import Unreachable, login_in
-from fatsqsh.guest.network.remote import RemoteFile
-from fatsqsh.guest.variables import CERTIFICATES, INDEXES, PROXIES
-from fatsqsh.model.request import Request
-from fatsqsh.runtime.host_mounts import installer_variables
-from fatsqsh.support import process, tasks
-from fatsqsh.support.errors import Failure
-from fatsqsh.support.masking import hide_passwords, mask
-from fatsqsh.support.units import show_duration
-from fatsqsh.support.version import __version__
+from fatsqsh.container.site import installer_variables
+from fatsqsh.core import process, tasks
+from fatsqsh.core.context import hide_passwords, mask
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.manifest import UrlVersion
+from fatsqsh.core.request import Request, digest
+from fatsqsh.core.units import show_duration
+from fatsqsh.core.version import __version__
+from fatsqsh.portable.git import GitLogins
+from fatsqsh.portable.http import RemoteFile, Unreachable, login_in
+from fatsqsh.portable.http_settings import trusted_certificates
+from fatsqsh.portable.inputs import changing_url
+from fatsqsh.portable.requirements import logical_lines, parse_line
+from fatsqsh.portable.steps import InstallRequirements, Step
+from fatsqsh.portable.variables import CERTIFICATES, INDEXES, PROXIES
 
-_AT_ONCE = 8
+_MAX_PARALLEL_QUERIES = 8
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+_HARMLESS = re.compile(r"(?<=://)([\w.-]+:)?\$\{\w+\}:?@|(?<=ssh://)[\w.-]+@|[?&][\w-]+=\$\{\w+\}")
 _REF_LINE = re.compile(r"[0-9a-f]{40,64}\t\S+")
 _SHORT_COMMIT = re.compile(r"[0-9a-f]{7,}")
 _NO_HOME = "/nonexistent"  # a step does not have the caller's ~/.netrc or ~/.gitconfig either
@@ -38,38 +45,129 @@ _GIT_ENV = {
 
 
 class Unanswered(Exception):
-    """This host cannot tell what a URL names."""
+    """This host cannot find out the current version of a URL."""
 
     def __init__(self, url: str, why: str) -> None:
-        super().__init__(f"cannot ask whether {_shown(url)} has changed: {mask(why)}")
+        super().__init__(f"cannot ask whether {_masked_url(url)} has changed: {mask(why)}")
 
 
-def remote_versions(
-    urls: Sequence[str], request: Request, env: Mapping[str, str]
-) -> dict[str, str]:
-    """For each URL, without its secrets, text that changes whenever its content does."""
-    if not urls:
-        return {}
-    variables = {**installer_variables(request.recipe.install.passed_names), **env}
-    seconds = request.settings.network_timeout
-    distinct = list(dict.fromkeys(urls))
-    versions: dict[str, str] = {}
-    for start in range(0, len(distinct), _AT_ONCE):
+class _UrlQuery(NamedTuple):
+    url: str
+    variables: Mapping[str, str]  # the step's, including logins, proxies and certificates
+
+
+class RequiredUrls:
+    """The URLs of one build's requirements, and the version each had before it was installed."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._first_versions: dict[tuple[str, str], UrlVersion | None] = {}  # None for no answer
+
+    @property
+    def versions(self) -> list[UrlVersion]:
+        return [version for version in self._first_versions.values() if version]
+
+    def ask(self, step: Step) -> dict[str, str]:
+        """Map each URL, with secrets masked, to a version that changes with its content."""
+        lines = self._lines_of(step)
+        variables = step_variables(self._request, step.env)
+        queries = [_UrlQuery(url, variables) for url in lines]
+        answers = _ask_all(queries, self._request.settings.network_timeout)
+        for (url, line), answer in zip(lines.items(), answers, strict=True):
+            version = None
+            if isinstance(answer, str):
+                version = UrlVersion(
+                    _masked_url(url), step.name, digest(answer), _without_secret(line)
+                )
+            self._first_versions.setdefault((step.name, url), version)
+        versions: dict[str, str] = {}
+        for url, answer in zip(lines, answers, strict=True):
+            if isinstance(answer, Unanswered):
+                raise answer
+            # Two URLs may differ only in what is masked.
+            versions[_masked_url(url)] = versions.get(_masked_url(url), "") + answer
+        return versions
+
+    def ask_once(self, step: Step) -> None:
+        """Record the versions once even for a step with no layer: the image depends on them."""
+        if any((step.name, url) not in self._first_versions for url in self._lines_of(step)):
+            with suppress(Unanswered):
+                self.ask(step)
+
+    def _lines_of(self, step: Step) -> dict[str, str]:
+        if not isinstance(step.action, InstallRequirements):
+            return {}
+        lines = [str(entry.directive) for entry in step.action.possible_entries()]
+        return _by_url(lines, step_variables(self._request, step.env))
+
+
+def versions_now(
+    request: Request, built: Sequence[UrlVersion], seconds: float
+) -> dict[UrlVersion, str]:
+    """The current version of each URL in `built`, leaving out those that give no answer."""
+    install = request.recipe.install
+    queries = {}
+    for version in built:
+        step_envs = [step.env for step in install.steps if step.name == version.step]
+        variables = step_variables(request, dict(sum(step_envs, install.env)))
+        lines = [version.line] if version.line else install.package_lines
+        urls = [url for url in _by_url(lines, variables) if _masked_url(url) == version.url]
+        if len(urls) == 1:
+            queries[version] = _UrlQuery(urls[0], variables)
+    answers = zip(queries, _ask_all(list(queries.values()), seconds), strict=True)
+    return {version: digest(answer) for version, answer in answers if isinstance(answer, str)}
+
+
+def sha256_at(url: str, variables: Mapping[str, str], seconds: float) -> str | None:
+    """The SHA-256 of the file now at `url`, or None if the download fails."""
+    try:
+        with _remote(url, variables, seconds).open({}) as response:
+            return hashlib.file_digest(response, "sha256").hexdigest()
+    except (Unreachable, OSError, HTTPException, ValueError):
+        return None
+
+
+def step_variables(request: Request, env: Mapping[str, str]) -> dict[str, str]:
+    return {**installer_variables(request.recipe.install.passed_names), **env}
+
+
+def _by_url(lines: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:
+    """Map each URL whose content can change to its requirement line."""
+    found = {}
+    for line in logical_lines("\n".join(lines)):
+        for directive in parse_line(line):
+            if url := changing_url(directive, variables):
+                found[url] = line
+    return found
+
+
+def _without_secret(line: str) -> str | None:
+    """The line if it is safe to store (its login and query hold only variables), else None."""
+    bare = _HARMLESS.sub("", line)
+    return line if mask(bare) == bare else None
+
+
+def _ask_all(queries: Sequence[_UrlQuery], seconds: float) -> list[str | Unanswered]:
+    answers: list[str | Unanswered] = []
+    for start in range(0, len(queries), _MAX_PARALLEL_QUERIES):
+        deadline = time.monotonic() + seconds
         with ExitStack() as running:
-            asked = {}
-            for url in distinct[start : start + _AT_ONCE]:
+            asked = []
+            for url, variables in queries[start : start + _MAX_PARALLEL_QUERIES]:
                 hide_passwords(url)
                 task = tasks.Task(partial(_version, url, variables, seconds), grace=0.1)
-                asked[url] = running.enter_context(task)
-            for url, task in asked.items():
-                if not task.wait(seconds):
-                    raise Unanswered(url, f"no answer in {show_duration(seconds)}")
-                # Two URLs may differ only in what is masked.
-                versions[_shown(url)] = versions.get(_shown(url), "") + task.result()
-    return versions
+                asked.append((url, running.enter_context(task)))
+            for url, task in asked:
+                try:
+                    if not task.wait(max(0, deadline - time.monotonic())):
+                        raise Unanswered(url, f"no answer in {show_duration(seconds)}")
+                    answers.append(task.result())
+                except Unanswered as why:
+                    answers.append(why)
+    return answers
 
 
-def _shown(url: str) -> str:
+def _masked_url(url: str) -> str:
     return mask(_LOGIN.sub("", url))
 
 
@@ -82,14 +180,18 @@ def _version(url: str, variables: Mapping[str, str], seconds: float) -> str:
         raise Unanswered(url, str(error)) from None
 
 
-def _file_version(url: str, variables: Mapping[str, str], seconds: float) -> str:
+def _remote(url: str, variables: Mapping[str, str], seconds: float) -> RemoteFile:
     environ = {**variables, "HOME": _NO_HOME}
     if "PIP_CERT" in environ:
         environ["REQUESTS_CA_BUNDLE"] = environ["PIP_CERT"]
     certificates = trusted_certificates(environ)
     login = _index_login(url, variables)
     agent = f"fatsqsh/{__version__}"
-    version = RemoteFile(url, environ, certificates, seconds, login, agent=agent).probe()
+    return RemoteFile(url, environ, certificates, seconds, login, agent=agent)
+
+
+def _file_version(url: str, variables: Mapping[str, str], seconds: float) -> str:
+    version = _remote(url, variables, seconds).probe()
     if version is None:
         raise Unanswered(url, "the server does not give the file")
     if version.etag:
@@ -130,16 +232,16 @@ def _git_version(url: str, variables: Mapping[str, str]) -> str:
 
 
 def _with_password(url: str) -> str:
-    """Variables are expanded by now, so a login without a password may be a token."""
+    """Give a lone user name an empty password: with variables expanded, it may be a token."""
     return re.sub(r"^(git\+https?://[^/:\s]+)@", r"\1:@", url)
 
 
 def _git_environment(variables: Mapping[str, str]) -> dict[str, str]:
-    """Only these: with others, such as GIT_SSH_COMMAND, a recipe would run programs on the host."""
+    """Pass few variables: with GIT_SSH_COMMAND or the like, a recipe could run host programs."""
     env = dict(_GIT_ENV)
     for name, value in variables.items():
-        is_file_of_the_host = name in (*CERTIFICATES, "NETRC") and os.path.exists(value)
-        if is_file_of_the_host or name in (*PROXIES, "GIT_SSL_NO_VERIFY"):
+        is_host_file = name in (*CERTIFICATES, "NETRC") and os.path.exists(value)
+        if is_host_file or name in (*PROXIES, "GIT_SSL_NO_VERIFY"):
             env[name] = value
     return env
 
@@ -150,5 +252,5 @@ def _ls_remote(url: str, repository: str, revision: str, env: Mapping[str, str])
         lines = list(git.lines())
     if git.process.returncode:
         raise Unanswered(url, "".join(lines[-1:]) or "git ls-remote failed")
-    # git takes each name for the end of one, so it also lists such as refs/heads/old/main.
+    # ls-remote matches by suffix, so `main` also lists refs/heads/old/main.
     return [line for line in lines if _REF_LINE.fullmatch(line) and line.split()[1] in names]

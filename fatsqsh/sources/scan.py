@@ -1,4 +1,4 @@
-"""Finds out what a checkout holds: the names, contents and run bits of its files."""
+"""Scans a checkout's file names, contents and executable bits, and archives it as a tar."""
 
 from __future__ import annotations
 
@@ -6,35 +6,55 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterator
+import tarfile
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from fatsqsh.model.checkout import EXECUTABLE, LINK, PLAIN, Checkout
-from fatsqsh.model.request import Settings
+from fatsqsh.core import tasks
+from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.request import EXECUTABLE, LINK, PLAIN, Checkout, Settings
+from fatsqsh.portable.constants import OUTDATED_FILES
+from fatsqsh.portable.errors import Cause
+from fatsqsh.portable.records import GitState
+from fatsqsh.portable.unpack import snapshot_ending
 from fatsqsh.sources.git import Repository
-from fatsqsh.support import tasks
-from fatsqsh.support.errors import UsageError
 
-# sbatch writes a job's output where it was called. If that counted, no job would ever hit.
+# sbatch writes job output to the submit directory. If it were in the key, no job would ever hit.
 _JOB_OUTPUT = re.compile(r"slurm-[0-9_]+\.out")
-_PIECE = 1 << 20
+_READ_SIZE = 1 << 20
+_LARGEST_UNTRACKED_SOURCE = 1 << 18
+_PACKAGE_SUFFIXES = (".whl", ".tar.gz", ".lock", ".toml")
+_BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "meson.build")
+_MAX_BUILD_FILES = 100
+# Matches build plugins that take the version from git, and direct calls of git.
+_ASKS_GIT = re.compile(
+    rb"""setuptools[-_](scm|git)|hatch-vcs|use_scm_version|["']scm["']|versioneer|versioningit"""
+    rb"""|dynamic[-_]versioning|dunamai|\bpbr\b|["']git["' ]"""
+)
+_YEAR_2000 = 946_684_800
+_BATCH_SIZE = 8 << 20
 
 
-def scan_checkout(path: str, settings: Settings) -> Checkout:
+def scan_checkout(path: str, settings: Settings, is_live: bool = False) -> Checkout:
     scan = _Scan(path, settings)
     try:
         scan.add_directory("")
+        left_out = scan.leave_out_outputs() if is_live else []
         scan.read_files()
+        git = scan.git_state()
     except OSError as error:
         advice = "make it readable, or have git ignore it"
         raise UsageError(f"cannot read {error.filename}: {error.strerror}; {advice}") from None
     lines = [f"{scan.files[name]} {name}" for name in sorted(scan.files)]
     content = hashlib.sha256(os.fsencode("\0".join(lines))).hexdigest()[:32]
-    return Checkout(path, content, scan.files, scan.sizes)
+    untracked = sorted(scan.untracked & scan.files.keys())
+    return Checkout(path, content, scan.files, scan.sizes, untracked, git, left_out=left_out)
 
 
 def kind_of(status: os.stat_result) -> str | None:
-    """None for what a checkout cannot hold, such as a socket."""
+    """The file's git mode, or None for what a checkout cannot hold, such as a socket."""
     if stat.S_ISLNK(status.st_mode):
         return LINK
     if not stat.S_ISREG(status.st_mode):
@@ -51,13 +71,13 @@ def pieces_of(path: str, kind: str, size: int) -> Iterator[bytes]:
         yield os.fsencode(os.readlink(path))
         return
     with open(path, "rb", buffering=0) as file:
-        while piece := file.read(min(size, _PIECE)):
+        while piece := file.read(min(size, _READ_SIZE)):
             size -= len(piece)
             yield piece
 
 
 def blob_hash(size: int) -> hashlib._Hash:
-    """Fed a file's bytes, it gives the id that git's index has for the same bytes."""
+    """A hash that gives git's blob id once it has been fed the file's `size` bytes."""
     return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
 
 
@@ -67,9 +87,11 @@ class _Scan:
         self.settings = settings
         self.files: dict[str, str] = {}
         self.sizes: dict[str, int] = {}
+        self.untracked: set[str] = set()
+        self._repository: Repository | None = None  # the repository around `top`
         self._unread: set[str] = set()
         self._is_real: dict[str, bool] = {}
-        self._ours = self._own_directories()
+        self._excluded = self._cache_and_work_dirs()
 
     def add_directory(self, prefix: str) -> None:
         """`prefix` is empty or ends with a slash."""
@@ -77,13 +99,15 @@ class _Scan:
         if repository is None:
             self._add_every_file(prefix)
             return
-        ours = [name.removeprefix(prefix) for name in self._ours if name.startswith(prefix)]
-        listing = repository.list_files(left_out=ours)
+        excluded = [name.removeprefix(prefix) for name in self._excluded if name.startswith(prefix)]
+        listing = repository.list_files(left_out=excluded)
+        self._repository = self._repository or (None if prefix else repository)
+        self._require_searchable({prefix + name for name in (*listing.known, *listing.unread)})
         self.files.update((prefix + name, entry) for name, entry in listing.known.items())
         self._unread.update(prefix + name for name in listing.unread)
         for name in listing.untracked:
             self._add_untracked(prefix + name)
-        self._require_few_enough()
+        self._check_file_count()
         for name in listing.nested:
             nested = prefix + name
             if not self._is_real_directory(nested):
@@ -93,13 +117,27 @@ class _Scan:
             else:  # a submodule that was not checked out, or was copied without its repository
                 self._add_every_file(f"{nested}/")
 
+    def leave_out_outputs(self) -> list[str]:
+        """Jobs write their results into a live checkout. Reading those would slow every call."""
+        outputs = []
+        for name in self.untracked:
+            with suppress(OSError):
+                is_large = os.lstat(f"{self.top}/{name}").st_size > _LARGEST_UNTRACKED_SOURCE
+                if is_large and not name.endswith(_PACKAGE_SUFFIXES):
+                    outputs.append(name)
+        self._unread.difference_update(outputs)
+        return outputs
+
     def read_files(self) -> None:
         kinds = {}
         for name in self._unread:
             path = f"{self.top}/{name}"
-            if not self._is_real_directory(os.path.dirname(name)) or not os.path.lexists(path):
+            if not self._is_real_directory(os.path.dirname(name)):
                 continue
-            status = os.lstat(path)
+            try:
+                status = os.lstat(path)
+            except FileNotFoundError:
+                continue
             if kind := kind_of(status):
                 kinds[name] = kind
                 self.sizes[name] = status.st_size
@@ -111,8 +149,31 @@ class _Scan:
                 blob.update(piece)
             self.files[name] = f"{kind} {blob.hexdigest()}"
 
-    def _own_directories(self) -> list[str]:
-        """The cache and the scratch space, where they lie in the checkout."""
+    def git_state(self) -> GitState | None:
+        """None unless the project's build asks git, as only then does a commit alter the image."""
+        if self._repository is None:
+            return None
+        names = [name for name in self.files if name.endswith(_BUILD_FILES)]
+        for name in sorted(names, key=lambda name: (name.count("/"), name))[:_MAX_BUILD_FILES]:
+            path = Path(self.top, name)
+            if path.is_file() and _ASKS_GIT.search(path.read_bytes()):
+                return self._repository.state(self.files)
+        return None
+
+    def _require_searchable(self, tracked: set[str]) -> None:
+        """Fail on a directory that cannot be searched: git would report its files as unchanged."""
+        directories = {name.rpartition("/")[0] for name in tracked}
+        for directory in sorted(directories):
+            try:
+                os.close(os.open(f"{self.top}/{directory}/.", os.O_RDONLY))
+            except PermissionError as error:
+                error.filename = f"{self.top}/{directory}"
+                raise
+            except OSError:  # the directory is gone, which git does notice
+                continue
+
+    def _cache_and_work_dirs(self) -> list[str]:
+        """The cache and the work directory, if they are inside the checkout."""
         names = []
         for directory in filter(None, (self.settings.cache_dir, self.settings.work_dir)):
             real = Path(os.path.realpath(directory))
@@ -129,28 +190,129 @@ class _Scan:
             directory = pending.pop()
             for entry in list(os.scandir(f"{self.top}/{directory}")):
                 name = directory + entry.name
-                if entry.name == ".git" or name in self._ours:
+                if entry.name == ".git" or name in self._excluded:
                     continue
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(f"{name}/")
                 else:
                     self._add_untracked(name)
-            self._require_few_enough()
+            self._check_file_count()
 
     def _add_untracked(self, name: str) -> None:
         if not _JOB_OUTPUT.fullmatch(os.path.basename(name)):
             self._unread.add(name)
+            self.untracked.add(name)
 
     def _is_real_directory(self, name: str) -> bool:
-        """git still lists the files of a directory that a link has replaced."""
+        """False for a directory replaced by a symlink, whose old files git still lists."""
         if name not in self._is_real:
             path = os.path.normpath(os.path.join(self.top, name))
             self._is_real[name] = os.path.realpath(path) == path and os.path.isdir(path)
         return self._is_real[name]
 
-    def _require_few_enough(self) -> None:
+    def _check_file_count(self) -> None:
         if len(self.files) + len(self._unread) > self.settings.max_members:
             raise self._too_large(f"{self.settings.max_members} files", "--max-members")
 
     def _too_large(self, limit: str, option: str) -> UsageError:
         return UsageError(f"{self.top} has more than {limit}; check --source, or see {option}")
+
+
+def archive_of(checkout: Checkout, earlier: Mapping[str, str] | None = None) -> Iterator[bytes]:
+    """Yield the tar in batches of a few megabytes. Raises a Failure if the checkout has changed.
+
+    Given the files of an `earlier` snapshot, it holds only the difference from that one.
+    """
+    if checkout.files is None:
+        advice = "the cache must be on a shared file system"
+        raise Failure(Cause.MISSING, f"the snapshot of {checkout} is not here; {advice}")
+    batch = bytearray()
+    digest = hashlib.sha256()
+    for piece in _pieces(checkout, checkout.files, earlier or {}):
+        batch += piece
+        digest.update(piece)
+        if len(batch) >= _BATCH_SIZE:
+            yield bytes(batch)
+            batch.clear()
+    yield bytes(batch) + snapshot_ending(digest.hexdigest())
+
+
+def _pieces(
+    checkout: Checkout, files: Mapping[str, str], earlier: Mapping[str, str]
+) -> Iterator[bytes]:
+    if earlier:
+        outdated = os.fsencode("\0".join(one for one in earlier if files.get(one) != earlier[one]))
+        header = tarfile.TarInfo(OUTDATED_FILES)
+        header.size = len(outdated)
+        yield header.tobuf(tarfile.GNU_FORMAT) + outdated + bytes(-header.size % tarfile.BLOCKSIZE)
+    for name, entry in sorted(files.items() - earlier.items()):
+        try:
+            yield from _member(checkout, name, entry)
+        except (FileNotFoundError, NotADirectoryError):
+            raise _changed(checkout, name) from None
+    yield from _history(checkout)
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _history(checkout: Checkout) -> Iterator[bytes]:
+    """The members of .git, for a project whose build asks git."""
+    repository = checkout.git and Repository.around(Path(checkout.path))
+    if not checkout.git or not repository:
+        return
+    with tempfile.TemporaryDirectory(prefix="fatsqsh-history-") as top:
+        repository.copy_history(checkout.git, Path(top, ".git"))
+        for path in sorted(Path(top).rglob("*")):
+            header = tarfile.TarInfo(str(path.relative_to(top)))
+            if path.is_dir():
+                header.type = tarfile.DIRTYPE
+                header.mode = 0o755
+                yield header.tobuf(tarfile.GNU_FORMAT)
+                continue
+            header.size = path.stat().st_size
+            yield header.tobuf(tarfile.GNU_FORMAT)
+            yield from pieces_of(str(path), PLAIN, header.size)
+            yield bytes(-header.size % tarfile.BLOCKSIZE)
+
+
+def checkout_time(checkout: Checkout) -> int:
+    """The mtime of every file. It is derived from the content, so that the key determines it.
+
+    It must differ between checkouts, or Python would trust an earlier one's bytecode in the base.
+    """
+    return _YEAR_2000 + int(checkout.content[:7], 16)
+
+
+def _member(checkout: Checkout, name: str, entry: str) -> Iterator[bytes]:
+    path = f"{checkout.path}/{name}"
+    kind, _, expected = entry.partition(" ")
+    status = os.lstat(path)
+    if kind_of(status) != kind:
+        raise _changed(checkout, name)
+    size = checkout.sizes.get(name, status.st_size)
+    blob = blob_hash(size)
+    header = tarfile.TarInfo(name)
+    header.mtime = checkout_time(checkout)
+    if kind == EXECUTABLE:
+        header.mode = 0o755
+    if kind == LINK:
+        header.type = tarfile.SYMTYPE
+        header.linkname = os.readlink(path)
+        blob.update(os.fsencode(header.linkname))
+        yield header.tobuf(tarfile.GNU_FORMAT)
+    else:
+        header.size = size
+        yield header.tobuf(tarfile.GNU_FORMAT)
+        for piece in pieces_of(path, kind, size):
+            blob.update(piece)
+            yield piece
+        yield bytes(-size % tarfile.BLOCKSIZE)
+    if blob.hexdigest() != expected:
+        raise _changed(checkout, name)
+
+
+def _changed(checkout: Checkout, name: str) -> Failure:
+    return Failure(
+        Cause.CHANGED,
+        f"{name} in {checkout} changed during the call; try again "
+        "(if nothing wrote to it, git's index is wrong about it: `touch` it)",
+    )

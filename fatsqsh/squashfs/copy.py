@@ -24,10 +24,10 @@ _UNSUPPORTED = (
     errno.ENODEV,
 )
 
-# A way to copy takes `source, output, start, stop, shift`. It copies what it can of the source's
+# A copy method takes `source, output, start, stop, shift`. It copies what it can of the source's
 # bytes from `start` to `stop`, to `shift` bytes further on in the output. It yields the size of
-# each piece, and the next way carries on where it left off.
-Way = Callable[[int, int, int, int, int], Iterator[int]]
+# each piece, and the next method continues where this one stopped.
+_CopyMethod = Callable[[int, int, int, int, int], Iterator[int]]
 
 
 def copy_start(
@@ -38,17 +38,17 @@ def copy_start(
     `local` says that `output` is on a local disk. On a network file system the copy is left to the
     kernel, which may have the server do it.
     """
-    ways: list[Way] = [_in_kernel, _by_reading]
+    methods: list[_CopyMethod] = [_in_kernel, _by_reading]
     if local and mmap.PAGESIZE == PAGE:
-        ways = [_clone, _direct, *ways]
+        methods = [_clone, _direct, *methods]
     position = 0
-    for way in ways:
+    for method in methods:
         try:
-            for count in way(source, output, position, length, offset):
+            for count in method(source, output, position, length, offset):
                 position += count
                 yield count
         except OSError as error:
-            if error.errno not in _UNSUPPORTED or way is _by_reading:
+            if error.errno not in _UNSUPPORTED or method is _by_reading:
                 raise
     if position < length:
         raise ImageError("it was cut short while being copied")
@@ -70,13 +70,13 @@ def _clone(source: int, output: int, start: int, stop: int, shift: int) -> Itera
     whole_pages = stop - stop % PAGE
     if not whole_pages:
         return
-    with suppress(OSError):  # a real fault will show in the next way too
+    with suppress(OSError):  # a real I/O error will recur in the next method
         reflink(source, output, whole_pages, shift)
         yield whole_pages
 
 
 def _direct(source: int, output: int, start: int, stop: int, shift: int) -> Iterator[int]:
-    """From the source's page cache straight to the disk.
+    """Copy with O_DIRECT, from the source's page cache straight to the disk.
 
     This takes a quarter of the CPU time of a plain copy, and leaves the rest to the installer.
     """

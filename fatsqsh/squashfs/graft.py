@@ -27,7 +27,7 @@ class Extent(NamedTuple):
 
 
 class Graft:
-    """The plan of the result.
+    """The layout of the grafted image.
 
     The caller copies the extents, in any order and as early as it likes, and writes the superblock
     last.

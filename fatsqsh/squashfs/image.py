@@ -1,16 +1,20 @@
-"""An open image: its tables and data blocks."""
+"""Reads an image's tables and data blocks, and picks mksquashfs options that match the image."""
 
 from __future__ import annotations
 
+import lzma
 import os
 import struct
-from functools import cached_property
+import sys
+import zlib
+from collections.abc import Callable
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.squashfs import records
-from fatsqsh.squashfs.codecs import decompress
-from fatsqsh.squashfs.superblock import NO_TABLE, ImageError, read_superblock
+from fatsqsh.squashfs import superblock as sb
+from fatsqsh.squashfs.superblock import COMPRESSORS, NO_TABLE, ImageError, read_superblock
 from fatsqsh.squashfs.tree import XATTR_PREFIXES, Xattrs
 
 # A table of this size holds some five million files. A damaged image must not claim more memory.
@@ -18,6 +22,17 @@ LARGEST_TABLE = 256 << 20
 # The limits of Linux.
 _LONGEST_XATTR_NAME = 255
 _LARGEST_XATTR = 1 << 16
+
+_XZ_MEMORY = 64 << 20
+
+
+# These settings are much faster than the defaults, and the same decompressor reads them.
+_FAST = {
+    "lzo": ["-Xalgorithm", "lzo1x_1_15"],
+    "gzip": ["-Xcompression-level", "3"],
+    "zstd": ["-Xcompression-level", "3"],
+}
+LIKE_ENROOT = ["-comp", "lzo", *_FAST["lzo"], "-noD"]
 
 
 class Table(NamedTuple):
@@ -50,7 +65,7 @@ class Image:
 
     def __exit__(self, *_: object) -> None:
         descriptor = self.descriptor
-        # A thread that is still reading must fail, and not use a number that has been reused.
+        # A thread that is still reading must fail, and not read from a reused descriptor number.
         self.descriptor = -1
         os.close(descriptor)
 
@@ -126,7 +141,7 @@ class Image:
         return [(start, length) for start, length, _ in rows]
 
     def directory_table(self) -> Table:
-        """Nothing records its end but the start of whichever table comes next."""
+        """The directory table. Its end is not recorded, so the next table's start is used."""
         block = self.superblock
         indexes = [block.id_table, block.export_table]
         if block.fragment_count:
@@ -187,3 +202,69 @@ class _XattrReader:
             start = position + records.U32.size
             self.values[position] = self.pairs.data[start : start + length]
         return self.values[position]
+
+
+def decompress(compressor: int, data: bytes, limit: int) -> bytes:
+    """Expand a block that may hold `limit` bytes at most."""
+    expand = _expander(compressor)
+    try:
+        # One byte more is asked for, so that a block that is too large shows itself.
+        block = expand(data, limit + 1)
+    except Exception as error:  # each library has errors of its own
+        raise ImageError(f"a compressed block is damaged ({error})") from None
+    if not 0 < len(block) <= limit:
+        raise ImageError("a compressed block has an impossible size")
+    return block
+
+
+@cache
+def _expander(compressor: int) -> Callable[[bytes, int], bytes]:
+    """The decompression function. Third-party libraries are imported only when needed."""
+    match COMPRESSORS.get(compressor):
+        case "gzip":
+            return lambda data, limit: zlib.decompressobj().decompress(data, limit)
+        case "xz":
+            return _expand_xz
+        case "lzo":
+            from lzallright import LZOCompressor
+
+            return LZOCompressor.decompress
+        case "lz4":
+            from lz4 import block
+
+            return lambda data, limit: block.decompress(data, limit)
+        case "zstd":
+            if sys.version_info >= (3, 14):
+                from compression import zstd
+            else:
+                from backports import zstd
+
+            return lambda data, limit: zstd.ZstdDecompressor().decompress(data, limit)
+        case name:
+            raise ImageError(f"its compressor, {name or compressor}, is not supported")
+
+
+def _expand_xz(data: bytes, limit: int) -> bytes:
+    return lzma.LZMADecompressor(memlimit=_XZ_MEMORY).decompress(data, limit)
+
+
+def options_like(image: Image) -> list[str]:
+    block = image.superblock
+    name = sb.COMPRESSORS.get(block.compressor)
+    if name in (None, "lzma"):  # no kernel mounts lzma
+        return LIKE_ENROOT
+    options = ["-b", str(block.block_size), "-comp", name, *_FAST.get(name, [])]
+    if name == "xz" and block.flags & sb.HAS_COMPRESSOR_OPTIONS:
+        # The kernel allocates the dictionary that the image's options name, and refuses a block
+        # that needs a larger one.
+        options += ["-Xdict-size", str(_xz_dictionary_size(image))]
+    if block.flags & sb.PLAIN_DATA:
+        options.append("-noD")
+    if block.flags & sb.PLAIN_FRAGMENTS:
+        options.append("-noF")
+    return options
+
+
+def _xz_dictionary_size(image: Image) -> int:
+    """Read the first of the compressor's options, in a metadata block after the superblock."""
+    return image.read_number(sb.LAYOUT.size + records.U16.size, records.U32)

@@ -1,13 +1,17 @@
-"""Reads an image's inode and directory tables into a tree.
+"""Reads an image's inode and directory tables into a tree, and finds files in that tree.
 
-This runs for every file of a base, in every build. So the checks of an entry stand in the loop
-itself, where a function of their own would cost a call each.
+This code runs for every file of a base, in every build. So a directory entry's checks are inline in
+the loop, which saves a function call per entry.
 """
 
 from __future__ import annotations
 
+import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
 
 from fatsqsh.squashfs import records
 from fatsqsh.squashfs.image import Image
@@ -36,6 +40,33 @@ def read_node(image: Image, path: bytes) -> Node | None:
         return find(reader.node(image.superblock.root_inode), path, reader.list_on_demand)
     except (struct.error, LookupError):
         raise ImageError("its tables are damaged") from None
+
+
+@contextmanager
+def has_path_in(paths: Sequence[Path]) -> Iterator[Callable[[str], bool]]:
+    """A function that tells whether any of these images has a path. It follows no link."""
+    with ExitStack() as images:
+
+        @cache
+        def reader_of(path: Path) -> _Reader:
+            return _Reader(images.enter_context(Image(path)), data_shift=0, fragment_shift=0)
+
+        @cache
+        def root_of(path: Path) -> Node:
+            return reader_of(path).node(reader_of(path).superblock.root_inode)
+
+        def holds(path: Path, name: str) -> bool:
+            node = root_of(path)
+            for part in os.fsencode(name).split(b"/"):
+                if node.kind != DIRECTORY:
+                    return False
+                reader_of(path).list_on_demand(node)
+                if part not in node.children:
+                    return False
+                node = node.children[part]
+            return True
+
+        yield lambda name: any(holds(path, name) for path in paths)
 
 
 def find(root: Node, path: bytes, on_entering: Callable[[Node], None] | None = None) -> Node | None:
@@ -67,6 +98,17 @@ def find(root: Node, path: bytes, on_entering: Callable[[Node], None] | None = N
     return trail[-1]
 
 
+def read_file(image: Image, file: Node) -> bytes:
+    pieces = []
+    start = file.start
+    for (length,) in records.U32.iter_unpack(file.payload):
+        pieces.append(image.data_block(start, length))
+        start += length & (records.PLAIN_BLOCK - 1)
+    if file.fragment != NO_INDEX:
+        pieces.append(image.data_block(*image.fragments[file.fragment])[file.offset :])
+    return b"".join(pieces)[: file.size]
+
+
 def first_block(image: Image, file: Node) -> bytes:
     """The beginning of a file's content, or all of a small file's."""
     if file.payload:
@@ -91,8 +133,8 @@ class _Reader:
         self.nodes: dict[int, Node] = {}  # by reference, so that hard links share a Node
         # Directories whose entries are still to be read, with each listing's reference and size.
         self.unlisted: list[tuple[Node, int, int]] = []
-        # No two inodes or listings overlap, so no byte is read twice. Holding a damaged image to
-        # that bounds the time and memory that it can take.
+        # In a sound image no two inodes or listings overlap, so no byte is read twice. Enforcing
+        # that bounds the time and memory that a damaged image can take.
         self.unread = len(self.inodes.data) + len(self.listings.data)
 
     def read(self) -> Node:

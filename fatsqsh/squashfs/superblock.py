@@ -1,6 +1,6 @@
-"""The first 96 bytes of an image.
+"""The superblock: the first 96 bytes of an image.
 
-A hit reads nothing more of the format, so this module imports no codec.
+A cache hit reads no other part of the squashfs, so this module imports no decompressor.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Superblock(NamedTuple):
 
 
 def read_superblock(descriptor: int) -> Superblock:
-    """Check it against the file's size too. `unsquashfs -s` would miss a truncated image."""
+    """Read the superblock and check it against the file's size, which `unsquashfs -s` does not."""
     data = os.pread(descriptor, LAYOUT.size, 0)
     if len(data) < LAYOUT.size or data[:4] != b"hsqs":
         raise ImageError("it is not a squashfs image")

@@ -55,7 +55,7 @@ class Node:
 
 
 def is_opaque(directory: Node) -> bool:
-    """Whether it hides the directory of its name in the layers below."""
+    """Whether `directory` hides the directory of the same name in the layers below."""
     return _OPAQUE in directory.xattrs
 
 
@@ -93,11 +93,11 @@ def tidy(root: Node) -> None:
             elif node.kind in (BLOCK_DEVICE, CHARACTER_DEVICE):
                 del directory.children[name]
             elif node.xattrs:
-                node.xattrs = _without_builders(node.xattrs)
-        directory.xattrs = _without_builders(directory.xattrs)
+                node.xattrs = _without_builder_xattrs(node.xattrs)
+        directory.xattrs = _without_builder_xattrs(directory.xattrs)
 
 
-def _without_builders(xattrs: Xattrs) -> Xattrs:
+def _without_builder_xattrs(xattrs: Xattrs) -> Xattrs:
     """Leave out the overlay's bookkeeping, and the labels of the build node's SELinux."""
     kept = []
     for prefix, name, value in xattrs:

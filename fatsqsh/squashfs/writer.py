@@ -213,7 +213,7 @@ class _TreeWriter:
         block, offset = divmod(start, 1 << 16)
         size, index = self.write_listing(node, block)
         size += records.UNSTORED_ENTRIES
-        # Its name, its own ".", and the ".." of each subdirectory.
+        # A directory's links are its name, its own ".", and the ".." of each subdirectory.
         links = 2 + sum(child.kind == DIRECTORY for child in node.children.values())
         if index or node.xattrs or size > _LARGEST_U16:
             xattrs = self.xattr_index(node)
@@ -226,7 +226,7 @@ class _TreeWriter:
             self.write_inode(node, DIRECTORY, body)
 
     def write_listing(self, directory: Node, first_block: int) -> tuple[int, list[bytes]]:
-        """Returns its size, and an index by which a reader can skip to the block with a name."""
+        """Returns the listing's size, and an index that lets a reader skip to a name's block."""
         size = 0
         index: list[bytes] = []
         indexed_block = first_block

@@ -1,1 +1,1 @@
-"""The benchmark: `make bench`. docs/performance.md describes the method."""
+"""The benchmark: `make bench`. docs/reference/performance.md describes the method."""

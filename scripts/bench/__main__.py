@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from fatsqsh.runtime.workdir import file_system, remove_tree
+from fatsqsh.core.files import file_system, remove_tree
 from scripts.bench import inputs, results
 from scripts.bench.builds import one_round
 from scripts.bench.calls import calls
-from scripts.bench.checkouts import checkouts
+from scripts.bench.checkouts import branches, checkouts
+from scripts.bench.first_work import kernels, storage
 from scripts.bench.launchers import launchers
 from scripts.bench.layered import layered_round
 from scripts.bench.scaling import scaling
@@ -25,7 +26,7 @@ from scripts.debian import BUILD
 from scripts.server import serve
 from tests.support.cluster import missing
 
-PARTS = ("builds", "layers", "launchers", "calls", "checkouts", "scaling")
+PARTS = "builds layers launchers kernels storage calls checkouts branches scaling".split()  # noqa: SIM905
 Setting = dict[str, str | int]  # labelled facts about the machine and the inputs, for the reader
 Packages = dict[str, set[str]]  # for each contender, what its image has installed
 
@@ -61,10 +62,6 @@ def main() -> None:
     summary = results.summarise(samples)
     document = {"setting": setting, **asdict(summary), "samples": samples}
     output.write_text(json.dumps(document, indent=1) + "\n")
-    if summary.figures.keys() >= set(results.CHARTED):
-        gigabytes = base.stat().st_size / 1e9
-        title = f"Time to a ready image, {gigabytes:.1f} GB base (median of {arguments.rounds})"
-        output.with_suffix(".svg").write_text(results.chart(summary, title))
     print(json.dumps(setting, indent=1))
     results.print_tables(summary)
     print(f"The same as JSON: {output}")
@@ -94,13 +91,19 @@ def _measure(
     stage: Stage, site: Path, parts: Sequence[str], rounds: int, packages: Packages
 ) -> Samples:
     if why := missing():
-        print(f"leaving out the launchers: {why}", file=sys.stderr)
+        print(f"leaving out the launchers and the kernels: {why}", file=sys.stderr)
         yield from _builds(stage, parts, rounds, packages)
     else:
         with on_a_cluster(stage, site) as (as_user, cluster):
             yield from _builds(as_user, parts, rounds, packages)
             if "launchers" in parts:
                 yield from launchers(as_user, cluster, rounds)
+            if "kernels" in parts:
+                yield from kernels(as_user, cluster, rounds)
+    if "storage" in parts:
+        yield from storage(stage, rounds)
+    if "branches" in parts:
+        yield from branches(stage)
     if "calls" in parts:
         yield from calls(stage)
     if "checkouts" in parts:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from fatsqsh.runtime.workdir import remove_tree
+from fatsqsh.core.files import remove_tree
 from scripts.bench.inputs import IMPORTED_FROM_THE_BASE
 from scripts.bench.stage import BIN, FATSQSH, HAS_ENROOT, Command, Sample, Samples, Stage
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def make_site(directory: Path) -> Path:
     """What the server offers: the requirements' wheels, and a tarball for each commit."""
     site = directory / "site"
     work = directory / "making"
-    if all((site / f"{commit}.tar.gz").exists() for commit in [*_COMMITS, "large"]):
+    if all((site / f"{commit}.tar.gz").exists() for commit in [*_COMMITS, "large", "large-next"]):
         return site
     print(f"making {site}", file=sys.stderr)
     shutil.rmtree(work, ignore_errors=True)
@@ -81,8 +82,25 @@ def make_site(directory: Path) -> Path:
     for commit, requirements in _COMMITS.items():
         (work / "App/src/requirements.txt").write_text("\n".join(requirements) + "\n")
         pack_commit(work / "App", commit, site / f"{commit}.tar.gz")
-    download(work / "large/App", [LARGE_WHEEL], dependencies=False)
+    (wheel,) = download(work / "large/App", [LARGE_WHEEL], dependencies=False)
     (work / "large/App/src").mkdir()
     pack_commit(work / "large/App", "large", site / "large.tar.gz")
+    _change_python_files(wheel)
+    pack_commit(work / "large/App", "large-next", site / "large-next.tar.gz")
     shutil.rmtree(work)
     return site
+
+
+def _change_python_files(wheel: Path) -> None:
+    """As the next commit's wheel: five Python files differ, and every file has a new time."""
+    earlier = wheel.rename(wheel.with_suffix(".earlier"))
+    with zipfile.ZipFile(earlier) as source, zipfile.ZipFile(wheel, "w") as target:
+        modules = [name for name in source.namelist() if name.endswith(".py")]
+        changed = modules[:: len(modules) // 5][:5]
+        for member in source.infolist():
+            data = source.read(member)
+            if member.filename in changed:
+                data += b"\n# changed\n"
+            member.date_time = time.localtime()[:6]
+            target.writestr(member, data)
+    earlier.unlink()

@@ -6,7 +6,8 @@ import shutil
 from collections.abc import Generator
 from pathlib import Path
 
-from fatsqsh.runtime.workdir import remove_tree
+from fatsqsh.cache.layers import WHOLE_COMMIT
+from fatsqsh.core.files import remove_tree
 from scripts.bench.builds import measured_build
 from scripts.bench.inputs import SOURCE_PACKAGE
 from scripts.bench.stage import BIN, FATSQSH, Sample, Samples, Stage
@@ -16,29 +17,46 @@ _CHANGES = ("added", "changed", "removed")
 
 def layered_round(stage: Stage) -> Samples:
     first = yield from _build(stage, "layered: first build", "first")
-    yield "size of the dependency layer", _megabytes(first[1:-1])
+    dependencies = _of_steps(first)
+    yield "size of the dependency layer", _megabytes(dependencies)
+    yield "size of a whole commit", _megabytes(first[-2:])
 
     second = yield from _build(stage, "layered: new commit", "second")
-    yield "size of a commit's layer", _megabytes(second[-1:])
-    yield "size of a commit's own files", _megabytes_within(stage, second[-1])
+    yield "size of the next commit", _megabytes([one for one in second if one not in first])
 
     for change in _CHANGES:
         layers = yield from _build(stage, f"layered: requirement {change}", change)
-        yield f"size for a requirement {change}", _megabytes(layers[len(first) - 1 : -1])
+        added = [layer for layer in _of_steps(layers) if layer not in first]
+        yield f"size for a requirement {change}", _megabytes(added)
 
     expired = ("--deps-max-age=1s", "--tarball-id=next-day")
     layers = yield from _build(stage, "layered: expired layer", "second", *expired)
-    if layers[:-1] != first[:-1]:
+    if _of_steps(layers) != dependencies:
         raise SystemExit("an expired layer was built again, though nothing had moved")
 
     if not _source_builds(stage, "source"):
         raise SystemExit(f"the log does not show {SOURCE_PACKAGE} being built")
     yield "builds of a source package beside a change", _source_builds(stage, "neighbour")
 
-    yield "untar and unzip", _untar_and_unzip(stage)
-    (stage.work / "wheel.toml").write_text("[install]\nwheel-deps = false\n")
-    yield from _build(stage, "layered: large wheel", "large", "--recipe=wheel.toml")
     shutil.rmtree(stage.cache / "layered")
+    yield from _large_wheels(stage)
+
+
+def _large_wheels(stage: Stage) -> Samples:
+    yield "untar and unzip", _untar_and_unzip(stage)
+    for installer in ("uv", "pip"):
+        recipe = f'[install]\nwheel-deps = false\ninstaller = "{installer}"\n'
+        (stage.work / "wheel.toml").write_text(recipe)
+        option = "--recipe=wheel.toml"
+        whole = yield from _build(stage, f"large wheel, {installer}", "large", option)
+        later = yield from _build(stage, f"next large wheel, {installer}", "large-next", option)
+        yield "size of the large wheel", _megabytes(whole[1:])
+        yield "size of the next large wheel", _megabytes([one for one in later if one not in whole])
+        shutil.rmtree(stage.cache / "layered")
+
+
+def _of_steps(layers: list[Path]) -> list[Path]:
+    return [layer for layer in layers[1:-1] if WHOLE_COMMIT not in layer.name]
 
 
 def _build(
@@ -78,8 +96,3 @@ def _untar_and_unzip(stage: Stage) -> float:
 
 def _megabytes(files: list[Path]) -> float:
     return sum(map(os.path.getsize, files)) / 1e6
-
-
-def _megabytes_within(stage: Stage, image: Path) -> float:
-    rows = [line.split() for line in stage.run(["unsquashfs", "-lls", image]).splitlines()]
-    return sum(int(row[2]) for row in rows if row and row[0].startswith("-")) / 1e6

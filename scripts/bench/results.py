@@ -1,4 +1,4 @@
-"""Turns samples into medians, spreads and ratios, and those into tables and a chart."""
+"""Turns samples into medians, spreads and ratios, and those into tables."""
 
 from dataclasses import dataclass
 from statistics import median
@@ -21,15 +21,28 @@ TARGETS: list[tuple[str, str | None, str, float]] = [
     ("layered: requirement removed", "layered: first build", "<=", 0.333),
     ("layered: expired layer", "layered: first build", "<=", 0.333),
     ("builds of a source package beside a change", None, "<=", 0),
-    ("layered: large wheel", "untar and unzip", "<=", 1.5),
+    ("large wheel, uv", "untar and unzip", "<=", 1.5),
+    ("next large wheel, uv", "large wheel, uv", "<=", 1),
+    ("next large wheel, pip", "large wheel, pip", "<=", 1),
+    ("size of the next large wheel", "size of the large wheel", "<=", 0.01),
+    ("size of the next checkout", "size of the checkout", "<=", 0.02),
+    ("layers of commit 200", "layers of commit 2", "<=", 1),
+    ("live: edit", "live: hit", "<=", 1.2),
+    ("plain pyxis: stub", "plain pyxis: fat image", "<=", 0.05),
+    ("plain pyxis: importer", "plain pyxis: fat image", "<=", 0.05),
+    ("downloads by 16 imports", None, "<=", 1),
+    ("downloads by the importer", None, "<=", 0),
+    ("imports, warm mount", "imports, unpacked", "<=", 1.2),
+    ("imports, 2 ms, second job", "imports, warm mount", "<=", 1.3),
+    ("imports, 10 ms, second job", "imports, warm mount", "<=", 1.3),
+    ("compile, second job", "compile, second run, plain", "<=", 1.2),
     ("size for a requirement added", "size of the dependency layer", "<=", 0.05),
     ("size for a requirement changed", "size of the dependency layer", "<=", 0.05),
     ("size for a requirement removed", "size of the dependency layer", "<=", 0.05),
-    ("size of a commit's layer", "size of a commit's own files", "<=", 1.1),
     ("enter: start", "pyxis: start", "<=", 0.1),
     ("enter: allocation held", "pyxis: allocation held", "<=", 0.2),
     ("enter: allocation held", "pyxis mounting: allocation held", "<=", 1),
-    ("enter: imports", "pyxis: imports", "<=", 1.5),
+    ("enter: imports", "pyxis: imports", "<=", 1.2),
     ("start, grafted", "start, repacked", "<=", 1.05),
     ("memory of fatsqsh", None, "<=", 300),
     ("graft, 400,000 files", "graft, 40,000 files", "<=", 12),
@@ -43,15 +56,6 @@ TARGETS: list[tuple[str, str | None, str, float]] = [
     ("key, 20,000 files", "git status and start-up", "<=", 1.5),
     ("path calls of a lookup", None, "<=", 10),
 ]
-CHARTED = (
-    "recipe",
-    "tuned recipe",
-    "first build",
-    "new commit",
-    "layered: first build",
-    "layered: requirement added",
-    "layered: new commit",
-)
 
 
 @dataclass(frozen=True)
@@ -122,32 +126,8 @@ def print_tables(summary: Summary) -> None:
         name = ratio.of
         if ratio.to:
             name += f" / {ratio.to}"
-        ratios.add_row(name, f"{ratio.value:.2f}", ratio.target, "met" if ratio.met else "MISSED")
+        ratios.add_row(name, f"{ratio.value:.3g}", ratio.target, "met" if ratio.met else "MISSED")
     Console(width=100).print(figures, ratios)
-
-
-def chart(summary: Summary, title: str) -> str:
-    """An SVG of the builds' medians."""
-    longest = max(summary.figures[name].median for name in CHARTED)
-    lines = [
-        '<svg xmlns="http://www.w3.org/2000/svg" width="720" height="266"'
-        ' font-family="sans-serif" font-size="14">',
-        '<rect width="720" height="266" fill="white"/>',
-        f'<text x="16" y="28" font-weight="bold">{title}</text>',
-    ]
-    for row, name in enumerate(CHARTED):
-        seconds = summary.figures[name].median
-        y = 48 + 30 * row
-        width = 440 * seconds / longest
-        colour = "#8c959f"
-        if not name.endswith("recipe"):
-            colour = "#1f6feb"
-        lines += [
-            f'<text x="190" y="{y + 15}" text-anchor="end">{name}</text>',
-            f'<rect x="200" y="{y}" width="{width:.0f}" height="20" fill="{colour}"/>',
-            f'<text x="{206 + width:.0f}" y="{y + 15}">{seconds:.1f} s</text>',
-        ]
-    return "\n".join([*lines, "</svg>", ""])
 
 
 def _unit(name: str) -> str:
@@ -155,6 +135,6 @@ def _unit(name: str) -> str:
         return "MB"
     if name.startswith("path calls"):
         return "calls"
-    if name.startswith("builds of"):
-        return "builds"
+    if name.startswith(("builds of", "layers of", "downloads by")):
+        return name.split()[0]
     return "s"

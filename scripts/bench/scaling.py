@@ -7,11 +7,10 @@ import sys
 import time
 from pathlib import Path
 
-from fatsqsh.runtime.workdir import remove_tree
+from fatsqsh.core.files import remove_tree
 from fatsqsh.squashfs.copy import copy_start, write_all
 from fatsqsh.squashfs.graft import Graft
-from fatsqsh.squashfs.image import Image
-from fatsqsh.squashfs.options import LIKE_ENROOT
+from fatsqsh.squashfs.image import LIKE_ENROOT, Image
 from fatsqsh.squashfs.reader import read_tree
 from scripts.bench.stage import Samples, Stage
 

@@ -9,12 +9,11 @@ import tracemalloc
 
 import pytest
 
-from fatsqsh.guest.archives.unpack import unpack
-from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
-from fatsqsh.guest.errors import InstallError
+from fatsqsh.portable.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
+from fatsqsh.portable.errors import InstallError
+from fatsqsh.portable.unpack import unpack
 from fatsqsh.squashfs.graft import Graft
-from fatsqsh.squashfs.image import Image
-from fatsqsh.squashfs.options import options_like
+from fatsqsh.squashfs.image import Image, options_like
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError
 from tests.support.artifacts import member, pack, tarball

@@ -12,16 +12,20 @@ from pathlib import Path
 import pytest
 
 from fatsqsh.cache import events
-from fatsqsh.cache.layout import Cache
-from fatsqsh.model.recipe import parse_recipe
-from fatsqsh.model.references import LocalFile
-from fatsqsh.model.request import Request, Settings
+from fatsqsh.cache.directory import Cache
+from fatsqsh.core.recipe import parse_recipe
+from fatsqsh.core.references import LocalFile
+from fatsqsh.core.request import Request, Settings
 from fatsqsh.ops.statistics import add_up
+from tests.support import real
 from tests.support.artifacts import read
+from tests.support.checkouts import Checkout
 from tests.support.driver import REPOSITORY
+from tests.support.projects import BACKEND, static_project
 from tests.test_key import URL, key
 
 DATA = REPOSITORY / "tests/data"
+RELEASE_OF_FORMAT_2 = "f46a59c"
 RELEASE_OF_FORMAT_1 = "068a8dd"
 
 
@@ -86,14 +90,60 @@ def test_a_cache_of_format_2_opens_whole(fat, format_2):
     assert fat.files() == []
 
 
-def test_the_prune_of_format_1_leaves_layered_entries_alone(fat, format_2, tmp_dir):
-    export = ["git", "-C", REPOSITORY, "archive", RELEASE_OF_FORMAT_1, "fatsqsh"]
+def release(commit, tmp_dir):
+    """A directory for PYTHONPATH, with the package as it was at that commit."""
+    export = ["git", "-C", REPOSITORY, "archive", commit, "fatsqsh"]
     archive = subprocess.run(export, capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout lacks the history of the project")
     released = tmp_dir / "released"
     released.mkdir()
     subprocess.run(["tar", "-x", "-C", released], input=archive.stdout, check=True)
+    return released
+
+
+APP = static_project(".", name="not_in_the_base") | {"requirements.txt": "left"}
+RUFF = {"pyproject.toml": "[tool.ruff]", "requirements.txt": "left"}
+
+
+@pytest.mark.parametrize(
+    "files, recipe, is_stale",
+    [
+        pytest.param(APP, None, False, id="a project"),
+        pytest.param(APP, '[job-env]\nA = "1"', True, id="a recipe that names nothing"),
+        pytest.param(RUFF, None, True, id="only the settings of tools"),
+        pytest.param({"requirements.txt": "URL"}, None, True, id="a URL in a file"),
+        pytest.param({"requirements.txt": "left"}, None, False, id="requirements"),
+    ],
+)
+@pytest.mark.stress
+def test_an_image_of_format_2_is_stale_only_if_it_was_built_wrongly(
+    fat, web, files, recipe, is_stale
+):
+    # The earlier release takes the settings of tools for a project of setuptools.
+    web.put(*BACKEND)
+    fat.env |= {"FATSQSH_BASE": real.base("dpkg"), "PIP_FIND_LINKS": real.WHEELS}
+    fat.env["FATSQSH_LAYERED"] = "1"
+    url = f"{web.url}/left-1.0-py3-none-any.whl"
+    Checkout(fat, {name: text.replace("URL", url) for name, text in files.items()}).use()
+    fat.recipe(recipe)
+    released = release(RELEASE_OF_FORMAT_2, fat.tmp_dir)
+
+    def earlier_build():
+        build = [sys.executable, "-m", "fatsqsh", "build", "--format=json"]
+        return fat.spawn(*build, PYTHONPATH=released).wait()
+
+    first = earlier_build()
+    assert first.status == "built", first
+    assert fat("lookup").status == ("miss" if is_stale else "hit"), fat("explain")
+    answer = fat("build")
+    assert (answer.key, answer.status) == (first.key, "built" if is_stale else "hit")
+    assert earlier_build().status == "hit"
+    assert fat("build").status == "hit"
+
+
+def test_the_prune_of_format_1_leaves_layered_entries_alone(fat, format_2, tmp_dir):
+    released = release(RELEASE_OF_FORMAT_1, tmp_dir)
     fat("unpin", fat("key").stdout.strip())
     entry = [name for name in fat.files() if "stack" in name]
     assert len(entry) == 5

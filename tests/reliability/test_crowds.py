@@ -54,7 +54,6 @@ def test_sixty_four_callers_cause_one_build(fat):
 
 @pytest.mark.parametrize("flock", FAKE_FLOCKS)
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.sampled
 @pytest.mark.stress
 def test_one_build_where_flock_does_nothing_or_fails(fat, size, flock):
     assert_one_build(fat, crowd(fat, size, flock))

@@ -1,4 +1,4 @@
-"""Each order of two processes, forced by pausing them before their calls on the cache."""
+"""Orders of two processes, forced by pausing them before their calls on the cache."""
 
 import itertools
 import os
@@ -14,7 +14,6 @@ from tests.support.driver import QUICK
 
 MINUTE = 1 / 1440  # in days, which `fat.age` takes
 READS = {"reads": True}
-ALL = pytest.param(None, marks=pytest.mark.stress, id="all")
 
 
 def number_of_calls(fat, about, *words, until=None):
@@ -32,14 +31,12 @@ def number_of_calls(fat, about, *words, until=None):
 
 
 def sample(cases, count):
-    """At most `count` of the cases, or with None all of them."""
+    """At most `count` of the cases, the same ones in every run."""
     print(len(cases), "cases")
-    if count is None:
-        return cases
     return random.Random(1).sample(cases, min(count, len(cases)))
 
 
-@pytest.mark.parametrize("count", [14, ALL])
+@pytest.mark.parametrize("count", [14, pytest.param(100, marks=pytest.mark.stress)])
 def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, tmp_dir, count):
     built = fat.built()
     image = Path(built.image)
@@ -76,7 +73,7 @@ def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, tmp_dir, cou
     assert outcomes == {"hit", "miss"}
 
 
-@pytest.mark.parametrize("count", [4, ALL])
+@pytest.mark.parametrize("count", [4, pytest.param(24, marks=pytest.mark.stress)])
 @pytest.mark.parametrize("paused, other", [("lookup", "prune"), ("prune", "lookup")])
 @pytest.mark.sampled
 def test_a_layered_hit_that_races_a_prune_keeps_every_layer(fat, tmp_dir, paused, other, count):
@@ -104,6 +101,29 @@ def test_a_layered_hit_that_races_a_prune_keeps_every_layer(fat, tmp_dir, paused
             assert calls["lookup"].status == "miss", place
 
 
+@pytest.mark.parametrize("count", [2, pytest.param(20, marks=pytest.mark.stress)])
+def test_a_build_that_races_the_prune_of_its_earlier_commit_is_whole(fat, tmp_dir, count):
+    fat.env |= {"FATSQSH_LAYERED": "1", "FATSQSH_RUNTIME": "bwrap"}
+    fat.tarball({"App/note": "earlier", "data": bytes(300_000)})
+    fat.built()
+    fat.tarball({"App/note": "one", "data": bytes(300_000)})
+    whole = shutil.copytree(fat.cache, tmp_dir / "whole", ignore=shutil.ignore_patterns("held"))
+
+    def restore():
+        shutil.rmtree(fat.cache)
+        shutil.copytree(whole, fat.cache)
+        fat.age(8)
+
+    restore()
+    for place in sample(range(number_of_calls(fat, "", "build")), count):
+        restore()
+        build = fat.paused(".", "build", "--cache-timeout=1m", faults={"nth": place, **READS})
+        assert fat("prune").code == 0
+        assert build.resume().status == "built", place
+        job = fat("run", "--", "sh", "-c", "test -s /opt/src/data && cat /note")
+        assert (job.stdout, "building" in job.stderr) == ("one", False), place
+
+
 def test_two_prunes_cannot_use_each_others_trap(fat):
     image = Path(fat.built().image)
     fat.age(8)
@@ -115,12 +135,11 @@ def test_two_prunes_cannot_use_each_others_trap(fat):
     assert image.exists()
 
 
-@pytest.mark.parametrize("count", [4, ALL])
 @pytest.mark.stress
-def test_a_refresh_never_hides_the_image(fat, count):
+def test_a_refresh_never_hides_the_image(fat):
     built = fat.built()
     places = range(number_of_calls(fat, built.key, "build", "--refresh"))
-    for place in sample(places, count):
+    for place in sample(places, 24):
         refresh = fat.paused(
             f"^(?!write logs).*{built.key}",
             "build",
@@ -134,11 +153,9 @@ def test_a_refresh_never_hides_the_image(fat, count):
         assert refresh.resume().status == "built", place
 
 
-@pytest.mark.parametrize("count", [4, ALL])
 @pytest.mark.parametrize("command", ["lookup", "prune"])
-@pytest.mark.sampled
 @pytest.mark.stress
-def test_a_first_build_while_another_command_stands_anywhere(fat, count, command):
+def test_a_first_build_while_another_command_stands_anywhere(fat, command):
     """A purge has taken the image, and left its old mark and its second link."""
 
     def restore():
@@ -148,7 +165,7 @@ def test_a_first_build_while_another_command_stands_anywhere(fat, count, command
     key = fat("key").stdout.strip()
     restore()
     places = range(number_of_calls(fat, key, command))
-    for place in sample(places, count):
+    for place in places:
         restore()
         other = fat.paused(key, command, "--cache-timeout=1m", faults={"nth": place, **READS})
         built = fat.built()

@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from fatsqsh.guest.archives.unpack import unpack
-from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
-from fatsqsh.guest.planning.plan import Plan
-from fatsqsh.guest.recipe import Install
+from fatsqsh.portable.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
+from fatsqsh.portable.plan import Plan
+from fatsqsh.portable.recipe import Install
+from fatsqsh.portable.unpack import unpack
 from tests.support.artifacts import project, tarball, wheel
 
 SAVED = {

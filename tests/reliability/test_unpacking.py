@@ -13,11 +13,10 @@ import zipfile
 
 import pytest
 
-from fatsqsh.guest.archives.unpack import unpack
-from fatsqsh.guest.archives.writer import MAX_DEPTH
-from fatsqsh.guest.common import MAX_MEMBERS, MAX_UNPACKED_SIZE
-from fatsqsh.guest.copying import FileCopier
-from fatsqsh.guest.errors import InstallError
+from fatsqsh.guest.trees import FileCopier
+from fatsqsh.portable.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
+from fatsqsh.portable.errors import InstallError
+from fatsqsh.portable.unpack import MAX_DEPTH, unpack
 from tests.support.artifacts import member, project, tarball
 from tests.support.trees import snapshot, with_links
 
@@ -68,6 +67,8 @@ def random_members(chance):
         kind = chance.choice(
             [tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE]
         )
+        if any(link.startswith(f"{name}/") for link in links):
+            continue  # with such a link it restores the directory's earlier mode, too
         header = member(chance.choice(["", "./", "/"]) + name, kind, mode=chance.choice(MODES))
         files[header] = None
         if kind == tarfile.REGTYPE:

@@ -1,7 +1,11 @@
+import shutil
+from contextlib import ExitStack
+
 import pytest
 
 from tests.support import accounts
 from tests.support.cluster import PYXIS, missing, slurm_cluster
+from tests.support.registry import LOGIN, registry_server
 from tests.support.web import web_server
 
 
@@ -56,3 +60,33 @@ def layered(cluster, fat):
     """The answer of a layered build of the request, which `enter` then finds."""
     fat.env["FATSQSH_LAYERED"] = "1"
     return fat.built()
+
+
+@pytest.fixture(scope="session")
+def registry_on_cluster(running_cluster, session_dir, base):
+    if not shutil.which("docker-registry"):
+        pytest.skip("docker-registry is not installed")
+    with running_cluster.on_its_network(registry_server(session_dir / "its-registry", base)) as one:
+        yield one
+
+
+@pytest.fixture
+def push(cluster, fat, registry_on_cluster):
+    """A function that pushes the base under a name, with BASE=value among its variables."""
+    login = f"machine 127.0.0.1 login {LOGIN[0]} password {LOGIN[1]}\n"
+    fat.env["ENROOT_CONFIG_PATH"] = fat.write("enroot/.credentials", login).parent
+
+    def push(name, value):
+        setting = ["--config.env", f"BASE={value}"]
+        return cluster.call_on_its_network(lambda: registry_on_cluster.push(name, *setting))
+
+    return push
+
+
+@pytest.fixture
+def hook(fat, cluster):
+    """For this test, a site that has pyxis has our Enroot hook too."""
+    with ExitStack() as files:
+        if PYXIS:
+            files.enter_context(cluster.enroot_file("hooks.d/00-fatsqsh.sh", fat("hook").stdout))
+        yield

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from fatsqsh.model.request import Settings
+from fatsqsh.core.context import Context, using
+from fatsqsh.core.request import Settings
+from fatsqsh.slurm.builder_job import settings_variables
 from fatsqsh.slurm.control import JobState, active_jobs, cluster_name
-from fatsqsh.slurm.handover import settings_variables
-from fatsqsh.support.context import Context, using
 
 
 @pytest.fixture

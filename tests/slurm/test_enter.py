@@ -3,11 +3,13 @@
 import json
 import random
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from tests.support.checkouts import Checkout
+from tests.support.driver import wait_until
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -61,7 +63,6 @@ def test_a_miss_installs_once_on_each_node(fat, cluster, runtime):
 
 
 @pytest.mark.parametrize("cache", ["--strict", "--cache-dir=/proc/none"])
-@pytest.mark.sampled
 @pytest.mark.stress
 def test_a_package_and_the_callers_own_script(fat, cluster, web, cache):
     fat.recipe(None)
@@ -73,7 +74,6 @@ def test_a_package_and_the_callers_own_script(fat, cluster, web, cache):
 
 
 @pytest.mark.parametrize("cache", ["--strict", "--cache-dir=/proc/none"])
-@pytest.mark.sampled
 @pytest.mark.stress
 def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
     """Long names that do not compress stand in for the number of files."""
@@ -87,7 +87,6 @@ def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
 
 
 @pytest.mark.parametrize("harm", ["purged", "damaged"])
-@pytest.mark.sampled
 @pytest.mark.stress
 def test_a_layer_that_is_lost_in_the_queue_gives_the_base_and_the_install(fat, cluster, harm):
     checkout = Checkout(fat, {"App/note": "one"}).use()
@@ -96,7 +95,8 @@ def test_a_layer_that_is_lost_in_the_queue_gives_the_base_and_the_install(fat, c
     call = fat.start("srun", "--layered", "--hold", "-J", name, "--", *SHOW).wait_for("queued")
     checkout.write({"App/note": "two"})
     if harm == "purged":
-        layer.unlink()
+        for link in (layer, *fat.cache.glob("held/*")):
+            link.unlink()
     else:
         with layer.open("r+b") as file:
             file.seek(96)  # what follows the superblock
@@ -114,15 +114,9 @@ def test_a_node_without_fuse_unpacks_and_says_why(fat, cluster, layered, runtime
     assert "/dev/fuse" in note
 
 
-@pytest.mark.parametrize(
-    "programs, complaint",
-    [
-        (["mount"], "unknown filesystem type 'overlay'"),
-        (["squashfuse", "squashfuse_ll"], "Squashfs image uses zstd compression"),
-    ],
-)
-def test_a_node_that_cannot_mount_unpacks_and_says_why(fat, layered, programs, complaint):
-    for program in programs:
+def test_a_node_that_cannot_mount_unpacks_and_says_why(fat, layered):
+    complaint = "Squashfs image uses zstd compression"
+    for program in ("squashfuse", "squashfuse_ll"):
         fat.fake(program, f'echo "{complaint}" >&2; exit 1')
     done = srun(fat, *ENTER, "--", *SHOW)
     assert done.stdout == "1 one\n", done
@@ -185,5 +179,36 @@ def test_doctor_names_the_launchers(fat, cluster):
         detail = launchers()
     assert "pyxis" not in detail
     assert "enroot, which mounts" in detail
-    fat.fake("mount", "exit 1")
+    for driver in ("squashfuse", "squashfuse_ll"):
+        fat.fake(driver, "exit 1")
     assert "enroot, which unpacks" in launchers()
+
+
+def test_a_step_that_joins_has_its_own_variables_and_outlives_the_first(fat, cluster, layered):
+    hook = '#!/bin/sh\necho "SIZE=$SLURM_STEP_ID $SLURM_NTASKS" >>"$ENROOT_ENVIRON"\n'
+    later = """echo joined; until [ -e /ci/killed ]; do sleep 0.1; done
+        echo ${SIZE:-1 2} $(cat /tmp/x /note); python3 -c 'import json' """
+    script = """
+        mkfifo up
+        fatsqsh srun -n1 --container-name=w --container-mounts=.:/ci -- \\
+            sh -c 'echo on >/tmp/x; echo; sleep 999' >up &
+        read line <up
+        fatsqsh srun -n2 --overlap --container-name=w -- sh -c "$LATER" """
+    with (
+        cluster.enroot_file("hooks.d/50-size.sh", hook) if shutil.which("enroot") else nullcontext()
+    ):
+        call = fat.spawn("salloc", "-Q", "-N1", "-n2", "sh", "-c", script, LATER=later)
+        wait_until(lambda: call.stdout.count("joined") == 2 or call.code is not None)
+    cluster.kill_step(0)
+    fat.write("killed", "")
+    assert call.wait().stdout == "joined\n" * 2 + "1 2 on one\n" * 2, call
+    assert call.code == 0
+
+
+def test_a_checkout_is_scanned_once_on_a_node(fat, cluster):
+    Checkout(fat, {"App/note": "one"}).use()
+    fat.built("--layered")
+    fat.fake("git", f'echo "$@" >>{fat.tmp_dir}/asked; exec {shutil.which("git")} "$@"')
+    done = srun(fat, "-N1", "-n4", *ENTER, "--container-name=w", "--", *SHOW)
+    assert done.stdout == "1 one\n" * 4, done
+    assert (fat.tmp_dir / "asked").read_text().count("--stage") == 1

@@ -23,7 +23,7 @@ subprocess.run(line, env=os.environ | answer["env"], check=True)
 @pytest.mark.parametrize("cache, status", [("cache", "built"), ("/proc/none", "fallback")])
 @pytest.mark.stress
 def test_the_example_of_the_manual(fat, cluster, installed, cache, status):
-    manual = (REPOSITORY / "docs/python.md").read_text()
+    manual = (REPOSITORY / "docs/reference/python.md").read_text()
     example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
     example = re.sub(r'(base|tarball)="[^"]*"', r"\1=None", example)
     example = example.replace("/scratch/fat", cache).replace("--gpus=8", "--partition=gpu")

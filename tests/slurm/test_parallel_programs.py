@@ -4,10 +4,14 @@ import os
 import shutil
 import subprocess
 import sysconfig
+from ctypes.util import find_library
+from pathlib import Path
 
 import pytest
 
-from scripts.debian import debian_base
+from scripts.debian import BUILD, debian_base
+from tests.support.cluster import NEEDS_PYXIS, PYXIS, enroots_extra_hook
+from tests.support.driver import QUICK
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -56,8 +60,11 @@ TRANSPORTS = {2: "sysv,self", 1: "posix,self"}
 
 
 @pytest.mark.skipif(not shutil.which("mpicc.mpich"), reason="MPICH is not installed")
-@pytest.mark.parametrize("nodes", TRANSPORTS)
-def test_mpi(fat, layered, nodes):
+@pytest.mark.parametrize(
+    "nodes, launcher", [(2, "enroot"), (1, "enroot"), pytest.param(2, "hook", marks=NEEDS_PYXIS)]
+)
+def test_mpi(fat, layered, hook, nodes, launcher):
+    fat.env["FATSQSH_LAUNCHER"] = launcher
     source = fat.write("sum.c", SUM)
     subprocess.run(["mpicc.mpich", source, "-o", fat.tmp_dir / "sum"], check=True)
     libraries = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
@@ -70,10 +77,10 @@ def test_mpi(fat, layered, nodes):
 
 @pytest.mark.stress
 def test_torch_distributed(fat, cluster):
-    """PyTorch is large, so it is mounted: pip install --target $FATSQSH_TEST_TORCH torch."""
-    torch = os.environ.get("FATSQSH_TEST_TORCH")
-    if not torch:
-        pytest.skip("FATSQSH_TEST_TORCH does not name a directory with PyTorch for Python 3.11")
+    """PyTorch is large, so it is mounted."""
+    torch = Path(os.environ.get("FATSQSH_TEST_TORCH") or BUILD / "torch")
+    if not torch.is_dir():
+        pytest.skip(f"{torch} does not hold PyTorch for Python 3.11; `make stress` puts it there")
     fat.env |= {
         "FATSQSH_BASE": shutil.copy(debian_base(), fat.tmp_dir),
         "MASTER_ADDR": "127.0.0.1",
@@ -83,3 +90,45 @@ def test_torch_distributed(fat, cluster):
     step = ["--layered", "--strict", "-N2", "-n4", f"--container-mounts={torch}:/torch:ro"]
     done = fat("srun", *step, "--", "env", "PYTHONPATH=/torch", "python3", "-c", ALL_REDUCE)
     assert done.stdout == "6\n" * 4, done
+
+
+PMIX_INIT = """
+import ctypes, os
+pmix = ctypes.CDLL("libpmix.so.2")
+status = pmix.PMIx_Init(ctypes.create_string_buffer(512), None, ctypes.c_size_t(0))
+os.write(1, b"%d %s\\n" % (status, open("/note", "rb").read()))
+pmix.PMIx_Finalize(None, ctypes.c_size_t(0))
+"""
+PMI_HOOK = enroots_extra_hook("50-slurm-pmi.sh")
+
+
+@pytest.mark.skipif(not PMI_HOOK or not PYXIS, reason="Enroot and pyxis are not installed")
+@pytest.mark.skipif(not find_library("pmix"), reason="libpmix is not installed")
+@pytest.mark.parametrize("launcher", ["pyxis", "enroot", "hook"])
+@pytest.mark.parametrize(
+    "chosen_by, cache",
+    [
+        ("option", "--strict"),
+        pytest.param("site", "--cache-dir=/proc/none", marks=pytest.mark.stress),
+    ],
+)
+def test_pmix(fat, cluster, hook, launcher, chosen_by, cache):
+    """The fallback is not root then, and its steps must still be able to act as root does."""
+    fat.recipe(QUICK + 'setup = ["touch /theirs; chown 5:5 /theirs"]')
+    libraries = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
+    step = [
+        f"--launcher={launcher}",
+        cache,
+        "-N2",
+        "-n4",
+        f"--container-mounts={libraries}:{libraries}:ro",
+    ]
+    fat.built()
+    if chosen_by == "option":
+        step.append("--mpi=pmix")
+    else:
+        settings = cluster.conf.read_text().replace("MpiDefault=none", "MpiDefault=pmix")
+        fat.env["SLURM_CONF"] = fat.write("slurm.conf", settings)
+    with cluster.enroot_file("hooks.d/50-slurm-pmi.sh", PMI_HOOK):
+        done = fat("srun", *step, "--", "python3", "-c", PMIX_INIT)
+    assert done.stdout == "0 one\n" * 4, done.stderr

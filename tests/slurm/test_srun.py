@@ -40,7 +40,6 @@ def in_a_job(fat, *words, **env):
 @pytest.mark.parametrize(
     "shape, tasks", [(["-N1", "-n1"], 1), (["-N", "2", "--ntasks-per-node=2"], 4)]
 )
-@pytest.mark.sampled
 @pytest.mark.stress
 def test_every_task_sees_the_same_on_a_hit_and_on_a_fallback(fat, cluster, app, shape, tasks):
     fat.recipe('[install]\nsource-dir = "/tmp/src"\n[job-env]\nJIT = "/tmp/jit-{job}-{rank}"')
@@ -123,7 +122,6 @@ def test_a_container_of_the_same_name_is_never_reused(fat, cluster):
 @pytest.mark.parametrize(
     "case, expected", [("hit", "1 one"), ("fallback", "0 one"), ("missing", "0 own")]
 )
-@pytest.mark.sampled
 @pytest.mark.stress
 def test_the_example_job(fat, cluster, web, case, expected):
     directory = shutil.copytree(REPOSITORY / "scripts/slurm", fat.tmp_dir / "my ci")

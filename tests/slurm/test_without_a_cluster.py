@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from fatsqsh.cache.bases import Imports
-from fatsqsh.cache.layout import Cache
-from fatsqsh.model.references import parse_base
+from fatsqsh.cache.directory import Cache
+from fatsqsh.core.references import parse_base
 from fatsqsh.slurm.keepalive import keep_in_use_with
 from tests.support.driver import REPOSITORY, wait_until
 
@@ -93,7 +93,7 @@ os.execvp("sleep", ["sleep", "600"])
 def test_the_prologue(fat, shell):
     fat.env["FATSQSH_CACHE_DIR"] = fat.tmp_dir / "my cache"
     assert fat.shell(PROLOGUE, shell, FATSQSH_PROLOGUE="lookup").stdout.startswith("0 ")
-    assert re.fullmatch(r"1 .*/my cache/fat-\w+\.sqsh \d{5}\n", fat.shell(PROLOGUE, shell).stdout)
+    assert re.fullmatch(r"1 .*/my cache/fat-\w+\.sqsh \d{5,6}\n", fat.shell(PROLOGUE, shell).stdout)
     assert fat.shell(PROLOGUE, shell, FATSQSH_PROFILE="none").code == 2
     assert fat.shell(PROLOGUE, shell, FATSQSH_BASE="/none.sqsh", FATSQSH_STRICT=1).code == 1
 

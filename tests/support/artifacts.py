@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fatsqsh.runtime.workdir import remove_tree
+from fatsqsh.core.files import remove_tree
 from scripts.debian import BUILD, debian_base
 
 SMALL_AND_QUICK = ("-all-root", "-comp", "zstd", "-Xcompression-level", "3")

@@ -6,8 +6,10 @@ import shutil
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import pytest
 
 from tests.support.accounts import USERS, add_accounts
 from tests.support.driver import wait_until
@@ -28,7 +30,16 @@ def _find_enroot_settings():
     return None
 
 
+def enroots_extra_hook(name):
+    """The text of a hook that Enroot ships and does not turn on. None if it is not installed."""
+    for top in ("/usr/local/share", "/usr/share"):
+        for path in Path(top).glob(f"enroot/hooks.d/{name}"):
+            return path.read_text()
+    return None
+
+
 PYXIS = _find_pyxis()
+NEEDS_PYXIS = pytest.mark.skipif(not PYXIS, reason="pyxis is not installed")
 _ENROOT_SETTINGS = _find_enroot_settings()
 _SETTINGS = """
 ClusterName=tests
@@ -45,6 +56,7 @@ PlugStackConfig={here}/plugstack.conf
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+TmpFS=/run/tmp
 MailProg=/bin/true
 KillWait=10
 ReturnToService=2
@@ -62,7 +74,8 @@ PartitionName=gpu Nodes=n1,n2
 _NODE = """
 node=$0 uid=$1 home=$2
 mount -t tmpfs -o mode=755 run /run
-install -d -o $uid /run/enroot
+install -d -o $uid /run/enroot /run/pyxis/$uid
+install -d -m 1777 /run/tmp
 mkdir -p $home/.local
 mount -t tmpfs -o uid=$uid data $home/.local
 mknod -m 666 $home/.local/fuse c 10 229
@@ -151,21 +164,31 @@ class Cluster:
         rows = [line.split(maxsplit=3) for line in lines]
         return {pid: words for user, state, pid, words in rows if user == "first" and state != "Z"}
 
-    @contextmanager
-    def on_its_network(self, server):
-        """Enter a server's context in the cluster's network namespace, so that it listens there.
+    def call_on_its_network(self, work):
+        """A namespace belongs to a thread, so the test's own thread stays where it is."""
 
-        A namespace belongs to a thread, so the test's own thread stays where it is.
-        """
-
-        def enter():
+        def enter_and_work():
             with open(f"/proc/{self.sandbox.init}/ns/net") as namespace:
                 status = ctypes.CDLL(None).setns(namespace.fileno(), 0)
             assert status == 0
-            return stack.enter_context(server)
+            return work()
 
-        with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
-            yield thread.submit(enter).result()
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(enter_and_work).result()
+
+    @contextmanager
+    def on_its_network(self, server):
+        """Enter a server's context in the cluster's network namespace, so that it listens there."""
+        with ExitStack() as stack:
+            yield self.call_on_its_network(lambda: stack.enter_context(server))
+
+    def kill_step(self, step):
+        """Kill every process of the user's step of that number at once, as a cgroup would."""
+        for pid in self.processes():
+            with suppress(OSError):
+                variables = self.sandbox.view(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+                if f"SLURM_STEP_ID={step}".encode() in variables:
+                    self.run("sh", "-c", f"kill -KILL {pid} || true")
 
 
 def missing():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +18,18 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 PATIENCE = 180  # seconds, after which a test takes any wait for a hang
 # A recipe that needs no pip, so it builds in a moment.
 QUICK = '[install]\nfinish = ["cat App/note > /note"]\n'
-_COMMANDS_WITHOUT_JSON = ("run", "srun", "key", "install-script", "completion")
+# Under `make coverage`, these have every Python on the host count its branches.
+COVERAGE = {name: os.environ[name] for name in os.environ if name.startswith("COVERAGE_")}
+_COMMANDS_WITHOUT_JSON = (
+    "run",
+    "srun",
+    "shell",
+    "import",
+    "hook",
+    "key",
+    "install-script",
+    "completion",
+)
 
 
 def wait_until(condition):
@@ -149,6 +161,7 @@ class Fat:
             "FATSQSH_CACHE_DIR": str(self.cache),
             "FATSQSH_WORK_DIR": str(self.work),
             "FATSQSH_RUNTIME": os.environ.get("FATSQSH_RUNTIME", ""),
+            **COVERAGE,
         }
         self.tarball({"App/note": "one"})
         self.recipe(QUICK)
@@ -176,6 +189,13 @@ class Fat:
         """Put a fake of a program first on PATH."""
         self.write(f"fakes/{program}", f"#!/bin/sh\n{script}\n").chmod(0o755)
         self.env["PATH"] = f"{self.tmp_dir}/fakes:{self.env['PATH']}"
+
+    def fail_while_mounting(self, fault):
+        """Fail a system call, as strace words it, of the program that mounts an overlay."""
+        self.env["FATSQSH_RUNTIME"] = "bwrap"
+        unshare = shutil.which("unshare")
+        traced = f'exec strace -o /dev/null -e inject={fault} {unshare} "$@"'
+        self.fake("unshare", f'case "$*" in *mount_stack*) {traced};; esac\nexec {unshare} "$@"')
 
     def spawn(self, *command, prefix=(), **env):
         """Start any program, with the request's variables."""
@@ -235,11 +255,11 @@ class Fat:
         return json.loads(Path(answer.image).with_suffix(".json").read_text())
 
     def files(self):
-        """The cache's files, apart from its statistics."""
+        """The cache's files, apart from its statistics and the manifests that outlive images."""
         paths = [
             path.relative_to(self.cache) for path in self.cache.rglob("*") if not path.is_dir()
         ]
-        return sorted(str(path) for path in paths if path.parts[0] != "stats")
+        return sorted(str(path) for path in paths if path.parts[0] not in ("stats", "manifests"))
 
     def age(self, days, pattern="*"):
         """Date the cache's files back."""

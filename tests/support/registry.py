@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import socket
 import subprocess
 from contextlib import closing, contextmanager
@@ -37,6 +38,15 @@ class Registry:
         _run("tar", "-cf", directory / "layer.tar", "-C", unpack(base, directory / "root"), ".")
         _run("umoci", "raw", "add-layer", "--image", self.image, directory / "layer.tar")
 
+    def blobs_fetched(self):
+        """The size of each blob that has been downloaded so far, once for every time."""
+        log = (self.directory / "access.log").read_text()
+        return list(map(int, re.findall(r'"GET \S+/blobs/\S+ \S+" 200 (\d+)', log)))
+
+    def layers_fetched(self):
+        """Counts all but the small blob in which each caller reads the architecture."""
+        return sum(size > 1_000_000 for size in self.blobs_fetched())
+
     def push(self, name, *settings):
         """`settings` are options of `umoci config`."""
         configure = ["umoci", "config", "--image", self.image, "--tag", "next"]
@@ -62,7 +72,10 @@ def registry_server(directory, base):
             return client.connect_ex(address) == 0
 
     command = ["docker-registry", "serve", directory / "config.yml"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with (
+        open(directory / "access.log", "wb") as log,
+        subprocess.Popen(command, stdout=log, stderr=subprocess.DEVNULL) as server,
+    ):
         try:
             wait_until(answers)
             yield Registry(directory, host, base)

@@ -1,0 +1,303 @@
+"""Builds one image and publishes it, with its manifest and log."""
+
+from __future__ import annotations
+
+import os
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from fatsqsh.bake.methods import (
+    BuildOutput,
+    build_by_graft,
+    build_layered,
+    build_plainly,
+    graft_layered_entry,
+)
+from fatsqsh.bake.stack import Base, open_base
+from fatsqsh.bake.step_runner import StepRunner
+from fatsqsh.bake.tarball import get_tarball
+from fatsqsh.cache import events, failures
+from fatsqsh.cache.catalog import BuildLog, keep_manifest, manifest_of
+from fatsqsh.cache.claim import Claim
+from fatsqsh.cache.entry import Entry, fits_in_a_stamp, has_newer_format, peek
+from fatsqsh.cache.layout import Slot
+from fatsqsh.cache.marks import use
+from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
+from fatsqsh.cache.verify import may_build_on
+from fatsqsh.container.choose import choose_runtime
+from fatsqsh.container.workdir import work_directory
+from fatsqsh.core import context, report, tasks
+from fatsqsh.core.context import mask
+from fatsqsh.core.errors import Failure, NeedsPlainBuild, Superseded
+from fatsqsh.core.files import user_name
+from fatsqsh.core.manifest import ImageFacts, JobStart, Manifest, Part, Stamp, Validators
+from fatsqsh.core.request import INSTALL_RULES, Method, Request
+from fatsqsh.core.units import MIB, show_duration, show_size, show_time
+from fatsqsh.core.version import __version__
+from fatsqsh.portable.errors import Cause
+from fatsqsh.portable.records import describe_replacements
+from fatsqsh.sources.changes import note_fetched
+from fatsqsh.sources.remote_versions import RequiredUrls
+from fatsqsh.sources.source import Fetched
+from fatsqsh.sources.staleness import base_source, tarball_source, why_stale
+from fatsqsh.squashfs.superblock import ImageError
+
+_CLEAN_UP_SECONDS = 15
+_MAX_REPLACED = 400  # a stamp is at most 64 KiB
+
+
+def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
+    log = BuildLog(claim.cache, request.key)
+    seconds = request.settings.build_timeout
+    timeout_message = f"the build took more than {show_duration(seconds)}; see --build-timeout"
+    with report.recording(log.open()) as journal:
+        inputs = " and ".join(map(str, filter(None, [request.base, request.source])))
+        report.note(f"building {request.key} from {inputs}")
+        build = _Build(request, claim, replaces, journal)
+        try:
+            entry = tasks.within(
+                seconds, Failure(Cause.TIMEOUT, timeout_message), build.run, _CLEAN_UP_SECONDS
+            )
+        except Superseded:
+            log.discard()
+            raise
+        except Exception as error:
+            raise build.record_failure(Failure.of(error), log) from None
+    log.publish(entry.stamp.name or request.key)
+    return entry
+
+
+class _Build:
+    def __init__(
+        self, request: Request, claim: Claim, replaces: Entry | None, journal: report.Journal
+    ) -> None:
+        self.request = request
+        self.claim = claim
+        self.replaces = replaces
+        self.journal = journal
+        self.cache = claim.cache
+        self.fat_slot = claim.cache.image(request.key)
+        self.layered_slot = claim.cache.stack(request.key)
+        self._rejected: dict[Slot, Entry | None] = {}
+        self.began = time.monotonic()
+        self.tarball_validators = Validators()
+        self.base_validators = Validators()
+        self.urls = RequiredUrls(request)
+
+    @property
+    def validators(self) -> Validators:
+        """The validators known so far. A failed build records them too."""
+        return self.tarball_validators._replace(
+            base=self.base_validators.base,
+            git=self.request.git_state,
+            urls=self.urls.versions or None,
+        )
+
+    def run(self) -> Entry:
+        _refuse_newer_format(self.fat_slot)
+        if self.request.settings.layered:
+            _refuse_newer_format(self.layered_slot)
+            # The caller rejected any fat image or layered entry, so the build may replace either.
+            self._rejected = {slot: peek(slot) for slot in (self.fat_slot, self.layered_slot)}
+        events.expire(self.cache)
+        if layered := self._layers_to_graft():
+            with suppress(ImageError):  # if the graft fails, go on to a full build
+                return self._graft_layers(layered)
+        runtime = choose_runtime(self.request.settings.runtime)
+        with (
+            work_directory(self.request.settings.work_dir, may_linger=True) as work,
+            tasks.Task(lambda: get_tarball(self.request, work, self._note_fetched)) as tarball,
+        ):
+            fetched = base_source(self.request).fetch(work)
+            self.base_validators = fetched.validators
+            with open_base(fetched) as base:
+                with suppress(ImageError):  # unsquashfs may read what we cannot
+                    base.require_architecture(self.request.arch)
+                return self._build(
+                    StepRunner(self.request, runtime, work, tarball, self.urls), base
+                )
+
+    def record_failure(self, failure: Failure, log: BuildLog) -> Failure:
+        failure.log = str(log.path)
+        ending = f"failed: {failure}"
+        if failure.cause is Cause.INTERNAL:
+            ending = traceback.format_exc()
+        with suppress(Failure):  # the cache itself may be what fails
+            log.end_with(ending)
+            if failure.cause is Cause.RECIPE:
+                failures.remember(self.cache, self.request, failure, self.validators)
+        return failure
+
+    def _note_fetched(self, fetched: Fetched) -> None:
+        self.tarball_validators = fetched.validators
+        if self.replaces:
+            note_fetched(self.request, self.replaces.stamp.built.validators, fetched.validators)
+
+    def _build(self, runner: StepRunner, base: Base) -> Entry:
+        method = self.request.settings.method
+        why_plain = "asked for with --method"
+        build_on_overlay = build_layered
+        if not self.request.settings.layered:
+            self._require_space(base.image.superblock.bytes_used)
+            build_on_overlay = build_by_graft
+        if method != Method.PLAIN:
+            try:
+                with staging(self.claim) as staged:
+                    return self._publish(staged, build_on_overlay(runner, base, staged), runner)
+            except NeedsPlainBuild as error:
+                why_plain = str(error)
+            except ImageError as error:
+                why_plain = f"cannot graft onto the base: {error}"
+        if method == Method.GRAFT:
+            raise Failure(Cause.RUNTIME, f"{why_plain}; --method auto would build the plain way")
+        self._require_space(base.image.superblock.bytes_used)
+        report.note(f"building the plain way ({why_plain})")
+        with staging(self.claim) as staged:
+            return self._publish(staged, build_plainly(runner, base, staged, why_plain), runner)
+
+    def _layers_to_graft(self) -> Entry | None:
+        """The key's layered entry, if a fat image is wanted and can be grafted from that entry."""
+        settings = self.request.settings
+        if settings.layered or settings.refresh or settings.method == Method.PLAIN:
+            return None
+        entry = use(self.cache, self.layered_slot)
+        if entry is None or why_stale(self.request, entry):
+            return None
+        if not may_build_on(self.cache, [*entry.below[1:], entry.path]):
+            return None
+        return entry
+
+    def _graft_layers(self, layered: Entry) -> Entry:
+        report.note("grafting its layers into a fat image; nothing is installed")
+        self._require_space(sum(path.stat().st_size for path in layered.below))
+        with staging(self.claim) as staged:
+            checksum = graft_layered_entry(layered, staged)
+            base_source(self.request).require_unchanged()
+            entry = self._publish_image(staged, layered.stamp._replace(below=None), checksum)
+        self._publish_manifest(entry, manifest_of(self.cache, self.layered_slot.name))
+        return entry
+
+    def _require_space(self, base_size: int) -> None:
+        space = self.cache.space()
+        needed = base_size + MIB
+        if space.total and space.free < needed:
+            raise Failure(
+                Cause.SPACE,
+                f"the image would not fit: it needs over {show_size(needed)} and "
+                f"{self.cache.root} has {show_size(space.free)} of free space; "
+                "make room with `fatsqsh prune --min-free`",
+            )
+
+    def _publish(self, staged: Staged, output: BuildOutput, runner: StepRunner) -> Entry:
+        base_source(self.request).require_unchanged()
+        tarball_source(self.request).require_unchanged()
+        # Add up the time that a job on the base image would spend, which each hit saves.
+        getting_source = ("download", "unpack tarball", "unpack checkout")
+        seconds = report.seconds_in(*getting_source, *runner.performed)
+        seconds += sum(layer.seconds_saved for layer in output.layers)
+        replaced = list(runner.answer.replaced)
+        if replaced:
+            report.note(describe_replacements(replaced))
+        facts = ImageFacts(
+            self.validators,
+            replaced[:_MAX_REPLACED] or None,
+            INSTALL_RULES,
+            _job_start(self.request),
+        )
+        stamp = Stamp(install_seconds=round(seconds, 1), below=output.below, built=facts)
+        if not fits_in_a_stamp(stamp):
+            report.note("the requirements have too many URLs to ask about them on a hit")
+            facts = facts._replace(validators=self.validators._replace(urls=None))
+            stamp = stamp._replace(built=facts)
+        if not fits_in_a_stamp(stamp):
+            stamp = stamp._replace(built=facts._replace(start=None))
+        entry = self._publish_image(staged, stamp, output.checksum)
+        self._publish_manifest(entry, describe_install(output, runner))
+        events.record_layers(self.cache, self.request.key, [one.reused for one in output.layers])
+        return entry
+
+    def _publish_image(self, staged: Staged, stamp: Stamp, checksum: Sequence[Part]) -> Entry:
+        slot = self.fat_slot
+        if stamp.below:
+            slot = self.layered_slot
+        replaces = self.replaces
+        if self.request.settings.layered:
+            replaces = self._rejected.get(slot)
+        with report.step("publish"):
+            staged.seal(slot, stamp, checksum)
+            entry = publish(staged, slot, replaces)
+        published = use(self.cache, slot)
+        if published is None:
+            message = f"{entry.path} lost a layer or its base as it was published; try again"
+            raise Failure(Cause.CHANGED, message)
+        return published
+
+    def _publish_manifest(self, entry: Entry, install: Manifest) -> None:
+        seconds = time.monotonic() - self.began
+        manifest = complete_manifest(install, self.request, entry, self.journal.steps, seconds)
+        keep_manifest(self.cache, entry.stamp.name or self.request.key)  # of the replaced build
+        publish_manifest(self.claim, entry, manifest)
+        failures.forget(self.cache, self.request.key)
+        took = show_duration(seconds)
+        if entry.below:
+            size = show_size(entry.size)
+            starters = "`fatsqsh run`, `srun` and `enter` start it with --layered"
+            report.note(f"built {self.request.key} in {took} ({size} of its own); {starters}")
+        else:
+            report.note(f"built {entry.path} in {took} (method: {manifest.method})")
+
+
+def _job_start(request: Request) -> JobStart:
+    job_env = request.recipe.job_env
+    return JobStart(
+        source_dir=request.recipe.install.source_dir,
+        job_env={name: value for name, value in job_env.items() if mask(value) == value},
+        had_tarball=request.tarball is not None,
+        checkout=request.checkout and request.checkout.path,
+        is_live=request.is_live,
+    )
+
+
+def _refuse_newer_format(slot: Slot) -> None:
+    if has_newer_format(slot):
+        raise Failure(Cause.FORMAT, f"{slot.path} is of a newer format; upgrade fatsqsh")
+
+
+def describe_install(output: BuildOutput, runner: StepRunner) -> Manifest:
+    """The part of the manifest that stays valid when a layered entry becomes a fat image."""
+    layers = [layer.use() for layer in output.layers]
+    return Manifest(
+        runtime=runner.runtime.name,
+        method=output.method,
+        method_reason=output.method_reason,
+        layer=next(reversed(layers), None),
+        layers=layers,
+        tarball_sha256=runner.tarball.result().sha256,
+        packages=runner.answer.packages,
+        replaced=runner.answer.replaced,
+        project=min(runner.answer.projects, default=None),
+        requirements=[mask(line) for line in runner.answer.requirements],
+    )
+
+
+def complete_manifest(
+    install: Manifest, request: Request, entry: Entry, steps: Mapping[str, float], seconds: float
+) -> Manifest:
+    return install._replace(
+        key=request.key,
+        id=entry.id,
+        fatsqsh=__version__,
+        built=show_time(time.time()),
+        host=os.uname().nodename,
+        owner=user_name(os.geteuid()),
+        job=context.environ().get("SLURM_JOB_ID"),
+        seconds=round(seconds, 3),
+        install_seconds=entry.stamp.install_seconds,
+        steps=steps,
+        inputs=request.inputs(),
+        validators=entry.stamp.built.validators or Validators(),
+        size=entry.size,
+        checksum=entry.stamp.checksum,
+    )

@@ -1,0 +1,115 @@
+"""The whole protocol: hit, lock, look again, build, publish, fall back."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from fatsqsh.bake.lookup import baked_answer, base_answer
+from fatsqsh.cache import failures
+from fatsqsh.cache.claim import Claim, one_at_a_time
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.entry import Entry
+from fatsqsh.cache.marks import find
+from fatsqsh.core import report
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.request import Answer, Request, Status
+from fatsqsh.core.units import show_duration
+from fatsqsh.portable.errors import Cause
+from fatsqsh.sources.checkout import prepare_to_build
+from fatsqsh.sources.staleness import change_since, why_stale
+
+
+def ensure(request: Request) -> Answer:
+    """Find the image, or build it if nobody has. On any failure, answer with the base."""
+    cache = Cache.of(request.settings)
+    began = time.monotonic()
+    try:
+        status, entry = _find_or_build(request, cache)
+        return baked_answer(request, cache, status, entry, waited=time.monotonic() - began)
+    except Exception as error:
+        return base_answer(request, cache, Failure.of(error))
+
+
+def _find_or_build(request: Request, cache: Cache) -> tuple[Status, Entry]:
+    freshness = FreshnessCheck(request, cache)
+
+    def look() -> tuple[Status, Entry] | None:
+        if entry := freshness.look():
+            return Status.HIT, entry
+        return None
+
+    def build(claim: Claim) -> tuple[Status, Entry]:
+        from fatsqsh.bake.build import bake
+
+        return Status.BUILT, bake(request, claim, replaces=freshness.outdated)
+
+    if hit := look():
+        return hit
+    prepare_to_build(request, cache)
+    here = os.uname().machine
+    if request.arch != here:
+        raise Failure(
+            Cause.ARCHITECTURE,
+            f"this {here} node cannot build for {request.arch}; use `fatsqsh submit`",
+        )
+    cache.create()
+    return one_at_a_time(cache, request.key, look, build)
+
+
+class FreshnessCheck:
+    def __init__(self, request: Request, cache: Cache) -> None:
+        self.request = request
+        self.cache = cache
+        self.outdated: Entry | None = None  # the image that a build would replace
+        self._first_look = True
+        self._dismissed_failure: str | None = None
+
+    def look(self) -> Entry | None:
+        """Return an image that may be served, or None. Raises a remembered build failure."""
+        try:
+            if entry := self._current_image():
+                return entry
+            self._raise_remembered_failure()
+            return None
+        finally:
+            self._first_look = False
+
+    def request_for_builder(self) -> Request:
+        """The request, naming the image rejected here so that a builder job rejects it too."""
+        return self.request._replace(stale_build=self.outdated.id if self.outdated else "")
+
+    def _current_image(self) -> Entry | None:
+        entry = find(self.cache, self.request.key, self.request.settings.layered)
+        if not entry or (self.outdated and entry.id == self.outdated.id):
+            return None
+        is_refreshed = self.request.settings.refresh and self._first_look
+        if not is_refreshed:
+            change = why_stale(self.request, entry)
+            if not change:
+                return entry
+            report.note(f"{change} since {self.request.key} was built")
+        self.outdated = entry
+        return None
+
+    def _raise_remembered_failure(self) -> None:
+        record = failures.recall(self.cache, self.request.key)
+        if not record or record.id == self._dismissed_failure:
+            return
+        self._dismissed_failure = record.id
+        settings = self.request.settings
+        age = self.cache.now() - (record.time or 0)
+        # A failure that was recorded while we waited is fresh, whatever the clocks say.
+        is_expired = self._first_look and (settings.refresh or age >= settings.retry_after)
+        if is_expired or not settings.retry_after or not record.is_for(self.request):
+            return
+        if change_since(self.request, record.validators):
+            return
+        failure = Failure(
+            Cause.REMEMBERED,
+            f"this build failed {show_duration(age)} ago: {record.reason}. It is tried again after "
+            f"--retry-after ({show_duration(settings.retry_after)}), or now with --refresh",
+            record.output,
+        )
+        failure.log = record.log
+        raise failure

@@ -1,0 +1,52 @@
+"""`fatsqsh import`: a registry image as it is, cached for any pyxis line."""
+
+from __future__ import annotations
+
+import os
+
+from fatsqsh.bake.read_request import settings_from
+from fatsqsh.bake.stubs import stub_for
+from fatsqsh.cache.bases import Imports
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.marks import lease_to_this_job
+from fatsqsh.container.workdir import work_directory
+from fatsqsh.core import report, tasks
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.options import Values
+from fatsqsh.core.recipe import Recipe
+from fatsqsh.core.references import RegistryImage, parse_base
+from fatsqsh.core.request import Launcher, Request
+from fatsqsh.portable.errors import Cause
+from fatsqsh.sources.importer import Importer
+
+
+def import_for_pyxis(name: str, values: Values, strict: bool) -> str:
+    """What to give --container-image. A file is returned as it is."""
+    image = parse_base(name)
+    if not isinstance(image, RegistryImage):
+        return image.path
+    arch = values.arch or os.uname().machine
+    request = Request(image, None, None, None, arch, Recipe(), settings_from(values))
+    late = Failure(Cause.TIMEOUT, f"importing {image} took too long")
+    as_stub = values.launcher is Launcher.HOOK
+    try:
+        seconds = request.settings.build_timeout
+        return tasks.within(seconds, late, lambda: _cached(request, image, as_stub), grace=15)
+    except (Failure, OSError) as error:
+        if strict:
+            raise
+        report.note(f"leaving {image} to pyxis: {Failure.of(error)}")
+        return image.address
+
+
+def _cached(request: Request, image: RegistryImage, as_stub: bool) -> str:
+    cache = Cache.of(request.settings)
+    cache.create()
+    imports = Imports(cache, image, request.arch)
+    is_cached = cache.with_timeout(imports.best) is not None
+    with work_directory(request.settings.work_dir) as work:
+        entry = Importer(request, image, is_patient=not is_cached).imported(imports, work)
+    slot = cache.base(entry.path.stem).name
+    lease_to_this_job(cache, slot)
+    stub = as_stub and stub_for(request.settings, slot, entry.id, [entry.path])
+    return str(stub or entry.path)

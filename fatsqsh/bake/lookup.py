@@ -1,0 +1,130 @@
+"""Answers from what the cache holds. This runs at the start of every job, so it imports little."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+
+from fatsqsh.cache import events
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.entry import Entry, lower_slots
+from fatsqsh.cache.events import Event, EventKind
+from fatsqsh.cache.marks import find, find_build, lease_to_this_job, use
+from fatsqsh.core import context, tasks
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.request import Answer, Request, Status
+from fatsqsh.portable.errors import Cause
+from fatsqsh.sources.checkout import snapshot_slot
+from fatsqsh.sources.staleness import Checking, base_source, why_stale
+
+_BOOKKEEPING_SECONDS = 2
+
+
+def lookup(request: Request, checking: Checking = Checking.NONE) -> Answer:
+    """The cached image, or else the base. Never builds, waits, locks or uses the network."""
+    cache = Cache.of(request.settings)
+    try:
+        entry = find(cache, request.key, request.settings.layered)
+        if entry and not why_stale(request, entry, checking):
+            return baked_answer(request, cache, Status.HIT, entry)
+    except Exception as error:
+        return base_answer(request, cache, Failure.of(error))
+    return base_answer(request, cache)
+
+
+def take_over(request: Request, decided: Answer) -> Answer:
+    """Check, on a job's node, the answer that `fatsqsh srun` got before the job began.
+
+    The result is that same build or else the base, never another image.
+    """
+    cache = Cache.of(request.settings)
+    try:
+        if not decided.is_baked:
+            return base_answer(request, cache)._replace(status=decided.status)
+        entry = find_build(cache, decided.slot, decided.build)
+    except Exception as error:
+        return base_answer(request, cache, Failure.of(error))
+    if entry is None:
+        message = f"the image of {decided.key} has been removed or damaged since the job was made"
+        return base_answer(request, cache, Failure(Cause.FILESYSTEM, message))
+    return baked_answer(request, cache, Status.HIT, entry)
+
+
+def baked_answer(
+    request: Request, cache: Cache, status: Status, entry: Entry, waited: float = 0
+) -> Answer:
+    """The answer for a hit or a build. `waited` is subtracted from the time that a hit saved."""
+
+    def lease_and_record() -> None:
+        # Lease each layer too: releases older than layered entries would otherwise prune it.
+        for name in [request.key, *lower_slots(entry)]:
+            lease_to_this_job(cache, name)
+        saved = 0.0
+        if status is Status.HIT:
+            saved = round(max(0, (entry.stamp.install_seconds or 0) - waited), 1)
+        events.record(cache, _event(status, request.key)._replace(image=entry.id, saved=saved))
+
+    with tasks.Task(lease_and_record, grace=_BOOKKEEPING_SECONDS):
+        replaced = entry.stamp.built.replaced or ()
+        answer = Answer(
+            status,
+            request.key,
+            str(entry.path),
+            replaced=replaced,
+            slot=request.key,
+            build=entry.id,
+        )
+        if not entry.below:
+            return answer
+        layers = [str(path) for path in (*entry.below, entry.path)]
+        answer = answer._replace(image=layers[0], layers=layers, slot=cache.stack(request.key).name)
+        # A plain pyxis line installs from the snapshot. A live checkout is not copied at each edit.
+        if not request.is_live:
+            answer = answer._replace(snapshot_slot=snapshot_slot(request))
+        return answer
+
+
+def base_answer(request: Request, cache: Cache, failure: Failure | None = None) -> Answer:
+    """The answer for a miss, or with `failure` a fallback. Waits only briefly for the cache."""
+    snapshot = snapshot_slot(request)
+    image = request.base.address
+    slot = ""
+    status = Status.FALLBACK if failure else Status.MISS
+
+    def find_base_and_record() -> None:
+        nonlocal image, slot
+        image = base_source(request).for_fallback([])["FATSQSH_IMAGE"]
+        with suppress(OSError):  # there may be no cache
+            slot = _keep_if_cached(cache, image)
+        event = _event(status, request.key)
+        if failure:
+            event = event._replace(cause=failure.cause)
+        events.record(cache, event)
+
+    with tasks.Task(find_base_and_record, grace=_BOOKKEEPING_SECONDS):
+        pass
+    return Answer(status, request.key, image, failure, slot=slot, snapshot_slot=snapshot)
+
+
+def _keep_if_cached(cache: Cache, image: str) -> str:
+    """If the base is in the cache (an import or a fat image), lease it and name its slot."""
+    slot = cache.slot_at(image)
+    if slot is None:
+        return ""
+    use(cache, slot)
+    lease_to_this_job(cache, slot.name)
+    return slot.name
+
+
+def _event(status: Status, key: str) -> Event:
+    def count(name: str) -> int:
+        match = re.search(r"[0-9]{1,9}$", context.environ().get(name, ""))
+        return int(match[0]) if match else 0
+
+    event = Event.now(EventKind(status), key)
+    job = context.environ().get("SLURM_JOB_ID")
+    if not job:
+        return event
+    gpus = count("SLURM_GPUS") or count("SLURM_GPUS_ON_NODE") * (count("SLURM_NNODES") or 1)
+    array = [context.environ().get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
+    return event._replace(job=job[:20], gpus=gpus, array_task="_".join(array).strip("_") or None)

@@ -1,0 +1,184 @@
+"""Turns a call's options, and what a builder job was handed, into settings and a request."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from itertools import count, takewhile
+from typing import NamedTuple, TypeVar
+
+from fatsqsh.core import context, tasks
+from fatsqsh.core.context import hide, hide_variables
+from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.options import Values
+from fatsqsh.core.recipe import Additions, load_recipe, read_pyproject
+from fatsqsh.core.records import from_json, parse_json, to_json
+from fatsqsh.core.references import parse_base, parse_tarball
+from fatsqsh.core.request import Checkout, Launcher, Request, Settings
+from fatsqsh.portable.constants import HEADER_VARIABLE
+from fatsqsh.portable.errors import Cause, InstallError
+from fatsqsh.portable.records import GitState
+
+T = TypeVar("T")
+
+
+# A builder job gets `HandedOver` as JSON, split over this name with the suffixes _1, _2 and so on.
+HANDED_OVER_VARIABLE = "FATSQSH_BUILDER_REQUEST"
+
+
+def settings_from(values: Values) -> Settings:
+    caches = context.environ().get("XDG_CACHE_HOME") or "~/.cache"
+    cache_dir = os.path.abspath(os.path.expanduser(f"{caches}/fatsqsh"))
+    settings = values.laid_over(Settings(cache_dir))
+    # The hook mounts layers, so no graft is needed.
+    if getattr(values, "launcher", None) is Launcher.HOOK:
+        return settings._replace(layered=True)
+    return settings
+
+
+def request_from(values: Values) -> Request:
+    """Raises a failure if the file system of the inputs hangs."""
+    settings = settings_from(values)
+    handed = handed_over()
+    if values.source and not handed:
+        base, recipe = _with_timeout(settings, lambda: read_pyproject(values.source))
+        values.base = values.base or base
+        values.recipe = values.recipe or recipe
+    _check_options(values)
+    # The base, tarball and recipe are often on the cache's file system, and hang when it does.
+    request = _with_timeout(settings, lambda: _read_references(values, settings))
+    if values.source:
+        request = request._replace(checkout=_read_checkout(values, settings, handed))
+    if handed:
+        additions = handed.additions
+        request = request._replace(stale_build=handed.stale_build)
+    else:
+        additions = _with_timeout(settings, lambda: _read_additions(values, request))
+    if not request.source and not additions.packages and request.recipe.install.needs_source:
+        raise _nothing_to_install(values)
+    if request.tarball:
+        _hide_header()
+    hide_variables(*request.recipe.install.passed_names)
+    request = request._replace(recipe=request.recipe.with_additions(additions))
+    if request.checkout and request.checkout.files is not None and values.live:
+        from fatsqsh.sources.live import as_live
+
+        request = request._replace(checkout=as_live(request.checkout, request.recipe.install))
+    return request
+
+
+def _check_options(values: Values) -> None:
+    if not values.base:
+        raise UsageError("no base given; pass --base or set FATSQSH_BASE")
+    if values.tarball and values.source:
+        raise UsageError(
+            "--tarball and --source exclude each other, also as FATSQSH_TARBALL and "
+            "FATSQSH_SOURCE; give one"
+        )
+    if values.live and not values.source:
+        raise UsageError("--live mounts a checkout; name it with --source")
+    if not values.tarball and (values.sha256 or values.tarball_id):
+        raise UsageError("no tarball given, though --sha256 or --tarball-id describes one")
+
+
+def _nothing_to_install(values: Values) -> UsageError:
+    if values.requirements:
+        return UsageError(f"--requirements: {values.requirements[0]} names no package")
+    return UsageError(
+        "no tarball given; pass --tarball or set FATSQSH_TARBALL, "
+        "or else pass --source, --package or --requirements"
+    )
+
+
+def _with_timeout(settings: Settings, read: Callable[[], T]) -> T:
+    seconds = settings.cache_timeout
+    message = f"the base, tarball or recipe did not answer in {seconds:g}s (see --cache-timeout)"
+    return tasks.within(seconds, Failure(Cause.TIMEOUT, message), read)
+
+
+def _read_references(values: Values, settings: Settings) -> Request:
+    base = parse_base(values.base)
+    tarball = None
+    if values.tarball:
+        tarball = parse_tarball(values.tarball)
+    return Request(
+        base,
+        tarball,
+        values.tarball_id or None,
+        values.sha256,
+        values.arch or os.uname().machine,
+        load_recipe(values.recipe, values.profile),
+        settings,
+    )
+
+
+def _read_checkout(values: Values, settings: Settings, handed: HandedOver | None) -> Checkout:
+    path = values.source
+    if handed and handed.content:
+        return Checkout(
+            path,
+            handed.content,
+            git=handed.git,
+            is_private=handed.is_private,
+            is_live=values.live,
+            whole_content=handed.whole_content,
+        )
+    from fatsqsh.sources.scan import scan_checkout
+
+    if not _with_timeout(settings, lambda: os.path.isdir(path)):
+        raise UsageError(f"--source: {path} is not a directory; an archive goes with --tarball")
+    # Use the longer timeout: a large checkout is slow to read even on a healthy file system.
+    timeout_failure = Failure(Cause.TIMEOUT, f"reading {path} took too long (see --build-timeout)")
+    return tasks.within(
+        settings.build_timeout,
+        timeout_failure,
+        lambda: scan_checkout(os.path.realpath(path), settings, values.live),
+    )
+
+
+def _read_additions(values: Values, request: Request) -> Additions:
+    additions = Additions()
+    checkout = request.checkout
+    if values.package or values.requirements:
+        from fatsqsh.bake.read_packages import read_packages
+
+        has_source = request.source is not None
+        additions = read_packages(values.package, values.requirements, has_source, checkout)
+    if checkout and checkout.files and not values.recipe:
+        has_project = "pyproject.toml" in checkout.files or "setup.py" in checkout.files
+        return additions._replace(project=has_project)
+    return additions
+
+
+def _hide_header() -> None:
+    if not context.environ().get(HEADER_VARIABLE):
+        return
+    from fatsqsh.portable.variables import header_secrets
+
+    try:
+        for secret in header_secrets(context.environ()):
+            hide(secret)
+    except InstallError as error:
+        raise UsageError(str(error)) from None
+
+
+class HandedOver(NamedTuple):
+    content: str = ""  # the checkout's hash, if its snapshot is in the cache
+    additions: Additions = Additions()
+    git: GitState | None = None
+    is_private: bool = False
+    stale_build: str = ""
+    whole_content: str = ""
+
+    def dumps(self) -> str:
+        return json.dumps(to_json(self))
+
+
+def handed_over() -> HandedOver | None:
+    """What the submitter passed to this builder job. None outside a builder job."""
+    parts = (context.environ().get(f"{HANDED_OVER_VARIABLE}_{number}", "") for number in count(1))
+    text = "".join(takewhile(bool, parts))
+    if not text:
+        return None
+    return from_json(HandedOver, parse_json(text))

@@ -1,0 +1,95 @@
+"""Stubs: images of a few kilobytes that name an entry of the cache, for our Enroot hook.
+
+pyxis unpacks a stub in no time, and the hook then mounts the entry over it: see launch/hook.py.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fatsqsh.cache.directory import Cache, json_bytes, replace_file
+from fatsqsh.container import mksquashfs
+from fatsqsh.core import report
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.records import to_json
+from fatsqsh.core.request import Answer, Request, Settings
+from fatsqsh.squashfs.image import Image
+from fatsqsh.squashfs.reader import read_file, read_node
+from fatsqsh.squashfs.superblock import ImageError
+from fatsqsh.squashfs.tree import FILE
+
+STUB_DIRECTORY = ".fatsqsh-stub"
+STUB_RECORD = f"{STUB_DIRECTORY}/entry.json"
+# The hook removes this line of the stub's fstab. Without the hook it fails the start, and Enroot
+# prints the path, which is the only message that an image without programs can give.
+NEEDS_HOOK = b"/this-image-is-a-fatsqsh-stub/and-this-node-lacks-the-hook/see-fatsqsh-hook"
+
+
+class StubRecord(NamedTuple):
+    cache: str
+    slot: str
+    build: str
+
+
+def with_stub(request: Request, answer: Answer) -> Answer:
+    """The same answer with a stub for its image. Unchanged if it is not baked, or none is made."""
+    if not answer.is_baked:
+        return answer
+    images = [Path(image) for image in answer.layers or [answer.image]]
+    stub = stub_for(request.settings, answer.slot, answer.build, images)
+    if stub is None:
+        return answer
+    return answer._replace(image=str(stub), layers=())
+
+
+def stub_for(settings: Settings, slot: str, build: str, images: Sequence[Path]) -> Path | None:
+    """It is made once for a build, and pruned with its entry."""
+    cache = Cache.of(settings)
+
+    def find_or_make() -> Path:
+        path = cache.stub(slot, build)
+        with suppress(OSError, ImageError), Image(path):
+            return path
+        cache.hides_from_others = not all(one.stat().st_mode & stat.S_IROTH for one in images)
+        replace_file(cache, path, _pack(StubRecord(settings.cache_dir, slot, build), images))
+        return path
+
+    try:
+        return cache.with_timeout(find_or_make)
+    except (Failure, OSError, ImageError) as error:
+        report.note(f"cannot make a stub, so pyxis gets an ordinary image: {error}")
+        return None
+
+
+def _pack(record: StubRecord, images: Sequence[Path]) -> bytes:
+    # Enroot reads an image's variables and mounts before it runs any hook.
+    fstab = _topmost(images, b"etc/fstab")
+    files = {
+        STUB_RECORD: json_bytes(to_json(record)),
+        "etc/environment": _topmost(images, b"etc/environment"),
+        "etc/fstab": fstab + b"\n" + NEEDS_HOOK + b" /etc none bind 0 0\n",
+    }
+    with tempfile.TemporaryDirectory(prefix="fatsqsh-stub-") as directory:
+        root = Path(directory, "root")
+        for name, data in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(data)
+        for path in (root, *root.rglob("*")):
+            os.chmod(path, 0o755 if path.is_dir() else 0o644)
+        # Uncompressed, so that any build of unsquashfs or squashfuse reads it.
+        mksquashfs.pack(root, root.with_suffix(".sqsh"), ["-noI", "-noD", "-noF", "-no-xattrs"])
+        return root.with_suffix(".sqsh").read_bytes()
+
+
+def _topmost(images: Sequence[Path], path: bytes) -> bytes:
+    for image_path in reversed(images):
+        with Image(image_path) as image:
+            if node := read_node(image, path):
+                return read_file(image, node) if node.kind == FILE else b""
+    return b""

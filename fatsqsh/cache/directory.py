@@ -1,0 +1,264 @@
+"""Access to the cache directory: time-outs, file modes for sharing, and small JSON files.
+
+Any of the JSON files may vanish or be damaged, and then reads as empty.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from fatsqsh.cache.layout import Layout
+from fatsqsh.core import tasks
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.files import remove
+from fatsqsh.core.records import JsonObject, Record, from_json, parse_json, to_json
+from fatsqsh.core.request import Settings
+from fatsqsh.portable.errors import Cause
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_DEFAULTS = Settings(cache_dir="")
+_LARGEST_FILE = 16 << 20
+
+
+class Space(NamedTuple):
+    """The size and free space of a file system, in bytes. `total` is 0 if it is not reported."""
+
+    total: int
+    free: int
+
+
+class _Root(NamedTuple):
+    path: Path
+    status: os.stat_result
+
+
+def time_limited(
+    function: Callable[Concatenate[Cache, P], T],
+) -> Callable[Concatenate[Cache, P], T]:
+    """Decorator: raise a Failure if the call outlasts the time-out of its `Cache` argument."""
+
+    @wraps(function)
+    def limited(cache: Cache, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        return cache.with_timeout(lambda: function(cache, *arguments, **keywords))
+
+    return limited
+
+
+class Cache(Layout):
+    def __init__(
+        self,
+        directory: str | Path,
+        timeout: float = _DEFAULTS.cache_timeout,
+        lock_timeout: float = _DEFAULTS.lock_timeout,
+        takeover_after: float = _DEFAULTS.takeover_after,
+    ) -> None:
+        self.directory = Path(directory)
+        self.timeout = timeout
+        self.lock_timeout = lock_timeout
+        self.takeover_after = takeover_after
+        self.hides_from_others = False  # set when the call stores files from a private checkout
+
+    @classmethod
+    def of(cls, settings: Settings) -> Cache:
+        return cls(
+            settings.cache_dir,
+            settings.cache_timeout,
+            settings.lock_timeout,
+            settings.takeover_after,
+        )
+
+    # The file system
+
+    def with_timeout(self, work: Callable[[], T]) -> T:
+        """Do something brief in the cache, giving up if its file system does not answer."""
+        late = Failure(
+            Cause.TIMEOUT,
+            f"the cache directory {self.directory} did not answer in {self.timeout:g}s "
+            "(see --cache-timeout)",
+        )
+        return tasks.within(self.timeout, late, work)
+
+    @time_limited
+    def exists(self) -> bool:
+        return self.directory.is_dir()
+
+    @time_limited
+    def create(self) -> None:
+        if not self.directory.is_dir():
+            self.directory.mkdir(parents=True, exist_ok=True)
+
+    @time_limited
+    def now(self) -> float:
+        return self.read_clock()
+
+    def read_clock(self) -> float:
+        """The time by the clock that dates the cache's files, which may differ from this node's.
+
+        Unlike `now`, this has no time-out, because a build that keeps the disk busy may delay it.
+        """
+        if not self.directory.is_dir():
+            return time.time()
+        path = self.temporary("clock")
+        try:
+            with open(self.open(path), "wb") as file:
+                return os.fstat(file.fileno()).st_mtime
+        except OSError:
+            return time.time()
+        finally:
+            remove(path)
+
+    def space(self) -> Space:
+        status = os.statvfs(self.root)
+        return Space(status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize)
+
+    @property
+    def root(self) -> Path:
+        return self._root.path
+
+    @property
+    def mode(self) -> int:
+        """Modes follow the directory's, not the caller's umask, so that a group can share it."""
+        return stat.S_IMODE(self._root.status.st_mode) | 0o700
+
+    @property
+    def file_mode(self) -> int:
+        if self.hides_from_others:
+            return self.mode & 0o660
+        return self.mode & 0o666
+
+    @cached_property
+    def _root(self) -> _Root:
+        """The cache's root. Images are code, so a world-writable one gets a directory per user."""
+        status = os.stat(self.directory)
+        if not status.st_mode & stat.S_IWOTH:
+            return _Root(self.directory, status)
+        private = self.directory / f"user-{os.geteuid()}"
+        try:
+            status = os.lstat(private)
+        except FileNotFoundError:
+            with suppress(FileExistsError):
+                os.mkdir(private, 0o700)
+            status = os.lstat(private)
+        others_can_write = status.st_mode & 0o022
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or others_can_write:
+            raise Failure(
+                Cause.FILESYSTEM,
+                f"{private} is not a private directory of yours; choose another --cache-dir",
+            )
+        return _Root(private, status)
+
+    # Making files and directories
+
+    def open(self, path: Path, flags: int = os.O_EXCL) -> int:
+        """Create a file for writing."""
+        flags |= os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        mode = self.file_mode
+        descriptor = self.with_parent(path, lambda: os.open(path, flags, mode))
+        self._share(descriptor, mode)
+        return descriptor
+
+    def mkdir(self, path: Path) -> None:
+        with suppress(FileExistsError):
+            self.with_parent(path, lambda: self._make_directory(path))
+
+    def with_parent(self, path: Path, make: Callable[[], T]) -> T:
+        """Call `make` to create `path`, making its parent if missing: a purge can remove it."""
+        for _ in range(3):
+            try:
+                return make()
+            except FileNotFoundError:
+                if path.parent == self.root:
+                    raise
+                self.mkdir(path.parent)
+        return make()
+
+    def _make_directory(self, path: Path) -> None:
+        mode = self.mode & 0o777
+        if not mode & _umask():
+            os.mkdir(path, mode)
+            self._share(path, mode)
+            return
+        # The umask narrows the mode. If we widened it in place and crashed just before, the other
+        # users would be shut out for good. So the directory gets its name once it has its mode.
+        if os.path.lexists(path):
+            return
+        temporary = self._temporary_directory()
+        os.mkdir(temporary, mode)
+        try:
+            self._share(temporary, mode)
+            if not os.path.lexists(path):  # a rename would replace an empty directory
+                os.rename(temporary, path)
+        except OSError:
+            if not os.path.lexists(path):
+                raise
+        finally:
+            with suppress(OSError):
+                os.rmdir(temporary)
+
+    def _share(self, file: int | Path, mode: int) -> None:
+        """Give a new file the cache's group, and the permissions that the umask took from it."""
+        group = self._root.status.st_gid
+        if self.mode & stat.S_IRGRP and not self.mode & stat.S_ISGID and group != os.getegid():
+            with suppress(OSError):  # we may not be a member
+                os.chown(file, -1, group)
+        with suppress(OSError):  # the file may be another user's, or on a disk without modes
+            actual = stat.S_IMODE(os.stat(file).st_mode)
+            if mode & ~actual:
+                os.chmod(file, actual | mode)
+
+
+def _umask() -> int:
+    """Read the umask from /proc: os.umask would briefly change it for all other threads."""
+    with suppress(OSError), open("/proc/self/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"Umask:"):
+                return int(line.split()[1], 8)
+    return 0o777
+
+
+def read_json(path: Path | str) -> dict[str, Any]:
+    try:
+        # Without O_NONBLOCK, a named pipe in the file's place would make us wait for ever.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        with open(descriptor, "rb") as file:
+            return parse_json(file.read(_LARGEST_FILE))
+    except OSError:
+        return {}
+
+
+def read_record(record: type[Record], path: Path | str) -> Record:
+    """Read a record whose fields all have defaults. A missing file gives those defaults."""
+    return from_json(record, read_json(path))
+
+
+def write_record(cache: Cache, path: Path, record: NamedTuple) -> None:
+    replace_file(cache, path, json_bytes(to_json(record)))
+
+
+def json_bytes(document: JsonObject) -> bytes:
+    return json.dumps(document, indent=1).encode() + b"\n"
+
+
+def replace_file(cache: Cache, path: Path, data: bytes = b"") -> None:
+    """Replace a file atomically. Unlike a write, a rename works on another user's file too."""
+    temporary = cache.temporary("file")
+    try:
+        with open(cache.open(temporary), "wb") as file:
+            if data:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        cache.with_parent(path, lambda: os.rename(temporary, path))
+    except BaseException:
+        remove(temporary)
+        raise

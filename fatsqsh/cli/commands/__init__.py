@@ -1,1 +1,0 @@
-"""One module for each command. Its function `command` is what typer calls."""

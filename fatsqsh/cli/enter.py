@@ -1,0 +1,60 @@
+"""`fatsqsh enter`, which runs one task of a job step in its node's container."""
+
+from contextlib import ExitStack
+from typing import Annotated, Unpack
+
+import typer
+
+from fatsqsh.cli.parameters import Strict, WrappingCommand, wrapped_command
+from fatsqsh.core import context
+from fatsqsh.core.errors import UsageError
+from fatsqsh.core.options import LaunchOptions, read_options
+from fatsqsh.launch.carried import CARRIED
+from fatsqsh.launch.container_options import read_container_options, split_container_options
+from fatsqsh.launch.enter import enter, join_running_container
+from fatsqsh.launch.owner import Started
+
+ENTER_SETTINGS = {
+    "cls": WrappingCommand,
+    "options_metavar": "[OPTIONS] [PYXIS OPTIONS] -- CMD...",
+    "context_settings": {
+        "ignore_unknown_options": True,
+        "allow_extra_args": True,
+        "help_option_names": ["--help"],
+    },
+}
+
+
+def enter_command(
+    call: typer.Context,
+    strict: Strict = False,
+    join: Annotated[bool, typer.Option("--join", help="Join the job's running container.")] = False,
+    **options: Unpack[LaunchOptions],
+) -> int:
+    """Run one task of a job step in its node's container.
+
+    It mounts what `lookup` finds, and on a miss installs on the base. It takes
+    --container-mounts, -workdir, -env, -name, -mount-home, -remap-root and
+    -entrypoint, as pyxis does.
+
+    Example:
+      srun -N2 --ntasks-per-node=8 fatsqsh enter -- python3 train.py
+    """
+    if join:
+        join_running_container(wrapped_command(call))
+    values = read_options(LaunchOptions, options)
+    words, unknown = split_container_options(call.args)
+    if unknown:
+        raise UsageError(f"unknown argument {unknown[0]}; see `fatsqsh enter --help`")
+    container = read_container_options(words)
+
+    def start(cleanup: ExitStack) -> Started:
+        # Imported here because only the container's owner needs them, not every task.
+        from fatsqsh.launch.start import answer_on_node, start_container
+        from fatsqsh.slurm.control import job_has_ended
+
+        request, answer = answer_on_node(values)
+        return start_container(request, answer, container, strict, job_has_ended, cleanup)
+
+    identity = [repr(values), context.environ().get(f"{CARRIED}KEY")]
+    enter(identity, container, start, wrapped_command(call))

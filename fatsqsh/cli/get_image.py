@@ -1,0 +1,131 @@
+"""`build`, `lookup`, `submit`, `key` and `install-script`."""
+
+from typing import Annotated, Unpack
+
+import typer
+
+from fatsqsh import api
+from fatsqsh.bake.read_request import request_from
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.marks import find
+from fatsqsh.cli.console import set_verbose
+from fatsqsh.cli.output import check_format, print_result
+from fatsqsh.cli.parameters import AnswerFormat, Format, Strict, Verbose
+from fatsqsh.container.script import install_script
+from fatsqsh.core import context
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.options import (
+    ImportOptions,
+    LookupOptions,
+    RequestOptions,
+    SubmitOptions,
+    read_options,
+)
+from fatsqsh.core.request import Request
+from fatsqsh.sources.checkout import job_checkout
+from fatsqsh.sources.staleness import Checking, why_stale
+
+
+def build_command(
+    output: AnswerFormat = Format.SH,
+    strict: Strict = False,
+    verbose: Verbose = False,
+    **options: Unpack[RequestOptions],
+) -> int:
+    """Print the fat image, building it if nobody has.
+
+    Whatever goes wrong, it prints the base.
+
+    Example:
+      eval "$(fatsqsh build --base registry.example.com/pytorch:25.06 \\
+          --tarball "$URL" --cache-dir /scratch/fat)"
+    """
+    check_format(output, options)
+    set_verbose(verbose)
+    result = api.build(listener=context.listener(), **options)
+    return print_result(result, output, strict)
+
+
+def lookup_command(
+    output: AnswerFormat = Format.SH, strict: Strict = False, **options: Unpack[LookupOptions]
+) -> int:
+    """Print the fat image if it is there, else the base.
+
+    It never builds, waits, locks or uses the network.
+
+    Example:
+      eval "$(fatsqsh lookup --base base.sqsh --tarball "$URL")"
+    """
+    check_format(output, options)
+    result = api.lookup(listener=context.listener(), **options)
+    return print_result(result, output, strict)
+
+
+def submit_command(
+    output: AnswerFormat = Format.SH, strict: Strict = False, **options: Unpack[SubmitOptions]
+) -> int:
+    """Build in a CPU-only Slurm job, and follow its log.
+
+    There is one job for a key, however many ask. The output is that of build.
+
+    Example:
+      eval "$(fatsqsh submit --partition cpu --no-wait)"
+      sbatch --dependency="$FATSQSH_DEPENDENCY" --gpus=8 test.sbatch
+    """
+    check_format(output, options)
+    result = api.submit(listener=context.listener(), **options)
+    no_wait = read_options(SubmitOptions, options).no_wait
+    return print_result(result, output, strict, with_job=no_wait)
+
+
+def import_command(
+    image: Annotated[str, typer.Argument(metavar="IMAGE", help="A registry image.")],
+    strict: Strict = False,
+    **options: Unpack[ImportOptions],
+) -> int:
+    """Print the path of a cached squashfs of a registry image.
+
+    However many ask, it is downloaded once. If the cache fails, it prints the
+    image's name, which pyxis then imports by itself.
+
+    Example:
+      srun --container-image="$(fatsqsh import registry.example.com/app:1)" ...
+    """
+    print(api.import_image(image, strict=strict, listener=context.listener(), **options))
+    return 0
+
+
+def key_command(strict: Strict = False, **options: Unpack[RequestOptions]) -> int:
+    """Print the 16 hex digits of a request's key.
+
+    It takes the options of build, so that one list of them serves both.
+
+    Example:
+      fatsqsh key --base base.sqsh --tarball "$URL" --recipe fatsqsh.toml
+    """
+    print(api.key(listener=context.listener(), **options))
+    return 0
+
+
+def install_script_command(strict: Strict = False, **options: Unpack[RequestOptions]) -> int:
+    """Print the recipe as a script for a job to source.
+
+    It installs on the base image, and skips that on the fat one.
+
+    Example:
+      fatsqsh install-script > install.sh
+      srun --container-image="$FATSQSH_IMAGE" sh -c '. /ci/install.sh && pytest'
+    """
+    request = request_from(read_options(RequestOptions, options))
+    is_hit = request.checkout is not None and _is_cached(request)
+    checkout = job_checkout(request, is_mounted=False, is_hit=is_hit)
+    print(install_script(request, checkout), end="")
+    return 0
+
+
+def _is_cached(request: Request) -> bool:
+    try:
+        entry = find(Cache.of(request.settings), request.key)
+        return entry is not None and not why_stale(request, entry, Checking.RECORDS)
+    except (Failure, OSError):
+        return False

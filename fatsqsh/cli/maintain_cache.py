@@ -1,0 +1,345 @@
+"""`prune`, `rm`, `verify`, `pin`, `unpin` and `lease`."""
+
+import gc
+import os
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Annotated, Unpack
+
+import typer
+
+from fatsqsh import api
+from fatsqsh.cache.catalog import full_key
+from fatsqsh.cache.layout import SLOT_KINDS, STACK_PREFIX, Kind
+from fatsqsh.cache.pins import parse_pin_name
+from fatsqsh.cache.prune import Reason
+from fatsqsh.cache.verify import VerifyState
+from fatsqsh.cli.console import say
+from fatsqsh.cli.parameters import Format, Keys, TableFormat, open_cache, switch
+from fatsqsh.cli.tables import Row, counted, print_json, print_table, printable
+from fatsqsh.core import context
+from fatsqsh.core.errors import UsageError
+from fatsqsh.core.files import user_name
+from fatsqsh.core.options import CacheOptions
+from fatsqsh.core.records import JsonObject
+from fatsqsh.core.units import show_duration, show_size, show_time
+from fatsqsh.ops.keeping import lease, parse_job, pin, unpin
+from fatsqsh.ops.pruning import Disposal, PruneOptions, PruneReport
+from fatsqsh.ops.removing import Removal, remove_keys
+from fatsqsh.ops.verifying import verify_cache
+
+WithLayers = Annotated[
+    bool, typer.Option("--with-layers", help="Also its layers, for when a secret was baked.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Make the plan, and remove nothing.")]
+
+
+def prune_command(
+    output: TableFormat = Format.TABLE,
+    quiet: Annotated[bool, switch("quiet", "Print nothing unless something is wrong.")] = False,
+    # It has no variable, because FATSQSH_STRICT is set for builds in many a CI job that prunes.
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 1 if over the budget, or with no cache.")
+    ] = False,
+    **options: Unpack[PruneOptions],
+) -> int:
+    """Remove what is old or over the budget.
+
+    The least recently used goes first. It spares what is pinned, being built,
+    leased to a Slurm job, or (without --force) used within the hour.
+
+    Example:
+      fatsqsh prune --cache-dir /scratch/fat --older-than 7d --max-size 2T
+    """
+    gc.disable()  # collecting would scan the inventory's many objects and free none
+    cache = open_cache(options)
+    report = api.prune(listener=context.listener(), **options)
+    if output is Format.JSON:
+        _print_prune_json(report)
+    elif not quiet:
+        _print_prune_table(report)
+    for error in report.errors:
+        say(f"fatsqsh: {error}; check the cache directory's modes")
+    if report.is_out_of_reach:
+        problem = f"--min-free is out of reach even for an empty {cache.directory}"
+        say(f"fatsqsh: {problem}, so nothing was removed for it; other data fills that disk")
+    elif report.over_budget:
+        excess = show_size(report.over_budget)
+        say(f"fatsqsh: {cache.directory} is still {excess} over its budget; the rest is spared")
+        if any(outcome.reason is Reason.RECENTLY_USED for outcome in report.spared):
+            say("fatsqsh: --force also removes what was used within the hour")
+    is_unmet = bool(report.over_budget) or not cache.exists()
+    return int(bool(report.errors) or (strict and is_unmet))
+
+
+def _print_prune_json(report: PruneReport) -> None:
+    print_json(
+        {
+            "removed": [fields_of(outcome) for outcome in report.removed],
+            "spared": [fields_of(outcome) for outcome in report.spared],
+            "dry_run": report.dry_run,
+            "freed": report.freed,
+            "size": report.size,
+            "over_budget": report.over_budget,
+            "out_of_reach": report.is_out_of_reach,
+            "errors": report.errors,
+        }
+    )
+
+
+def _print_prune_table(report: PruneReport) -> None:
+    verb = "removed"
+    if report.dry_run:
+        verb = "would remove"
+    shown = [outcome for outcome in report.removed if outcome.kind in SLOT_KINDS]
+    rows = [_removed_row(outcome, report.now) for outcome in shown]
+    rows += _summed_rows([outcome for outcome in report.removed if outcome.kind not in SLOT_KINDS])
+    rows = [(verb, *row) for row in rows]
+    print_table(("ACTION", "KIND", "NAME", "SIZE", "UNUSED", "WHY"), rows, right=("SIZE", "UNUSED"))
+    items = counted(len(report.removed), "item")
+    print(f"{verb.capitalize()} {items}, {show_size(report.freed)}; {show_size(report.size)} left.")
+    for reason, outcomes in _grouped(report.spared, lambda outcome: outcome.reason).items():
+        print(f"Spared {sum_up(outcomes)}: {reason}.")
+
+
+def _removed_row(outcome: Disposal, now: float) -> Row:
+    unused = "-"
+    if outcome.last_use:
+        unused = show_duration(now - outcome.last_use)
+    kind = outcome.kind.noun
+    return kind, short_name(outcome), show_size(outcome.size), unused, outcome.reason
+
+
+def _summed_rows(small_files: list[Disposal]) -> list[Row]:
+    rows: list[Row] = []
+    for noun, outcomes in _grouped(small_files, noun_of).items():
+        size = show_size(sum(outcome.size for outcome in outcomes))
+        reasons = ", ".join(dict.fromkeys(outcome.reason for outcome in outcomes))
+        rows.append((noun, counted(len(outcomes), "file"), size, "-", reasons))
+    return rows
+
+
+def _grouped(outcomes: list[Disposal], by: Callable[[Disposal], str]) -> dict[str, list[Disposal]]:
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        groups[by(outcome)].append(outcome)
+    return groups
+
+
+def rm_command(
+    keys: Keys,
+    with_layers: WithLayers = False,
+    dry_run: DryRun = False,
+    output: TableFormat = Format.TABLE,
+    **options: Unpack[CacheOptions],
+) -> int:
+    """Remove an image now, with its replaced copies and logs.
+
+    It spares what is pinned, leased to a Slurm job, being built or under
+    another entry, and then exits with 1.
+
+    Example:
+      fatsqsh rm 3f9c
+      fatsqsh rm --with-layers 3f9c
+    """
+    removal = remove_keys(open_cache(options), keys, with_layers, dry_run)
+    if output is Format.JSON:
+        print_json(
+            {
+                "removed": [fields_of(outcome) for outcome in removal.removed],
+                "spared": [fields_of(outcome) for outcome in removal.spared],
+                "dry_run": dry_run,
+                "freed": sum(outcome.size for outcome in removal.removed),
+                "still_shared": removal.still_shared,
+                "holders": removal.holders,
+                "unknown": removal.unknown,
+                "errors": removal.errors,
+            }
+        )
+    else:
+        for sentence in _removal_sentences(removal, dry_run):
+            print(textwrap.fill(printable(sentence), 79, subsequent_indent="  "))
+    for outcome in removal.removed:
+        if outcome.kind == Kind.IMAGE and outcome.owner not in (None, user_name(os.geteuid())):
+            say(f"fatsqsh: {short_name(outcome)} was built by {outcome.owner}")
+    for error in removal.errors:
+        say(f"fatsqsh: {error}; check the cache directory's modes")
+    return int(bool(removal.spared))
+
+
+def _removal_sentences(removal: Removal, dry_run: bool) -> list[str]:
+    verb = "Removed"
+    if dry_run:
+        verb = "Would remove"
+    sentences = [f"{verb} nothing."]
+    if removal.removed:
+        sentences = [f"{verb} {sum_up(removal.removed)}."]
+    for outcome in removal.spared:
+        sentences.append(f"Spared {noun_of(outcome)} {short_name(outcome)}: {outcome.explanation}.")
+    if any(outcome.reason is Reason.PINNED for outcome in removal.spared):
+        sentences.append("`fatsqsh unpin KEY` lifts a pin.")
+    if removal.still_shared:
+        size = show_size(removal.still_shared)
+        sentences.append(f"Kept {size}, because other commits share those files.")
+    if removal.layers_left:
+        layers = counted(removal.layers_left, "layer")
+        sentences.append(f"Left {layers} for later builds, until a prune.")
+    if removal.holders:
+        holders = " ".join(removal.holders)
+        sentences.append(f"Other entries still hold the same content: {holders}")
+        sentences.append("Give them to `fatsqsh rm --with-layers` too.")
+    elif any(outcome.kind == Kind.LAYER for outcome in removal.spared):
+        sentences.append("A spared layer still holds its content, and builds may reuse it.")
+    if removal.unknown:
+        unknown = " ".join(removal.unknown)
+        sentences.append(f"These have no manifest, so their layers are not known: {unknown}")
+    return sentences
+
+
+def verify_command(
+    keys: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY...]", help="Without any, everything.")
+    ] = None,
+    deep: Annotated[bool, switch("deep", "Read every byte, and compare checksums.")] = False,
+    repair: Annotated[bool, switch("repair", "Remove what is damaged, to be rebuilt.")] = False,
+    output: TableFormat = Format.TABLE,
+    **options: Unpack[CacheOptions],
+) -> int:
+    """Check that the images, imported bases and layers are whole.
+
+    It exits with 1 on damage, also where that was repaired.
+
+    Example:
+      fatsqsh verify --deep --repair
+    """
+    report = verify_cache(open_cache(options), keys or [], deep, repair)
+    if output is Format.JSON:
+        checked = [verdict._asdict() for verdict in report.checked]
+        print_json({"damaged": report.damaged, "checked": checked})
+    else:
+        print_table(("NAME", "STATE", "DETAIL"), report.checked)
+        advice = ""
+        if not repair and any(verdict.state is VerifyState.DAMAGED for verdict in report.checked):
+            advice = "; --repair takes damaged files out of service"
+        files = counted(len(report.checked), "file")
+        print(f"Checked {files}: {report.damaged} damaged or unreadable{advice}.")
+    return int(report.damaged > 0)
+
+
+def pin_command(
+    keys: Keys,
+    name: Annotated[str, typer.Option(metavar="NAME", help="For `--key NAME`.")] = "",
+    note: Annotated[str, typer.Option(metavar="TEXT", help="Why it is kept.")] = "",
+    output: TableFormat = Format.TABLE,
+    **options: Unpack[CacheOptions],
+) -> int:
+    """Keep this build of an image, whatever its age and the cache's budget.
+
+    The pin holds all that the build lies on, until `fatsqsh unpin`.
+
+    Example:
+      fatsqsh pin 3f9c --name release-2.5 --note "the paper's results"
+    """
+    if name:
+        parse_pin_name(name)
+    if name and len(keys) > 1:
+        raise UsageError("--name is for one key")
+    cache = open_cache(options)
+    for key in keys:
+        full_key(cache, key)  # so that a mistake in one key pins none
+    whole_keys = [pin(cache, key, name, note).key for key in keys]
+    if output is Format.JSON:
+        print_json({"keys": whole_keys, "pinned": True, "name": name or None})
+    else:
+        print(f"Pinned {', '.join(whole_keys)}{name and f' as {name}'}.")
+    return 0
+
+
+def unpin_command(
+    keys: Keys, output: TableFormat = Format.TABLE, **options: Unpack[CacheOptions]
+) -> int:
+    """Let prune have a pinned image again.
+
+    A name takes off that pin, and a key all of its pins. The image itself may
+    be gone already.
+
+    Example:
+      fatsqsh unpin 3f9c
+    """
+    cache = open_cache(options)
+    whole_keys = []
+    for prefix in keys:
+        key, other_users = unpin(cache, prefix)
+        whole_keys.append(key)
+        if other_users:
+            say(f"fatsqsh: {prefix} was pinned by {', '.join(sorted(other_users))}")
+    if output is Format.JSON:
+        print_json({"keys": whole_keys, "pinned": False})
+    else:
+        print(f"Unpinned {', '.join(whole_keys)}.")
+    return 0
+
+
+def lease_command(
+    key: Annotated[str, typer.Argument(metavar="KEY", help="It need not be built yet.")],
+    job: Annotated[
+        str, typer.Option(envvar="FATSQSH_JOB", metavar="ID", help="From `sbatch --parsable`.")
+    ] = "",
+    cluster: Annotated[
+        str,
+        typer.Option(envvar="FATSQSH_CLUSTER", metavar="NAME", help="The job's (this one)."),
+    ] = "",
+    output: TableFormat = Format.TABLE,
+    **options: Unpack[CacheOptions],
+) -> int:
+    """Keep an image while a Slurm job is pending or running.
+
+    A job that asks for the image itself needs no lease.
+
+    Example:
+      eval "$(fatsqsh submit)"
+      fatsqsh lease "$FATSQSH_KEY" --job "$(sbatch --parsable test.sbatch)"
+    """
+    slurm_job = parse_job(job, cluster)
+    granted = lease(open_cache(options), key, slurm_job)
+    if output is Format.JSON:
+        print_json(granted._asdict())
+    else:
+        print(f"Leased {granted.key} to job {granted.job} on {granted.cluster}.")
+    return 0
+
+
+def fields_of(outcome: Disposal) -> JsonObject:
+    return {
+        "kind": outcome.kind,
+        "name": outcome.name,
+        "size": outcome.size,
+        "last_use": show_time(outcome.last_use),
+        "reason": outcome.explanation,
+        "replaced": outcome.replaced,
+        "owner": outcome.owner,
+    }
+
+
+def noun_of(outcome: Disposal) -> str:
+    if outcome.replaced:
+        return "replaced image"
+    if outcome.name.startswith(STACK_PREFIX):
+        return "layered image"
+    return outcome.kind.noun
+
+
+def short_name(outcome: Disposal) -> str:
+    """Just the key from the item's name. The JSON output has the whole name."""
+    if outcome.kind in (Kind.LOG, Kind.LEFTOVER):
+        return outcome.name
+    name = outcome.name.removeprefix("held/").removeprefix(STACK_PREFIX)
+    return name.removeprefix(f"{outcome.kind}-")[:16]
+
+
+def sum_up(outcomes: Sequence[Disposal]) -> str:
+    """Such as "2 images, 40 logs (3.1 GiB)"."""
+    counts = Counter(map(noun_of, outcomes))
+    things = ", ".join(counted(number, noun) for noun, number in counts.items())
+    return f"{things} ({show_size(sum(outcome.size for outcome in outcomes))})"

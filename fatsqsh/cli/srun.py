@@ -1,0 +1,198 @@
+"""`srun` and `shell`."""
+
+import os
+import signal
+from typing import Annotated, Unpack
+
+import typer
+
+from fatsqsh.bake.ensure import ensure
+from fatsqsh.bake.exact import exact_entry
+from fatsqsh.bake.read_request import request_from
+from fatsqsh.bake.stubs import with_stub
+from fatsqsh.cli.console import say
+from fatsqsh.cli.output import report_fallback
+from fatsqsh.cli.parameters import MayWrapCommand, Strict, WrappingCommand, wrapped_command
+from fatsqsh.core import context, process
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.options import (
+    ACCOUNT,
+    CPUS,
+    MEM,
+    PARTITION,
+    QOS,
+    TIME,
+    BuilderOptions,
+    LaunchOptions,
+    Text,
+    Values,
+    read_options,
+)
+from fatsqsh.core.request import Answer, Launcher, Request
+from fatsqsh.launch.job import (
+    WorkingDirectory,
+    live_mounts,
+    warn_of_discarded_writes,
+    working_directory_of,
+)
+from fatsqsh.portable.errors import Cause
+from fatsqsh.slurm.builder_job import builder_from, timeout_from
+from fatsqsh.slurm.control import value_in
+from fatsqsh.slurm.keepalive import keep_in_use
+from fatsqsh.slurm.srun import (
+    SrunLine,
+    check_options,
+    choose_launcher,
+    container_words,
+    enter_line,
+    join_line,
+    pyxis_line,
+    with_job_record,
+)
+from fatsqsh.slurm.submit import build_in_allocation, is_off_the_nodes, submit
+
+SRUN_SETTINGS = {
+    "cls": WrappingCommand,
+    "options_metavar": "[OPTIONS] [SRUN OPTIONS] -- CMD...",
+    "context_settings": {
+        "ignore_unknown_options": True,
+        "allow_extra_args": True,
+        "help_option_names": ["--help"],
+    },
+}
+
+SHELL_SETTINGS = {
+    **SRUN_SETTINGS,
+    "cls": MayWrapCommand,
+    "options_metavar": "[OPTIONS] [SRUN OPTIONS]",
+}
+_SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
+
+
+class SrunOptions(BuilderOptions, LaunchOptions, total=False):
+    """srun has a --partition and so on of its own, so the builder's begin with --builder-."""
+
+    builder_partition: Annotated[Text, PARTITION._replace(stands_for="partition")]
+    builder_account: Annotated[Text, ACCOUNT._replace(stands_for="account")]
+    builder_qos: Annotated[Text, QOS._replace(stands_for="qos")]
+    builder_time: Annotated[Text, TIME._replace(stands_for="time")]
+    builder_cpus: Annotated[Text, CPUS._replace(stands_for="cpus")]
+    builder_mem: Annotated[Text, MEM._replace(stands_for="mem")]
+
+
+def srun_command(
+    call: typer.Context, strict: Strict = False, **options: Unpack[SrunOptions]
+) -> int:
+    """Build, then run CMD in the image as a Slurm job step.
+
+    Options that are not listed here go to srun. Outside an allocation, a
+    CPU-only job builds the image before any GPU is asked for.
+
+    Example:
+      fatsqsh srun --gpus=8 -- python3 -m pytest /opt/src/App/tests
+      fatsqsh srun --base base.sqsh --package einops -- python3 train.py
+    """
+    values = read_options(SrunOptions, options)
+    return _become_srun(values, strict, call.args, wrapped_command(call))
+
+
+def shell_command(
+    call: typer.Context, strict: Strict = False, **options: Unpack[SrunOptions]
+) -> int:
+    """Open a shell in the image, as `srun --pty` would.
+
+    With --jobid it joins the container that runs in that job, and needs no
+    other option.
+
+    Example:
+      fatsqsh shell --source . --live --gpus=1
+      fatsqsh shell --jobid 4711
+    """
+    values = read_options(SrunOptions, options)
+    srun_options = list(call.args)
+    if os.isatty(0):
+        srun_options.append("--pty")
+    command = wrapped_command(call) or _SHELL
+    if job := value_in(srun_options, "--jobid"):
+        program = builder_from(values).builder_command
+        return _execute(join_line(job, srun_options, program), command)
+    return _become_srun(values, strict, srun_options, command)
+
+
+def _become_srun(values: Values, strict: bool, srun_options: list[str], command: list[str]) -> int:
+    check_options(srun_options)
+    if values.key:
+        request, result = exact_entry(values)
+        launcher = choose_launcher(values.launcher, layered=bool(result.layers))
+        strict = True
+    else:
+        launcher = choose_launcher(values.launcher, values.layered)
+        if launcher is Launcher.PYXIS:
+            values.layered = False  # pyxis cannot stack layers
+        request = request_from(values)
+        # Refuse what the launcher would refuse before building.
+        if launcher is Launcher.ENROOT:
+            container_words(srun_options)
+        live_mounts(request)
+        _find_srun()
+        result = _get_image(request, values, srun_options)
+    if status := report_fallback(result, strict):
+        return status
+    if launcher is Launcher.HOOK:
+        result = with_stub(request, result)
+    say(f"fatsqsh: key {request.key} ({result.status})")
+    warn_of_discarded_writes(request)
+    if chdir := value_in(srun_options, "--chdir", "-D"):
+        request = request._replace(chdir=os.path.realpath(chdir))
+    is_new_job = not context.environ().get("SLURM_JOB_ID")
+    for slot in result.slots if is_new_job else ():
+        keep_in_use(request.settings.cache_dir, slot)
+    if launcher is Launcher.ENROOT:
+        program = builder_from(values).builder_command
+        return _execute(enter_line(request, result, strict, srun_options, program), command)
+    start = _working_directory(request, srun_options)
+    line = pyxis_line(request, result, srun_options, shared=start.mounts)
+    if launcher is Launcher.HOOK:
+        if values.unpack or value_in(srun_options, "--container-save"):
+            line.variables["FATSQSH_UNPACK"] = "1"
+        if not request.settings.read_ahead:
+            line.variables["FATSQSH_READ_AHEAD"] = "0"
+    if is_new_job:
+        line = with_job_record(line, request, result)
+    return _execute(line, start.command(command))
+
+
+def _execute(line: SrunLine, command: list[str]) -> int:
+    """From here on, the signals and the exit status are srun's own."""
+    context.listener().close()
+    # Python ignores these signals, and srun would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    words = ["srun", *line.options, *line.command, *command]
+    return os.execve(_find_srun(), words, line.environment())
+
+
+def _find_srun() -> str:
+    srun = process.which("srun")
+    if not srun:
+        raise Failure(Cause.SLURM, "srun is not on PATH; `fatsqsh run` works without Slurm")
+    return srun
+
+
+def _working_directory(request: Request, srun_options: list[str]) -> WorkingDirectory:
+    """If the user gives --container-workdir, that is used and no directory is mounted."""
+    inherited = context.environ().get("PYXIS_CONTAINER_WORKDIR")
+    if inherited or value_in(srun_options, "--container-workdir"):
+        return WorkingDirectory()
+    return working_directory_of(request)
+
+
+def _get_image(request: Request, values: Values, srun_options: list[str]) -> Answer:
+    """Get the image, making sure that any build runs on a compute node."""
+    job = context.environ().get("SLURM_JOB_ID")
+    if job and is_off_the_nodes():
+        return build_in_allocation(request, job, builder_from(values).builder_command)
+    if job and request.arch == os.uname().machine:
+        return ensure(request)
+    values.account = values.account or value_in(srun_options, "--account", "-A")
+    return submit(request, builder_from(values), timeout_from(values), for_step=True)

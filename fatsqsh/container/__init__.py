@@ -1,0 +1,1 @@
+"""Enroot and bubblewrap behind one small protocol, and the roots that they start."""

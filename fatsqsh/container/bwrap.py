@@ -1,0 +1,204 @@
+"""The runtime for nodes without Enroot: bubblewrap starts images; skopeo and umoci import them."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fatsqsh.container.mksquashfs import pack
+from fatsqsh.container.runtime import Container, Launch, Mount, Pull
+from fatsqsh.container.seccomp import pretend_filter
+from fatsqsh.container.site import IDENTITY_TOKEN, network_variables, uses_login_shell
+from fatsqsh.core import context, process
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.files import remove_tree
+from fatsqsh.core.references import docker_arch
+from fatsqsh.core.request import RuntimeName
+from fatsqsh.portable.errors import Cause
+from fatsqsh.portable.variables import passed_variables, start_command
+from fatsqsh.squashfs.image import LIKE_ENROOT
+
+_SYSTEM_MOUNTS = (
+    ("--bind", "/proc", "/proc"),
+    ("--ro-bind-try", "/sys", "/sys"),
+    ("--dev-bind", "/dev", "/dev"),
+    ("--tmpfs", "/run"),
+    ("--dir", "/run/lock"),
+    ("--tmpfs", "/tmp"),
+    ("--ro-bind-try", "/etc/hosts", "/etc/hosts"),
+    ("--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"),
+)
+
+# bwrap reads its seccomp filter from a descriptor. A shell opens it, and then becomes bwrap.
+_FILTER_DESCRIPTOR = "8"
+_BWRAP_WITH_FILTER = f'exec bwrap "$@" {_FILTER_DESCRIPTOR}<"$0"'
+
+
+class Bwrap:
+    name = RuntimeName.BWRAP
+
+    def namespace(self) -> list[str]:
+        return ["unshare", "--user", "--map-root-user", "--mount"]
+
+    def launch(self, root: Path, container: Container, private: Path) -> Launch:
+        seccomp_filter = pretend_filter(os.uname().machine)
+        filter_file = private / "seccomp"
+        filter_file.write_bytes(seccomp_filter)
+
+        command = ["/bin/sh", "-c", _BWRAP_WITH_FILTER, str(filter_file)]
+        command += [*_user_options(container.user), "--die-with-parent"]
+        command += ["--bind", str(root), "/"]
+        for option in _SYSTEM_MOUNTS:
+            command += option
+        if container.mount_home:
+            command += ["--bind-try", context.environ().get("HOME", "/nonexistent"), "/root"]
+        for mount in container.mounts:
+            # Left to itself, bubblewrap would make missing parents with mode 700, and Enroot 755.
+            command += ["--dir", os.path.dirname(mount.target.rstrip("/")) or "/"]
+            command += _bind_option(mount)
+        if not container.writable:
+            command += ["--remount-ro", "/"]
+        if seccomp_filter:
+            command += ["--seccomp", _FILTER_DESCRIPTOR]
+        command += ["--chdir", "/", "--"]
+        command += [*start_command(container.script, uses_login_shell()), *container.arguments]
+        return Launch(command, env={})
+
+    def pull(self, pull: Pull, output: Path, private: Path) -> None:
+        _import_image(pull, output, private)
+
+
+def _user_options(user: tuple[int, int] | None) -> list[str]:
+    if user is None:
+        return ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL"]
+    return ["--unshare-user", "--uid", str(user[0]), "--gid", str(user[1])]
+
+
+def _bind_option(mount: Mount) -> list[str]:
+    if mount.source == "tmpfs":
+        return ["--tmpfs", mount.target]
+    if mount.source == "umount":  # removes a site's mount in Enroot; bwrap has no such mounts
+        return []
+    if mount.writable:
+        return ["--bind", mount.source, mount.target]
+    return ["--ro-bind", mount.source, mount.target]
+
+
+class _ImageConfig(NamedTuple):
+    """The settings of an OCI image that Enroot follows."""
+
+    env: list[str]
+    entrypoint: list[str]
+    command: list[str]
+    working_dir: str
+
+
+def _import_image(pull: Pull, output: Path, private: Path) -> None:
+    """Import as Enroot would. A retry with the same `private` reuses the downloaded layers."""
+    layout = private / "oci"
+    root = private / "root"
+    remove_tree(root)
+    _download(pull, layout, private)
+    unpack = ["umoci", "raw", "unpack", "--rootless", "--image", f"{layout}:base", str(root)]
+    process.run(unpack, Cause.IMPORT, "umoci")
+    process.run(["chmod", "-R", "u+rwX", root], Cause.IMPORT, "chmod")
+    _remove_umoci_traces(root)
+    _configure(root, _read_config(layout))
+    pack(root, output, LIKE_ENROOT)
+
+
+def _download(pull: Pull, layout: Path, private: Path) -> None:
+    """Copy the image into the OCI layout `layout`, under the tag `base`."""
+    auth_file = private / "auth.json"
+    auth_file.write_text(_auth_json(pull))
+    command = ["skopeo", "--override-arch", docker_arch(pull.arch), "copy"]
+    command += ["--quiet", "--remove-signatures", "--authfile", str(auth_file)]
+    if pull.plain_http:
+        command.append("--src-tls-verify=false")
+    command += [f"docker://{pull.image}", f"oci:{layout}:base"]
+    env = passed_variables(context.environ(), ["HOME", "XDG_CONFIG_HOME"])
+    env |= network_variables()
+    env["XDG_DATA_HOME"] = str(private)
+    # Without a login in the auth file skopeo tries Docker's, which the registry may have refused.
+    env["DOCKER_CONFIG"] = str(private)
+    process.run(command, Cause.IMPORT, "skopeo copy", env)
+
+
+def _auth_json(pull: Pull) -> str:
+    registry, _, _ = str(pull.image).partition("/")
+    login = {}
+    if pull.login:
+        user, password = pull.login
+        if user == IDENTITY_TOKEN:
+            login["identitytoken"] = password
+        login["auth"] = base64.b64encode(f"{user}:{password}".encode()).decode()
+    return json.dumps({"auths": {registry: login}})
+
+
+def _read_config(layout: Path) -> _ImageConfig:
+    def read_blob(digest: str) -> bytes:
+        return (layout / "blobs" / digest.replace(":", "/")).read_bytes()
+
+    index = json.loads((layout / "index.json").read_bytes())
+    manifest = json.loads(read_blob(index["manifests"][0]["digest"]))
+    image = json.loads(read_blob(manifest["config"]["digest"]))
+    config = image.get("config") or {}
+    return _ImageConfig(
+        env=config.get("Env") or [],
+        entrypoint=config.get("Entrypoint") or [],
+        command=config.get("Cmd") or [],
+        working_dir=config.get("WorkingDir") or "/",
+    )
+
+
+def _remove_umoci_traces(root: Path) -> None:
+    """umoci notes each file's real owner in an xattr, and makes an empty file for each device."""
+    for directory, subdirectories, files in os.walk(root):
+        for name in (*subdirectories, *files):
+            path = f"{directory}/{name}"
+            with suppress(OSError):
+                os.removexattr(path, "user.rootlesscontainers", follow_symlinks=False)
+        if directory == f"{root}/dev":
+            for name in files:
+                os.unlink(f"{directory}/{name}")
+
+
+def _configure(root: Path, config: _ImageConfig) -> None:
+    """Write the files under /etc in which Enroot keeps an image's settings."""
+    if (root / "etc").is_symlink():
+        raise Failure(
+            Cause.IMPORT,
+            "the image's /etc is a symbolic link, which Enroot cannot use; choose another base",
+        )
+    files = {
+        "environment": config.env,
+        "fstab": [],
+        "rc.local": [],
+        "rc": _rc_lines(config),
+    }
+    (root / "etc").mkdir(exist_ok=True)
+    for name, lines in files.items():
+        path = root / "etc" / name
+        path.unlink(missing_ok=True)  # it may be a link to a file of the host
+        path.write_text("".join(f"{line}\n" for line in lines))
+        path.chmod(0o644)
+
+
+def _rc_lines(config: _ImageConfig) -> list[str]:
+    """The script that starts a container. pyxis skips the entry point by overwriting rc.local."""
+    command = config.command
+    if not command and not config.entrypoint:
+        command = ["/bin/sh"]
+    directory = shlex.quote(config.working_dir)
+    return [
+        f"mkdir -p {directory} 2>/dev/null",
+        f"cd {directory} || exit",
+        "[ ! -s /etc/rc.local ] || . /etc/rc.local",
+        f'[ "$#" -gt 0 ] || set -- {shlex.join(command)}',
+        f'exec {shlex.join(config.entrypoint)} "$@"',
+    ]

@@ -1,0 +1,194 @@
+"""A writable root for containers: an overlay on mounted images, or an unpacked image."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fatsqsh.container import mksquashfs
+from fatsqsh.container.mksquashfs import unpack_layer
+from fatsqsh.container.runtime import Container, Launch, Namespaces, Runtime, helper_program
+from fatsqsh.core import context, process
+from fatsqsh.core.errors import Failure, NeedsPlainBuild
+from fatsqsh.portable.errors import Cause
+from fatsqsh.squashfs.image import Image
+from fatsqsh.squashfs.superblock import ImageError
+
+# The newer system call, which util-linux uses from 2.39 on, takes at most 256 bytes of `lowerdir`.
+_MOUNT_OVERLAY = "LIBMOUNT_FORCE_MOUNT2=always mount -t overlay"
+# An image never changes, so the kernel may remember everything that it has read of one.
+_CACHING = "kernel_cache,entry_timeout=86400,attr_timeout=86400,negative_timeout=86400"
+
+# Mount points and login records that a runtime may add to a root.
+_TRACES = (
+    ".lock",
+    "etc/hosts",
+    "etc/resolv.conf",
+    "var/log/wtmp",
+    "var/log/lastlog",
+    "run",
+    "tmp",
+    "proc",
+    "sys",
+    "dev",
+)
+
+
+class Root(NamedTuple):
+    path: Path
+    enter: list[str]  # a command prefix that enters the namespace where `path` is mounted
+    changes: Path  # where its writes end up
+    work: Path  # scratch space for the containers that start on it
+    drivers: Sequence[str] = ()  # the ids of the processes that serve its images
+    beside: Path | None = None  # where one more image is mounted, which is no part of the root
+
+    def launch(self, runtime: Runtime, container: Container, before: Sequence[str] = ()) -> Launch:
+        """The command that starts a container on this root. `before` wraps the runtime."""
+        private = Path(tempfile.mkdtemp(prefix="runtime-", dir=self.work))
+        launch = runtime.launch(self.path, container, private)
+        return launch._replace(command=[*self.enter, *before, *launch.command])
+
+    def require_mounted(self) -> None:
+        for pid in self.drivers:
+            with suppress(OSError):
+                if Path("/proc", pid, "cmdline").read_bytes():  # empty once it has ended
+                    continue
+            advice = "it may have been killed for lack of memory"
+            raise Failure(Cause.RUNTIME, f"squashfuse ended while its image was in use; {advice}")
+
+
+@contextmanager
+def overlay(
+    images: Sequence[Path],
+    work: Path,
+    namespaces: Namespaces,
+    kept_changes: Path | None = None,
+    beside: Path | None = None,
+) -> Iterator[Root]:
+    """Stack `images`, the lowest first. Writes go to `kept_changes`, or to a new place in `work`.
+
+    With no words in `namespaces.as_root`, it mounts in the caller's own namespace, for its user.
+    """
+    if namespaces.refusal:
+        raise NeedsPlainBuild(f"no user namespace: {namespaces.refusal}")
+    for program in ("squashfuse", "nsenter"):
+        if not process.which(program):
+            raise NeedsPlainBuild(f"{program} is not installed")
+    directory = _overlay_directory(work, kept_changes)
+    owner = (0, 0) if namespaces.as_root else (os.geteuid(), os.getegid())
+    command = [
+        *namespaces.as_root,
+        *helper_program("mount_stack.py"),
+        str(directory),
+        str(len(images)),
+    ]
+    for image in filter(None, [*images, beside]):
+        command += [_driver(image, owner), str(image)]
+    with process.spawn(command) as holder:
+        pid, *drivers = _wait_until_mounted(holder)
+        enter = ["nsenter", "--user", "--mount", "--preserve-credentials", "--target", pid]
+        beside = beside and directory / str(len(images) + 1)
+        yield Root(directory / "root", enter, directory / "upper", work, drivers, beside)
+
+
+def lower_view(root: Root, count: int) -> Path:
+    """A read-only view of an overlay's lowest `count` images, visible under `root.enter`."""
+    directory = root.path.parent
+    if count == 1:
+        return directory / "1"
+    (directory / "view").mkdir()
+    lower = ":".join(str(number) for number in range(count, 0, -1))
+    script = f'cd "$0" && {_MOUNT_OVERLAY} -o lowerdir={lower},userxattr overlay view'
+    process.run([*root.enter, "/bin/sh", "-c", script, directory], Cause.RUNTIME, "mounting")
+    return directory / "view"
+
+
+def _overlay_directory(work: Path, kept_changes: Path | None) -> Path:
+    directory = Path(tempfile.mkdtemp(prefix="overlay-", dir=work))
+    (directory / "root").mkdir()
+    if kept_changes:
+        # An overlay's work directory must lie beside its upper one, and serves only one mount.
+        (kept_changes / "upper").mkdir(exist_ok=True)
+        (directory / "upper").symlink_to(kept_changes / "upper")
+        (directory / "work").symlink_to(tempfile.mkdtemp(prefix="work-", dir=kept_changes))
+    else:
+        (directory / "upper").mkdir()
+        (directory / "work").mkdir()
+    # Without xattrs the mount would succeed, and removing a directory would fail much later.
+    try:
+        os.setxattr(directory / "work", "user.fatsqsh", b"")
+    except OSError as error:
+        reason = f"{kept_changes or work.parent} cannot hold an overlay's xattrs: {error.strerror}"
+        raise NeedsPlainBuild(reason) from None
+    return directory
+
+
+def _wait_until_mounted(holder: process.Child) -> list[str]:
+    """The id of the process whose namespace has the mounts, and then those of the drivers."""
+    for line in holder.lines():
+        if line.startswith("mounted "):
+            return line.split()[1:]
+        holder.record(line)
+    reason = "no reason"
+    if holder.tail:
+        reason = " ".join(holder.tail[0].split())
+    raise NeedsPlainBuild(f"cannot mount the overlay: {reason}")
+
+
+def _driver(image: Path, owner: tuple[int, int]) -> str:
+    """The command that mounts `image` with all of its files as the `owner`'s, who may change them.
+
+    squashfuse_ll is twice as fast as squashfuse, but takes uid= and gid= only from 0.2.0 on.
+    """
+    ids = "uid={},gid={}".format(*owner)
+    if process.which("squashfuse_ll"):
+        with suppress(OSError, ImageError), Image(image) as opened:
+            if owner == (0, 0) and opened.ids() == [0]:
+                return "squashfuse_ll"
+        if _squashfuse_ll_takes_ids():
+            return f"squashfuse_ll -o {ids}"
+    return f"squashfuse -o {ids},{_CACHING}"
+
+
+@context.once_per_call
+def _squashfuse_ll_takes_ids() -> bool:
+    usage = process.capture(["squashfuse_ll", "--help"])
+    version = re.search(r"squashfuse (\d+)\.(\d+)", usage.stdout + usage.stderr)
+    return version is not None and (int(version[1]), int(version[2])) >= (0, 2)
+
+
+def unpacked(images: Sequence[Path], work: Path, namespaces: Namespaces) -> Root:
+    path = Path(tempfile.mkdtemp(prefix="unpacked-", dir=work)) / "root"
+    mksquashfs.unpack(images[0], path)
+    for layer in images[1:]:
+        unpack_layer(layer, path)
+    if namespaces.refusal:
+        # Outside a user namespace we are not root, and could not pack a file of mode 000.
+        process.run(["chmod", "-R", "u+rX", path], Cause.FILESYSTEM, "chmod")
+    return Root(path, enter=namespaces.as_root, changes=path, work=work)
+
+
+@contextmanager
+def without_traces(root: Root) -> Iterator[None]:
+    """After the block, remove the files and mount points that starting a container added."""
+    traces = [root.changes / name for name in _TRACES]
+    absent = [path for path in traces if not os.path.lexists(path)]
+    yield
+    for path in absent:
+        with suppress(OSError):
+            _remove_trace(path)
+
+
+def _remove_trace(path: Path) -> None:
+    # A recipe may have made the path or one of its parents a link, which would lead to the host.
+    if path.parent.resolve() != path.parent or path.is_symlink():
+        return
+    if path.is_dir():
+        path.rmdir()
+    else:
+        path.unlink()

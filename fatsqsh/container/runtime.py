@@ -1,0 +1,89 @@
+"""What fatsqsh needs from a container runtime, and which namespaces this node allows it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from fatsqsh.core import context, process
+from fatsqsh.core.references import RegistryImage
+from fatsqsh.core.request import RuntimeName
+
+_OWN_PIDS = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+class Mount(NamedTuple):
+    source: str
+    target: str
+    writable: bool = False
+    options: str = ""  # for Enroot's fstab, where the user gave them in pyxis's way
+
+
+class Container(NamedTuple):
+    script: str  # shell text that runs in place of the image's entry point, with `arguments`
+    arguments: list[str]
+    mounts: list[Mount]
+    # A job gets the site's hooks, which bring the GPUs. A build gets none: they leave traces.
+    for_job: bool
+    writable: bool = True
+    user: tuple[int, int] | None = None  # a uid and a gid; None is root
+    started_by: tuple[int, int] | None = None  # whose account the hooks add, where `user` is root
+    mount_home: bool | None = None  # None leaves it to the site
+    variables: Mapping[str, str] = {}  # override the image's, also for Enroot's hooks
+
+
+class Launch(NamedTuple):
+    """The command and the environment that start a container."""
+
+    command: list[str]
+    env: dict[str, str]
+
+
+class Pull(NamedTuple):
+    """An image to import, and how to reach its registry."""
+
+    image: RegistryImage
+    arch: str
+    login: tuple[str, str] | None  # user and password
+    plain_http: bool
+
+
+class Runtime(Protocol):
+    name: RuntimeName
+
+    def namespace(self) -> list[str]:
+        """A prefix that runs a command as root in new user and mount namespaces."""
+
+    def launch(self, root: Path, container: Container, private: Path) -> Launch:
+        """How to start a container. `private` is an empty directory for the runtime's files."""
+
+    def pull(self, pull: Pull, output: Path, private: Path) -> None:
+        """Write a registry image to the file `output` as Enroot's squashfs."""
+
+
+class Namespaces(NamedTuple):
+    """Command prefixes that make namespaces. A list is empty if the node forbids that kind."""
+
+    as_root: list[str]
+    own_pids: list[str]  # after `as_root`: daemons that a recipe starts then end with the build
+    refusal: str  # why there is no user namespace, or empty
+
+
+def probe_namespaces(runtime: Runtime) -> Namespaces:
+    as_root = runtime.namespace()
+    for own_pids in (_OWN_PIDS, []):
+        trial = process.capture([*as_root, *own_pids, "true"])
+        if trial.returncode == 0:
+            return Namespaces(as_root, own_pids, refusal="")
+    refusal = trial.stderr.strip() or f"{as_root[0]} failed"
+    return Namespaces(as_root=[], own_pids=[], refusal=refusal)
+
+
+def helper_program(name: str) -> list[str]:
+    """The words that run one of this package's stand-alone programs."""
+    words = [sys.executable, "-I", "-S", "-X", "utf8", str(Path(__file__).with_name(name))]
+    if libraries := context.environ().get("LD_LIBRARY_PATH"):  # a module's Python may need it
+        return ["env", f"LD_LIBRARY_PATH={libraries}", *words]
+    return words

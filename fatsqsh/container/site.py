@@ -1,0 +1,151 @@
+"""What a container gets from the host: the site's Enroot settings, mirrors and certificates."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from fatsqsh.container.runtime import Mount
+from fatsqsh.core import context, process
+from fatsqsh.core.context import hide_passwords
+from fatsqsh.portable.constants import HOST_MOUNT_DIR
+from fatsqsh.portable.variables import CERTIFICATES, PROXIES, lend_paths, passed_variables
+
+# User names that mark a login's password as a token. The first is Docker's own convention.
+IDENTITY_TOKEN = "<token>"  # long-lived; exchanged for an access token
+ACCESS_TOKEN = "<access-token>"
+
+_IN_ENROOT_CONF = (
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "http_proxy",
+    "https_proxy",
+    "all_proxy",
+    "no_proxy",
+)
+
+
+def enroot_setting(name: str) -> str:
+    """An Enroot option, read as Enroot does: from the environment, else the first file with it."""
+    value = context.environ().get(name)
+    if value:
+        return value
+    with suppress(OSError):
+        for file in _configuration_files():
+            match = re.search(rf"^\s*{name}[ \t=]+(.*)", file.read_text(), re.MULTILINE)
+            if match:
+                return _expand(match[1])
+    return ""
+
+
+def uses_login_shell() -> bool:
+    return is_on(enroot_setting("ENROOT_LOGIN_SHELL") or "yes")
+
+
+def site_variables() -> dict[str, str]:
+    """What the files in the site's and the user's environ.d give every container."""
+    variables = {}
+    for directory in configuration_directories():
+        for file in sorted(directory.glob("environ.d/*.env")):
+            with suppress(OSError):
+                variables.update(_read_variables(file))
+    return variables
+
+
+def configuration_directories() -> list[Path]:
+    environ = context.environ()
+    files = _configuration_files()
+    site = enroot_setting("ENROOT_SYSCONF_PATH")
+    if files and not site:
+        site = str(files[0].parent)
+    user = enroot_setting("ENROOT_CONFIG_PATH")
+    if files and not user:
+        home = environ.get("XDG_CONFIG_HOME") or f"{environ.get('HOME', '')}/.config"
+        user = f"{home}/enroot"
+    return [Path(path) for path in (site, user) if path and os.access(path, os.X_OK)]
+
+
+def _read_variables(file: Path) -> dict[str, str]:
+    """Enroot replaces ${NAME} by the caller's value, and strips one pair of quotes."""
+    text = os.fsdecode(file.read_bytes())
+    text = re.sub(r"\$\{(\w+)\}", lambda match: context.environ().get(match[1], ""), text)
+    variables = {}
+    for name, value in re.findall(r"^[ \t]*(\w+)=(.*)", text, re.MULTILINE):
+        variables[name] = re.sub(r"""^["'](.*)["']\s*$""", r"\1", value)
+    return variables
+
+
+def _configuration_files() -> list[Path]:
+    program = process.which("enroot")
+    if not program:
+        return []
+    # `enroot` is a shell script, into which its installation writes the main file's path.
+    script = Path(program).read_text(errors="replace")
+    match = re.search(r'^config::init "(.*)"', script, re.MULTILINE)
+    main = "/etc/enroot/enroot.conf"
+    if match:
+        main = match[1]
+    return [Path(main), *sorted(Path(f"{main}.d").glob("*.conf"))]
+
+
+def _expand(value: str) -> str:
+    """Enroot lets bash expand a value, which may hold variables and commands such as $(id -u)."""
+    return process.capture(["bash"], context.environ(), f"echo {value}").stdout.strip()
+
+
+def is_on(setting: str) -> bool:
+    return setting.lower() not in ("", "n", "no", "f", "false")
+
+
+def unshares_pids() -> bool:
+    return is_on(enroot_setting("ENROOT_UNSHARE_PID"))
+
+
+def network_variables() -> dict[str, str]:
+    """The caller's proxies and certificates, and those that the site gives Enroot."""
+    variables = {name: context.environ().get(name, "") for name in (*CERTIFICATES, *PROXIES)}
+    for name in _IN_ENROOT_CONF:
+        variables[name] = enroot_setting(name)
+    for name in PROXIES:
+        hide_passwords(variables[name])
+    return {name: value for name, value in variables.items() if value}
+
+
+def installer_variables(pass_env: Collection[str]) -> dict[str, str]:
+    """The installer's variables: the site's for every container, overridden by the caller's."""
+    variables = passed_variables(site_variables(), pass_env)
+    return variables | passed_variables(context.environ(), pass_env)
+
+
+def mount_variables(pass_env: Collection[str]) -> tuple[dict[str, str], list[Mount]]:
+    """The installer's variables, with host paths as the container sees them, and those mounts."""
+    variables = installer_variables(pass_env)
+    mounts: list[Mount] = []
+    lent = lend_paths(variables, lambda path: mount_path(path, mounts))
+    return lent, mounts
+
+
+def mount_path(path: str, mounts: list[Mount]) -> str:
+    """Add a mount that shows `path`, and return its place in the container.
+
+    pyxis splits a mount at commas and colons and has a shell read it, so such a path is reached
+    through an ancestor.
+    """
+    source = real = os.path.realpath(path)
+    while re.search(r'[,:$`"]', source):
+        source = os.path.dirname(source)
+    if source not in (mount.source for mount in mounts):
+        mounts.append(Mount(source, f"{HOST_MOUNT_DIR}/host-{len(mounts)}"))
+    target = next(mount.target for mount in mounts if mount.source == source)
+    return os.path.normpath(f"{target}/{os.path.relpath(real, source)}")
+
+
+def host_uv() -> list[Mount]:
+    """uv is one self-contained file, so mounting it saves the container a download."""
+    program = process.which("uv")
+    if program is None:
+        return []
+    return [Mount(os.path.realpath(program), f"{HOST_MOUNT_DIR}/uv")]

@@ -1,0 +1,1 @@
+"""What every part needs: the request, recipe, key and answer; errors, processes and units."""

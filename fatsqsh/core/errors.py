@@ -1,0 +1,73 @@
+"""The ways a call can go wrong."""
+
+from __future__ import annotations
+
+import errno
+import signal
+
+from fatsqsh.core.context import mask
+from fatsqsh.portable.errors import Cause
+
+
+class UsageError(Exception):
+    """A mistake in the call or the recipe. It exits with 2 and never falls back."""
+
+
+class Failure(Exception):
+    """An error after which a job falls back to the base image.
+
+    `cause` is one word, for scripts and statistics.
+    `output` is the end of what the failing program printed.
+    """
+
+    def __init__(self, cause: Cause, message: str, output: str = "") -> None:
+        # The message and the output are stored in the cache, and may quote a recipe's password.
+        super().__init__(mask(message))
+        self.cause = cause
+        self.output = mask(output)
+        self.log = ""
+
+    @classmethod
+    def of(cls, error: Exception) -> Failure:
+        """Describe any exception as a failure."""
+        if isinstance(error, Failure):
+            return error
+        if not isinstance(error, OSError):
+            advice = "please report it with the build's log"
+            return cls(Cause.INTERNAL, f"internal error ({error!r}); {advice}")
+        problem = str(error)
+        if error.filename:
+            problem = f"{error.filename}: {error.strerror}"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = "free some space there, for example with `fatsqsh prune --max-size`"
+            return cls(Cause.SPACE, f"{problem}; {advice}")
+        advice = "`fatsqsh doctor` checks the cache and work directories"
+        return cls(Cause.FILESYSTEM, f"{problem}; {advice}")
+
+
+class NotInstalled(Failure):
+    """This node lacks a program."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(Cause.RUNTIME, f"{problem}; {fix}")
+        self.problem = problem
+        self.fix = fix
+
+
+class NeedsPlainBuild(Failure):
+    """The overlay or the graft cannot be used here. Unpacking the base may still work."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Cause.RUNTIME, message)
+
+
+class Superseded(Exception):
+    """Another builder took over or published first, so this one's work must not be published."""
+
+
+class Interrupted(BaseException):
+    """A signal asked the process to end."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"interrupted by {signal.Signals(number).name}")
+        self.status = 128 + number

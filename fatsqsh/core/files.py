@@ -1,0 +1,220 @@
+"""Helpers for files: reading and removing them, their file system, and their owning process."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+import stat
+import zlib
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from fatsqsh.core.errors import UsageError
+
+MAX_TEXT_FILE = 1 << 20  # a recipe, or a file of logins or settings
+
+
+# Prefixes of file system types, so nfs4 and fuse.sshfs match too.
+NETWORK_FILE_SYSTEMS = (
+    "nfs",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "ceph",
+    "cifs",
+    "smb",
+    "weka",
+    "panfs",
+    "9p",
+    "fuse",
+)
+
+
+def unique() -> str:
+    return os.urandom(6).hex()
+
+
+def names_in(directory: Path) -> list[str]:
+    try:
+        return os.listdir(directory)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def modified(path: Path | str) -> float:
+    """The modification time, or 0 for a missing file."""
+    try:
+        return os.lstat(path).st_mtime
+    except OSError:
+        return 0
+
+
+def remove(path: Path | str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
+
+
+def read_small_file(path: Path | str) -> bytes:
+    """Raises OSError, or a usage error for a file past the limit."""
+    with open(path, "rb") as file:
+        data = file.read(MAX_TEXT_FILE + 1)
+    if len(data) > MAX_TEXT_FILE:
+        limit = f"{MAX_TEXT_FILE >> 20} MiB"
+        raise UsageError(f"{path} is larger than the limit of {limit}; is it the right file?")
+    return data
+
+
+@cache
+def _pid_space() -> str:
+    """An id for this boot and PID namespace, outside which a process id means nothing.
+
+    The result is cached, since a process keeps its boot and its namespace for life.
+    """
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+            boot = file.read(8).decode()
+        namespace = zlib.crc32(os.readlink("/proc/self/ns/pid").encode())
+    except OSError:
+        # A random id, so that no other process looks up our pid and takes us for dead.
+        return os.urandom(8).hex()
+    return f"{boot}{namespace:08x}"
+
+
+def this_process() -> str:
+    return f"{_pid_space()}-{os.getpid()}"
+
+
+def is_on_this_node(process: str) -> bool:
+    """Whether `process` is of our boot and PID namespace, so that we can look for it."""
+    space, _, pid = process.partition("-")
+    return space == _pid_space() and pid.isdecimal() and len(pid) < 10
+
+
+def has_ended(process: str) -> bool:
+    """Whether `process` is known to have exited. False for a process of another node."""
+    if not is_on_this_node(process):
+        return False
+    _, _, pid = process.partition("-")
+    try:
+        os.kill(int(pid), 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def file_system(path: Path | str) -> tuple[str, list[str]]:
+    """The type and options of the mount that holds `path`."""
+    real = Path(os.path.realpath(path))
+    found = ("unknown", [""])
+    depth = 0
+    with suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as mounts:
+        for line in mounts:
+            _, escaped, kind, options = line.split(" ")[:4]
+            mount_point = Path(_unescape(escaped))
+            # The deepest mount point wins, and of two mounts on the same point, the later.
+            if len(mount_point.parts) >= depth and real.is_relative_to(mount_point):
+                found = (kind, options.split(","))
+                depth = len(mount_point.parts)
+    return found
+
+
+def mount_points_under(directory: Path) -> list[Path]:
+    """Without those that a later mount on `directory` itself has covered."""
+    below: list[Path] = []
+    with open("/proc/self/mounts", errors="surrogateescape") as mounts:
+        for line in mounts:
+            point = Path(_unescape(line.split(" ")[1]))
+            if point == directory:
+                below.clear()
+            elif directory in point.parents:
+                below.append(point)
+    return below
+
+
+def _unescape(mount_point: str) -> str:
+    """The kernel spells white space and backslashes in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), mount_point)
+
+
+def is_local(path: Path | str) -> bool:
+    kind, _ = file_system(path)
+    return not kind.startswith(NETWORK_FILE_SYSTEMS)
+
+
+class _EnteredDirectory(NamedTuple):
+    """A directory that `remove_tree` has entered."""
+
+    name: str
+    status: os.stat_result
+    subdirectories: list[str]  # still to be removed
+
+
+def remove_tree(path: Path) -> None:
+    """Remove as much of a tree as possible, whatever its depth and modes. Never raises.
+
+    shutil.rmtree runs out of stack or descriptors in a deep tree. This function keeps only one
+    directory open, and climbs back through `..`.
+    """
+    with suppress(OSError):
+        _empty(path)
+        os.rmdir(path)
+
+
+def _empty(top: Path) -> None:
+    here = open_directory(str(top))
+    try:
+        levels = [_remove_files(here, top.name)]
+        while levels[-1].subdirectories or len(levels) > 1:
+            if levels[-1].subdirectories:
+                name = levels[-1].subdirectories.pop()
+                with suppress(OSError):
+                    here = _change_directory(here, name)
+                    levels.append(_remove_files(here, name))
+                continue
+            emptied = levels.pop()
+            here = _change_directory(here, "..")
+            if not os.path.samestat(os.fstat(here), levels[-1].status):
+                return  # the directory was moved meanwhile, so `..` may lie outside the tree
+            with suppress(OSError):
+                os.rmdir(emptied.name, dir_fd=here)
+    finally:
+        os.close(here)
+
+
+def _change_directory(here: int, name: str) -> int:
+    there = open_directory(name, here)
+    os.close(here)
+    return there
+
+
+def open_directory(name: str, parent: int | None = None) -> int:
+    """Open a directory, but never through a symbolic link, which may lead to the host's files."""
+    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    mode = os.lstat(name, dir_fd=parent).st_mode
+    # Images have directories that not even their owner may read, write or enter.
+    if name != ".." and stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
+        os.chmod(name, stat.S_IRWXU, dir_fd=parent)
+    return os.open(name, flags, dir_fd=parent)
+
+
+def _remove_files(directory: int, name: str) -> _EnteredDirectory:
+    level = _EnteredDirectory(name, os.fstat(directory), [])
+    with suppress(OSError):
+        for entry in list(os.scandir(directory)):
+            with suppress(OSError):
+                if entry.is_dir(follow_symlinks=False):
+                    level.subdirectories.append(entry.name)
+                else:
+                    os.unlink(entry.name, dir_fd=directory)
+    return level
+
+
+@cache
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

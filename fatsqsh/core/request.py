@@ -1,0 +1,246 @@
+"""A caller's request, the cache key that is computed from it, and the answer.
+
+Any change to how a key is made orphans every cache. tests/data/keys.json guards against that.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from fatsqsh.core.context import mask_json
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.recipe import Recipe
+from fatsqsh.core.records import Json, JsonObject
+from fatsqsh.core.references import LocalFile, Reference, RegistryImage, Url
+from fatsqsh.core.units import DAY, HOUR, MINUTE
+from fatsqsh.portable.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
+from fatsqsh.portable.records import CheckoutOrigin, GitState, Replacement
+
+FORMAT = 1
+LAYERED_FORMAT = 2  # of a layered entry's files; the key still uses FORMAT
+# Incremented when a fix changes what some requests install. See sources/staleness.py.
+INSTALL_RULES = 1
+
+# The kinds of file, in git's spelling.
+PLAIN = "100644"
+EXECUTABLE = "100755"
+LINK = "120000"
+
+
+def digest(document: Any) -> str:
+    """The first 16 hex digits of the SHA-256 of canonical JSON."""
+    canonical = json.dumps(document, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()[:16]
+
+
+class Checkout(NamedTuple):
+    path: str
+    content: str  # a hash of `files`; no other field goes into the key
+    # For each name, its kind and its id as a git blob, such as "100644 e69de29…".
+    # None for a builder job, which is told the content and reads only the snapshot.
+    files: Mapping[str, str] | None = None
+    # Each file's size when hashed. A file that has only grown since, like a log, is cut to it.
+    sizes: Mapping[str, int] = MappingProxyType({})
+    untracked: Sequence[str] = ()  # those of `files` that git does not track
+    git: GitState | None = None  # None unless the project's build reads git's state
+    is_private: bool = False  # for a builder job: "others" may not read all of its files
+    is_live: bool = False  # jobs mount it, and `content` counts only what the install reads
+    whole_content: str = ""  # of a live checkout: the hash of all of `files`
+    left_out: Sequence[str] = ()  # of a live checkout: large untracked files, such as checkpoints
+
+    @property
+    def origin(self) -> CheckoutOrigin:
+        return CheckoutOrigin(self.path, self.git)
+
+    def __str__(self) -> str:
+        return f"the checkout {self.path}"
+
+    def __repr__(self) -> str:
+        return f"Checkout({self.path!r}, {self.content!r})"
+
+
+class RuntimeName(StrEnum):
+    AUTO = "auto"
+    ENROOT = "enroot"
+    BWRAP = "bwrap"
+
+
+class Method(StrEnum):
+    AUTO = "auto"
+    GRAFT = "graft"
+    PLAIN = "plain"
+
+
+class Launcher(StrEnum):
+    AUTO = "auto"
+    PYXIS = "pyxis"
+    ENROOT = "enroot"
+    HOOK = "hook"
+
+
+class Settings(NamedTuple):
+    """The options that do not go into the key. Times are in seconds."""
+
+    cache_dir: str
+    work_dir: str | None = None
+    runtime: RuntimeName = RuntimeName.AUTO
+    method: Method = Method.AUTO
+    refresh: bool = False
+    layered: bool = False
+    unpack: bool = False
+    read_ahead: bool = True
+    kernel_cache: bool = False
+    lock_timeout: float = 45 * MINUTE
+    build_timeout: float = 2 * HOUR
+    cache_timeout: float = 10
+    network_timeout: float = 30
+    takeover_after: float = MINUTE
+    retry_after: float = 10 * MINUTE
+    deps_max_age: float = DAY
+    max_unpacked_size: int = MAX_UNPACKED_SIZE
+    max_members: int = MAX_MEMBERS
+
+
+class ExactEntry(NamedTuple):
+    """What a request made with --key knows in place of the entry's inputs."""
+
+    key: str
+    had_tarball: bool
+
+
+class Request(NamedTuple):
+    """An image to find or build. Its source is a tarball, a checkout, or neither."""
+
+    base: LocalFile | RegistryImage
+    tarball: LocalFile | Url | None
+    tarball_id: str | None
+    sha256: str | None
+    arch: str
+    recipe: Recipe
+    settings: Settings
+    checkout: Checkout | None = None
+    stale_build: str = ""  # for a builder job: the id of the image that its caller found stale
+    exact: ExactEntry | None = None
+    chdir: str = ""  # the absolute path that --chdir names
+
+    @property
+    def source(self) -> LocalFile | Url | Checkout | None:
+        return self.tarball or self.checkout
+
+    def missing_files(self) -> list[Reference]:
+        """The local inputs that the key identifies by size and times, but that do not exist."""
+        keyed: list[Reference] = [self.base]
+        if self.tarball and not self.tarball_id:
+            keyed.append(self.tarball)
+        return [reference for reference in keyed if reference.is_missing]
+
+    @property
+    def key(self) -> str:
+        if self.exact:
+            return self.exact.key
+        return digest(self._key_inputs())
+
+    @property
+    def is_live(self) -> bool:
+        return self.checkout is not None and self.checkout.is_live
+
+    @property
+    def git_state(self) -> str | None:
+        """A hash of the git state. Checkouts with one key may differ in commit, and so version."""
+        if self.checkout and self.checkout.git:
+            return digest(self.checkout.git)
+        return None
+
+    @property
+    def snapshot_name(self) -> str:
+        if self.checkout and self.checkout.is_live:
+            return f"{self.key}-{digest([self.git_state, self.checkout.whole_content])}"
+        if self.git_state:
+            return f"{self.key}-{self.git_state}"
+        return self.key
+
+    def inputs(self) -> JsonObject:
+        """The key's inputs, as a manifest may show them."""
+        keyed = self._key_inputs()
+        shown = mask_json(keyed)
+        if shown.get("tarball") != keyed.get("tarball"):
+            # A hash stands in for the query's values, which are masked.
+            shown["tarball"]["query-hash"] = digest(keyed["tarball"])[:8]
+        if self.checkout:
+            shown["source"]["path"] = self.checkout.path
+        for number, step in enumerate(self.recipe.install.steps):
+            shown["install"]["steps"][number]["name"] = step.name
+        del shown["format"]
+        return {**shown, "profiles": list(self.recipe.profiles)}
+
+    def _key_inputs(self) -> JsonObject:
+        tarball: Json = None
+        if self.tarball_id:
+            tarball = {"id": self.tarball_id}
+        elif self.tarball:
+            tarball = self.tarball.identity()
+        document: JsonObject = {
+            "format": FORMAT,
+            "base": self.base.identity(),
+            "tarball": tarball,
+            "source": self.checkout and {"content": self.checkout.content},
+            "live": self.is_live,
+            "sha256": self.sha256,
+            "arch": self.arch,
+            "install": self.recipe.keyed(),
+        }
+        return {name: value for name, value in document.items() if value}
+
+
+class Status(StrEnum):
+    HIT = "hit"
+    BUILT = "built"
+    MISS = "miss"
+    FALLBACK = "fallback"
+
+
+class Answer(NamedTuple):
+    status: Status
+    key: str
+    image: str
+    failure: Failure | None = None
+    job: str = ""  # the builder that `submit --no-wait` left running
+    replaced: Sequence[Replacement] = ()  # packages of the base
+    slot: str = ""  # the name under which the cache keeps `image`, if it lies there
+    build: str = ""  # the id of the image or layered entry, which differs between any two builds
+    snapshot_slot: str = ""  # the name of the checkout's snapshot, which a fallback needs
+    # Of a layered entry: the base and the layers on it. `image` is then the base alone.
+    layers: Sequence[str] = ()
+
+    @property
+    def slots(self) -> list[str]:
+        """The slots that prune must spare until the job has started."""
+        return [slot for slot in (self.slot, self.snapshot_slot) if slot]
+
+    @property
+    def is_baked(self) -> bool:
+        return self.status in (Status.HIT, Status.BUILT)
+
+    @property
+    def skip_install(self) -> bool:
+        """Whether `image` has everything installed."""
+        return self.is_baked and not self.layers
+
+    def stacked(self) -> Answer:
+        """The answer as seen by a job whose root has all the layers mounted."""
+        if not self.layers:
+            return self
+        return self._replace(image=self.layers[-1], layers=())
+
+    def variables(self) -> dict[str, str]:
+        return {
+            "FATSQSH_IMAGE": self.image,
+            "SKIP_INSTALL": str(int(self.skip_install)),
+            "FATSQSH_KEY": self.key,
+            "FATSQSH_STATUS": self.status,
+        }

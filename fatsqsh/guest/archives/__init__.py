@@ -1,1 +1,0 @@
-"""Readers of tar and zip archives, and the one writer of their members."""

@@ -1,1 +1,0 @@
-"""What only a builder runs. It is left out of the install script, which has to stay small."""

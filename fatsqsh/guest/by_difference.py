@@ -1,0 +1,223 @@
+"""Resolves a step's requirements, and amends an earlier layer so it has the wanted packages.
+
+The container's root includes the earlier layer. The root without that layer is mounted at BELOW,
+and shows what a fresh install would start from. Only builders run this module, so the install
+script leaves it out.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Callable, Iterable, Mapping
+
+from fatsqsh.guest.dependencies import install_requirements, plan_calls
+from fatsqsh.guest.installers import choose_installer
+from fatsqsh.guest.packages import (
+    Distribution,
+    Python,
+    ask_python,
+    read_record,
+    version_bounds_of,
+    write_record,
+)
+from fatsqsh.guest.workspace import Workspace
+from fatsqsh.portable.constants import BELOW, PIP_CACHE
+from fatsqsh.portable.records import Resolved
+from fatsqsh.portable.requirements import Directive, Flag, RequirementLine
+from fatsqsh.portable.steps import (
+    Amend,
+    InstallAndReport,
+    InstallRequirements,
+    PackageDifference,
+    Resolve,
+)
+
+# These options only affect which packages are chosen. Others may change where or how they install.
+_CHOOSING_OPTION = re.compile(
+    r"--(pre|no-deps|no-index|(extra-)?index-url|trusted-host|(only|no|prefer)-binary"
+    r"|no-build-isolation|no-cache-dir|config-settings|upgrade|upgrade-strategy)(=.*)?|-[iCU]"
+)
+
+_EMPTY_FILE_HASH = "sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU"
+
+
+def perform_for_layer(action: Resolve | InstallAndReport | Amend, workspace: Workspace) -> None:
+    """Where the installer cannot name the packages, `workspace.resolved` stays None."""
+    if isinstance(action, Amend):
+        amend(action, workspace)
+        return
+    workspace.env.pop("PIP_NO_CACHE_DIR", None)
+    workspace.env["PIP_CACHE_DIR"] = PIP_CACHE
+    can_report = _can_report(action.requirements, workspace)
+    if can_report and isinstance(action, Resolve):
+        workspace.resolved = install_and_report(action.requirements, workspace, "--dry-run")
+    elif can_report:
+        workspace.resolved = install_and_report(action.requirements, workspace)
+    elif isinstance(action, InstallAndReport):
+        install_requirements(action.requirements, workspace)
+
+
+def _can_report(requirements: InstallRequirements, workspace: Workspace) -> bool:
+    options = [word for word in requirements.args if word.startswith("-")]
+    if not all(map(_CHOOSING_OPTION.fullmatch, options)):
+        return False
+    has_hashes = any(entry.directive.has_hash for entry in requirements.entries())
+    if has_hashes and (requirements.wanted or len(plan_calls(requirements.groups)) > 1):
+        return False
+    return choose_installer(workspace).can_report(options, has_hashes)
+
+
+def install_and_report(
+    requirements: InstallRequirements, workspace: Workspace, *options: str
+) -> list[Resolved] | None:
+    """The packages that the installer adds. None if its report cannot be read."""
+    install = partial(install_requirements, requirements, workspace, *options)
+    return choose_installer(workspace).report(install)
+
+
+class Inexact(Exception):
+    """Amending might give a different result than a fresh install. The message says why."""
+
+
+def amend(action: Amend, workspace: Workspace) -> None:
+    try:
+        _Amendment(action.requirements, action.difference, workspace).carry_out()
+    except Inexact as why:
+        workspace.why_inexact = str(why)
+        return
+    workspace.resolved = list(action.difference.wanted)
+
+
+class _Amendment:
+    def __init__(
+        self, requirements: InstallRequirements, difference: PackageDifference, workspace: Workspace
+    ) -> None:
+        self.requirements = requirements
+        self.difference = difference
+        self.workspace = workspace
+        self.python = ask_python(workspace.env)
+        self.sites = {os.path.realpath(site) for site in self.python.site_directories}
+        self.installed = self.python.distributions()
+        self.base_packages = _installed_below(self.python, self.sites)
+        self.wanted = {package.name for package in difference.wanted}
+        self.owners: dict[str, str] = {}  # file path to package name, for packages that stay
+
+    def carry_out(self) -> None:
+        for name in self.wanted - self.difference.names:
+            self.owners.update(dict.fromkeys(_files_of(name, self.installed), name))
+        self._remove()
+        if self.difference.added:
+            self._add()
+        for package in self.difference.added + self.difference.relabelled:
+            set_requested(self.installed[package.name], package.is_requested)
+        wanted_paths = {self.installed[name].path for name in self.wanted}
+        records = [record for record in self.python.records() if record.path.parent in wanted_paths]
+        source_names = {wheel.name for wheel in self.requirements.source_wheels}
+        self.workspace.version_bounds = version_bounds_of(records, source_names)
+
+    def _remove(self) -> None:
+        files: set[str] = set()
+        for package in self.difference.removed:
+            if package.name in self.base_packages and package.name not in self.wanted:
+                raise Inexact(f"the base's {package.name} has to come back")
+            files |= self._unshared_files(package.name)
+        remove_files(files, self._is_kept)
+
+    def _add(self) -> None:
+        added = self.difference.added
+        pins = [
+            RequirementLine(Directive(Flag.REQUIREMENT, f"{one.name}=={one.version}"))
+            for one in added
+        ]
+        lines = (*_option_lines(self.requirements.entries()), *pins)
+        only_these = self.requirements._replace(groups=(lines,), wanted=())
+        got = install_and_report(only_these, self.workspace, "--no-deps")
+        mismatch = PackageDifference.between(added, got or ())
+        if mismatch.names:
+            raise Inexact(f"the installer changed its mind about {min(mismatch.names)}")
+        self.installed = self.python.distributions()
+        for package in added:
+            files = self._unshared_files(package.name)
+            self.owners.update(dict.fromkeys(files, package.name))
+
+    def _unshared_files(self, name: str) -> set[str]:
+        """The package's files. Raises Inexact for a shared file, which depends on install order."""
+        files = _files_of(name, self.installed)
+        replaced: set[str] = set()
+        if name in self.base_packages:
+            replaced = _files_of(name, self.base_packages, BELOW)
+        for file in sorted(files | replaced):
+            if file in self.owners:
+                raise Inexact(f"{name} and {self.owners[file]} both ship {file}")
+            if file not in replaced and os.path.lexists(BELOW + file):
+                raise Inexact(f"{name} ships {file}, which the base has too")
+        return files
+
+    def _is_kept(self, directory: Path) -> bool:
+        """Keep site directories and those empty in the base. pip would remove any other."""
+        if str(directory) in self.sites:
+            return True
+        below = f"{BELOW}{directory}"
+        return os.path.isdir(below) and not os.listdir(below)
+
+
+def _installed_below(python: Python, sites: Iterable[str]) -> dict[str, Distribution]:
+    """The base's packages in `sites`. An installer removes these, but only shadows any others."""
+    places = [BELOW + site for site in sites]
+    return python._replace(search_path=places, site_directories=places).distributions()
+
+
+def _files_of(name: str, distributions: Mapping[str, Distribution], root: str = "") -> set[str]:
+    try:
+        return owned_files(distributions[name], root)
+    except (KeyError, FileNotFoundError):
+        raise Inexact(f"{name} has no list of its files") from None
+
+
+def _option_lines(entries: Iterable[RequirementLine]) -> list[RequirementLine]:
+    """The option lines, less --require-hashes: resolving checked the hashes of these same files."""
+    options = [entry for entry in entries if entry.target is None]
+    return [entry for entry in options if entry.directive.flag is not Flag.REQUIRE_HASHES]
+
+
+def owned_files(distribution: Distribution, root: str = "") -> set[str]:
+    """The files as absolute paths in `root`. Raises FileNotFoundError if there is no RECORD."""
+    site = os.path.realpath(str(distribution.path.parent)[len(root) :])
+    return {os.path.normpath(os.path.join(site, row[0])) for row in read_record(distribution.path)}
+
+
+def remove_files(files: Iterable[str], is_kept: Callable[[Path], bool]) -> None:
+    """Remove the files, their bytecode, and each directory left empty unless it `is_kept`."""
+    directories: set[Path] = set()
+    for path in map(Path, files):
+        path.unlink(missing_ok=True)
+        directories.update(path.parents)
+        if path.suffix == ".py":
+            cache = path.with_name("__pycache__")
+            directories.add(cache)
+            for bytecode in cache.glob(f"{glob.escape(path.stem)}.*.pyc"):
+                bytecode.unlink()
+    for directory in sorted(directories, reverse=True):
+        with suppress(OSError):  # not empty
+            if not is_kept(directory):
+                directory.rmdir()
+
+
+def set_requested(distribution: Distribution, is_requested: bool) -> None:
+    """pip marks the packages that a line names with an empty file, which RECORD lists."""
+    marker = distribution.path / "REQUESTED"
+    if marker.exists() == is_requested:
+        return
+    name = f"{distribution.path.name}/{marker.name}"
+    rows = [row for row in read_record(distribution.path) if row[0] != name]
+    if is_requested:
+        marker.touch()
+        rows.append([name, _EMPTY_FILE_HASH, "0"])
+    else:
+        marker.unlink()
+    write_record(distribution.path, sorted(rows))

@@ -1,1 +1,0 @@
-"""What runs in a job's own container: above all, the install of a job that fell back."""

@@ -1,1 +1,0 @@
-"""Runs pip or uv, and knows what the job's Python has installed."""

@@ -1,1 +1,0 @@
-"""Follows a project's uv.lock or pylock.toml."""

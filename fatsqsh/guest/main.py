@@ -1,0 +1,119 @@
+"""The entry point for one group of steps, in a build and in a job that fell back."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from fatsqsh.guest import hidden_source
+from fatsqsh.guest.live import forget_files_of_base, prepare_for_mount
+from fatsqsh.guest.own_modules import check_own_modules
+from fatsqsh.guest.packages import (
+    ask_python,
+    exact_requirement,
+    read_origin,
+    replacements,
+    source_path_of,
+    take_base_versions,
+)
+from fatsqsh.guest.programs import mask_all_output, secrets_of
+from fatsqsh.guest.steps import perform, take_git_back
+from fatsqsh.guest.workspace import Workspace
+from fatsqsh.portable import kernel
+from fatsqsh.portable.constants import HOST_MOUNT_DIR, MARKER, is_hidden
+from fatsqsh.portable.errors import Cause, InstallError
+from fatsqsh.portable.exchange import (
+    ANSWER_FILE,
+    READ_ONLY_FILE,
+    REQUEST_FILE,
+    TREE_DIRECTORY,
+    BuildAnswer,
+    BuildRequest,
+)
+from fatsqsh.portable.steps import PlaceSource, Stage
+
+
+def main() -> None:
+    mounted = Path(HOST_MOUNT_DIR)
+    if not _make_root_writable():
+        (mounted / READ_ONLY_FILE).touch()
+        sys.exit(1)
+    request: BuildRequest = pickle.loads((mounted / REQUEST_FILE).read_bytes())
+    mask_all_output(secrets_of(request.install, request.variables))
+    try:
+        answer = _build(request, mounted)
+    except InstallError as error:
+        answer = BuildAnswer(
+            cause=error.cause, error=str(error), failed_command=error.failed_command
+        )
+    except OSError as error:
+        print(error)
+        answer = BuildAnswer(cause=Cause.FILESYSTEM, error=str(error))
+    (mounted / ANSWER_FILE).write_text(answer.dumps())
+    sys.exit(answer.cause is not None)
+
+
+def _make_root_writable() -> bool:
+    """A builder's root starts read-only, so that the image's profile leaves nothing in it."""
+    try:
+        if os.statvfs("/").f_flag & os.ST_RDONLY:
+            kernel.remount(Path("/"), writable=True)
+    except OSError:
+        return False
+    return True
+
+
+def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
+    scratch = mounted / "scratch"
+    scratch.mkdir(exist_ok=True)
+    tree = mounted / TREE_DIRECTORY
+    workspace = Workspace(request.install, tree, scratch, request.variables, request.workers)
+    group = request.group
+    source_is_hidden = is_hidden(request.install.source_dir)
+    os.umask(0o022)
+    if source_is_hidden and group.works_in_source:
+        workspace.source_dir.mkdir(parents=True, exist_ok=True)
+    if source_is_hidden and group.follows_source and group.stage is not Stage.METADATA:
+        hidden_source.restore_source(workspace.source_dir)
+    if request.is_live and isinstance(group.steps[0].action, PlaceSource):
+        forget_files_of_base(workspace)
+    perform(group.steps, workspace)
+    if group.completes_image:
+        take_git_back(workspace)
+        check_own_modules(workspace)
+        if request.is_live:
+            prepare_for_mount(workspace)
+    if source_is_hidden and group.works_in_source:
+        hidden_source.bake_source(workspace.source_dir)
+    if not group.completes_image:
+        return BuildAnswer(
+            version_bounds=workspace.version_bounds,
+            project=workspace.project,
+            resolved=workspace.resolved,
+            why_inexact=workspace.why_inexact,
+            notes=workspace.notes,
+        )
+    if source_is_hidden:
+        hidden_source.have_enroot_mount_source(workspace.source_dir, request.key)
+    else:
+        hidden_source.forget_source()
+    Path(MARKER).parent.mkdir(exist_ok=True)
+    Path(MARKER).write_text(request.key + "\n")
+    distributions = ask_python(workspace.env).distributions()
+    packages = {name: distributions[name].version for name in sorted(distributions)}
+    base_versions = take_base_versions()
+    added = [
+        distributions[name]
+        for name, version in packages.items()
+        if version != base_versions.get(name) or read_origin(distributions[name].path)
+    ]
+    projects = [one.name for one in added if source_path_of(one, workspace.source_dir)]
+    return BuildAnswer(
+        packages,
+        replacements(base_versions, packages),
+        notes=workspace.notes,
+        requirements=[exact_requirement(one) for one in added if one.name not in projects],
+        projects=projects,
+    )

@@ -1,1 +1,0 @@
-"""Downloads a tarball, with the standard library alone."""

@@ -1,1 +1,0 @@
-"""Turns a recipe and a source into the steps that install them."""

@@ -1,1 +1,0 @@
-"""What is asked for and what is answered: requests, recipes, keys, results and manifests."""

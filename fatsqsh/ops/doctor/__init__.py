@@ -1,1 +1,0 @@
-"""Finds out by trying whether this node can build and share."""

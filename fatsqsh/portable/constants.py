@@ -1,0 +1,47 @@
+"""The paths, names and limits that the host and the container must agree on."""
+
+from __future__ import annotations
+
+import codecs
+
+HOME_IN_IMAGE = "/.fatsqsh"
+MARKER = HOME_IN_IMAGE + "/key"
+UV_ENVIRONMENT = HOME_IN_IMAGE + "/environment"  # of a live image: what `uv run` takes for a venv
+UNMOUNTED_MARK = ".fatsqsh-live"  # in the source-dir of a live image, until a mount covers it
+BAKED_SOURCE = HOME_IN_IMAGE + "/source"
+LINKED_WHEELS = HOME_IN_IMAGE + "/wheels"  # links to the source's wheels, for the installer
+# Files that the host provides to a container are mounted under this directory.
+HOST_MOUNT_DIR = "/tmp/.fatsqsh"
+LENT_TREE = HOST_MOUNT_DIR + "/tree"  # the files of the source that a step may see
+EARLIER_COMMIT = HOST_MOUNT_DIR + "/earlier"  # the files of a commit on the same layers, if any
+# A snapshot may be a difference. A file beside it, with this suffix, is then the whole snapshot
+# that it differs from, and this member lists that one's files which are gone or have changed.
+WHOLE_SNAPSHOT_SUFFIX = ".whole"
+OUTDATED_FILES = ".fatsqsh-outdated"
+WHOLE_SNAPSHOT_VARIABLE = "FATSQSH_CHECKOUT_WHOLE"  # that file, as the container sees it
+STEP_PREFIX = "fatsqsh: step "
+
+WRITABLE_FLAGS = "--container-writable --container-remap-root to srun (--rw --root to enroot start)"
+
+# Importing a module that starts MPI hangs if these variables are set outside a Slurm task.
+NEVER_PASSED = ("SLURM_", "PMI_", "PMIX_", "OMPI_", "MPI_")
+
+MAX_UNPACKED_SIZE = 200 << 30
+MAX_MEMBERS = 2_000_000
+
+HEADER_VARIABLE = "FATSQSH_TARBALL_HEADER"
+CHECKOUT_VARIABLE = "FATSQSH_CHECKOUT"  # the snapshot or the directory, as the container sees it
+
+PIP_CACHE = f"{HOST_MOUNT_DIR}/pip-cache"
+
+BELOW = f"{HOST_MOUNT_DIR}/below"  # the root without the layer that is being amended
+
+
+def is_hidden(path: str) -> bool:
+    """Whether Enroot's tmpfs on /tmp hides this path of the image."""
+    return (path + "/").startswith("/tmp/")
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors)

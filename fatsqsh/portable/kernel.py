@@ -1,0 +1,128 @@
+"""The system calls for mounts, namespaces and seccomp, which Python's standard library lacks."""
+
+from __future__ import annotations
+
+import errno
+import os
+import struct
+from pathlib import Path
+
+_OWN_DIRECTORIES = 0x200
+_NEW_MOUNTS = 0x20000
+_NEW_USERS = 0x10000000
+
+_READ_ONLY = 0x1
+_REMOUNT = 0x20
+_BIND = 0x1000
+_MOVE = 0x2000
+_RECURSIVE = 0x4000
+_PRIVATE = 0x40000
+_DETACH = 0x2
+
+# Linux 5.2 added these two calls, with the same numbers on every architecture.
+_OPEN_TREE = 428
+_MOVE_MOUNT = 429
+_WORKING_DIRECTORY = -100
+_CLONE_WHOLE_TREE = 0x8001
+_FROM_DESCRIPTOR = 0x4
+
+_SET_NO_NEW_PRIVS = 38
+_SECCOMP_CALLS = {"x86_64": 317, "aarch64": 277}
+_SET_MODE_FILTER = 1
+# Without this flag, Linux before 5.16 turns on Spectre mitigations for every filtered process.
+_ALLOW_SPECULATION = 4
+_INSTRUCTION_SIZE = 8
+
+
+def _call(function: str, *arguments: int | str | bytes | Path | None) -> int:
+    try:
+        import ctypes  # a Python that was built without libffi has none
+    except ImportError:
+        raise OSError(errno.ENOSYS, "this Python has no ctypes") from None
+    values: list[object] = []
+    for argument in arguments:
+        if isinstance(argument, (str, bytes, Path)):
+            values.append(os.fsencode(argument))
+        else:
+            values.append(ctypes.c_long(argument or 0))
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*values)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{function}: {os.strerror(number)}")
+    return result
+
+
+def unshare_mounts() -> None:
+    """Enter a private mount namespace, so that mounts and unmounts affect no other process."""
+    try:
+        _call("unshare", _NEW_MOUNTS)
+    except PermissionError:
+        _become_root()
+    _call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
+
+
+def enter_mounts(namespace: int) -> None:
+    """Move the calling thread to the root of a mount namespace."""
+    _call("unshare", _OWN_DIRECTORIES)  # threads share their root and working directories
+    _call("setns", namespace, _NEW_MOUNTS)
+
+
+def _become_root() -> None:
+    """Become root in a new user namespace, where existing mounts can be covered but not removed."""
+    user = os.geteuid()
+    group = os.getegid()
+    _call("unshare", _NEW_USERS | _NEW_MOUNTS)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"0 {user} 1")
+    Path("/proc/self/gid_map").write_text(f"0 {group} 1")
+
+
+def mount(kind: str, name: str, target: Path, options: str) -> None:
+    _call("mount", name, target, kind, 0, options)
+
+
+def bind(source: Path, target: Path) -> None:
+    _call("mount", source, target, None, _BIND | _RECURSIVE, None)
+
+
+def move(source: Path, target: Path) -> None:
+    _call("mount", source, target, None, _MOVE, None)
+
+
+def detach(point: Path) -> None:
+    _call("umount2", point, _DETACH)
+
+
+def remount(point: Path, writable: bool) -> None:
+    # A user namespace may not drop these flags, so the remount must repeat them.
+    flags = os.statvfs(point).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
+    if not writable:
+        flags |= _READ_ONLY
+    _call("mount", None, point, None, _REMOUNT | _BIND | flags, None)
+
+
+def clone_mount(point: Path) -> int:
+    """A descriptor for a detached copy of the mount and its submounts."""
+    flags = _CLONE_WHOLE_TREE | os.O_CLOEXEC
+    return _call("syscall", _OPEN_TREE, _WORKING_DIRECTORY, point, flags)
+
+
+def attach_clone(descriptor: int, point: Path) -> None:
+    _call("syscall", _MOVE_MOUNT, descriptor, "", _WORKING_DIRECTORY, point, _FROM_DESCRIPTOR)
+
+
+def install_seccomp_filter(program: bytes) -> None:
+    """The filter applies to this process, and survives both exec and fork."""
+    if not program:
+        return
+    import ctypes
+
+    instructions = ctypes.create_string_buffer(program)
+    count = len(program) // _INSTRUCTION_SIZE
+    description = struct.pack("HP", count, ctypes.addressof(instructions))
+    seccomp = _SECCOMP_CALLS[os.uname().machine]
+    _call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    try:
+        _call("syscall", seccomp, _SET_MODE_FILTER, _ALLOW_SPECULATION, description)
+    except OSError:  # Linux before 4.17 has neither the flag nor those mitigations
+        _call("syscall", seccomp, _SET_MODE_FILTER, 0, description)

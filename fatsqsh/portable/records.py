@@ -1,0 +1,45 @@
+"""Small records about packages and checkouts, which a build reports and a stamp stores.
+
+Every cache hit loads this module, so it must import little.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Replacement(NamedTuple):
+    name: str
+    old: str
+    new: str
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.old} with {self.new}"
+
+
+def describe_replacements(replacements: list[Replacement]) -> str:
+    return f"replaced packages of the base: {', '.join(map(str, replacements))}"
+
+
+class Resolved(NamedTuple):
+    name: str
+    version: str = ""
+    file: str = ""  # identifies the file, if the installer reports it; a version may have several
+    is_requested: bool = True  # a requirement line names it, so it is not only a dependency
+    is_plain_wheel: bool = True  # an index has it, ready to install
+
+
+class GitState(NamedTuple):
+    commit: str
+    branch: str  # such as refs/heads/main. Empty for a detached HEAD
+    tag: str  # the nearest one with a digit in it. Empty if there is none
+    distance: int  # in commits, from that tag or else from the start
+    is_dirty: bool
+    is_top: bool  # the checkout is the whole work tree, and not a directory of it
+
+
+class CheckoutOrigin(NamedTuple):
+    """What a plan needs to know of a checkout, besides its files."""
+
+    directory: str  # on the caller's machine
+    git: GitState | None = None  # None unless the project's build asks git

@@ -1,0 +1,267 @@
+"""The steps of an install as plain records, and how they are divided among containers.
+
+A build and a job that fell back perform the same steps: see guest/steps.py. The name of an action's
+class is part of its layers' file names, so it must not change.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence, Union
+
+from fatsqsh.portable.constants import STEP_PREFIX
+from fatsqsh.portable.inputs import Inputs
+from fatsqsh.portable.lock_files import Lock
+from fatsqsh.portable.recipe import StepTable
+from fatsqsh.portable.records import Resolved
+from fatsqsh.portable.requirements import Directive, Flag, RequirementLine, TargetKind, parse_target
+from fatsqsh.portable.wheels import Wheel, dependencies, may_hold
+
+
+class Stage(Enum):
+    """Where the result of a step ends up."""
+
+    LAYER = "in a layer, which commits share"
+    COMMIT = "in this commit's image"
+    METADATA = "in the plan, which needs it in order to go on"
+    CHECK = "nowhere"
+
+
+class Step(NamedTuple):
+    name: str
+    stage: Stage
+    action: Action
+    env: Mapping[str, str]  # the recipe's variables for this step
+    inputs: Inputs | None = None  # of a step of Stage.LAYER
+    uses_source_dir: bool = True
+    note: str = ""  # shown to the user before the step runs
+    env_without_git: Mapping[str, str] = {}  # extra variables for an image without git
+
+    @property
+    def announcement(self) -> str:
+        """The line that the guest prints as the step begins."""
+        return STEP_PREFIX + self.name.replace("step ", "", 1)
+
+
+class RunCommands(NamedTuple):
+    commands: tuple[str, ...]
+    directory: str
+
+
+class PlaceSource(NamedTuple):
+    """Copies the source to source-dir. Wheels are large and removed later, so they are linked."""
+
+    wheels: tuple[Wheel, ...]
+    lends_git: bool = False  # a checkout's history is linked too, until `take_git_back`
+
+
+class InstallWheels(NamedTuple):
+    wheels: tuple[Wheel, ...]
+
+
+class InstallRequirements(NamedTuple):
+    groups: tuple[tuple[RequirementLine, ...], ...]  # the files' entries, and the recipe's
+    source_wheels: tuple[Wheel, ...] = ()  # they satisfy any requirement that names them
+    # (source package, extra) pairs whose dependencies to install
+    wanted: tuple[tuple[str, str], ...] = ()
+    args: tuple[str, ...] = ()
+    directory: str = "."  # where the installer runs, from the top of the source
+
+    def own_requirements(self) -> list[object]:
+        """The source packages' requirements. `meets_version_bounds` checks bounds among them.
+
+        Those bounds are left out here, because every commit changes the packages' versions.
+        """
+        names = {wheel.name for wheel in self.source_wheels}
+        return [
+            (wheel.name, wheel.tag, [_unversioned(line, names) for line in wheel.requires])
+            for wheel in self.source_wheels
+        ]
+
+    def possible_entries(self) -> list[RequirementLine]:
+        """Every line that this action may install, whichever Python the image has."""
+        return self.entries() + self.dependency_entries(self.source_wheels, may_hold)
+
+    def entries(self) -> list[RequirementLine]:
+        return [entry for group in self.groups for entry in group]
+
+    def dependency_entries(
+        self, wheels: Sequence[Wheel], applies: Callable[[str, str], bool]
+    ) -> list[RequirementLine]:
+        """The dependencies of the `wanted` packages, and of source packages that a line names."""
+        names = {wheel.name for wheel in wheels}
+        wanted = list(self.wanted)
+        for entry in self.entries():
+            target = entry.target
+            if not target or entry.is_constraint or not names_one_of(entry, names):
+                continue
+            if applies(target.marker, ""):
+                wanted += [(target.name, extra) for extra in ("", *target.extras)]
+        lines = dependencies(wheels, wanted, applies)
+        return [RequirementLine(Directive(Flag.REQUIREMENT, line)) for line in lines]
+
+
+def names_one_of(entry: RequirementLine, names: set[str]) -> bool:
+    target = entry.target
+    return target is not None and target.kind is TargetKind.NAME and target.name in names
+
+
+def _unversioned(line: str, source_names: set[str]) -> object:
+    target = parse_target(line)
+    return (target.name, target.extras, target.marker) if target.name in source_names else line
+
+
+class AskBackend(NamedTuple):
+    """Has pip work out a project's metadata. It runs on a copy, and leaves nothing in the image."""
+
+    directory: str
+    options: tuple[RequirementLine, ...]
+    args: tuple[str, ...]
+
+
+class LockCheck(Enum):
+    """Whether uv is asked if the lock is up to date."""
+
+    NONE = "it is not"
+    ATTEMPT = "it may need the projects' code, which is absent. So it may fail to say"
+    STRICT = "it must say so"
+
+
+class Sync(NamedTuple):
+    lock: Lock
+    table: StepTable
+    check: LockCheck
+    installs_projects: bool = False  # the source's own projects alone, rather than all but them
+
+
+class InstallPylock(NamedTuple):
+    lock: Lock
+    table: StepTable
+    installs_projects: bool = False  # the source's own projects alone, rather than all but them
+
+
+class Resolve(NamedTuple):
+    """Asks the installer which packages it would add, without installing them."""
+
+    requirements: InstallRequirements
+
+
+class InstallAndReport(NamedTuple):
+    """Installs the requirements, and reports the packages if the installer can name them."""
+
+    requirements: InstallRequirements
+
+
+class PackageDifference(NamedTuple):
+    """A package whose version or file has changed is both removed and added."""
+
+    removed: tuple[Resolved, ...]
+    added: tuple[Resolved, ...]
+    relabelled: tuple[Resolved, ...]  # only `is_requested` has changed
+    wanted: tuple[Resolved, ...]  # the whole new resolution
+
+    @classmethod
+    def between(cls, earlier: Sequence[Resolved], wanted: Sequence[Resolved]) -> PackageDifference:
+        before = {_artifact(package): package for package in earlier}
+        after = {_artifact(package): package for package in wanted}
+        return cls(
+            removed=tuple(before[artifact] for artifact in before if artifact not in after),
+            added=tuple(after[artifact] for artifact in after if artifact not in before),
+            relabelled=tuple(
+                after[artifact]
+                for artifact in after
+                if before.get(artifact, after[artifact]) != after[artifact]
+            ),
+            wanted=tuple(wanted),
+        )
+
+    @property
+    def names(self) -> set[str]:
+        return {package.name for package in self.removed + self.added}
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.removed or self.added or self.relabelled)
+
+    def __str__(self) -> str:
+        removed = [f"-{package.name} {package.version}" for package in self.removed]
+        added = [f"+{package.name} {package.version}" for package in self.added]
+        return ", ".join(removed + added) or "which packages are asked for by name"
+
+
+def _artifact(package: Resolved) -> tuple[str, str, str]:
+    return package.name, package.version, package.file
+
+
+class Amend(NamedTuple):
+    """Applies a difference to a layer. If `workspace.resolved` stays None, discard the root."""
+
+    requirements: InstallRequirements
+    difference: PackageDifference
+
+
+Action = Union[
+    "RunCommands",
+    "PlaceSource",
+    "InstallRequirements",
+    "InstallWheels",
+    "AskBackend",
+    "Sync",
+    "InstallPylock",
+    "Resolve",
+    "InstallAndReport",
+    "Amend",
+]
+
+
+class Group(NamedTuple):
+    """The steps of one container, which starts with the image's own variables and an empty /tmp.
+
+    So only the root filesystem passes from one group to the next, as with a layer.
+    """
+
+    steps: tuple[Step, ...]
+    follows_source: bool  # an earlier group has worked in source-dir
+    completes_image: bool
+
+    @property
+    def stage(self) -> Stage:
+        return self.steps[0].stage
+
+    @property
+    def visible_files(self) -> tuple[str, ...] | None:
+        """The source files that this group may see. None means all of them."""
+        if self.stage is Stage.CHECK:
+            return ()  # a check sees only what is published
+        inputs = self.steps[0].inputs
+        return None if inputs is None else inputs.files
+
+    @property
+    def works_in_source(self) -> bool:
+        return self.stage in (Stage.LAYER, Stage.COMMIT) and self.steps[0].uses_source_dir
+
+
+def group_steps(steps: Iterable[Step]) -> Iterator[Group]:
+    """Lazy, because the steps after a Stage.METADATA step depend on that step's result."""
+    follows_source = False
+    for members, completes_image in _divide(steps):
+        group = Group(members, follows_source, completes_image)
+        yield group
+        follows_source = follows_source or group.works_in_source
+
+
+def _divide(steps: Iterable[Step]) -> Iterator[tuple[tuple[Step, ...], bool]]:
+    waiting: list[Step] = []
+    for step in steps:
+        # Commands may change the image's profile, which only the next container reads.
+        if waiting and (
+            step.stage is not Stage.COMMIT or isinstance(waiting[-1].action, RunCommands)
+        ):
+            yield tuple(waiting), step.stage is Stage.CHECK
+            waiting = []
+        if step.stage is Stage.COMMIT:
+            waiting.append(step)
+        else:
+            yield (step,), False
+    if waiting:
+        yield tuple(waiting), True

@@ -1,1 +1,0 @@
-"""Answers a request: hit, lock, look again, bake, fall back."""

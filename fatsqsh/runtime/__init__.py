@@ -1,1 +1,0 @@
-"""Enroot and bubblewrap behind one small protocol, and the root file systems that they start."""

@@ -1,0 +1,331 @@
+"""Turns an answer and the user's options into an `srun` line, for pyxis or for `fatsqsh enter`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fatsqsh.cache import events
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.events import Event, EventKind
+from fatsqsh.container.runtime import Mount
+from fatsqsh.core import context, process
+from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.files import unique
+from fatsqsh.core.request import Answer, Launcher, Request, digest
+from fatsqsh.launch.carried import carry
+from fatsqsh.launch.container_options import (
+    options_in_variables,
+    read_container_options,
+    split_container_options,
+)
+from fatsqsh.launch.job import (
+    JOB_RECORD,
+    SCRIPT,
+    SQUASH_OPTIONS,
+    START,
+    job_inputs,
+    live_mounts,
+    printable_job_inputs,
+)
+from fatsqsh.portable.errors import Cause
+from fatsqsh.portable.variables import passed_variables
+from fatsqsh.slurm.control import Ending, job_state, value_in
+from fatsqsh.slurm.site import find_pyxis, site_setting, uses_pmix, usual_plugstack
+
+_REFUSED_OPTIONS = {
+    "--container-image": "fatsqsh chooses the image; give yours as --base",
+    "--container-readonly": "a fallback has to install; leave it out",
+}
+_PYXIS_PREFIX = "PYXIS_CONTAINER_"
+_OVERRIDDEN_VARIABLES = tuple(
+    _PYXIS_PREFIX + name for name in ("IMAGE", "ENV", "MOUNTS", "NAME", "READONLY", "WRITABLE")
+)
+# A fallback needs these. A hit gets them too, so that a command behaves the same on both.
+_FIXED_OPTIONS = ("--container-writable", "--container-remap-root", "--kill-on-bad-exit=1")
+
+# The caller's variables that a fallback needs, besides the installer's.
+_FALLBACK_VARIABLES = ("HOME", "PATH", "NETRC", "FATSQSH_TARBALL_HEADER")
+
+# With use_squashfuse=1 pyxis mounts the image. Writes then go to memory and the image's directories
+# cannot be removed, so an install fails. pyxis unpacks only a named container, which stays on the
+# node, or one to be saved, which it removes. So a fallback passes --container-save, with a path
+# where no file can be created and with options that make mksquashfs exit at once.
+UNPACK_OPTION = "--container-save=/proc/nothing-is-saved"
+
+# A job that is requeued keeps its id, and another cluster on the same nodes may repeat one.
+_RUN_VARIABLES = ("SLURM_CLUSTER_NAME", "SLURM_RESTART_COUNT")
+_LINKS_IN_CONTAINER = "/tmp/.fatsqsh-links"
+_SPACE = re.compile(r"\s")
+
+
+class SrunLine(NamedTuple):
+    """The line is `srun`, `options`, `command` and then the user's command."""
+
+    options: list[str]
+    command: list[str]
+    variables: dict[str, str]
+    uses_pyxis: bool = True
+
+    def environment(self) -> dict[str, str]:
+        """srun's environment, without the PYXIS_CONTAINER_* variables that our options replace."""
+        kept = {}
+        for name, value in context.environ().items():
+            is_for_pyxis = name.startswith(_PYXIS_PREFIX)
+            if name not in _OVERRIDDEN_VARIABLES and (self.uses_pyxis or not is_for_pyxis):
+                kept[name] = value
+        return kept | self.variables
+
+
+def check_options(options: Sequence[str]) -> None:
+    for option in options:
+        flag = option.partition("=")[0]
+        if flag in _REFUSED_OPTIONS:
+            raise UsageError(f"{flag} cannot be passed to srun: {_REFUSED_OPTIONS[flag]}")
+
+
+def pyxis_line(
+    request: Request,
+    result: Answer,
+    options: Sequence[str] = (),
+    with_secrets: bool = True,
+    shared: Sequence[Mount] = (),
+) -> SrunLine:
+    """The srun line for pyxis. Without secrets, the job inherits them from srun's environment.
+
+    `shared` are writable directories for the command. The user's mounts go on top of them.
+    """
+    if request.exact and not result.skip_install:
+        problem = f"{request.key} is a layered entry, which pyxis cannot start"
+        raise Failure(Cause.MISSING, f"{problem}; use --launcher enroot or hook")
+    inherited: list[str] = []
+    if with_secrets:
+        variables, mounts = job_inputs(request, result)
+    else:
+        variables, mounts, inherited = printable_job_inputs(request, result)
+
+    # Only the last of a repeated option reaches the node, so merge the user's values with ours.
+    given = list(options)
+    container_env = _pop_option(given, "--container-env", "PYXIS_CONTAINER_ENV")
+    container_mounts = _pop_option(given, "--container-mounts", "PYXIS_CONTAINER_MOUNTS")
+    names = _pop_option(given, "--container-name", "PYXIS_CONTAINER_NAME")
+
+    # These override the image's variables. Not the script: pyxis cannot take line breaks here.
+    container_env += [*result.variables(), *inherited]
+    container_mounts[:0] = map(_for_pyxis, (*shared, *live_mounts(request)))
+    container_mounts += map(_for_pyxis, mounts)
+    added = [f"--container-image={result.image}", *_FIXED_OPTIONS]
+    # pyxis refuses the flag with its opposite, and PMIx refuses a client that claims to be root.
+    if "--no-container-remap-root" in given or uses_pmix(given):
+        added.remove("--container-remap-root")
+    added.append(f"--container-env={','.join(container_env)}")
+    if container_mounts:
+        added.append(f"--container-mounts={without_spaces(','.join(container_mounts))}")
+    job = value_in(given, "--jobid") or context.environ().get("SLURM_JOB_ID")
+    name = container_name(names, job, result)
+    if name:
+        added.append(f"--container-name={name}")
+    elif must_be_told_to_unpack(result, given):
+        added.append(UNPACK_OPTION)
+        variables |= unpack_variables(result)
+    added += take_export(given, [*variables, SCRIPT, *inherited], with_secrets)
+    return SrunLine([*added, *given], ["/bin/sh", "-c", START, "fatsqsh"], variables)
+
+
+def _for_pyxis(mount: Mount) -> str:
+    return f"{mount.source}:{mount.target}{'' if mount.writable else ':ro'}"
+
+
+def with_job_record(line: SrunLine, request: Request, result: Answer) -> SrunLine:
+    """Have srun's prolog record the new job's id, which pyxis gives us no other way to learn."""
+    script = Path(__file__).with_name("record-job.sh")
+    event = Event.now(EventKind.JOB, request.key)._replace(image=result.build or None)
+    cache = Cache.of(request.settings)
+    file = None
+    with suppress(OSError, Failure):
+        if result.failure is None or result.failure.cause is not Cause.TIMEOUT:
+            file = cache.with_timeout(lambda: events.todays_file(cache))
+    if file is None or not os.access(script, os.X_OK):
+        return line
+    options = list(line.options)
+    replaced = _pop_option(options, "--prolog", "SLURM_PROLOG") or [site_setting("SrunProlog")]
+    variables = {
+        f"{JOB_RECORD}_FILE": str(file),
+        f"{JOB_RECORD}_START": event.line().removesuffix("}"),
+        f"{JOB_RECORD}_NEXT": replaced[-1],
+    }
+    options.insert(0, f"--prolog={script}")
+    return line._replace(options=options, variables=line.variables | variables)
+
+
+def join_line(job: str, options: Sequence[str], program: Sequence[str]) -> SrunLine:
+    """A step of a running job, whose one task joins the container on its node."""
+    state = job_state(job)
+    if state and state.state == Ending.FORGOTTEN:
+        raise Failure(Cause.SLURM, f"Slurm knows no job {job}; it may have ended")
+    if state and state.state != "RUNNING":
+        raise Failure(Cause.SLURM, f"job {job} is {state}, so it has no container to join")
+    ours = ["--overlap", "--nodes=1", "--ntasks=1", "--mpi=none"]
+    command = [*program, "enter", "--join", "--"]
+    return SrunLine([*ours, *options], command, {}, uses_pyxis=False)
+
+
+def take_export(options: list[str], needed: Sequence[str], with_values: bool) -> list[str]:
+    """Take any --export out of `options`, and return one that lets the `needed` through too."""
+    exports = _pop_option(options, "--export", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV")
+    if not exports:
+        return []
+    return [f"--export={_widen_export(exports[-1], list(dict.fromkeys(needed)), with_values)}"]
+
+
+def _widen_export(user_export: str, needed: list[str], with_values: bool) -> str:
+    """The user's value of --export, widened to let the `needed` variables through."""
+    if user_export.upper() == "ALL":
+        return user_export
+    if user_export.upper() in ("NONE", "NIL"):
+        return ",".join(needed)
+    items = user_export.split(",")
+    if not with_values:
+        # The list comes from `sbatch --export`, which has set these variables in the job already.
+        items = [item.partition("=")[0] for item in items]
+    return ",".join([*items, *needed])
+
+
+def _pop_option(options: list[str], flag: str, *variables: str) -> list[str]:
+    """Remove `flag` from `options` and return its values, or else the first set variable's."""
+    values = []
+    others = []
+    words = iter(options)
+    for word in words:
+        if word == flag:
+            values.append(next(words, ""))
+        elif word.startswith(f"{flag}="):
+            values.append(word.partition("=")[2])
+        else:
+            others.append(word)
+    options[:] = others
+    if any(values):
+        return [value for value in values if value]
+    for name in variables:
+        if context.environ().get(name):
+            return [context.environ()[name]]
+    return []
+
+
+def choose_launcher(asked: Launcher | None, layered: bool) -> Launcher:
+    if asked and asked is not Launcher.AUTO:
+        return asked
+    if layered or lacks_pyxis():
+        return Launcher.ENROOT
+    return Launcher.PYXIS
+
+
+def lacks_pyxis() -> bool:
+    """Looks for pyxis's options in `srun --help`. False if srun prints no help."""
+    text = process.capture(["srun", "--help"], context.environ()).stdout
+    return "--ntasks" in text and "--container-image" not in text
+
+
+def container_words(options: Sequence[str]) -> list[str]:
+    """pyxis's options from its variables and from `options`. Raises if `enter` would refuse one."""
+    words, _ = split_container_options(options)
+    read_container_options(words)
+    given = {word.partition("=")[0] for word in words}
+    return [*(one for one in options_in_variables() if one.partition("=")[0] not in given), *words]
+
+
+def enter_line(
+    request: Request, answer: Answer, strict: bool, options: Sequence[str], program: Sequence[str]
+) -> SrunLine:
+    """The srun line for `fatsqsh enter`. `program` is the command that runs fatsqsh on a node."""
+    variables = carry(request, answer)
+    _, given = split_container_options(options)
+    names = [*request.recipe.install.passed_names, *_FALLBACK_VARIABLES]
+    needed = [*variables, *passed_variables(context.environ(), names)]
+    added = ["--kill-on-bad-exit=1", *take_export(given, needed, with_values=True)]
+    strictness = "--strict" if strict else "--no-strict"
+    command = [*program, "enter", strictness, *container_words(options), "--"]
+    return SrunLine([*added, *given], command, variables, uses_pyxis=False)
+
+
+def must_be_told_to_unpack(result: Answer, options: Sequence[str]) -> bool:
+    """UNPACK_OPTION makes pyxis print a message, so omit it where the site unpacks anyway."""
+    if result.skip_install:
+        return False
+    if value_in(options, "--container-save") or context.environ().get("PYXIS_CONTAINER_SAVE"):
+        return False
+    plugin = find_pyxis(usual_plugstack())
+    if os.path.isabs(result.image):
+        return plugin is None or plugin.mounts
+    # Of the images in a registry, pyxis mounts only those that the site's own importer fetches.
+    return plugin is not None and plugin.mounts and bool(plugin.importer)
+
+
+def unpack_variables(result: Answer) -> dict[str, str]:
+    if not os.path.isabs(result.image):
+        return {}  # the import needs mksquashfs; the save then fails, which does no harm
+    return {SQUASH_OPTIONS: "-help"}
+
+
+def container_name(user_names: Sequence[str], job: str | None, result: Answer) -> str | None:
+    """The user's last --container-name, with a suffix for this job and image.
+
+    Without the suffix, pyxis would reuse an existing container of that name, whatever the image.
+    """
+    if not user_names:
+        return None
+    name, colon, flags = user_names[-1].partition(":")
+    if job:
+        run = [context.environ().get(variable) for variable in _RUN_VARIABLES]
+        mark = digest([result.key, result.build, result.skip_install, *run])
+        return f"{name}-{job}-{mark}{colon}{flags}"
+    if "PYXIS_CONTAINER_NAME" in context.environ():
+        return f"{name}-{unique()}"  # a launcher's srun would otherwise inherit the plain name
+    # This step is the only one of its job. Without a name, pyxis removes the container after it.
+    return None
+
+
+def without_spaces(mounts: str) -> str:
+    """A value of --container-mounts, with a symbolic link for each path that has a space.
+
+    pyxis writes a space as \\040, which Enroot's musl builds up to 4.1.2 do not decode.
+    """
+    if not _SPACE.search(mounts):
+        return mounts
+    home = context.environ().get("HOME", "")
+    links = Path(home, ".cache/fatsqsh/links")
+    if not links.is_absolute() or re.search(r"[\s,:]", home):
+        return mounts
+    try:
+        entries = [_linked_mount(entry, links) for entry in mounts.split(",")]
+    except OSError:
+        return mounts  # other builds of Enroot take them as they are
+    if any(_LINKS_IN_CONTAINER in entry for entry in entries):
+        # Enroot follows a link in a target within the container, so the links must be there first.
+        entries.insert(0, f"{links}:{_LINKS_IN_CONTAINER}:ro")
+    return ",".join(entries)
+
+
+def _linked_mount(entry: str, links: Path) -> str:
+    if not _SPACE.search(entry) or re.search(r"[$\\]", entry):
+        return entry  # pyxis expands the entry in a shell, so the path is not known here
+    source, _, rest = entry.partition(":")
+    target, colon, flags = rest.partition(":")
+    target = target or source
+    if _SPACE.search(source):
+        source = str(_link(os.path.abspath(source), links))
+    if _SPACE.search(target):
+        target = f"{_LINKS_IN_CONTAINER}/{_link(os.path.join('/', target), links).name}"
+    return f"{source}:{target}{colon}{flags}"
+
+
+def _link(path: str, links: Path) -> Path:
+    link = links / digest(path)
+    links.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(path)
+    return link

@@ -1,0 +1,145 @@
+"""Bases and tarballs that are local files, and tarballs at a URL.
+
+Network modules are imported inside functions, so that a hit does not spend time loading them.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+from urllib.parse import urlsplit
+
+from fatsqsh.container.runtime import Mount
+from fatsqsh.core import context, report
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.manifest import TarballValidators, Validators
+from fatsqsh.core.references import LocalFile, Url
+from fatsqsh.core.request import Request
+from fatsqsh.portable.constants import HEADER_VARIABLE
+from fatsqsh.portable.errors import Cause
+from fatsqsh.sources.changes import PROBE_SECONDS, ask_briefly, tarball_change
+from fatsqsh.sources.source import Fetched
+
+
+class LocalBase(NamedTuple):
+    reference: LocalFile
+
+    def change_since(self, validators: Validators, may_ask: bool) -> str:
+        return ""  # a changed file has a new key
+
+    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+        return Fetched(Path(self.reference.path), self.reference.identity())
+
+    def require_unchanged(self) -> None:
+        _require_unchanged(self.reference)
+
+    def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
+        return {"FATSQSH_IMAGE": self.reference.path}
+
+
+class LocalTarball(NamedTuple):
+    reference: LocalFile
+    request: Request
+
+    def change_since(self, validators: Validators, may_ask: bool) -> str:
+        """Needed only with --tarball-id. Otherwise a changed file has a new key."""
+        if self.request.sha256 or validators.tarball is None:
+            return ""
+        return tarball_change(self.request, validators.tarball, self._validators(), self._sha256)
+
+    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+        sha256 = self._sha256()
+        validators = self._validators()._replace(sha256=sha256)
+        return Fetched(Path(self.reference.path), sha256, Validators(tarball=validators))
+
+    def require_unchanged(self) -> None:
+        _require_unchanged(self.reference)
+
+    def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
+        from fatsqsh.container.site import mount_path
+
+        if self.reference.is_missing:  # a container with a missing mount source would not start
+            return {"FATSQSH_TARBALL": self.reference.path}
+        return {"FATSQSH_TARBALL": mount_path(self.reference.path, mounts)}
+
+    def _sha256(self) -> str:
+        from fatsqsh.cache.checksum import hash_range
+
+        path = Path(self.reference.path)
+        if path.is_dir():
+            message = f"the tarball {path} is a directory; pass it as --source, not --tarball"
+            raise Failure(Cause.DOWNLOAD, message)
+        if not path.is_file():
+            message = f"the tarball {path} does not exist or is not a file; check --tarball"
+            raise Failure(Cause.DOWNLOAD, message)
+        with open(path, "rb") as file:
+            return hash_range(file.fileno(), 0, path.stat().st_size).sha256
+
+    def _validators(self) -> TarballValidators:
+        state = self.reference.state
+        if state is None:
+            return TarballValidators()
+        return TarballValidators(self.reference.path, size=state.size, modified=state.mtime)
+
+
+def _require_unchanged(file: LocalFile) -> None:
+    if LocalFile.at(file.path) != file:
+        message = f"{file} changed during the build; try again once it is complete"
+        raise Failure(Cause.CHANGED, message)
+
+
+class UrlTarball(NamedTuple):
+    reference: Url
+    request: Request
+
+    def change_since(self, validators: Validators, may_ask: bool) -> str:
+        if self.request.sha256 or validators.tarball is None:
+            return ""
+        now = None
+        if may_ask:
+            from fatsqsh.sources.download import probe_url
+
+            now = ask_briefly(lambda: probe_url(self.reference, PROBE_SECONDS))
+        now = now or TarballValidators()
+        return tarball_change(self.request, validators.tarball, now, self._sha256)
+
+    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+        path = work / "tarball"
+        return self.download(path, path.open("wb"))
+
+    def download(self, path: Path, file: BinaryIO) -> Fetched:
+        """`file` writes to `path`, and is closed afterwards."""
+        from fatsqsh.sources.download import download_url
+
+        with report.step("download"), file:
+            validators = download_url(self.reference, self.request.settings.network_timeout, file)
+        return Fetched(path, validators.sha256, Validators(tarball=validators))
+
+    def require_unchanged(self) -> None:
+        """The image carries the validators of what was downloaded, so a change is seen later."""
+
+    def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
+        from fatsqsh.container.site import mount_path
+        from fatsqsh.portable.http_settings import (
+            CERTIFICATES_VARIABLE,
+            LOGIN_VARIABLE,
+            TIMEOUT_VARIABLE,
+            netrc_login,
+            trusted_certificates,
+        )
+
+        host = urlsplit(self.reference.address).hostname or ""
+        certificates = trusted_certificates(context.environ())
+        return {
+            "FATSQSH_TARBALL": self.reference.address,
+            LOGIN_VARIABLE: netrc_login(host, context.environ()),
+            HEADER_VARIABLE: context.environ().get(HEADER_VARIABLE, ""),
+            CERTIFICATES_VARIABLE: "\n".join(mount_path(path, mounts) for path in certificates),
+            TIMEOUT_VARIABLE: str(self.request.settings.network_timeout),
+        }
+
+    def _sha256(self) -> str:
+        from fatsqsh.sources.download import download_url
+
+        timeout = self.request.settings.network_timeout
+        return download_url(self.reference, timeout, file=None).sha256 or ""

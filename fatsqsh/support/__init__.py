@@ -1,1 +1,0 @@
-"""What any program needs: errors, processes, threads, units and masking."""

@@ -1,0 +1,89 @@
+"""`--live`, `--key`, `shell` and `list --job`, through Slurm."""
+
+import re
+
+import pytest
+
+from tests.slurm.test_enter import ENTER, SHOW, srun
+from tests.support.checkouts import Checkout
+from tests.support.cluster import NEEDS_PYXIS
+from tests.support.driver import wait_until
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+LAUNCHERS = pytest.mark.parametrize(
+    "launcher", ["--launcher=enroot", pytest.param("--launcher=pyxis", marks=NEEDS_PYXIS)]
+)
+
+
+@LAUNCHERS
+def test_an_edit_needs_no_builder_and_results_stay(fat, cluster, web, launcher):
+    pyproject = '[tool.fatsqsh.job-env]\nCOLOUR = "red"'
+    files = {"requirements.txt": "left", "pyproject.toml": pyproject, "runs/train.py": ""}
+    checkout = Checkout(fat, files).use()
+    fat.recipe(None)
+    (checkout.path / "runs").chmod(0o777)
+    step = ["srun", launcher, "--live", f"--chdir={checkout.path}/runs"]
+    assert "submitted the builder" in fat(*step, "--", "true").stderr
+    train = "import left, os; open('result', 'w').write(os.environ['COLOUR'])"
+    checkout.write({"runs/train.py": train})
+    for cache in ("--strict", "--cache-dir=/proc/nowhere"):
+        job = fat(*step, cache, "--", "python3", "train.py")
+        assert job.code == 0, job
+        assert "submitted" not in job.stderr
+        assert (checkout.path / "runs/result").read_text() == "red"
+        (checkout.path / "runs/result").unlink()
+
+
+@LAUNCHERS
+def test_a_job_names_its_key_which_starts_the_same_code_later(fat, cluster, launcher):
+    checkout = Checkout(fat, {"App/note": "one"}).use()
+    fat.write("prolog", f"#!/bin/sh\ntouch {fat.tmp_dir}/ran").chmod(0o755)
+    job = fat("srun", launcher, "--prolog=./prolog", "--", "sh", "-c", "echo $SLURM_JOB_ID")
+    (key,) = re.findall(r"fatsqsh: key (\w+)", job.stderr)
+    assert "under /opt/src is discarded" in job.stderr
+    assert (fat.tmp_dir / "ran").exists()
+    assert [use["key"] for use in fat("list", "--job", job.stdout).jobs] == [key]
+    checkout.write({"App/note": "two"})
+    assert fat("srun", launcher, "--key", key, "--", *SHOW).stdout == "1 one\n"
+    assert srun(fat, *ENTER, "--key", key, "--", *SHOW).stdout == "1 one\n"
+    assert srun(fat, *ENTER, "--key", "0" * 16, "--", *SHOW).code == 1
+
+
+@LAUNCHERS
+def test_a_shell_joins_the_container_of_a_running_job(fat, cluster, launcher):
+    assert fat("shell", launcher, "--", *SHOW).stdout == "1 one\n"
+    work = "echo running >/tmp/state; cd /etc; echo job $SLURM_JOB_ID ready; sleep 60"
+    running = fat.start("srun", launcher, "--", "sh", "-c", work).wait_for("ready")
+    job = running.stdout.split()[1]
+    joined = fat(
+        "shell", "--jobid", job, "--", "sh", "-c", "cat /tmp/state; pwd", FATSQSH_BASE=None
+    )
+    assert joined.stdout == "running\n/etc\n", joined
+
+
+def test_a_shell_says_why_it_cannot_join(fat, cluster):
+    def submit(*options):
+        return fat.spawn("sbatch", "--parsable", *options, "--wrap=sleep 60").wait().stdout.strip()
+
+    assert "is PENDING" in fat("shell", "--jobid", submit("--hold")).stderr
+    assert "knows no job" in fat("shell", "--jobid=99999").stderr
+    plain = submit()
+    wait_until(lambda: cluster.state(plain) == "RUNNING")
+    assert "runs no container" in fat("shell", "--jobid", plain).stderr
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    ["enroot", pytest.param("pyxis", marks=NEEDS_PYXIS), pytest.param("hook", marks=NEEDS_PYXIS)],
+)
+def test_kernels_reach_another_node_once_every_task_has_succeeded(fat, cluster, hook, launcher):
+    step = ["srun", f"--launcher={launcher}", "--kernel-cache"]
+    first, second = sorted(set(fat.spawn("sinfo", "-hNo", "%N").wait().stdout.split()))
+    script = 'echo $SLURM_PROCID >"$TRITON_CACHE_DIR/$SLURM_PROCID"; sleep 2'
+    failing = f"{script}; sleep $SLURM_PROCID; exit $SLURM_PROCID"
+    assert fat(*step, "-w", first, "-n2", "--", "sh", "-c", failing).code == 1
+    assert not list(fat.cache.glob("kernels/*/*"))
+    assert fat(*step, "-w", first, "-n2", "--", "sh", "-c", script).code == 0
+    job = fat(*step, "-w", second, "--", "sh", "-c", 'cat "$TRITON_CACHE_DIR"/*')
+    assert job.stdout == "0\n1\n", job
