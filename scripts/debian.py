@@ -66,7 +66,8 @@ def _made(image: Path, packages: str, packing: tuple[str, ...], below: Path | No
     BUILD.mkdir(exist_ok=True)
     unfinished = image.with_suffix(f".{os.getpid()}")
     unfinished.touch()  # so that the image belongs to this user, although root writes it
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
+    # debootstrap makes device files, which /tmp often forbids.
+    with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/var/tmp") as directory:
         arguments = [f"{directory}/root", packages, str(below or ""), str(unfinished), *packing]
         command = ["sh", "-ec", _MAKE, "sh", *arguments]
         if os.geteuid() != 0:

@@ -2,10 +2,18 @@
 # Runs a command with a tmpfs of its own as TMPDIR, on a machine that allows it.
 # The tests make images that live for seconds, and on a disk that is about 2 GB of writes a minute.
 #
-#   in_memory.sh COMMAND [ARGUMENT...]
+#   in_memory.sh [--also DIRECTORY] COMMAND [ARGUMENT...]
+#
+# The command finds DIRECTORY empty, and what it writes there is in the same tmpfs.
 set -eu
 
 SIZE_GIB=12
+
+also=
+if [ "$1" = --also ]; then
+    also=$2
+    shift 2
+fi
 
 has_room() {
     available_kib=$(awk '$1 == "MemAvailable:" { print $2 }' /proc/meminfo)
@@ -29,6 +37,11 @@ trap 'exit 130' INT
 # /dev/shm would not do, because a container has its own /dev. This mount ends with its namespace.
 # shellcheck disable=SC2016
 TMPDIR=$directory unshare --mount sh -ec '
-    mount -t tmpfs -o "mode=1777,size=$0" tests "$TMPDIR"
+    size=$1 also=$2 && shift 2
+    mount -t tmpfs -o "mode=1777,size=$size" tests "$TMPDIR"
+    if [ -n "$also" ]; then
+        mkdir -p "$also" "$TMPDIR/also"
+        mount --bind "$TMPDIR/also" "$also"
+    fi
     exec "$@"
-' "${SIZE_GIB}G" "$@"
+' sh "${SIZE_GIB}G" "$also" "$@"
