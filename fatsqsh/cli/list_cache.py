@@ -9,6 +9,7 @@ import typer
 
 from fatsqsh.cache.claim import Holder
 from fatsqsh.cache.events import KEPT_DAYS
+from fatsqsh.cache.inventory import Lease
 from fatsqsh.cache.pins import Pin
 from fatsqsh.cli.parameters import Format, TableFormat, open_cache
 from fatsqsh.cli.tables import Row, counted, print_json, print_table, printable
@@ -115,7 +116,7 @@ def _image_fields(image: ListedImage) -> JsonObject:
         "last_use": show_time(image.last_use),
         "pinned": image.pinned,
         "owner": image.owner,
-        "leases": [{"cluster": lease.cluster, "job": lease.job} for lease in image.leases],
+        "leases": [_lease_fields(lease) for lease in image.leases],
     }
 
 
@@ -125,7 +126,7 @@ def _replaced_fields(image: ReplacedImage) -> JsonObject:
         "name": image.name,
         "size": image.size,
         "replaced": show_time(image.replaced),
-        "leases": [{"cluster": lease.cluster, "job": lease.job} for lease in image.leases],
+        "leases": [_lease_fields(lease) for lease in image.leases],
     }
 
 
@@ -135,8 +136,12 @@ def _snapshot_fields(snapshot: ListedSnapshot) -> JsonObject:
         "path": str(snapshot.path),
         "size": snapshot.size,
         "last_use": show_time(snapshot.last_use),
-        "leases": [{"cluster": lease.cluster, "job": lease.job} for lease in snapshot.leases],
+        "leases": [_lease_fields(lease) for lease in snapshot.leases],
     }
+
+
+def _lease_fields(lease: Lease) -> JsonObject:
+    return {"cluster": lease.cluster, "job": lease.job}
 
 
 def _build_fields(name: str, holder: Holder) -> JsonObject:

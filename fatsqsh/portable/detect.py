@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Sequence
 
 from fatsqsh.portable.errors import Cause, InstallError
 from fatsqsh.portable.recipe import DETECT
 from fatsqsh.portable.requirements import is_inside
 
+DETECTED_REQUIREMENTS = ("requirements-dev.txt", "requirements.txt")
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
 # Requirement files in directories of these names serve something other than the project itself.
 _SIDE_DIRECTORIES = frozenset(
@@ -69,8 +70,9 @@ def _detect_wheels(tree: Path) -> list[Path]:
 
 
 def _detect_requirements(tree: Path) -> list[Path]:
-    names = ["requirements-dev.txt", "requirements.txt"]
-    found = _nearest(tree, names, lambda directory: _belongs_to_main_project(directory, tree))
+    found = _nearest(
+        tree, DETECTED_REQUIREMENTS, lambda directory: _belongs_to_main_project(directory, tree)
+    )
     if len(found) > 1:
         paths = " and ".join(str(path.relative_to(tree)) for path in found)
         message = f"the source has {paths} at the same depth; choose with requirements in a recipe"
@@ -90,7 +92,7 @@ def _belongs_to_main_project(directory: Path, tree: Path) -> bool:
     return directory.name.lower() not in _SIDE_DIRECTORIES
 
 
-def _nearest(tree: Path, patterns: list[str], may_enter: Callable[[Path], bool]) -> list[Path]:
+def _nearest(tree: Path, patterns: Sequence[str], may_enter: Callable[[Path], bool]) -> list[Path]:
     """The matches at the shallowest depth that has any. At that depth, an earlier pattern wins."""
     level = [tree]
     while level:

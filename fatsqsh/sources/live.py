@@ -11,6 +11,7 @@ from fatsqsh.core import context, report
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.request import Checkout, digest
 from fatsqsh.portable.defaults import with_defaults
+from fatsqsh.portable.detect import DETECTED_REQUIREMENTS
 from fatsqsh.portable.errors import InstallError
 from fatsqsh.portable.plan import Plan
 from fatsqsh.portable.projects import ANY_PYTHON, build_files_text, can_be_editable
@@ -27,7 +28,6 @@ from fatsqsh.portable.steps import (
 )
 from fatsqsh.portable.wheels import Wheel
 
-_DETECTED_REQUIREMENTS = ("requirements.txt", "requirements-dev.txt")
 # A project's files that any build backend may read, from the project's directory. A new package
 # counts by the name of its __init__.py, because an editable install lists the packages.
 _BUILD_FILE = re.compile(r"pyproject\.toml|setup\.(py|cfg)|.*requirements.*\.(txt|in)")
@@ -92,7 +92,7 @@ def _without_search(install: Install, files: Collection[str]) -> Install:
     nearest = tuple(sorted(name for name in wheels if name.count("/") == depth))
     if DETECT in install.wheels:
         install = install._replace(wheels=(*_named(install.wheels), *nearest))
-    if not any(name.endswith(_DETECTED_REQUIREMENTS) for name in files):
+    if not any(name.endswith(DETECTED_REQUIREMENTS) for name in files):
         install = install._replace(requirements=_named(install.requirements))
     return install
 

@@ -36,6 +36,18 @@ def sample(cases, count):
     return random.Random(1).sample(cases, min(count, len(cases)))
 
 
+def save_cache(fat, copy):
+    """Returns a function that puts the cache back as it is now, but old enough to be pruned."""
+    shutil.copytree(fat.cache, copy, ignore=shutil.ignore_patterns("held"))
+
+    def restore():
+        shutil.rmtree(fat.cache)
+        shutil.copytree(copy, fat.cache)
+        fat.age(8)
+
+    return restore
+
+
 @pytest.mark.parametrize("count", [14, pytest.param(100, marks=pytest.mark.stress)])
 def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, tmp_dir, count):
     built = fat.built()
@@ -80,13 +92,7 @@ def test_a_layered_hit_that_races_a_prune_keeps_every_layer(fat, tmp_dir, paused
     fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]')
     fat.env["FATSQSH_LAYERED"] = "1"
     layers = fat.built().layers
-    whole = shutil.copytree(fat.cache, tmp_dir / "whole", ignore=shutil.ignore_patterns("held"))
-
-    def restore():
-        shutil.rmtree(fat.cache)
-        shutil.copytree(whole, fat.cache)
-        fat.age(8)
-
+    restore = save_cache(fat, tmp_dir / "whole")
     restore()
     for place in sample(range(number_of_calls(fat, "", paused)), count):
         restore()
@@ -107,13 +113,7 @@ def test_a_build_that_races_the_prune_of_its_earlier_commit_is_whole(fat, tmp_di
     fat.tarball({"App/note": "earlier", "data": bytes(300_000)})
     fat.built()
     fat.tarball({"App/note": "one", "data": bytes(300_000)})
-    whole = shutil.copytree(fat.cache, tmp_dir / "whole", ignore=shutil.ignore_patterns("held"))
-
-    def restore():
-        shutil.rmtree(fat.cache)
-        shutil.copytree(whole, fat.cache)
-        fat.age(8)
-
+    restore = save_cache(fat, tmp_dir / "whole")
     restore()
     for place in sample(range(number_of_calls(fat, "", "build")), count):
         restore()
