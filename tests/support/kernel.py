@@ -1,40 +1,48 @@
 """Reads an image with Linux's own squashfs driver.
 
-It runs in User-mode Linux, which needs neither root nor a loop device.
+It runs in User-mode Linux, which needs neither root nor a loop device. The guest's root is the
+host's, read-only, and it can write only to the directory for its answer. The host ends it with a
+signal, so the guest does nothing that would harm the host if it reached the host's kernel.
 """
 
+import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.driver import PATIENCE, REPOSITORY
+from tests.support.driver import REPOSITORY, wait_until
 
 UML = shutil.which("linux.uml")
+_BOOT = "mem=256M rootfstype=hostfs rootflags=/ ro quiet con=null con0=null,fd:1"
 _INIT = """#!/bin/sh
 export PATH=/usr/sbin:/usr/bin
-mount -t proc proc /proc
+mount -t hostfs -o {here}/out hostfs {here}/out || exit
 insmod /usr/lib/uml/modules/*/kernel/fs/squashfs/squashfs.ko
 mount -t squashfs -o ro /dev/ubda {here}/mounted && cd {repository} && {python} -B -c '
 import pickle, sys
 from tests.support.trees import snapshot
-pickle.dump(snapshot("{here}/mounted"), sys.stdout.buffer)' >{here}/answer
-sync
-echo o >/proc/sysrq-trigger
-sleep 60
+pickle.dump(snapshot("{here}/mounted"), sys.stdout.buffer)' >{here}/out/answer
+mkdir {here}/out/done
+exec sleep infinity
 """
 
 
 def kernel_snapshot(image):
     """Debian builds this kernel without xattrs for squashfs."""
     here = Path(f"{image}.kernel")
-    (here / "mounted").mkdir(parents=True)
-    (here / "init").write_text(
-        _INIT.format(here=here, repository=REPOSITORY, python=sys.executable)
-    )
-    (here / "init").chmod(0o755)
-    boot = "mem=256M rootfstype=hostfs rootflags=/ rw quiet con=null con0=null,fd:1"
-    command = [UML, *boot.split(), f"uml_dir={here}", f"init={here}/init", f"ubd0r={image}"]
-    subprocess.run(command, stdin=subprocess.DEVNULL, timeout=PATIENCE, start_new_session=True)
-    return pickle.loads((here / "answer").read_bytes())
+    for name in ("mounted", "out"):
+        (here / name).mkdir(parents=True)
+    init = here / "init"
+    init.write_text(_INIT.format(here=here, repository=REPOSITORY, python=sys.executable))
+    init.chmod(0o755)
+    command = [UML, *_BOOT.split(), f"uml_dir={here}", f"init={init}", f"ubd0r={image}"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as guest:
+        try:
+            wait_until(lambda: (here / "out/done").exists() or guest.poll() is not None)
+        finally:
+            if guest.returncode is None:  # until it is reaped, its id cannot be another's
+                os.killpg(guest.pid, signal.SIGKILL)
+    return pickle.loads((here / "out/answer").read_bytes())
