@@ -140,7 +140,7 @@ def installed(session_dir, tmp_path_factory):
     with FileLock(tmp_path_factory.getbasetemp().parent / "installing"):
         pip = [sys.executable, "-m", "pip"]
         subprocess.run([*pip, "wheel", "--quiet", "--wheel-dir", wheels, *wanted], check=True)
-    uv = [BIN / "uv", "--quiet", "--native-tls"]
+    uv = [BIN / "uv", "--quiet", "--system-certs"]
     subprocess.run([*uv, "venv", "--python", "/usr/bin/python3", venv], check=True)
     install = ["pip", "install", "--no-cache", "--compile-bytecode", "--no-index", "--python", venv]
     subprocess.run([*uv, *install, *wheels.iterdir()], check=True)

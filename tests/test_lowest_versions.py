@@ -11,7 +11,7 @@ from tests.support.driver import BIN, REPOSITORY
 @pytest.mark.stress
 def test_the_lowest_versions_do_the_main_job(fat, web, app, tmp_dir):
     venv = tmp_dir / "lowest"
-    uv = [BIN / "uv", "--quiet", "--native-tls"]
+    uv = [BIN / "uv", "--quiet", "--system-certs"]
     subprocess.run([*uv, "venv", "--python", sys.executable, venv], check=True)
     install = [*uv, "pip", "install", "--python", venv, "--resolution", "lowest-direct"]
     wanted = ["-r", REPOSITORY / "pyproject.toml", REPOSITORY]
