@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from fatsqsh.bake.builder import Builder, ContainerBuilder
 from fatsqsh.bake.methods import (
     BuildOutput,
     build_by_graft,
@@ -48,18 +49,17 @@ _CLEAN_UP_SECONDS = 15
 _MAX_REPLACED = 400  # a stamp is at most 64 KiB
 
 
-def bake(request: Request, claim: Claim, replaces: Entry | None) -> Entry:
+def bake(request: Request, claim: Claim, replaces: Entry | None, builder: Builder | None) -> Entry:
     log = BuildLog(claim.cache, request.key)
     seconds = request.settings.build_timeout
     timeout_message = f"the build took more than {show_duration(seconds)}; see --build-timeout"
+    late = Failure(Cause.TIMEOUT, timeout_message)
     with report.recording(log.open()) as journal:
         inputs = " and ".join(map(str, filter(None, [request.base, request.source])))
         report.note(f"building {request.key} from {inputs}")
         build = _Build(request, claim, replaces, journal)
         try:
-            entry = tasks.within(
-                seconds, Failure(Cause.TIMEOUT, timeout_message), build.run, _CLEAN_UP_SECONDS
-            )
+            entry = tasks.within(seconds, late, lambda: build.run(builder), _CLEAN_UP_SECONDS)
         except Superseded:
             log.discard()
             raise
@@ -95,7 +95,7 @@ class _Build:
             urls=self.urls.versions or None,
         )
 
-    def run(self) -> Entry:
+    def run(self, builder: Builder | None) -> Entry:
         _refuse_newer_format(self.fat_slot)
         if self.request.settings.layered:
             _refuse_newer_format(self.layered_slot)
@@ -105,7 +105,7 @@ class _Build:
         if layered := self._layers_to_graft():
             with suppress(ImageError):  # if the graft fails, go on to a full build
                 return self._graft_layers(layered)
-        runtime = choose_runtime(self.request.settings.runtime)
+        builder = builder or ContainerBuilder(choose_runtime(self.request.settings.runtime))
         with (
             work_directory(self.request.settings.work_dir, may_linger=True) as work,
             tasks.Task(lambda: get_tarball(self.request, work, self._note_fetched)) as tarball,
@@ -116,7 +116,7 @@ class _Build:
                 with suppress(ImageError):  # unsquashfs may read what we cannot
                     base.require_architecture(self.request.arch)
                 return self._build(
-                    StepRunner(self.request, runtime, work, tarball, self.urls), base
+                    StepRunner(self.request, builder, work, tarball, self.urls), base
                 )
 
     def record_failure(self, failure: Failure, log: BuildLog) -> Failure:
@@ -269,7 +269,7 @@ def describe_install(output: BuildOutput, runner: StepRunner) -> Manifest:
     """The part of the manifest that stays valid when a layered entry becomes a fat image."""
     layers = [layer.use() for layer in output.layers]
     return Manifest(
-        runtime=runner.runtime.name,
+        runtime=runner.builder.name,
         method=output.method,
         method_reason=output.method_reason,
         layer=next(reversed(layers), None),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from typing import TYPE_CHECKING
 
 from fatsqsh.bake.lookup import baked_answer, base_answer
 from fatsqsh.cache import failures
@@ -19,19 +20,25 @@ from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import prepare_to_build
 from fatsqsh.sources.staleness import change_since, why_stale
 
+if TYPE_CHECKING:
+    from fatsqsh.bake.builder import Builder
 
-def ensure(request: Request) -> Answer:
-    """Find the image, or build it if nobody has. On any failure, answer with the base."""
+
+def ensure(request: Request, builder: Builder | None = None) -> Answer:
+    """Find the image, or build it if nobody has. On any failure, answer with the base.
+
+    Without a `builder`, the steps run in containers of this node's runtime.
+    """
     cache = Cache.of(request.settings)
     began = time.monotonic()
     try:
-        status, entry = _find_or_build(request, cache)
+        status, entry = _find_or_build(request, cache, builder)
         return baked_answer(request, cache, status, entry, waited=time.monotonic() - began)
     except Exception as error:
         return base_answer(request, cache, Failure.of(error))
 
 
-def _find_or_build(request: Request, cache: Cache) -> tuple[Status, Entry]:
+def _find_or_build(request: Request, cache: Cache, builder: Builder | None) -> tuple[Status, Entry]:
     freshness = FreshnessCheck(request, cache)
 
     def look() -> tuple[Status, Entry] | None:
@@ -42,7 +49,7 @@ def _find_or_build(request: Request, cache: Cache) -> tuple[Status, Entry]:
     def build(claim: Claim) -> tuple[Status, Entry]:
         from fatsqsh.bake.build import bake
 
-        return Status.BUILT, bake(request, claim, replaces=freshness.outdated)
+        return Status.BUILT, bake(request, claim, replaces=freshness.outdated, builder=builder)
 
     if hit := look():
         return hit

@@ -159,7 +159,7 @@ def build_plainly(runner: StepRunner, base: Base, staged: Staged, why: str) -> B
         staged.require_ours()
         with report.step("pack"):
             options = options_like(base.image)
-            mksquashfs.pack(root.changes, staged.path, options, runner.namespaces.as_root)
+            mksquashfs.pack(root.changes, staged.path, options, runner.builder.namespaces.as_root)
         runner.check(root, checks)
     return BuildOutput(Method.PLAIN, method_reason=why)
 
@@ -169,7 +169,7 @@ def install_unpacked(stack: Stack) -> Iterator[Installed]:
     runner = stack.runner
     runner.tarball.result()  # a bad tarball should not cost minutes of unpacking
     with report.step("unpack base"):
-        root = unpacked([stack.base.image.path], runner.work, runner.namespaces)
+        root = unpacked([stack.base.image.path], runner.work, runner.builder.namespaces)
     unpacked_at = file_system_time(runner.work)
     with install(stack, root) as installed:
         runner.leaks.require_clean(root.changes, written_since=unpacked_at)

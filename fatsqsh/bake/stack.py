@@ -13,7 +13,7 @@ from fatsqsh.cache.entry import Entry, base_as_lower, layer_as_lower
 from fatsqsh.cache.layers import is_readable_enough
 from fatsqsh.cache.verify import may_build_on
 from fatsqsh.container import mksquashfs
-from fatsqsh.container.roots import Root, overlay
+from fatsqsh.container.roots import Root
 from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import LayerUse, LowerImage
@@ -128,11 +128,10 @@ class Stack:
         return [base, *(lower for layer in self.layers for lower in layer.lower_images)]
 
     def mounted(self, *on_top: Path, beside: Path | None = None) -> AbstractContextManager[Root]:
-        images = [*self.images, *on_top]
-        return overlay(images, self.runner.work, self.runner.namespaces, beside=beside)
+        return self.runner.builder.mounted([*self.images, *on_top], self.runner.work, beside)
 
     def pack(self, changes: Path, output: Path) -> None:
         """Pack what was written to a root as one more layer."""
         # The graft writes tables of its own, so the layer's need not be compressed.
         options = [*options_like(self.base.image), "-noI", "-noX", "-no-exports"]
-        mksquashfs.pack(changes, output, options, self.runner.namespaces.as_root)
+        mksquashfs.pack(changes, output, options, self.runner.builder.namespaces.as_root)

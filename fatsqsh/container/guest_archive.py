@@ -13,6 +13,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -57,6 +58,7 @@ def job_modules() -> dict[str, bytes]:
     return modules
 
 
+@cache
 def builder_archive() -> bytes:
     """A zip of the sources with bytecode, so an image with our Python version need not compile."""
     members = dict(_ENTRY_POINT)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import re
 from collections.abc import Mapping
+from functools import cache
 from shlex import quote
 from typing import TYPE_CHECKING
 
@@ -151,7 +152,6 @@ def _for_live_checkout(request: Request) -> str:
 
 def _install(request: Request, checkout: JobCheckout | None) -> str:
     # Imported late, so that a cache hit does not pay for loading these modules.
-    from fatsqsh.container.guest_archive import job_modules, shrink
     from fatsqsh.container.seccomp import pretend_filter
     from fatsqsh.container.site import uses_login_shell
     from fatsqsh.portable.exchange import JobRequest, dump_request
@@ -169,9 +169,17 @@ def _install(request: Request, checkout: JobCheckout | None) -> str:
     )
     return _INSTALL.format(
         flags=WRITABLE_FLAGS,
-        archive=_encode(shrink(job_modules())),
+        archive=encoded_guest(),
         request=_encode(dump_request(job_request)),
     )
+
+
+@cache
+def encoded_guest() -> str:
+    """The guest's code as the script carries it. It is the same for every request."""
+    from fatsqsh.container.guest_archive import job_modules, shrink
+
+    return _encode(shrink(job_modules()))
 
 
 def _encode(data: bytes) -> str:

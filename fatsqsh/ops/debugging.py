@@ -11,6 +11,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from fatsqsh.bake.builder import ContainerBuilder
 from fatsqsh.bake.methods import install_unpacked
 from fatsqsh.bake.stack import Base, Stack, open_base
 from fatsqsh.bake.step_runner import StepRunner
@@ -20,7 +21,7 @@ from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.marks import find
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.roots import Root
-from fatsqsh.container.runtime import Container, Mount
+from fatsqsh.container.runtime import Container, Mount, Runtime
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process, report, tasks
 from fatsqsh.core.errors import Failure, NeedsPlainBuild
@@ -28,8 +29,7 @@ from fatsqsh.core.request import Method, Request
 from fatsqsh.launch.run import command_pid
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
 from fatsqsh.portable.errors import Cause, FailedCommand
-from fatsqsh.portable.exchange import BuildAnswer, read_answer
-from fatsqsh.portable.steps import Group
+from fatsqsh.portable.exchange import BuildAnswer, BuildRequest, read_answer
 from fatsqsh.sources.remote_versions import RequiredUrls
 from fatsqsh.sources.staleness import base_source, why_stale
 
@@ -75,15 +75,13 @@ def debug(request: Request, command: Sequence[str], announce: Announce) -> int |
         raise Failure(Cause.ARCHITECTURE, f"this {here} node cannot build for {request.arch}")
     cache = Cache.of(request.settings)
     cache.create()
-    runtime = choose_runtime(request.settings.runtime)
+    builder = _DebugBuilder(choose_runtime(request.settings.runtime), command, announce)
     with (
         work_directory(request.settings.work_dir) as work,
         tasks.Task(lambda: _get_tarball(request, work)) as tarball,
         open_base(base_source(request).fetch(work)) as base,
     ):
-        runner = _DebugRunner(request, runtime, work, tarball, RequiredUrls(request))
-        runner.command = command
-        runner.announce = announce
+        runner = StepRunner(request, builder, work, tarball, RequiredUrls(request))
         try:
             _build(runner, base, cache)
         except _DebugFinished as finished:
@@ -117,16 +115,20 @@ def _build_on_cached_layers(runner: StepRunner, base: Base, cache: Cache) -> Non
         runner.check(root, checks)
 
 
-class _DebugRunner(StepRunner):
+class _DebugBuilder(ContainerBuilder):
     """When a step fails, starts the step's container again, with the same root and /tmp."""
 
-    command: Sequence[str]
-    announce: Announce
+    def __init__(self, runtime: Runtime, command: Sequence[str], announce: Announce) -> None:
+        super().__init__(runtime)
+        self.command = command
+        self.announce = announce
 
-    def perform(self, root: Root, group: Group, mounts: Sequence[Mount] = ()) -> BuildAnswer:
+    def perform(
+        self, root: Root, request: BuildRequest, tree: Path, mounts: Sequence[Mount]
+    ) -> BuildAnswer:
         self.last_start = None
         try:
-            return super().perform(root, group, mounts)
+            return super().perform(root, request, tree, mounts)
         except NeedsPlainBuild:
             raise
         except Failure as failure:

@@ -1,0 +1,125 @@
+"""The builder: the part of a build that mounts images, and performs steps in containers on them.
+
+The rest of a build only reads and writes the cache. So the cache's protocol can be tried with a
+builder that starts no container.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from fatsqsh.container.guest_archive import builder_archive
+from fatsqsh.container.roots import Root, overlay, without_traces
+from fatsqsh.container.runtime import Container, Mount, Namespaces, Runtime, probe_namespaces
+from fatsqsh.container.site import host_uv
+from fatsqsh.core import process, report, tasks
+from fatsqsh.core.errors import NeedsPlainBuild
+from fatsqsh.core.files import remove_tree
+from fatsqsh.portable.constants import EARLIER_COMMIT, LENT_TREE
+from fatsqsh.portable.errors import Cause
+from fatsqsh.portable.exchange import (
+    ENTRY_SCRIPT,
+    READ_ONLY_FILE,
+    STARTED_FILE,
+    BuildAnswer,
+    BuildRequest,
+    read_answer,
+    write_request,
+)
+
+
+class Builder(Protocol):
+    name: str  # the manifest gives it as the build's runtime
+    namespaces: Namespaces  # in which its roots are unpacked and packed
+
+    def mounted(
+        self, images: Sequence[Path], work: Path, beside: Path | None
+    ) -> AbstractContextManager[Root]:
+        """A writable root on `images`, lowest first. Steps can also read the image `beside`."""
+
+    def perform(
+        self, root: Root, request: BuildRequest, tree: Path, mounts: Sequence[Mount]
+    ) -> BuildAnswer:
+        """Perform the request's steps on `root`. `tree` has the source files that they may see."""
+
+
+class ContainerBuilder:
+    """Starts one container for each group of steps."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.name: str = runtime.name
+        self.namespaces = probe_namespaces(runtime)
+        self.last_start: tuple[Container, Path] | None = None  # with its /tmp, for `debug`
+        self._archive = tasks.Task(builder_archive)
+        self._starts_writable = False
+
+    def mounted(
+        self, images: Sequence[Path], work: Path, beside: Path | None
+    ) -> AbstractContextManager[Root]:
+        return overlay(images, work, self.namespaces, beside=beside)
+
+    def perform(
+        self, root: Root, request: BuildRequest, tree: Path, mounts: Sequence[Mount]
+    ) -> BuildAnswer:
+        mounts = [*mounts, *host_uv(), Mount(str(tree), LENT_TREE)]
+        if root.beside:
+            mounts.append(Mount(str(root.beside), EARLIER_COMMIT))
+        with without_traces(root):
+            return self._run_guest(root, request, mounts)
+
+    def _run_guest(self, root: Root, request: BuildRequest, mounts: list[Mount]) -> BuildAnswer:
+        tmp_dir = Path(tempfile.mkdtemp(prefix="tmp-", dir=root.work))
+        exchange = write_request(tmp_dir, request, self._archive.result())
+        announcements = {step.announcement: step.name for step in request.group.steps}
+        with self._start(root, tmp_dir, mounts) as child, ExitStack() as running_step:
+            for line in child.lines():
+                if line in announcements:
+                    running_step.close()
+                    running_step.enter_context(report.step(announcements[line]))
+                    child.tail.clear()
+                else:
+                    child.record(line)
+                    report.printed(line)
+            if (exchange / READ_ONLY_FILE).exists() and not self._starts_writable:
+                self._starts_writable = True
+                return self._run_guest(root, request, mounts)
+            root.require_mounted()  # even on success: a step may not notice a lost mount
+            answer = self._read_answer(child, exchange, on_overlay=root.path != root.changes)
+        tasks.Task(partial(remove_tree, tmp_dir))
+        return answer
+
+    def _start(
+        self, root: Root, tmp_dir: Path, mounts: list[Mount]
+    ) -> AbstractContextManager[process.Child]:
+        mounts = [Mount(str(tmp_dir), "/tmp", writable=True), *mounts]
+        container = Container(
+            ENTRY_SCRIPT, [], mounts, for_job=False, writable=self._starts_writable
+        )
+        self.last_start = (container, tmp_dir)
+        launch = root.launch(self.runtime, container, before=self.namespaces.own_pids)
+        return process.spawn(launch.command, launch.env)
+
+    def _read_answer(self, child: process.Child, exchange: Path, on_overlay: bool) -> BuildAnswer:
+        answer = read_answer(exchange)
+        if answer.cause is None and not child.process.returncode:
+            return answer
+        if not (exchange / STARTED_FILE).exists():
+            message = f"{self.runtime.name} did not start the container; try `fatsqsh doctor`"
+            failure = child.failure(Cause.RUNTIME, message)
+            if on_overlay and failure.cause is Cause.RUNTIME:
+                raise NeedsPlainBuild(f"{self.runtime.name} did not start on the overlay")
+            raise failure
+        # The errno of a step's subprocess is visible only in the text that it printed.
+        if on_overlay and any(os.strerror(errno.EXDEV) in line for line in child.tail):
+            raise NeedsPlainBuild(
+                "a step renamed a directory of the base, which fails across devices on an overlay"
+            )
+        raise child.failure(answer.cause or Cause.RUNTIME, answer.error or "the container failed")
