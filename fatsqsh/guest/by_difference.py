@@ -22,8 +22,8 @@ from fatsqsh.guest.packages import (
     Python,
     ask_python,
     read_record,
+    set_requested,
     version_bounds_of,
-    write_record,
 )
 from fatsqsh.guest.workspace import Workspace
 from fatsqsh.portable.constants import BELOW, PIP_CACHE
@@ -42,8 +42,6 @@ _CHOOSING_OPTION = re.compile(
     r"--(pre|no-deps|no-index|(extra-)?index-url|trusted-host|(only|no|prefer)-binary"
     r"|no-build-isolation|no-cache-dir|config-settings|upgrade|upgrade-strategy)(=.*)?|-[iCU]"
 )
-
-_EMPTY_FILE_HASH = "sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU"
 
 
 def perform_for_layer(action: Resolve | InstallAndReport | Amend, workspace: Workspace) -> None:
@@ -114,7 +112,7 @@ class _Amendment:
         if self.difference.added:
             self._add()
         for package in self.difference.added + self.difference.relabelled:
-            set_requested(self.installed[package.name], package.is_requested)
+            set_requested(self.installed[package.name].path, package.is_requested)
         wanted_paths = {self.installed[name].path for name in self.wanted}
         records = [record for record in self.python.records() if record.path.parent in wanted_paths]
         source_names = {wheel.name for wheel in self.requirements.source_wheels}
@@ -206,18 +204,3 @@ def remove_files(files: Iterable[str], is_kept: Callable[[Path], bool]) -> None:
         with suppress(OSError):  # not empty
             if not is_kept(directory):
                 directory.rmdir()
-
-
-def set_requested(distribution: Distribution, is_requested: bool) -> None:
-    """pip marks the packages that a line names with an empty file, which RECORD lists."""
-    marker = distribution.path / "REQUESTED"
-    if marker.exists() == is_requested:
-        return
-    name = f"{distribution.path.name}/{marker.name}"
-    rows = [row for row in read_record(distribution.path) if row[0] != name]
-    if is_requested:
-        marker.touch()
-        rows.append([name, _EMPTY_FILE_HASH, "0"])
-    else:
-        marker.unlink()
-    write_record(distribution.path, sorted(rows))

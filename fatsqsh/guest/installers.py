@@ -27,6 +27,7 @@ from fatsqsh.guest.packages import (
     ask_python,
     compile_sources,
     forget_queries,
+    set_requested,
 )
 from fatsqsh.guest.placeholders import placeholders
 from fatsqsh.guest.programs import Citations, Program, run_with_retries
@@ -209,6 +210,17 @@ class Uv(Installer):
 
     def install_program(self) -> Program:
         return uv_pip_install(self.path, self.python, self.workspace)
+
+    def run(self, program: Program, provided: Sequence[Wheel] = ()) -> set[InstalledRecord]:
+        """Mark every new package as requested, which is what `report` says of each.
+
+        A recent uv marks only those that a line names, and its output does not tell them apart.
+        A layer that is amended would then get other marks than one that is built from nothing.
+        """
+        installed = super().run(program, provided)
+        for record in installed:
+            set_requested(record.path.parent, True)
+        return installed
 
     def can_report(self, options: Sequence[str], has_hashes: bool) -> bool:
         """A dry run of uv checks no hashes, and does not say which packages it would compile."""

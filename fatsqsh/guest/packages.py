@@ -69,6 +69,7 @@ for path in map(os.fsdecode, sys.stdin.buffer.read().split(bytes(1))):
         compileall.compile_file(path, force=True, quiet=2, invalidation_mode=mode)
 """
 _SOURCES_FOR_A_WORKER = 50  # fewer files do not repay starting another Python
+_EMPTY_FILE_HASH = "sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU"
 
 
 class Distribution(NamedTuple):
@@ -115,6 +116,21 @@ def write_record(dist_info: Path, rows: Iterable[Iterable[str]]) -> None:
     path = dist_info / "RECORD"
     with open(path, "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         csv.writer(file).writerows(rows)
+
+
+def set_requested(dist_info: Path, is_requested: bool) -> None:
+    """pip marks the packages that a line names with an empty file, which RECORD lists."""
+    marker = dist_info / "REQUESTED"
+    if marker.exists() == is_requested:
+        return
+    name = f"{dist_info.name}/{marker.name}"
+    rows = [row for row in read_record(dist_info) if row[0] != name]
+    if is_requested:
+        marker.touch()
+        rows.append([name, _EMPTY_FILE_HASH, "0"])
+    else:
+        marker.unlink()
+    write_record(dist_info, sorted(rows))
 
 
 def read_origin(dist_info: Path) -> dict[str, Any]:
