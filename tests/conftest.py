@@ -16,9 +16,10 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from fatsqsh.core.files import remove_tree
-from tests.support import accounts, artifacts
+from tests.support import accounts, artifacts, warm
 from tests.support.driver import BIN, COVERAGE, REPOSITORY, Fat
 from tests.support.sandbox import Sandbox
+from tests.support.stand_in import StandInBuilder, small_base
 from tests.support.web import web_server
 
 settings.register_profile(
@@ -88,11 +89,29 @@ def base(session_dir):
     return Path(shutil.copy(artifacts.slim_base(), session_dir / "base.sqsh"))
 
 
+@pytest.fixture(scope="session")
+def warm_process():
+    """It starts before any test has changed this process's variables."""
+    warm.start()
+
+
 @pytest.fixture
-def fat(tmp_dir, base):
+def fat(tmp_dir, base, warm_process):
     driver = Fat(tmp_dir, base)
     yield driver
     driver.close()
+
+
+@pytest.fixture(scope="session")
+def base_for_stand_in(session_dir):
+    return small_base(session_dir / "small.sqsh")
+
+
+@pytest.fixture
+def no_container(fat, base_for_stand_in):
+    """`build` then writes a small image at once, by the same calls on the cache as a real build."""
+    fat.builder = StandInBuilder()
+    fat.env["FATSQSH_BASE"] = str(base_for_stand_in)
 
 
 @pytest.fixture(params=["bwrap", "enroot"])
@@ -123,7 +142,7 @@ def app(fat, web):
 def sandbox(fat):
     """`fat` then runs its commands in PID and mount namespaces of their own."""
     with Sandbox() as box:
-        fat.prefix = [*box.enter, f"--wdns={fat.tmp_dir}"]
+        fat.sandbox = box
         yield box
         fat.close()  # a suspended nsenter would keep the namespace from ending
 

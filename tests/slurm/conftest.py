@@ -21,11 +21,8 @@ def running_cluster(session_dir):
 @pytest.fixture
 def cluster(running_cluster, fat, installed):
     """`fat` then runs as an ordinary user on the cluster's login node."""
-    fat.prefix = [
-        *running_cluster.sandbox.enter,
-        f"--wdns={fat.tmp_dir}",
-        *accounts.as_user("first"),
-    ]
+    fat.sandbox = running_cluster.sandbox
+    fat.prefix = accounts.as_user("first")
     fat.program = [str(installed / "fatsqsh")]
     fat.env |= {
         "SLURM_CONF": running_cluster.conf,

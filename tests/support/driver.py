@@ -1,4 +1,4 @@
-"""Calls fatsqsh as a user does: as a program."""
+"""Calls fatsqsh as a user does: by its command line, in a process of its own."""
 
 import json
 import os
@@ -12,8 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.support import artifacts
+from tests.support.warm import Command, WarmProcess
 
 BIN = Path(sys.executable).parent
+PROGRAM = [str(BIN / "fatsqsh")]
 REPOSITORY = Path(__file__).resolve().parents[2]
 PATIENCE = 180  # seconds, after which a test takes any wait for a hang
 # A recipe that needs no pip, so it builds in a moment.
@@ -65,8 +67,13 @@ class Call:
     def __init__(self, command, env, cwd):
         self._stdout = tempfile.TemporaryFile()  # noqa: SIM115
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
-        self._in_sandbox = command[0] == "nsenter"
         self.gate = None  # for a paused command, the file whose removal lets it go on
+        self._under_nsenter = False
+        if isinstance(command, Command):
+            self._in_sandbox = command.sandbox_init is not None
+            self.process = WarmProcess(command, env, cwd, self._stdout, self._stderr)
+            return
+        self._in_sandbox = self._under_nsenter = command[0] == "nsenter"
         self.process = subprocess.Popen(
             command,
             env=env,
@@ -106,10 +113,10 @@ class Call:
         if not self._in_sandbox:
             os.kill(self.process.pid, number)
             return
-        # nsenter stays outside the PID namespace, and the command is its child.
+        # The process that was started stays outside the PID namespace, and the command is its child.
         command = wait_until(lambda: children(self.process.pid))[0]
         os.kill(command, number)
-        if number == signal.SIGCONT:
+        if self._under_nsenter and number == signal.SIGCONT:
             # nsenter suspends itself when its child is suspended, so it must be woken too.
             wait_until(lambda: ") T " in Path(f"/proc/{self.process.pid}/stat").read_text())
             self.process.send_signal(number)
@@ -144,14 +151,19 @@ class Fat:
 
     `fat("lookup", "--strict")` runs a command to its end, and `fat.start(…)` does not wait. Both
     give a `Call`. Keywords in capitals are variables for that one call; None unsets one.
+
+    A command is forked from the warm process. It starts afresh where that could make a difference:
+    under a `prefix`, as another `program`, or with a variable that Python reads as it starts.
     """
 
     def __init__(self, tmp_dir, base):
         self.tmp_dir = tmp_dir
         self.cache = tmp_dir / "cache"
         self.work = tmp_dir / "work"
-        self.program = [str(BIN / "fatsqsh")]
-        self.prefix = []  # words before every command, such as those that enter a sandbox
+        self.program = PROGRAM
+        self.prefix = []  # words before every command, such as those that change the user
+        self.sandbox = None  # in whose namespaces every command runs
+        self.builder = None  # for `build` to use in place of containers
         self.calls = []
         self.env = {
             "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin:/usr/sbin",
@@ -199,22 +211,35 @@ class Fat:
 
     def spawn(self, *command, prefix=(), **env):
         """Start any program, with the request's variables."""
+        words = [*self.prefix, *prefix, *map(str, command)]
+        if self.sandbox:
+            words = [*self.sandbox.enter, f"--wdns={self.tmp_dir}", *words]
+        return self._call(words, env)
+
+    def start(self, command, *words, **options):
+        """Start a command, with JSON output if it has that. `faults` is a plan for faults.py."""
+        if command not in _COMMANDS_WITHOUT_JSON and "--format" not in words:
+            words = ("--format", "json", *words)
+        return self._start_fatsqsh([command, *words], **options)
+
+    def _start_fatsqsh(self, words, faults=None, prefix=(), **env):
+        is_for_python = any(name.startswith("PYTHON") for name in self.env | env)
+        if self.program == PROGRAM and not (self.prefix or prefix or is_for_python):
+            init = self.sandbox and self.sandbox.init
+            argv = [*PROGRAM, *map(str, words)]
+            return self._call(Command(argv, faults, self.builder, init), env)
+        program = self.program
+        if faults:
+            program = [sys.executable, Path(__file__).with_name("faults.py"), json.dumps(faults)]
+        return self.spawn(*program, *words, prefix=prefix, **env)
+
+    def _call(self, command, env):
         variables = {
             name: str(value) for name, value in (self.env | env).items() if value is not None
         }
-        words = [*self.prefix, *prefix, *map(str, command)]
-        call = Call(words, variables, self.tmp_dir)
+        call = Call(command, variables, self.tmp_dir)
         self.calls.append(call)
         return call
-
-    def start(self, command, *words, faults=None, **env):
-        """Start a command, with JSON output if it has that. `faults` is a plan for faulty.py."""
-        program = self.program
-        if faults:
-            program = [sys.executable, Path(__file__).with_name("faulty.py"), json.dumps(faults)]
-        if command not in _COMMANDS_WITHOUT_JSON and "--format" not in words:
-            words = ("--format", "json", *words)
-        return self.spawn(*program, command, *words, **env)
 
     def __call__(self, command, *words, **options):
         return self.start(command, *words, **options).wait()
@@ -230,7 +255,7 @@ class Fat:
 
     def text(self, *words, **env):
         """Run fatsqsh with exactly these words, and so with its output for people."""
-        return self.spawn(*self.program, *words, **env).wait()
+        return self._start_fatsqsh(words, **env).wait()
 
     def shell(self, script, shell="bash", **env):
         return self.spawn(shell, "-c", script, **env).wait()

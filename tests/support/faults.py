@@ -1,6 +1,7 @@
-"""Runs fatsqsh with faults in its calls on the cache directory: `faulty.py PLAN ARGUMENTS...`.
+"""Puts faults into a process's calls on the cache directory.
 
-PLAN is a JSON object. All of its keys are optional:
+As a program it runs fatsqsh with them: `faults.py PLAN ARGUMENTS...`, where PLAN is JSON.
+All the keys of a plan are optional:
 
     trace   a file that gets a line for each call, such as "rename tmp/a used/b"
     at      a pattern for such lines
@@ -26,8 +27,7 @@ import sys
 import time
 from pathlib import Path
 
-PLAN = json.loads(sys.argv.pop(1))
-CACHE = os.environ["FATSQSH_CACHE_DIR"]
+PLAN = {}  # of this process, once `inject` has been called
 # For each watched function of `os`, which of its arguments are paths or descriptors.
 WRITES = {
     "copy_file_range": (1,),
@@ -62,9 +62,10 @@ def path_of(file):
 def before(name, *files):
     """Runs before each watched call, and does to it what the plan says."""
     paths = [path_of(file) for file in files]
-    if not paths[0].startswith(CACHE):
+    cache = os.environ["FATSQSH_CACHE_DIR"]
+    if not paths[0].startswith(cache):
         return
-    line = " ".join([name, *(os.path.relpath(path, CACHE) for path in paths)])
+    line = " ".join([name, *(os.path.relpath(path, cache) for path in paths)])
     if "trace" in PLAN:
         with real_open(PLAN["trace"], "a") as trace:
             print(line, file=trace)
@@ -119,18 +120,24 @@ def fake_flock(*_):
         fail(PLAN["flock"])
 
 
-for call, positions in WRITES.items():
-    watch(call, positions)
-if PLAN.get("reads"):
-    for call, positions in READS.items():
+def inject(plan):
+    """It cannot be undone, so it is for a process that runs one command."""
+    PLAN.update(plan)
+    for call, positions in WRITES.items():
         watch(call, positions)
-watch("open", (0,), open_counts)
-builtins.open = watched_open
-if "flock" in PLAN:
-    fcntl.flock = fake_flock
-if "clock" in PLAN:
-    time.time = lambda: real_time() + PLAN["clock"]
+    if PLAN.get("reads"):
+        for call, positions in READS.items():
+            watch(call, positions)
+    watch("open", (0,), open_counts)
+    builtins.open = watched_open
+    if "flock" in PLAN:
+        fcntl.flock = fake_flock
+    if "clock" in PLAN:
+        time.time = lambda: real_time() + PLAN["clock"]
 
-from fatsqsh.cli.main import main  # noqa: E402
 
-main()
+if __name__ == "__main__":
+    from fatsqsh.cli.main import main
+
+    inject(json.loads(sys.argv.pop(1)))
+    main()
