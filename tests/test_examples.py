@@ -6,10 +6,9 @@ import pytest
 
 from scripts.debian import developer_base
 from tests.support.artifacts import PACKAGES, wheel
-from tests.support.driver import REPOSITORY
+from tests.support.driver import FALLBACK, REPOSITORY
 from tests.support.git import Repository
 from tests.support.projects import BACKEND
-from tests.test_steps import FALLBACK, reused
 
 EXAMPLES = REPOSITORY / "examples"
 LIST = "python3 -m pip list --format=freeze --disable-pip-version-check"
@@ -71,7 +70,7 @@ def test_tensorrt_llm(fat, tensorrt_llm):
     tensorrt_llm("1.1")
     answer = fat.built()
     steps = ["setup", *(f"step {number}" for number in range(1, 5))]
-    assert reused(fat, answer) == dict.fromkeys(steps, True), answer
+    assert fat.reused(answer) == dict.fromkeys(steps, True), answer
 
     script = f"""{LIST}
         python3 /tmp/TensorRT-LLM/src/tests/test_llm.py
@@ -112,7 +111,7 @@ def test_extension(fat, web, base_with_numpy):
     module = checkout / "native/__init__.py"
     module.write_text(module.read_text().replace("compiled", "built"))
     answer = fat.built()
-    assert reused(fat, answer) == {"step 1": True}, answer
+    assert fat.reused(answer) == {"step 1": True}, answer
 
     script = f"{LIST}; cd /; python3 -c 'import native; print(native.describe(), native.__path__)'"
     lines = set(on_hit_and_fallback(fat, script))

@@ -8,6 +8,12 @@ from tests.support.cluster import PYXIS, missing, slurm_cluster
 from tests.support.registry import LOGIN, registry_server
 from tests.support.web import web_server
 
+SITE_HOOK = """#!/bin/sh
+echo "$(id -u) ${SLURM_PROCID-hidden} $SLURM_JOB_UID $BOTH ${ENROOT_REMAP_ROOT:+root}" \\
+    >>"$ENROOT_ROOTFS/hooked"
+echo "FROM_HOOK=$SLURMD_NODENAME" >>"$ENROOT_ENVIRON"
+"""
+
 
 @pytest.fixture(scope="session")
 def running_cluster(session_dir):
@@ -86,4 +92,17 @@ def hook(fat, cluster):
     with ExitStack() as files:
         if PYXIS:
             files.enter_context(cluster.enroot_file("hooks.d/00-fatsqsh.sh", fat("hook").stdout))
+        yield
+
+
+@pytest.fixture
+def site(cluster):
+    """For this test, the site gives Enroot a hook, a mount and a variable of its own."""
+    with ExitStack() as files:
+        for name, text in {
+            "hooks.d/50-site.sh": SITE_HOOK,
+            "mounts.d/50-site.fstab": "/usr/share /site none x-create=dir,bind,ro 0 0\n",
+            "environ.d/50-site.env": "FROM_SITE=job ${SLURM_JOB_ID}\n",
+        }.items():
+            files.enter_context(cluster.enroot_file(name, text))
         yield

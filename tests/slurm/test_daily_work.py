@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tests.slurm.test_enter import ENTER, SHOW, srun
 from tests.support.checkouts import Checkout
 from tests.support.cluster import NEEDS_PYXIS
 from tests.support.driver import wait_until
+from tests.support.job_steps import ENTER, SHOW, srun
 
 pytestmark = pytest.mark.xdist_group("slurm")
 

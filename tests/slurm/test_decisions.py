@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.slurm.test_enter import ENTER, SHOW, srun
+from tests.support.damage import flip_a_byte
 from tests.support.driver import QUICK
-from tests.test_layered import flip_a_byte
+from tests.support.job_steps import ENTER, SHOW, srun
 
 pytestmark = pytest.mark.xdist_group("slurm")
 

@@ -10,21 +10,15 @@ import pytest
 
 from tests.support.checkouts import Checkout
 from tests.support.driver import wait_until
+from tests.support.job_steps import ENTER, SHOW, srun
 
 pytestmark = pytest.mark.xdist_group("slurm")
-
-ENTER = ["fatsqsh", "enter"]
-SHOW = ["sh", "-c", "echo $SKIP_INSTALL $(cat /note)"]
 WHERE = """
 import json, os
 root = os.stat("/")
 view = [os.environ["SLURMD_NODENAME"], os.readlink("/proc/self/ns/mnt"), root.st_dev]
 os.write(1, (json.dumps([view, os.environ["SLURM_PROCID"]]) + "\\n").encode())
 """
-
-
-def srun(fat, *words, **env):
-    return fat.spawn("srun", *words, **env).wait()
 
 
 def test_sixteen_tasks_share_a_container_on_each_node_and_ask_no_server(fat, cluster, web):

@@ -2,11 +2,10 @@
 
 import pytest
 
-from tests.slurm.test_enter import srun
-from tests.slurm.test_enter_and_pyxis import DESCRIBE, IMAGE, site, view_of  # noqa: F401
 from tests.support import artifacts
 from tests.support.cluster import PYXIS
 from tests.support.driver import QUICK, wait_until
+from tests.support.job_steps import DESCRIBE, IMAGE, srun, view_of
 
 pytestmark = [
     pytest.mark.xdist_group("slurm"),
@@ -46,7 +45,7 @@ def leftovers(cluster):
     ],
 )
 @pytest.mark.sampled
-def test_a_task_gets_what_it_gets_on_the_fat_image(fat, cluster, base, site, hook, options):  # noqa: F811
+def test_a_task_gets_what_it_gets_on_the_fat_image(fat, cluster, base, site, hook, options):
     image = artifacts.changed_base(base, fat.tmp_dir / "torch.sqsh", IMAGE + "mkdir work")
     fat.env |= {"FATSQSH_BASE": image, "BOTH": "job", "KEPT": "job"}
     images = {"stub": fat.built("--launcher=hook").image, "fat": fat.built().image}

@@ -13,8 +13,8 @@ import pytest
 from tests.support.artifacts import changed_base, wheel
 from tests.support.checkouts import Checkout
 from tests.support.cluster import PYXIS
+from tests.support.damage import flip_a_byte
 from tests.support.driver import BIN
-from tests.test_layered import flip_a_byte
 
 pytestmark = pytest.mark.xdist_group("slurm")
 

@@ -111,6 +111,10 @@ def project(version="1.0", requirements="left\n", requires=("right",), **more):
     }
 
 
+# Prints the versions that installing a `project` gives.
+PRINT_VERSIONS = "import app, left, right; print(app.VERSION, left.VERSION, right.VERSION)"
+
+
 def pack(directory, image, *options):
     subprocess.run(
         ["mksquashfs", directory, image, "-noappend", "-quiet", "-no-progress", *options],

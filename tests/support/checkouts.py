@@ -2,6 +2,12 @@
 
 import subprocess
 
+FILES = {
+    "App/note": "one",
+    "pkg/b.py": "lower",
+    "lines.txt": "a\nb\n",
+    ".gitignore": "*.log\nbuild/\n",
+}
 _SETTINGS = ["user.name=Test", "user.email=test@example.invalid", "protocol.file.allow=always"]
 
 

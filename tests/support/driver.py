@@ -17,9 +17,12 @@ from tests.support.warm import Command, WarmProcess
 BIN = Path(sys.executable).parent
 PROGRAM = [str(BIN / "fatsqsh")]
 REPOSITORY = Path(__file__).resolve().parents[2]
+DATA = REPOSITORY / "tests/data"
 PATIENCE = 180  # seconds, after which a test takes any wait for a hang
 # A recipe that needs no pip, so it builds in a moment.
 QUICK = '[install]\nfinish = ["cat App/note > /note"]\n'
+NO_CACHE = "--cache-dir=/proc/none"
+FALLBACK = ("run", NO_CACHE, "--")  # before the command of a job that has to install
 # Under `make coverage`, these have every Python on the host count its branches.
 COVERAGE = {name: os.environ[name] for name in os.environ if name.startswith("COVERAGE_")}
 _COMMANDS_WITHOUT_JSON = (
@@ -113,7 +116,7 @@ class Call:
         if not self._in_sandbox:
             os.kill(self.process.pid, number)
             return
-        # The process that was started stays outside the PID namespace, and the command is its child.
+        # The process that we started stays outside the PID namespace. The command is its child.
         command = wait_until(lambda: children(self.process.pid))[0]
         os.kill(command, number)
         if self._under_nsenter and number == signal.SIGCONT:
@@ -278,6 +281,10 @@ class Fat:
 
     def manifest(self, answer):
         return json.loads(Path(answer.image).with_suffix(".json").read_text())
+
+    def reused(self, answer):
+        """For each step that has a layer, whether the build found that in the cache."""
+        return {layer["step"]: layer["reused"] for layer in self.manifest(answer)["layers"]}
 
     def files(self):
         """The cache's files, apart from its statistics and the manifests that outlive images."""

@@ -1,5 +1,6 @@
 """An HTTP server and package index that records its requests, and can be told to misbehave."""
 
+import base64
 import select
 import socket
 import ssl
@@ -114,3 +115,13 @@ def tunnel_to(url):
 
     with serve(None, Proxy) as proxy:
         yield proxy.url
+
+
+def require_login(web, login):
+    def answer(handler):
+        if handler.headers["Authorization"] == f"Basic {base64.b64encode(login).decode()}":
+            Handler.do_GET(handler)
+        else:
+            handler.send(401, b"", {"WWW-Authenticate": "Basic"})
+
+    web.tricks["*"] = answer

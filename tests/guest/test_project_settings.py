@@ -1,0 +1,149 @@
+"""What a source says to install is installed, or else it is named."""
+
+import pytest
+
+from fatsqsh.core.recipe import parse_recipe
+from fatsqsh.portable.plan import Plan
+from fatsqsh.portable.records import CheckoutOrigin
+from tests.support.artifacts import PACKAGES, project, read, wheel
+from tests.support.bases import preinstalled, use_base
+from tests.support.checkouts import Checkout
+from tests.support.driver import FALLBACK
+from tests.support.projects import BACKEND, dynamic_project, static_project
+
+APP = static_project(".", requires=["left"])
+RUFF = {"pyproject.toml": "[tool.ruff]\nline-length = 100\n", "requirements.txt": "left"}
+GIT_SOURCE = '[tool.uv.sources]\nleft = { git = "https://git.example/left" }\n'
+STEP = '[[step]]\nproject = "."\n'
+
+
+def both_print(fat, code, expected, **env):
+    """Returns the calls: the one that builds, and the fallback."""
+    command = ["python3", "-c", code]
+    jobs = [fat(*words, *command, **env) for words in (("run", "--strict", "--"), FALLBACK)]
+    assert [job.stdout for job in jobs] == [f"{expected}\n"] * 2, jobs
+    return jobs
+
+
+def test_a_recipe_that_names_nothing_to_install_keeps_the_default(fat, web):
+    web.put(*BACKEND)
+    Checkout(fat, APP).use()
+    fat.recipe('[job-env]\nNOTE = "mine"')
+    show = "import os; os.chdir('/'); import app, left; print(app.__file__, os.environ['NOTE'])"
+    both_print(fat, show, "/opt/src/app.py mine")
+
+
+def test_a_pyproject_with_only_the_settings_of_tools_is_no_project(fat, web):
+    Checkout(fat, RUFF | {"train.py": ""}).use()
+    fat.recipe(None)
+    both_print(fat, "import left; print(left.VERSION)", "1.0")
+    assert "train" not in fat.manifest(fat("build"))["packages"]
+
+
+def with_settings(text):
+    return APP | {"./pyproject.toml": APP["./pyproject.toml"] + text}
+
+
+@pytest.mark.parametrize(
+    "files, recipe, named",
+    [
+        (APP, "", []),
+        (RUFF, "", []),
+        (APP | {"poetry.lock": ""}, "", ["poetry.lock is not followed; run `poetry export"]),
+        (APP | {"pdm.lock": "", "environment.yml": ""}, "", ["pdm.lock", "environment.yml"]),
+        (APP | {"requirements.txt": "left"}, "", ["requirements.txt is not followed; pass it"]),
+        (APP | {"requirements.txt": "left", "setup.py": "open('requirements.txt')"}, "", []),
+        (with_settings(GIT_SOURCE), "", ["[tool.uv.sources] is not followed; run `uv lock`"]),
+        (with_settings('[[tool.poetry.source]]\nname = "x"'), "", ["[tool.poetry.source]"]),
+        (APP | {"uv.lock": ""}, '[install]\npackages = ["."]', ["uv.lock is not followed"]),
+        (APP, '[install]\npackages = ["left"]', ["the project at the top of the source is not"]),
+        (APP | {"poetry.lock": ""}, '[install]\nfinish = ["poetry install"]', []),
+        (
+            APP | {"poetry.lock": "", "requirements.txt": "left"},
+            f'[[step]]\nrequirements = ["requirements.txt"]\n{STEP}',
+            [],
+        ),
+    ],
+)
+def test_what_is_not_followed(tmp_dir, files, recipe, named):
+    for name, text in files.items():
+        (tmp_dir / name).write_text(text)
+    notes = Plan(tmp_dir, parse_recipe(recipe).install, {}, CheckoutOrigin("/work")).notes
+    assert len(notes) == len(named), notes
+    assert all(text in note for text, note in zip(named, notes, strict=True)), notes
+
+
+def test_a_build_and_a_fallback_both_name_it(fat, web):
+    web.put(*BACKEND)
+    Checkout(fat, with_settings(GIT_SOURCE) | {"poetry.lock": ""}).use()
+    fat.recipe(None)
+    for job in both_print(fat, "import left; print(left.VERSION)", "1.0"):
+        assert job.stderr.count("poetry.lock is not followed") == 1
+        assert job.stderr.count("[tool.uv.sources] is not followed") == 1
+
+
+def test_a_wheel_that_the_images_search_path_hides_is_named(fat, base):
+    """The old copy has no metadata, so no installer can remove it."""
+    old = "mkdir -p opt/old; echo 'VERSION = 0.5' >opt/old/app.py\n"
+    use_base(fat, base, old + "echo PYTHONPATH=/opt/old >etc/environment")
+    fat.recipe(None)
+    fat.tarball(dict([wheel("app")]))
+    for job in both_print(fat, "import app; print(app.VERSION)", "0.5"):
+        assert "`import app` gives /opt/old/app.py, and not the source's" in job.stderr
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.sampled
+def test_the_tarballs_wheel_satisfies_what_the_bases_release_does_not(fat, web, base, installer):
+    use_base(fat, base, preinstalled("app", "1.0"))
+    web.put(*wheel("plugin", requires=["app>=2"]))
+    fat.recipe(f'[install]\ninstaller = "{installer}"')
+    fat.tarball(project("2.0", requirements="plugin"))
+    show = f"import app, glob, plugin; print(app.VERSION, len(glob.glob('/{PACKAGES}/app*')))"
+    both_print(fat, show, "2.0 2")
+
+
+def test_the_bases_release_stands_while_the_bases_packages_insist_on_it(fat, web, base):
+    insists = f"echo 'Requires-Dist: app==1.0' >>{PACKAGES}/vision-1.0.dist-info/METADATA"
+    use_base(fat, base, preinstalled("app", "1.0") + preinstalled("vision", "1.0") + insists)
+    fat.recipe(None)
+    fat.tarball(project("2.0", requirements="vision"))
+    assert fat.manifest(fat.built())["packages"].items() >= {"app": "2.0", "vision": "1.0"}.items()
+
+
+@pytest.mark.parametrize("path", ["ci/pins.txt", "/opt/src/ci/pins.txt", "CHECKOUT/ci/pins.txt"])
+@pytest.mark.sampled
+def test_a_file_that_a_variable_names_is_an_input(fat, web, path):
+    web.put(*BACKEND)
+    files = dynamic_project(".", requires=["right"]) | {"ci/pins.txt": "-c more.txt"}
+    checkout = Checkout(fat, files | {"ci/more.txt": "right==2.0"}).use()
+    fat.recipe('[install]\npass-env = ["PIP_CONSTRAINT"]')
+    fat.env["PIP_CONSTRAINT"] = path.replace("CHECKOUT", str(checkout.path))
+    assert fat.manifest(fat.built())["layers"]
+    checkout.write({"ci/more.txt": "right==1.0"})
+    built, _ = both_print(fat, "import right; print(right.VERSION)", "1.0")
+    assert "runs again: ci/more.txt changed" in built.stderr
+
+
+@pytest.mark.parametrize("line", ["right @ URL", "URL", "vendor/NAME"])
+@pytest.mark.sampled
+def test_a_fork_with_the_bases_version_is_installed(fat, web, base, line):
+    use_base(fat, base, preinstalled("right", "1.0"))
+    name, data = wheel("right", "1.0", code="FORK = True")
+    line = line.replace("URL", web.put(name, data)).replace("NAME", name)
+    fat.recipe("[install]\nwheels = []")
+    fat.tarball({"requirements.txt": f"left\n{line}", f"vendor/{name}": data})
+    both_print(fat, "import right; print(right.FORK)", "True")
+
+
+def test_uv_follows_the_images_pip_settings_or_names_them(fat, web, base):
+    settings = f"only-binary = :all:\\nproxy = {web.url}\\nprefer-binary = 1\\ntimeout = 9"
+    use_base(fat, base, f"printf '[global]\\n{settings}\\n' >etc/pip.conf")
+    web.put(*BACKEND)
+    web.put("left-9.0.tar.gz", static_project("left-9.0", "9.0", name="left"))
+    fat.recipe('[install]\ninstaller = "uv"\npackages = ["left"]')
+    # Only through the proxy does this name lead anywhere. The server answers as one too.
+    answer = fat.built(PIP_INDEX_URL="http://index.invalid/simple/")
+    assert "1.0" in read(answer.image, f"{PACKAGES}/left/__init__.py")
+    assert answer.stderr.count("is not followed by uv") == 1
+    assert "pip's setting prefer-binary is not followed by uv" in answer.stderr

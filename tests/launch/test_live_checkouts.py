@@ -1,0 +1,179 @@
+"""`--live` and `[tool.fatsqsh]`: edit a checkout, run it, and keep the results."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from scripts.wheels import download
+from tests.support.artifacts import changed_base
+from tests.support.checkouts import Checkout
+from tests.support.driver import BIN, NO_CACHE
+from tests.support.projects import BACKEND, dynamic_project, static_project
+
+TRAIN = """
+import app, left, os
+open("result", "w").write("saved")
+print(app.VERSION, open("data/settings").read(), os.getcwd())
+"""
+SETUPTOOLS = """[build-system]
+requires = ["setuptools"]
+build-backend = "setuptools.build_meta"
+[project]
+name = "app"
+version = "1"
+dependencies = ["left"]
+"""
+
+
+@pytest.fixture
+def live(fat, web):
+    web.put(*BACKEND)
+    fat.recipe(None)
+    fat.env |= {"FATSQSH_LIVE": "1", "FATSQSH_LAYERED": "1"}
+
+
+def files_in(checkout):
+    paths = [path for path in checkout.path.rglob("*") if ".git" not in path.parts]
+    return {path: path.stat().st_mtime_ns for path in paths}
+
+
+def project(layout):
+    if layout == "requirements":
+        return {"requirements.txt": "left", "app.py": "VERSION = '1.0'"}, "app.py"
+    if layout == "dynamic":
+        return dynamic_project(".", requires=["left"]), "app.py"
+    module = {"flat": "app/__init__.py", "src": "src/app/__init__.py"}[layout]
+    discovery = {"flat": '[tool.setuptools]\npackages = ["app"]', "src": ""}[layout]
+    return {"pyproject.toml": SETUPTOOLS + discovery, module: "VERSION = '1.0'"}, module
+
+
+@pytest.mark.parametrize("layout", ["src", "flat", "requirements", "dynamic"])
+@pytest.mark.sampled
+def test_an_edit_is_a_hit_and_results_stay(fat, web, live, layout):
+    download(web.directory, ["setuptools==84.2.1"])
+    files, module = project(layout)
+    checkout = Checkout(fat, {**files, "train.py": TRAIN, ".gitignore": "data"}).use()
+    checkout.write({"data/settings": "ignored"})
+    before = files_in(checkout)
+    first = fat.built()
+    assert fat("run", NO_CACHE, "--", "python3", "-B", "-c", "import left").code == 0
+    assert files_in(checkout) == before
+
+    stored = fat.files()
+    checkout.write({module: "VERSION = 'edited'", "checkpoint": bytes(1 << 20), "new.py": ""})
+    answer = fat("lookup", "--format=sh", "--strict")
+    assert (answer.code, first.key in answer.stdout) == (0, True), answer
+    for cache in ("--strict", NO_CACHE):
+        job = fat("run", cache, f"--chdir={checkout.path}", "--", "python3", "-B", "train.py")
+        assert job.stdout == f"edited ignored {checkout.path}\n", job
+        assert (checkout.path / "result").read_text() == "saved"
+        (checkout.path / "result").unlink()
+    assert fat.files() == stored
+
+
+def test_a_changed_dependency_costs_that_package(fat, live):
+    checkout = Checkout(fat, {"requirements.txt": "left\n-r more.txt", "more.txt": "right"}).use()
+    first = fat.built()
+    checkout.write({"more.txt": "right  # a comment"})
+    assert fat("key").stdout == f"{first.key}\n"
+    checkout.write({"more.txt": "right\nextra"})
+    assert "only the difference, +extra 1.0" in fat.built().stderr
+
+
+@pytest.mark.parametrize(
+    "name, counts",
+    [
+        ("VERSION", True),
+        ("setup.cfg", True),
+        ("other/__init__.py", True),
+        ("kernel.cu", True),
+        ("app/__init__.py", False),
+        ("README.md", False),
+        ("config.yaml", False),
+    ],
+)
+def test_the_key_counts_what_the_install_reads(fat, live, name, counts):
+    setup = 'setup(open("VERSION"), open("README.md"), ext_modules=[])'
+    checkout = Checkout(fat, {"setup.py": setup, "app/__init__.py": ""}).use()
+    before = fat("key").stdout
+    checkout.write({name: "# new"})
+    assert (fat("key").stdout != before) == counts
+
+
+def test_a_command_that_sees_the_whole_checkout_makes_every_file_count(fat, live):
+    checkout = Checkout(fat, {"note": "one"}).use()
+    fat.recipe('[install]\nfinish = ["cp note /note"]')
+    before = fat("key")
+    assert "every edit builds again despite --live: finish may read any file" in before.stderr
+    checkout.write({"note": "two"})
+    assert fat("key").stdout != before.stdout
+
+
+def writing_step(file):
+    return f'[[step]]\nrun = ["mkdir -p pkg; echo V = 7 >pkg/{file}"]'
+
+
+@pytest.mark.parametrize("cache", ["--strict", NO_CACHE])
+def test_a_generated_module_reaches_the_job_and_any_other_file_is_refused(fat, live, cache):
+    checkout = Checkout(fat, {"pkg/__init__.py": "from pkg._version import V"}).use()
+    run = ["run", cache, f"--chdir={checkout.path}", "--", "python3", "-Bc"]
+    fat.recipe(writing_step("_version.py"))
+    assert fat(*run, "import pkg; print(pkg.V)").stdout == "7\n"
+    fat.recipe(writing_step("_native.so"))
+    refused = fat(*run, "print('ran')")
+    assert refused.code != 0
+    assert refused.stdout == ""
+    assert "wrote into the source: pkg/_native.so" in refused.stderr
+    assert [path.name for path in (checkout.path / "pkg").iterdir()] == ["__init__.py"]
+
+
+def test_a_live_image_does_not_run_without_the_checkout(fat, live):
+    Checkout(fat, {"requirements.txt": "left"}).use()
+    files = subprocess.check_output(["unsquashfs", "-l", fat.built().layers[-1]], text=True)
+    assert [line for line in files.split() if "opt/src/" in line] == [
+        "squashfs-root/opt/src/.fatsqsh-live"
+    ]
+    (fat.tmp_dir / "checkout/.fatsqsh-live").touch()  # what an uncovered source-dir holds
+    job = fat("run", "--", "echo", "ran")
+    assert (job.code, job.stdout) == (1, "")
+    assert "mount the checkout over /opt/src" in job.stderr
+
+
+@pytest.mark.parametrize("cache", ["--strict", pytest.param(NO_CACHE, marks=pytest.mark.stress)])
+def test_uv_run_uses_the_baked_packages(fat, live, web, base, cache):
+    with_uv = f"cp {BIN}/uv usr/local/bin"
+    fat.env["FATSQSH_BASE"] = changed_base(base, fat.tmp_dir / "uv.sqsh", with_uv)
+    checkout = Checkout(fat, static_project(".", requires=["left"])).use()
+    lock = [BIN / "uv", "lock", "--quiet", "--no-cache", f"--default-index={web.url}/simple/"]
+    subprocess.run(lock, cwd=checkout.path, check=True, env={"PATH": "/usr/bin"})
+    first = fat.built()
+    checkout.write({"app.py": "VERSION = 'edited'"})
+    assert fat("key").stdout == f"{first.key}\n"
+    web.requests.clear()
+    show = "import app, left; print(app.VERSION, left.VERSION)"
+    job = fat("run", cache, f"--chdir={checkout.path}", "--", "uv", "run", "python", "-Bc", show)
+    assert job.stdout == "edited 1.0\n", job
+    assert not (checkout.path / ".venv").exists()
+    assert bool(web.requests) == (cache == NO_CACHE)
+
+
+def test_requirements_takes_a_projects_dependencies(fat, web):
+    fat.env["FATSQSH_TARBALL"] = None
+    fat.recipe(None)
+    file = fat.write("pyproject.toml", SETUPTOOLS)
+    assert fat("key", "--requirements", file).stdout == fat("key", "--package=left").stdout
+    file.write_text('[project]\ndynamic = ["dependencies"]')
+    assert "lists no [project] dependencies" in fat("key", "--requirements", file).stderr
+
+
+def test_pyproject_gives_the_base_and_the_recipe_unless_the_call_does(fat, base):
+    table = '[tool.fatsqsh]\nbase = "../b.sqsh"\n[tool.fatsqsh.install]\nfinish = ["echo 1 >/a"]'
+    Checkout(fat, {"pyproject.toml": table, "App/note": "one"}).use()
+    shutil.copy(base, fat.tmp_dir / "b.sqsh")
+    inputs = fat.manifest(fat.built(FATSQSH_BASE=None, FATSQSH_RECIPE=None))["inputs"]
+    assert inputs["base"]["path"] == str(fat.tmp_dir / "b.sqsh")
+    assert inputs["install"]["finish"] == ["echo 1 >/a"]
+    inputs = fat.manifest(fat.built())["inputs"]
+    assert inputs["base"]["path"] == str(base)
+    assert inputs["install"]["finish"] == ["cat App/note > /note"]

@@ -1,0 +1,75 @@
+"""A job records what it read of its images, and the next one reads that ahead."""
+
+import json
+import os
+import random
+import subprocess
+
+import pytest
+
+from tests.support.driver import wait_until
+
+pytestmark = pytest.mark.on_disk  # a file on tmpfs is never cold
+
+MIB = 1 << 20
+READ = ["python3", "-c", "import zlib; print(zlib.crc32(open('/opt/src/a', 'rb').read()))"]
+
+
+def drop_from_memory(path):
+    with open(path) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def bytes_in_memory(path):
+    return int(subprocess.check_output(["fincore", "-bno", "RES", path]))
+
+
+@pytest.fixture
+def layer(fat):
+    """A cold layer with two files, and no record."""
+    chance = random.Random(0)
+    fat.tarball(
+        {"App/note": "one", "a": chance.randbytes(8 * MIB), "b": chance.randbytes(60 * MIB)}
+    )
+    fat.env["FATSQSH_LAYERED"] = "1"
+    layer = fat.built().layers[-2]
+    drop_from_memory(layer)
+    if bytes_in_memory(layer):
+        pytest.skip("/var/tmp is in memory")
+    return layer
+
+
+def records(fat):
+    documents = {path: json.loads(path.read_text()) for path in fat.cache.glob("sums/*.json")}
+    return {path: one["blocks"] for path, one in documents.items() if "blocks" in one}
+
+
+def test_the_next_job_gets_what_the_first_read_without_asking(fat, layer):
+    assert fat("run", "--", *READ).code == 0
+    drop_from_memory(layer)
+    assert fat("run", "--no-read-ahead", "--", "sleep", "1").code == 0
+    unasked = bytes_in_memory(layer)
+    drop_from_memory(layer)
+    fat.start("run", "--", "sleep", "100")
+    wait_until(lambda: bytes_in_memory(layer) >= max(8 * MIB, unasked + MIB))
+    assert bytes_in_memory(layer) < 50 * MIB
+
+
+def test_what_was_in_memory_before_the_job_is_not_recorded(fat, layer):
+    subprocess.run(["cksum", layer], capture_output=True, check=True)
+    assert fat("run", "--", "true").code == 0
+    assert max(map(len, records(fat).values()), default=0) < 8 * 60
+
+
+@pytest.mark.parametrize("text", ["", '{"blocks": 3}', '{"blocks": [-1, "a", 1e99, 99999999, []]}'])
+@pytest.mark.sampled
+def test_a_wrong_record_changes_no_result(fat, layer, text):
+    expected = fat("run", "--", *READ).stdout
+    assert records(fat)
+    for path in records(fat):
+        path.write_text(text)
+    job = fat("run", "--", *READ)
+    assert (job.code, job.stdout) == (0, expected)
+    fat.age(99)
+    fat("prune")
+    assert fat.files() == []

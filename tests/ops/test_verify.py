@@ -1,0 +1,38 @@
+"""`verify` finds damage, and removes what is damaged."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support.damage import flip_a_byte
+from tests.support.driver import QUICK
+
+
+@pytest.mark.parametrize(
+    "pattern, offset", [("fat-*.sqsh", 8), ("fat-*.sqsh", 5_000_000), ("deps/*", 100)]
+)
+@pytest.mark.sampled
+def test_verify_finds_one_wrong_bit_and_repairs(fat, pattern, offset):
+    fat.recipe(QUICK + 'setup = ["echo x > /layer"]')
+    Path(fat.built().image).with_suffix(".json").unlink()
+    assert fat("verify", "--deep").code == 0
+    (victim,) = fat.cache.glob(pattern)
+    flip_a_byte(victim, offset)
+    assert fat("verify").code == 0
+    assert fat("verify", "--deep").code == 1
+    assert victim.exists()
+    assert "removed" in fat.text("verify", "--deep", "--repair").stdout
+    assert not victim.exists()
+    fat("build", "--strict")
+    assert fat("verify", "--deep").code == 0
+
+
+def test_verify_is_quick_to_find_an_image_that_was_cut_short(fat):
+    image = Path(fat.built().image)
+    image.chmod(0o644)
+    for lost in (4096, 100_000):
+        os.truncate(image, image.stat().st_size - lost)
+        answer = fat("verify")
+        assert answer.code == 1
+        assert answer.checked[0]["state"] == "damaged"
