@@ -1,14 +1,14 @@
 """The fixtures that all tests share. Most tests need only `fat`: see tests/support/driver.py."""
 
 import os
-import random
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,9 +17,10 @@ from hypothesis import HealthCheck, settings
 
 from fatsqsh.core.files import remove_tree
 from tests.support import accounts, artifacts, warm
-from tests.support.driver import BIN, COVERAGE, REPOSITORY, Fat
+from tests.support.caches import copy_cache
+from tests.support.driver import BIN, COVERAGE, REPOSITORY, WITH_A_LAYER, Fat
 from tests.support.sandbox import Sandbox
-from tests.support.stand_in import StandInBuilder, small_base
+from tests.support.stand_in import StandInBuilder, pack_small_image
 from tests.support.web import web_server
 
 settings.register_profile(
@@ -29,27 +30,6 @@ settings.load_profile("seeded")
 os.umask(0o022)
 # A shell starts a background command with SIGINT ignored, and the programs under test inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def pytest_addoption(parser):
-    parser.addoption("--cases", choices=["quick", "stress", "all"], default="quick")
-    parser.addoption("--seed", default="0", help="draws the quick case of each sampled test")
-
-
-def pytest_collection_modifyitems(config, items):
-    quick = [item for item in items if not item.get_closest_marker("stress")]
-    samples = defaultdict(list)
-    for item in quick:
-        if item.get_closest_marker("sampled"):
-            samples[item.originalname].append(item)
-    left_out = set()
-    for name, cases in samples.items():
-        drawn = random.Random(f"{config.option.seed} {name}").choice(cases)
-        left_out.update(case for case in cases if case is not drawn)
-    quick = set(quick) - left_out
-    wanted = {"quick": quick, "stress": set(items) - quick, "all": set(items)}[config.option.cases]
-    config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
-    items[:] = [item for item in items if item in wanted]
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -102,16 +82,52 @@ def fat(tmp_dir, base, warm_process):
     driver.close()
 
 
+@pytest.fixture
+def no_container(fat):
+    """`build` then starts no container, and makes the same calls on the cache as a real build."""
+    fat.builder = StandInBuilder()
+
+
 @pytest.fixture(scope="session")
-def base_for_stand_in(session_dir):
-    return small_base(session_dir / "small.sqsh")
+def small_image(session_dir):
+    return pack_small_image(session_dir / "small.sqsh")
 
 
 @pytest.fixture
-def no_container(fat, base_for_stand_in):
-    """`build` then writes a small image at once, by the same calls on the cache as a real build."""
-    fat.builder = StandInBuilder()
-    fat.env["FATSQSH_BASE"] = str(base_for_stand_in)
+def small_base(fat, no_container, small_image):
+    """Builds without a container, on a base of 100 kB. No job can start from their images."""
+    fat.env["FATSQSH_BASE"] = str(small_image)
+
+
+@pytest.fixture(scope="session")
+def built_once(session_dir, base, warm_process):
+    @cache
+    def build(kind):
+        original = Fat(session_dir / f"built{kind}", base)
+        original.recipe(WITH_A_LAYER)
+        original.built(kind)
+        original.close()
+        return original
+
+    return build
+
+
+@pytest.fixture
+def copy_of_built(fat, no_container, built_once):
+    """A function that gives `fat` a copy of a real build's cache, and answers as `lookup` does.
+
+    The cache has one entry, with one layer. Any further builds start no container.
+    """
+
+    def copy_of_built(kind="--no-layered"):
+        original = built_once(kind)
+        copy_cache(original.cache, fat.cache)
+        fat.age(0)
+        fat.recipe(WITH_A_LAYER)
+        fat.env["FATSQSH_TARBALL"] = original.env["FATSQSH_TARBALL"]
+        return fat("lookup", "--strict", kind)
+
+    return copy_of_built
 
 
 @pytest.fixture(params=["bwrap", "enroot"])

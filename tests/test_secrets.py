@@ -25,7 +25,6 @@ SOURCE = {"built-1.0/pyproject.toml": PYPROJECT, "built-1.0/backend.py": BACKEND
 
 
 @pytest.mark.parametrize("outcome", ["built", "pip fails", "404", "fallback installs"])
-@pytest.mark.sampled
 def test_no_secret_is_printed_stored_or_passed_as_an_argument(fat, web, runtime, outcome):
     def as_a_proxy(handler):
         handler.path = handler.path.removeprefix("http://index.invalid")

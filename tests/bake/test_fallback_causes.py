@@ -72,7 +72,6 @@ def test_a_base_for_another_architecture(fat, base, tmp_dir):
     ],
     ids=["404", "login page", "empty", "cut short", "nothing to install", "two files", "bad wheel"],
 )
-@pytest.mark.sampled
 def test_a_bad_tarball(fat, web, content, cause, named):
     fat.recipe(None)
     url = f"{web.url}/none"
@@ -145,7 +144,6 @@ def test_a_build_that_would_not_fit_falls_back_before_it_starts(fat, sandbox):
 
 
 @pytest.mark.parametrize("method", ["graft", "plain"])
-@pytest.mark.sampled
 def test_scratch_fills_up_during_a_build(fat, sandbox, base, method):
     sandbox.mount("tmpfs", fat.cache, f"size={base.stat().st_size + (4 << 20)},mode=755")
     fat.tarball({"App/note": "one", "App/large": os.urandom(9 << 20)})
@@ -199,7 +197,6 @@ def test_an_index_that_refuses_the_connection_is_not_the_recipes_fault(fat, inst
 
 
 @pytest.mark.parametrize("then", ["cat /etc/shells", "cat /etc/shells || true"])
-@pytest.mark.sampled
 def test_a_squashfuse_that_is_killed_is_not_the_recipes_fault(fat, sandbox, then):
     gate = fat.write("gate/closed", "")
     wait = "echo waiting; while [ -e $PIP_FIND_LINKS/closed ]; do :; done"

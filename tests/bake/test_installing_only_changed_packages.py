@@ -123,7 +123,6 @@ def next_lines(lines, chance):
         pytest.param("uv", 6, 12, marks=pytest.mark.stress),
     ],
 )
-@pytest.mark.sampled
 def test_random_histories(fat, index, installer, seed, length):
     use_installer(fat, installer)
     chance = random.Random(seed)

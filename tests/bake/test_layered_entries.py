@@ -68,7 +68,6 @@ def test_a_fat_image_is_a_hit_until_layers_are_built_after_it(fat):
 
 
 @pytest.mark.parametrize("harm", ["removed", "cut", "exchanged"])
-@pytest.mark.sampled
 def test_a_layer_that_is_not_the_one_built_on_makes_a_miss(fat, layered, harm):
     layer = Path(layered.layers[1])
     data = layer.read_bytes()
@@ -131,7 +130,6 @@ def test_prune_does_not_take_an_ended_lease_for_a_fat_image(fat, layered):
 
 
 @pytest.mark.parametrize("number", [1, 3], ids=["shared", "own"])
-@pytest.mark.sampled
 def test_a_damaged_layer_is_retired_by_the_job_that_finds_it(fat, layered, number):
     flip_a_byte(layered.layers[number])
     job = fat("run", "--strict", "--", "echo", "ran")
@@ -142,7 +140,6 @@ def test_a_damaged_layer_is_retired_by_the_job_that_finds_it(fat, layered, numbe
 
 
 @pytest.mark.parametrize("request_", ["--no-layered", "--tarball-id=next"])
-@pytest.mark.sampled
 def test_no_build_stands_on_a_damaged_layer(fat, layered, request_):
     flip_a_byte(layered.layers[1])
     assert "is damaged" in fat.built(request_).stderr

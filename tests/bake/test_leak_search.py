@@ -20,7 +20,6 @@ WRITE = "echo $TOKEN > ~/.gitconfig"
     "method, table",
     [("graft", "[[step]]\nrun"), ("graft", "finish"), ("plain", "[[step]]\nrun")],
 )
-@pytest.mark.sampled
 def test_a_token_in_a_file_stops_the_build(fat, method, table):
     fat.recipe(f'[install]\nsecrets = ["TOKEN"]\n{table} = ["{WRITE}"]')
     answer = fat.fallback("recipe", "--method", method, TOKEN=TOKEN)

@@ -146,7 +146,6 @@ def test_a_checkouts_difference_gives_the_tree_of_a_whole_one_also_in_a_fallback
 
 
 @pytest.mark.parametrize("harm", [os.unlink, flip_a_byte])
-@pytest.mark.sampled
 def test_a_difference_whose_whole_snapshot_is_lost_is_stored_again(fat, checkout, harm):
     assert fat("lookup").status == "miss"
     (link,) = fat.cache.glob("sources/*.whole")

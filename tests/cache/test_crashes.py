@@ -1,12 +1,13 @@
-"""A kill or an error at each call that changes the cache, in turn."""
+"""A kill or an error at each call that changes the cache, in turn.
+
+Every call is tried with a builder that starts no container. Each kind of fault is also tried on a
+real build, where it finds mounts and processes to leave behind.
+"""
 
 import itertools
 import os
-import random
 import re
-import shutil
 import signal
-import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -16,66 +17,55 @@ from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.inventory import Inventory
 from fatsqsh.cache.layout import SQUASHFS_KINDS
 from fatsqsh.cache.verify import VerifyState, verify
-from fatsqsh.core.files import remove_tree
 from tests.support.artifacts import project, read
-from tests.support.driver import QUICK
+from tests.support.caches import save_cache
+from tests.support.driver import WITH_A_LAYER
 
-# These tests kill and suspend processes.
+# These tests kill processes.
 pytestmark = pytest.mark.usefixtures("sandbox")
 
-
-FAULTS = ["kill", "error"]
+WRITES = ("write", "pwrite", "copy_file_range", "fsync", "fdatasync", "link", "rename")
 WRITE_ERRORS = ["ENOSPC", "EDQUOT", "EIO", "ESTALE"]
-WRITES = r"\)(p?write|copy|f\w*sync|link|rename)|^\^write"
-SAMPLES = [2, pytest.param(None, marks=pytest.mark.stress, id="all")]
+# Two threads may both find a directory missing and try again, so a run may lack a few calls.
+MOST_CALLS_THAT_VARY = 2
 
 
 @pytest.fixture(autouse=True)
 def with_a_layer(fat):
-    fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]')
+    fat.recipe(WITH_A_LAYER)
     # A holder that is killed before it has signed its claim can only be waited out.
-    fat.env["FATSQSH_TAKEOVER_AFTER"] = "2s"
+    fat.env["FATSQSH_TAKEOVER_AFTER"] = "1s"
     # The runtime makes no call on the cache, and this one starts faster.
     fat.env["FATSQSH_RUNTIME"] = "bwrap"
 
 
-def stress(case):
-    return pytest.param(case, marks=pytest.mark.stress)
+def points_of(calls):
+    """The name of each call, and where a plan for faults.py finds it.
 
-
-def calls_of(fat, command, *words):
-    """A plan for faulty.py for each call that the command makes.
-
-    The calls are counted by kind, because threads change the order among kinds from run to run.
+    The calls are counted by name, because threads change the order among names from run to run.
+    Writes to a log or a claim are not counted, since their number depends on the time taken.
     """
-    trace = fat.write("trace", "")
-    assert fat(command, *words, faults={"trace": str(trace)}).code == 0
-    lines = trace.read_text().splitlines()
-    counts = Counter(line.split()[0] for line in lines if not line.startswith("write logs"))
-    plans = []
-    for kind, count in sorted(counts.items()):
-        plans += [{"at": f"^(?!write logs){kind} ", "nth": nth} for nth in range(count)]
-    if command == "build":
-        plans.append({"at": "^write logs", "always": True})
-    return plans
+    uncounted = "write (logs|locks)"
+    counts = Counter(line.split()[0] for line in calls if not re.match(uncounted, line))
+    for name, count in sorted(counts.items()):
+        for nth in range(count):
+            yield name, {"at": f"^(?!{uncounted}){name} ", "nth": nth}
+    for signing in sorted({line for line in calls if line.startswith("write locks")}):
+        yield "write", {"at": f"^{signing}"}
+    if any(line.startswith("write logs") for line in calls):
+        yield "write", {"at": "^write logs", "always": True}
 
 
-def with_faults(plans, fault):
-    """The calls that write take their errors in turn, and every other call gets EIO."""
-    if fault == "kill":
-        return [plan | {"do": "kill"} for plan in plans]
+def plans_for(calls, fault):
+    """As an "error", the calls that write take their errors in turn, and all others get EIO."""
     errors = itertools.cycle(WRITE_ERRORS)
-    return [
-        plan | {"do": next(errors) if re.search(WRITES, plan["at"]) else "EIO"} for plan in plans
-    ]
-
-
-def sample(plans, count, seed):
-    """`count` of the plans, or with None all of them."""
-    print(len(plans), "calls")
-    if count is None:
-        return plans
-    return random.Random(seed).sample(plans, count)
+    for name, point in points_of(calls):
+        if fault != "error":
+            yield point | {"do": fault}
+        elif name in WRITES:
+            yield point | {"do": next(errors)}
+        else:
+            yield point | {"do": "EIO"}
 
 
 def assert_whole(fat, answer):
@@ -105,40 +95,8 @@ def left_behind(fat):
     return tuple(sorted(found))
 
 
-def assert_left_whole(fat, sandbox, mounts, recovered):
-    """Many faults leave the same files. The build that recovers from those is run once."""
-    sandbox.wait_until_empty()
-    state = left_behind(fat)
-    if state not in recovered:
-        recovered.add(state)
-        assert_recovers(fat, sandbox, mounts)
-        return
-    assert sandbox.mounts() == mounts
-    cache = Cache(fat.cache)
-    for item in Inventory(cache).images(*SQUASHFS_KINDS):
-        verdict = verify(cache, cache.slot(item.name), deep=True, repair=False)
-        assert verdict.state == VerifyState.OK or "lies on" in verdict.detail
-
-
-class Start:
-    """A cache as it is now, to which the test can go back without building it again."""
-
-    def __init__(self, fat):
-        self.fat = fat
-        self.saved = fat.tmp_dir / "start"
-        if fat.cache.exists():
-            subprocess.run(["cp", "-a", fat.cache, self.saved], check=True)
-
-    def restore(self):
-        for directory in (self.fat.cache, self.fat.work):
-            remove_tree(directory)
-        self.fat.work.mkdir()
-        if self.saved.exists():
-            subprocess.run(["cp", "-a", self.saved, self.fat.cache], check=True)
-
-
-def assert_recovers(fat, sandbox, mounts):
-    sandbox.wait_until_empty()
+def assert_recovers(fat, mounts):
+    fat.sandbox.wait_until_empty()
     found = fat("lookup")
     if found.status == "hit":
         assert_whole(fat, found)
@@ -148,99 +106,176 @@ def assert_recovers(fat, sandbox, mounts):
     assert fat.files() == []
     assert not list(fat.cache.glob("*/*/"))
     assert not list(fat.work.iterdir())
-    assert sandbox.mounts() == mounts
+    assert fat.sandbox.mounts() == mounts
 
 
-@pytest.mark.parametrize("count", SAMPLES)
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("refresh", [[], ["--refresh"]], ids=["first", "replacing"])
-@pytest.mark.sampled
-def test_a_build(fat, sandbox, refresh, fault, count):
-    try_builds(fat, sandbox, refresh, fault, count)
+class Trial:
+    """Runs a command with one fault after another, each time on the cache as it is now."""
 
+    def __init__(self, fat, *words, kept=()):
+        self.fat = fat
+        self.words = words
+        self.kept = kept  # the files that no fault may take away
+        self.restore = save_cache(fat)
+        self.mounts = fat.sandbox.mounts()
+        self.recovered = set()
 
-@pytest.mark.parametrize("count", [1, stress(None)])
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("refresh", [[], ["--refresh"]], ids=["first", "replacing"])
-@pytest.mark.stress
-def test_a_layered_build(fat, sandbox, refresh, fault, count):
-    fat.env["FATSQSH_LAYERED"] = "1"
-    try_builds(fat, sandbox, refresh, fault, count)
+    def try_every_call(self, fault):
+        plans = list(plans_for(self.fat.calls_on_cache(*self.words), fault))
+        print(len(plans), "calls")
+        missed = [plan for plan in plans if not self.strikes(plan)]
+        assert len(missed) <= MOST_CALLS_THAT_VARY < len(plans), missed
 
-
-@pytest.mark.parametrize("count", [1, stress(12)])
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("stored", ["whole", "as a difference"])
-@pytest.mark.sampled
-def test_a_large_commit(fat, sandbox, stored, fault, count):
-    fat.env["FATSQSH_LAYERED"] = "1"
-    if stored != "whole":
-        fat.tarball({"App/note": "earlier", "data": bytes(300_000)})
-        fat.built()
-    fat.tarball({"App/note": "one", "data": bytes(300_000)})
-    try_builds(fat, sandbox, [], fault, count)
-
-
-def try_builds(fat, sandbox, refresh, fault, count):
-    old = None  # the image that the build is to replace
-    if refresh:
-        old = fat.built()
-        fat.age(1 / 24, "used/*")  # a fresh mark would not be written again
-    start = Start(fat)
-    recovered = set()
-    mounts = sandbox.mounts()
-    plans = with_faults(calls_of(fat, "build", *refresh), fault)
-    for plan in sample(plans, count, f"{fault}{refresh}"):
+    def strikes(self, plan):
+        """Check all that the fault leaves. False if the command never made the planned call."""
         print(plan)
-        start.restore()
-        call = fat("build", *refresh, faults=plan)
-        if fault != "kill":
+        self.restore()
+        gate = self.fat.tmp_dir / "struck"
+        gate.unlink(missing_ok=True)
+        call = self.fat(*self.words, faults=plan | {"gate": str(gate)})
+        if self.words[0] == "build" and plan["do"] != "kill":
             assert call.code == 0, call
             if call.status not in ("built", "hit"):
                 assert call.cause in ("space", "filesystem"), call
-        if old:
-            assert all(map(os.path.exists, old.json.get("layers", [old.image])))
-        assert_left_whole(fat, sandbox, mounts, recovered)
+        assert all(map(os.path.exists, self.kept))
+        self.assert_left_whole()
+        return gate.exists()
+
+    def assert_left_whole(self):
+        """Many faults leave the same files. The build that recovers from those is run once."""
+        self.fat.sandbox.wait_until_empty()
+        state = left_behind(self.fat)
+        if state not in self.recovered:
+            self.recovered.add(state)
+            assert_recovers(self.fat, self.mounts)
+            return
+        assert self.fat.sandbox.mounts() == self.mounts
+        cache = Cache(self.fat.cache)
+        for item in Inventory(cache).images(*SQUASHFS_KINDS):
+            verdict = verify(cache, cache.slot(item.name), deep=True, repair=False)
+            assert verdict.state == VerifyState.OK or "lies on" in verdict.detail
 
 
-@pytest.mark.parametrize("count", SAMPLES)
+def a_first_image(fat):
+    return Trial(fat, "build")
+
+
+def a_replaced_image(fat):
+    old = fat.built()
+    fat.age(1 / 24, "used/*")  # a fresh mark would not be written again
+    return Trial(fat, "build", "--refresh", kept=old.json.get("layers", [old.image]))
+
+
+def first_layers(fat):
+    fat.env["FATSQSH_LAYERED"] = "1"
+    return a_first_image(fat)
+
+
+def replaced_layers(fat):
+    fat.env["FATSQSH_LAYERED"] = "1"
+    return a_replaced_image(fat)
+
+
+def a_large_commit(fat):
+    fat.tarball({"App/note": "one", "data": bytes(300_000)})
+    return first_layers(fat)
+
+
+def a_large_commits_difference(fat):
+    fat.tarball({"App/note": "earlier", "data": bytes(300_000)})
+    fat.built("--layered")
+    return a_large_commit(fat)
+
+
+# Each prepares the cache and the request for one kind of build, and gives its trial.
+BUILDS = [
+    a_first_image,
+    a_replaced_image,
+    first_layers,
+    replaced_layers,
+    a_large_commit,
+    a_large_commits_difference,
+]
+
+
+@pytest.mark.parametrize("fault", ["kill", "error"])
+@pytest.mark.parametrize("prepare", BUILDS)
+def test_a_fault_at_each_call_of_a_build(fat, small_base, prepare, fault):
+    prepare(fat).try_every_call(fault)
+
+
 @pytest.mark.parametrize("fault", ["kill", "EIO"])
 @pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
-@pytest.mark.stress
-def test_a_prune(fat, sandbox, layered, fault, count):
+def test_a_fault_at_each_call_of_a_prune(fat, small_base, layered, fault):
     fat.env["FATSQSH_LAYERED"] = layered
     fat.built()
     fat.age(8)
-    start = Start(fat)
-    recovered = set()
-    mounts = sandbox.mounts()
-    for plan in sample(calls_of(fat, "prune"), count, fault):
-        print(plan)
-        start.restore()
-        fat("prune", faults=plan | {"do": fault})
-        assert_left_whole(fat, sandbox, mounts, recovered)
+    Trial(fat, "prune").try_every_call(fault)
+
+
+@pytest.mark.parametrize("prepare", BUILDS)
+def test_the_stand_in_makes_the_calls_of_a_real_build(fat, no_container, prepare):
+    trial = prepare(fat)
+
+    def calls():
+        """Without the parts of their paths that differ between any two builds."""
+        trial.restore()
+        lines = fat.calls_on_cache(*trial.words)
+        return {re.sub(r"\.\S*|[0-9a-f]{12,}", "", line) for line in lines}
+
+    without_container = calls()
+    fat.builder = None
+    assert calls() == without_container
+    assert any(call.startswith("link tmp/") for call in without_container)
+
+
+# In a real build, these calls come while a container runs or its root is mounted.
+REAL_POINTS = {
+    "copying the base": {"at": "^(pwrite|copy_file_range) tmp/[0-9a-f]{16}", "nth": 1},
+    "a heartbeat": {"at": "^write locks/[0-9a-f]{16}", "nth": 1},
+    "the log": {"at": "^write logs", "nth": 10, "always": True},
+    "publishing a layer": {"at": "^link tmp/deps"},
+    "publishing the image": {"at": "^link tmp/[0-9a-f]{16}"},
+}
+
+
+@pytest.mark.parametrize(
+    "prepare, point, fault",
+    [
+        (a_first_image, "copying the base", "kill"),
+        (a_first_image, "copying the base", "ENOSPC"),
+        (a_first_image, "a heartbeat", "kill"),
+        (a_first_image, "a heartbeat", "ESTALE"),
+        (a_replaced_image, "the log", "EDQUOT"),
+        (a_replaced_image, "publishing a layer", "EIO"),
+        (replaced_layers, "publishing a layer", "kill"),
+        (a_large_commit, "publishing the image", "ESTALE"),
+    ],
+)
+def test_each_kind_of_fault_in_a_real_build(fat, prepare, point, fault):
+    assert prepare(fat).strikes(REAL_POINTS[point] | {"do": fault})
 
 
 STEPS = [
-    stress("download"),
-    stress("copy base"),
-    stress("setup"),
-    stress("requirements"),
-    stress("pack dependencies"),
-    stress("source"),
+    "download",
+    "copy base",
+    "setup",
+    "requirements",
+    "pack dependencies",
+    "source",
     "wheels",
-    stress("finish"),
-    stress("pack"),
-    stress("check"),
-    stress("graft"),
-    stress("publish"),
+    "finish",
+    "pack",
+    "check",
+    "graft",
+    "publish",
 ]
 
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.stress
 def test_sigkill_during_each_step(fat, sandbox, web, step):
-    fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]\ncheck = ["true"]')
+    fat.recipe(WITH_A_LAYER + 'check = ["true"]')
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", project() | {"App/note": "one"})
     mounts = sandbox.mounts()
     call = fat.start(
@@ -250,21 +285,18 @@ def test_sigkill_during_each_step(fat, sandbox, web, step):
     )
     call.wait_for(f"{step}: started").signal(signal.SIGKILL)
     call.wait()
-    assert_recovers(fat, sandbox, mounts)
+    assert_recovers(fat, mounts)
 
 
-@pytest.mark.parametrize("layered", ["0", stress("1")], ids=["fat", "layered"])
-@pytest.mark.stress
-def test_the_purge_of_any_one_file_or_empty_directory(fat, tmp_dir, layered):
+@pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
+def test_the_purge_of_any_one_file_or_empty_directory(fat, small_base, layered):
     fat.env["FATSQSH_LAYERED"] = layered
     answer = fat.built()
     fat("pin", answer.key)
-    whole = shutil.copytree(fat.cache, tmp_dir / "whole")
-    purgeable = [path for path in whole.rglob("*") if path.is_file() or not any(path.iterdir())]
-    for path in sorted(purgeable):
-        shutil.rmtree(fat.cache)
-        shutil.copytree(whole, fat.cache)
-        victim = fat.cache / path.relative_to(whole)
+    restore = save_cache(fat)
+    purgeable = [path for path in fat.cache.rglob("*") if path.is_file() or not any(path.iterdir())]
+    for victim in sorted(purgeable):
+        restore()
         if victim.is_file():
             victim.unlink()
         else:

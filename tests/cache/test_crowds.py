@@ -6,13 +6,11 @@ import signal
 import pytest
 
 from tests.support.artifacts import read
-from tests.support.driver import QUICK
+from tests.support.driver import QUICK, WITH_A_LAYER
 
 # These tests kill and suspend processes.
 pytestmark = pytest.mark.usefixtures("sandbox")
-
-
-SIZES = [8, pytest.param(64, marks=pytest.mark.stress)]
+CROWD = 64
 # On some network file systems flock does nothing, or fails with one of these errors.
 FAKE_FLOCKS = ["nothing", "ENOLCK", "ENOSYS", "EOPNOTSUPP"]
 STAGED = "^fchmod"  # the image is complete, and about to be published
@@ -24,15 +22,13 @@ def patient(fat):
     fat.env["FATSQSH_CACHE_TIMEOUT"] = "2m"
 
 
-def flock_faults(flock):
-    """With None, flock is the real one."""
-    if flock is None:
-        return None
-    return {"flock": flock}
-
-
-def crowd(fat, size, flock=None, *words):
-    return [fat.start("build", *words, faults=flock_faults(flock)) for _ in range(size)]
+def crowd(fat, size, flock="real", *words):
+    """Callers that have all missed before the first of them tries for the claim."""
+    faults = {"flock": flock, "reads": True}
+    calls = [fat.paused(" locks/", "build", *words, faults=faults) for _ in range(size)]
+    for call in calls:
+        call.gate.unlink(missing_ok=True)
+    return calls
 
 
 def assert_one_image(fat, calls):
@@ -50,27 +46,23 @@ def assert_one_build(fat, calls):
 
 
 def test_sixty_four_callers_cause_one_build(fat):
-    calls = crowd(fat, 64)
+    calls = crowd(fat, CROWD)
     assert_one_build(fat, calls)
     # 63 callers and the lookup above. They all append to one node's file without a lock.
     assert fat("stats").hits == 64
 
 
 @pytest.mark.parametrize("flock", FAKE_FLOCKS)
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.stress
-def test_one_build_where_flock_does_nothing_or_fails(fat, size, flock):
-    assert_one_build(fat, crowd(fat, size, flock))
+def test_one_build_where_flock_does_nothing_or_fails(fat, small_base, flock):
+    assert_one_build(fat, crowd(fat, CROWD, flock))
 
 
-@pytest.mark.parametrize("flock", [None, "nothing"])
+@pytest.mark.parametrize("flock", ["real", "nothing"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.sampled
-def test_one_waiter_takes_over(fat, size, number, flock):
-    fat.env["FATSQSH_TAKEOVER_AFTER"] = f"{max(3, size // 4)}s"
-    builder = fat.paused(STAGED, "build", faults=flock_faults(flock))
-    calls = crowd(fat, size, flock)
+def test_one_waiter_takes_over(fat, small_base, number, flock):
+    fat.env["FATSQSH_TAKEOVER_AFTER"] = "6s"
+    builder = fat.paused(STAGED, "build", faults={"flock": flock})
+    calls = crowd(fat, CROWD, flock)
     for call in calls:
         call.wait_for("waiting for")
     builder.signal(number)
@@ -80,31 +72,29 @@ def test_one_waiter_takes_over(fat, size, number, flock):
         assert builder.resume().status == "hit"
 
 
-@pytest.mark.parametrize("size", SIZES)
-def test_a_failing_recipe_is_tried_once(fat, size):
+def test_a_failing_recipe_is_tried_once(fat, small_base):
     fat.recipe('[install]\nfinish = ["false"]')
-    calls = crowd(fat, size, "nothing")
-    assert sorted(call.wait().cause for call in calls) == ["recipe"] + ["remembered"] * (size - 1)
+    calls = crowd(fat, CROWD, "nothing")
+    assert sorted(call.wait().cause for call in calls) == ["recipe"] + ["remembered"] * (CROWD - 1)
 
 
-@pytest.mark.parametrize("size", SIZES)
-def test_every_answer_is_whole_when_a_cleaner_removes_the_locks(fat, size):
+def test_every_answer_is_whole_when_a_cleaner_removes_the_locks(fat, small_base):
     builder = fat.paused(STAGED, "build")
-    calls = [call.wait_for("waiting for") for call in crowd(fat, size, "nothing")]
+    calls = [call.wait_for("waiting for") for call in crowd(fat, CROWD, "nothing")]
     for _ in range(3):
         shutil.rmtree(fat.cache / "locks", ignore_errors=True)
         calls += crowd(fat, 1)
     assert_one_image(fat, [*calls, builder.resume()])
 
 
-def test_waiting_refreshes_share_one_build(fat):
+def test_waiting_refreshes_share_one_build(fat, small_base):
     fat.built()
     builder = fat.paused(STAGED, "build", "--refresh")
-    calls = [call.wait_for("waiting for") for call in crowd(fat, 4, None, "--refresh")]
+    calls = [call.wait_for("waiting for") for call in crowd(fat, 4, "real", "--refresh")]
     assert_one_build(fat, [builder.resume(), *calls])
 
 
-def test_a_wait_that_runs_out_deletes_nothing(fat):
+def test_a_wait_that_runs_out_deletes_nothing(fat, small_base):
     builder = fat.paused(STAGED, "build")
     before = fat.files()
     assert "pid" in fat.fallback("lock-timeout", "--lock-timeout", "1s").reason
@@ -112,8 +102,8 @@ def test_a_wait_that_runs_out_deletes_nothing(fat):
     assert builder.resume().status == "built"
 
 
-def test_other_keys_wait_only_to_share_a_layer(fat):
-    fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]')
+def test_other_keys_wait_only_to_share_a_layer(fat, small_base):
+    fat.recipe(WITH_A_LAYER)
     first = fat.paused(STAGED, "build")
     sharing = fat.start("build", "--tarball-id", "same layer").wait_for("which holds deps-")
     fat.built("--recipe", fat.write("other.toml", QUICK + 'setup = ["echo 2 > /layer"]'))

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import random
 import shutil
 import signal
 from pathlib import Path
@@ -10,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.artifacts import read
-from tests.support.driver import QUICK
+from tests.support.caches import save_cache
+from tests.support.driver import WITH_A_LAYER
 
 # These tests kill and suspend processes.
 pytestmark = pytest.mark.usefixtures("sandbox")
@@ -22,38 +22,24 @@ READS = {"reads": True}
 
 def number_of_calls(fat, about, *words, until=None):
     """How many calls of the command mention `about`, up to the first that begins with `until`."""
-    trace = fat.write("trace", "")
-    fat(*words, faults={"trace": str(trace), **READS})
     count = 0
-    for line in trace.read_text().splitlines():
+    for line in fat.calls_on_cache(*words, reads=True):
         if about not in line or line.startswith("write logs"):
             continue
         count += 1
         if until and line.startswith(until):
             break
+    print(count, "calls of", *words)
     return count
 
 
-def sample(cases, count):
-    """At most `count` of the cases, the same ones in every run."""
-    print(len(cases), "cases")
-    return random.Random(1).sample(cases, min(count, len(cases)))
-
-
-def save_cache(fat, copy):
+def save_old_cache(fat):
     """Returns a function that puts the cache back as it is now, but old enough to be pruned."""
-    shutil.copytree(fat.cache, copy, ignore=shutil.ignore_patterns("held"))
-
-    def restore():
-        shutil.rmtree(fat.cache)
-        shutil.copytree(copy, fat.cache)
-        fat.age(8)
-
-    return restore
+    fat.age(8)
+    return save_cache(fat)
 
 
-@pytest.mark.parametrize("count", [14, pytest.param(100, marks=pytest.mark.stress)])
-def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, tmp_dir, count):
+def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, small_base, tmp_dir):
     built = fat.built()
     image = Path(built.image)
     os.link(image, tmp_dir / "image")
@@ -71,7 +57,7 @@ def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, tmp_dir, cou
     orders = [("lookup", "prune"), ("prune", "lookup")]
     cases = itertools.product(places_to_pause("lookup"), places_to_pause("prune"), orders, orders)
     outcomes = set()
-    for case in sample(list(cases), count):
+    for case in cases:
         lookup_place, prune_place, order_of_starting, order_of_resuming = case
         places = {"lookup": lookup_place, "prune": prune_place}
         restore()
@@ -89,16 +75,13 @@ def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, tmp_dir, cou
     assert outcomes == {"hit", "miss"}
 
 
-@pytest.mark.parametrize("count", [4, pytest.param(24, marks=pytest.mark.stress)])
 @pytest.mark.parametrize("paused, other", [("lookup", "prune"), ("prune", "lookup")])
-@pytest.mark.sampled
-def test_a_layered_hit_that_races_a_prune_keeps_every_layer(fat, tmp_dir, paused, other, count):
-    fat.recipe(QUICK + 'setup = ["echo 1 > /layer"]')
+def test_a_layered_hit_that_races_a_prune_keeps_every_layer(fat, small_base, paused, other):
+    fat.recipe(WITH_A_LAYER)
     fat.env["FATSQSH_LAYERED"] = "1"
     layers = fat.built().layers
-    restore = save_cache(fat, tmp_dir / "whole")
-    restore()
-    for place in sample(range(number_of_calls(fat, "", paused)), count):
+    restore = save_old_cache(fat)
+    for place in range(number_of_calls(fat, "", paused)):
         restore()
         faults = {"nth": place, **READS}
         calls = {paused: fat.paused(".", paused, "--cache-timeout=1m", faults=faults)}
@@ -111,24 +94,24 @@ def test_a_layered_hit_that_races_a_prune_keeps_every_layer(fat, tmp_dir, paused
             assert calls["lookup"].status == "miss", place
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(20, marks=pytest.mark.stress)])
-def test_a_build_that_races_the_prune_of_its_earlier_commit_is_whole(fat, tmp_dir, count):
+@pytest.mark.stress
+def test_a_build_that_races_the_prune_of_its_earlier_commit_is_whole(fat, no_container):
     fat.env |= {"FATSQSH_LAYERED": "1", "FATSQSH_RUNTIME": "bwrap"}
     fat.tarball({"App/note": "earlier", "data": bytes(300_000)})
     fat.built()
     fat.tarball({"App/note": "one", "data": bytes(300_000)})
-    restore = save_cache(fat, tmp_dir / "whole")
-    restore()
-    for place in sample(range(number_of_calls(fat, "", "build")), count):
+    restore = save_old_cache(fat)
+    for place in range(number_of_calls(fat, "", "build")):
         restore()
-        build = fat.paused(".", "build", "--cache-timeout=1m", faults={"nth": place, **READS})
+        faults = {"nth": place, **READS}
+        build = fat.paused("^(?!write logs)", "build", "--cache-timeout=1m", faults=faults)
         assert fat("prune").code == 0
         assert build.resume().status == "built", place
         job = fat("run", "--", "sh", "-c", "test -s /opt/src/data && cat /note")
         assert (job.stdout, "building" in job.stderr) == ("one", False), place
 
 
-def test_two_prunes_cannot_use_each_others_trap(fat):
+def test_two_prunes_cannot_use_each_others_trap(fat, small_base):
     image = Path(fat.built().image)
     fat.age(8)
     late = fat.paused("^rename fat-", "prune")
@@ -139,11 +122,9 @@ def test_two_prunes_cannot_use_each_others_trap(fat):
     assert image.exists()
 
 
-@pytest.mark.stress
-def test_a_refresh_never_hides_the_image(fat):
+def test_a_refresh_never_hides_the_image(fat, small_base):
     built = fat.built()
-    places = range(number_of_calls(fat, built.key, "build", "--refresh"))
-    for place in sample(places, 24):
+    for place in range(number_of_calls(fat, built.key, "build", "--refresh")):
         refresh = fat.paused(
             f"^(?!write logs).*{built.key}",
             "build",
@@ -158,8 +139,7 @@ def test_a_refresh_never_hides_the_image(fat):
 
 
 @pytest.mark.parametrize("command", ["lookup", "prune"])
-@pytest.mark.stress
-def test_a_first_build_while_another_command_stands_anywhere(fat, command):
+def test_a_first_build_while_another_command_stands_anywhere(fat, small_base, command):
     """A purge has taken the image, and left its old mark and its second link."""
 
     def restore():
@@ -181,8 +161,7 @@ def test_a_first_build_while_another_command_stands_anywhere(fat, command):
 @pytest.mark.parametrize(
     "at", ["^fchmod", "^link ", r"^rename tmp/\S+ fat-\w+.sqsh", r"^rename tmp/\S+ fat-\w+.json"]
 )
-@pytest.mark.sampled
-def test_a_builder_that_wakes_never_replaces_newer_content(fat, web, at):
+def test_a_builder_that_wakes_never_replaces_newer_content(fat, small_base, web, at):
     fat.env |= {
         "FATSQSH_TARBALL": web.put("app.tar.gz", {"App/note": "1"}),
         "FATSQSH_TAKEOVER_AFTER": "1s",
@@ -201,8 +180,7 @@ def test_a_builder_that_wakes_never_replaces_newer_content(fat, web, at):
 
 
 @pytest.mark.parametrize("seconds", [-600, 600])
-@pytest.mark.sampled
-def test_clocks_that_are_ten_minutes_apart(fat, seconds):
+def test_clocks_that_are_ten_minutes_apart(fat, small_base, seconds):
     wrong = {"clock": seconds, "flock": "nothing"}
     builder = fat.paused("^fchmod", "build")
     fat.fallback("lock-timeout", "--lock-timeout", "1s", faults=wrong)

@@ -123,7 +123,6 @@ def test_an_image_of_format_2_is_stale_only_if_it_was_built_wrongly(
 
 
 @pytest.mark.parametrize("suffix", [".json", ".sqsh"], ids=["manifest", "stamp"])
-@pytest.mark.sampled
 def test_an_entry_of_a_newer_format_is_a_miss_and_is_left_alone(fat, suffix):
     image = Path(fat.built().image)
     changed = image.with_suffix(suffix)

@@ -14,7 +14,6 @@ SECOND = {"prefix": as_user("second")}
 
 
 @pytest.mark.parametrize("mode", [0o2770, 0o770])
-@pytest.mark.sampled
 def test_a_group_shares_everything_whatever_the_umask(fat, mode):
     give_to_group(fat.cache, mode)
     fat.recipe(QUICK + 'setup = ["true"]')

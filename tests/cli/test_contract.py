@@ -158,7 +158,6 @@ def test_lookup_imports_nothing_heavy_and_makes_few_calls_on_the_cache(fat, web)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-@pytest.mark.sampled
 def test_help_has_an_example(fat, command):
     done = fat.text(command, "--help")
     assert done.code == 0

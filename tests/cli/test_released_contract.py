@@ -109,7 +109,6 @@ def fields_in(value, prefix=""):
 
 
 @pytest.mark.parametrize("command", FLAGS)
-@pytest.mark.sampled
 def test_every_flag_is_in_the_help(fat, command):
     listed = set(re.findall(r"--[\w-]+", fat.text(command, "--help", COLUMNS=200).stdout))
     assert FLAGS[command].keys() <= listed

@@ -102,7 +102,6 @@ def test_an_install_that_never_ran_is_never_published(fat, base, tmp_dir, runtim
 
 
 @pytest.mark.parametrize("file", ["etc/environment", "etc/profile"])
-@pytest.mark.sampled
 def test_packages_go_into_the_python_that_the_job_runs(fat, app, base, tmp_dir, runtime, file):
     venv = f"""mkdir -p opt/venv/bin; ln -s /usr/bin/python3 opt/venv/bin/python3; : >etc/profile
         printf 'home = /usr/bin\\ninclude-system-site-packages = true\\n' >opt/venv/pyvenv.cfg

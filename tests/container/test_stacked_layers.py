@@ -34,7 +34,6 @@ def seen_unpacked(images, work, namespaces):
 
 @pytest.mark.parametrize("examples", [25, pytest.param(200, marks=pytest.mark.stress)])
 @pytest.mark.parametrize("seen", [seen_on_an_overlay, seen_unpacked])
-@pytest.mark.sampled
 def test_a_job_sees_the_same_in_stacked_layers_as_in_their_graft(seen, examples):
     namespaces = probe_namespaces(Bwrap())
 

@@ -20,7 +20,6 @@ def wrap(fat, program, script):
 
 
 @pytest.mark.parametrize("method", ["graft", "plain"])
-@pytest.mark.sampled
 def test_squashfs_tools_4_3_builds(fat, method):
     script = f"""for word; do case $word in
         -version) echo "version 4.3 (2014/05/12)"; exit ;;
@@ -33,7 +32,6 @@ def test_squashfs_tools_4_3_builds(fat, method):
 
 
 @pytest.mark.parametrize("status", [1, 2], ids=["4.4", "4.5"])
-@pytest.mark.sampled
 def test_a_device_in_the_base_does_not_stop_the_plain_build(fat, status):
     complaint = "create_inode: could not create character device dev/null"
     real = shutil.which("unsquashfs")

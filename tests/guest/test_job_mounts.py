@@ -117,7 +117,6 @@ def test_a_job_is_warned_when_its_home_shadows_a_package(fat):
 
 
 @pytest.mark.parametrize("place", ["$UV_CACHE_DIR", "/tmp/cache", "/tmp/.fatsqsh/tree/App"])
-@pytest.mark.sampled
 def test_a_check_sees_only_what_is_published(fat, place):
     fat.recipe(f"""[install]
         finish = ["mkdir -p {place}; ln -s {place} /linked; test -d /linked"]

@@ -200,7 +200,6 @@ def test_a_later_step_is_not_undone_and_build_settings_count(fat, web):
 
 
 @pytest.mark.parametrize("name", ["PIP_INDEX_URL", "UV_INDEX", "NETRC", "UV_INDEX_OURS_PASSWORD"])
-@pytest.mark.sampled
 def test_a_login_for_the_projects_index(fat, web, name):
     index = fat.env["PIP_INDEX_URL"]
     settings = f'[[tool.uv.index]]\nname = "ours"\nurl = "{index}"\ndefault = true'

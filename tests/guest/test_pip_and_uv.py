@@ -56,7 +56,6 @@ def test_a_docs_file_is_not_installed(fat, web):
         ("etc/uv/uv.toml", '[[index]]\\nurl = "{}"\\ndefault = true'),
     ],
 )
-@pytest.mark.sampled
 def test_uv_uses_the_index_that_the_image_names(fat, web, base, file, text):
     text = text.format(fat.env.pop("PIP_INDEX_URL"))
     use_base(fat, base, f"mkdir -p $(dirname {file}); printf '{text}\\n' >{file}")
@@ -65,7 +64,6 @@ def test_uv_uses_the_index_that_the_image_names(fat, web, base, file, text):
     assert "left" in packages(fat, https_proxy=web.url)
 
 
-@pytest.mark.sampled
 def test_a_package_below_the_venv_is_not_shadowed(fat, base, installer):
     use_base(fat, base, VENV % "true" + preinstalled("right", "1.5+vendor"))
     fat.tarball({"requirements.txt": "left\nright"})
@@ -78,7 +76,6 @@ def listing(fat, answer):
     return fat.spawn("unsquashfs", "-l", answer.image).wait().stdout
 
 
-@pytest.mark.sampled
 def test_a_package_of_dpkgs_is_shadowed(fat, base, installer):
     # Debian's own pip is patched to leave such a package alone; Ubuntu's, and the index's, are not.
     patched = "usr/lib/python3/dist-packages/pip/_internal/req/req_uninstall.py"
@@ -155,7 +152,6 @@ def test_a_python_without_any_pip_gets_uv(fat, app, base):
     assert "has no pip" in fat.fallback("base", "--refresh", PATH="/usr/bin:/usr/local/bin").reason
 
 
-@pytest.mark.sampled
 def test_a_wrong_password_is_not_held_against_the_next_caller(fat, web, installer):
     require_login(web, b"ci:correct")
     fat.tarball({"requirements.txt": "left"})
@@ -201,7 +197,6 @@ SOURCE_PACKAGE = {
         ("ci:${PW}", b"ci:MARKER-passed", True),
     ],
 )
-@pytest.mark.sampled
 def test_an_indexs_login_is_in_no_argument_list(fat, web, userinfo, login, in_recipe):
     require_login(web, login)
     web.put("built-1.0.tar.gz", tarball(SOURCE_PACKAGE))

@@ -93,7 +93,6 @@ def test_a_wheel_that_the_images_search_path_hides_is_named(fat, base):
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
-@pytest.mark.sampled
 def test_the_tarballs_wheel_satisfies_what_the_bases_release_does_not(fat, web, base, installer):
     use_base(fat, base, preinstalled("app", "1.0"))
     web.put(*wheel("plugin", requires=["app>=2"]))
@@ -112,7 +111,6 @@ def test_the_bases_release_stands_while_the_bases_packages_insist_on_it(fat, web
 
 
 @pytest.mark.parametrize("path", ["ci/pins.txt", "/opt/src/ci/pins.txt", "CHECKOUT/ci/pins.txt"])
-@pytest.mark.sampled
 def test_a_file_that_a_variable_names_is_an_input(fat, web, path):
     web.put(*BACKEND)
     files = dynamic_project(".", requires=["right"]) | {"ci/pins.txt": "-c more.txt"}
@@ -126,7 +124,6 @@ def test_a_file_that_a_variable_names_is_an_input(fat, web, path):
 
 
 @pytest.mark.parametrize("line", ["right @ URL", "URL", "vendor/NAME"])
-@pytest.mark.sampled
 def test_a_fork_with_the_bases_version_is_installed(fat, web, base, line):
     use_base(fat, base, preinstalled("right", "1.0"))
     name, data = wheel("right", "1.0", code="FORK = True")

@@ -40,7 +40,6 @@ def test_modes_follow_the_image_and_not_the_builder(fat, users):
 
 
 @pytest.mark.parametrize("method", ["plain", "graft"])
-@pytest.mark.sampled
 def test_a_wheel_is_searched_for_secrets(fat, method):
     fat.recipe('[install]\nsecrets = ["TOKEN"]')
     fat.tarball(dict([wheel("app", more={"app/settings": "a long token"})]))
@@ -57,7 +56,6 @@ def test_of_a_file_that_two_wheels_ship_the_bytecode_is_that_of_the_one_that_sta
 
 
 @pytest.mark.parametrize("member", ["../outside.py", "app/__init__.py/below"])
-@pytest.mark.sampled
 def test_pip_refuses_a_bad_wheel(fat, member):
     fat.recipe(None)
     fat.tarball(dict([wheel("app", more={member: ""})]))

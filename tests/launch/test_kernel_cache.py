@@ -81,7 +81,6 @@ def test_a_variable_of_the_job_wins_and_nothing_else_changes(fat):
 
 
 @pytest.mark.parametrize("ending", ["exit 1", "kill -KILL $$", "kill -KILL $PPID"])
-@pytest.mark.sampled
 def test_a_job_that_fails_or_is_killed_publishes_nothing(fat, sandbox, ending):
     assert job(fat, f"{compiling('one')}; {ending}").code in (1, 137)
     sandbox.wait_until_empty()

@@ -49,7 +49,6 @@ def project(layout):
 
 
 @pytest.mark.parametrize("layout", ["src", "flat", "requirements", "dynamic"])
-@pytest.mark.sampled
 def test_an_edit_is_a_hit_and_results_stay(fat, web, live, layout):
     download(web.directory, ["setuptools==84.2.1"])
     files, module = project(layout)

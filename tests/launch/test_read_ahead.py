@@ -62,7 +62,6 @@ def test_what_was_in_memory_before_the_job_is_not_recorded(fat, layer):
 
 
 @pytest.mark.parametrize("text", ["", '{"blocks": 3}', '{"blocks": [-1, "a", 1e99, 99999999, []]}'])
-@pytest.mark.sampled
 def test_a_wrong_record_changes_no_result(fat, layer, text):
     expected = fat("run", "--", *READ).stdout
     assert records(fat)

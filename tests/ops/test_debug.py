@@ -28,7 +28,6 @@ def debug(fat, *words, **env):
 
 
 @pytest.mark.parametrize("stage", RECIPES)
-@pytest.mark.sampled
 def test_a_command_runs_where_the_step_failed(fat, runtime, stage):
     failing(fat, stage)
     assert "fatsqsh debug" in fat.fallback("recipe").stderr

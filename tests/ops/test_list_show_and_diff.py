@@ -63,7 +63,6 @@ def test_keys_that_are_unknown_ambiguous_or_not_keys(fat, base):
 @pytest.mark.parametrize(
     "text", ["", "[]", '{"inputs": 1, "packages": [], "steps": null, "layer": 2}', "\0\xff"]
 )
-@pytest.mark.sampled
 def test_every_operation_survives_a_damaged_manifest(fat, text):
     answer = fat.built()
     Path(answer.image).with_suffix(".json").write_text(text)

@@ -41,7 +41,6 @@ def test_it_takes_both_kinds_with_their_replaced_copies_and_frees_what_list_said
 
 
 @BOTH_KINDS
-@pytest.mark.sampled
 def test_with_layers_leaves_nothing_that_a_build_could_reuse(fat, layered):
     fat.env["FATSQSH_LAYERED"] = layered
     fat.built()
@@ -92,7 +91,6 @@ def test_a_layer_holds_the_earlier_layers_that_it_lies_on(fat):
 
 
 @BOTH_KINDS
-@pytest.mark.sampled
 def test_a_pin_and_a_lease_beat_both(fat, layered):
     fat.env["FATSQSH_LAYERED"] = layered
     key = fat.built().key

@@ -12,7 +12,6 @@ from tests.support.driver import QUICK
 @pytest.mark.parametrize(
     "pattern, offset", [("fat-*.sqsh", 8), ("fat-*.sqsh", 5_000_000), ("deps/*", 100)]
 )
-@pytest.mark.sampled
 def test_verify_finds_one_wrong_bit_and_repairs(fat, pattern, offset):
     fat.recipe(QUICK + 'setup = ["echo x > /layer"]')
     Path(fat.built().image).with_suffix(".json").unlink()

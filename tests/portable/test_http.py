@@ -188,7 +188,6 @@ def run_fallback(fat):
         chunks_that_are_labelled_as_gzip,
     ],
 )
-@pytest.mark.sampled
 def test_both_get_the_tarball(fat, site, behaviour):
     behaviour(site)
     assert read(fat.built().image, "note") == "one"
@@ -205,7 +204,6 @@ def test_both_get_the_tarball(fat, site, behaviour):
         (an_unknown_ca, "SSL_CERT_FILE"),
     ],
 )
-@pytest.mark.sampled
 def test_both_refuse_for_the_same_reason(fat, site, behaviour, reason):
     behaviour(site)
     assert reason in fat.fallback("download").reason

@@ -255,7 +255,6 @@ def test_a_zip_is_under_the_same_rules(tmp_dir, files, named):
 
 
 @pytest.mark.parametrize("way", [["--strict"], ["--cache-dir", "/proc/none"]])
-@pytest.mark.sampled
 def test_a_zip_is_installed(fat, way):
     fat.recipe(None)
     fat.tarball(zipped(project(requirements="", requires=())), "app.zip")

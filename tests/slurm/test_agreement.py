@@ -36,13 +36,11 @@ def own_srun(fat, mounts, flags, command):
 @pytest.mark.parametrize(
     "case", [case for case in CASES if case.under_pyxis], ids=lambda case: case.name
 )
-@pytest.mark.sampled
 def test_a_hit_and_a_fallback_agree(fat, pyxis, case):
     trial = Trial(fat, case, partial(own_srun, fat))
     assert trial.view() == trial.fallback_view()
 
 
-@pytest.mark.sampled
 def test_a_source_in_tmp_is_there_without_a_script(fat, pyxis):
     fat.recipe('[install]\nsource-dir = "/tmp"\nfinish = ["true"]')
     image = f"--container-image={fat.built().image}"

@@ -124,7 +124,6 @@ def test_unpack_leaves_fuse_alone(fat, layered):
 
 
 @pytest.mark.parametrize("how", ["--layered", "--layered --unpack"])
-@pytest.mark.sampled
 def test_steps_of_one_job_share_a_named_container(fat, layered, how):
     count = "-- sh -c 'printf x >>/steps; cat /steps; echo'"
     named = f"fatsqsh srun {how} --container-name=w {count}"

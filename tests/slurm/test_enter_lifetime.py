@@ -67,7 +67,6 @@ def victim(cluster, role):
 
 
 @pytest.mark.parametrize("end", ["normal", "scancel", "task", "keeper", "squashfuse"])
-@pytest.mark.sampled
 def test_nothing_is_left(fat, cluster, layered, end):
     """A mount lies in a namespace that only the user's processes hold, and so ends with them."""
     script = "echo >/written; echo ready; while [ ! -e /ci/stop ] && cat /note; do sleep 0.1; done"

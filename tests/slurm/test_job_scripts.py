@@ -28,7 +28,6 @@ needs_pyxis = pytest.mark.skipif(not PYXIS, reason="pyxis is not installed")
 
 @needs_pyxis
 @pytest.mark.parametrize("command, skip", [("submit", "1"), ("lookup", "0")])
-@pytest.mark.sampled
 def test_a_job_script_that_runs_in_the_container(fat, cluster, web, command, skip):
     fat.write("job.sh", IN_THE_CONTAINER)
     prologue = shutil.copy(REPOSITORY / "scripts/slurm/prologue.sh", fat.tmp_dir)

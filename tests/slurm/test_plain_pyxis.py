@@ -44,7 +44,6 @@ def leftovers(cluster):
         "--container-entrypoint --container-writable --container-env=KEPT",
     ],
 )
-@pytest.mark.sampled
 def test_a_task_gets_what_it_gets_on_the_fat_image(fat, cluster, base, site, hook, options):
     image = artifacts.changed_base(base, fat.tmp_dir / "torch.sqsh", IMAGE + "mkdir work")
     fat.env |= {"FATSQSH_BASE": image, "BOTH": "job", "KEPT": "job"}

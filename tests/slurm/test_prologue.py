@@ -13,7 +13,6 @@ echo "$SKIP_INSTALL $FATSQSH_IMAGE ${{#FATSQSH_SCRIPT}}"
 
 
 @pytest.mark.parametrize("shell", ["bash", "sh"])
-@pytest.mark.sampled
 def test_the_prologue(fat, shell):
     fat.env["FATSQSH_CACHE_DIR"] = fat.tmp_dir / "my cache"
     assert fat.shell(PROLOGUE, shell, FATSQSH_PROLOGUE="lookup").stdout.startswith("0 ")

@@ -168,7 +168,6 @@ def test_a_caller_looks_once_more_before_it_falls_back(fat, cluster):
         (["--builder-command", "env FATSQSH_TARBALL_ID=other fatsqsh"], "shared file system"),
     ],
 )
-@pytest.mark.sampled
 def test_a_builder_that_cannot_work(fat, cluster, options, named):
     answer = fat("submit", *options)
     assert answer.status == "fallback"

@@ -16,7 +16,6 @@ import pytest
         "FORGOTTEN",
     ],
 )
-@pytest.mark.sampled
 def test_every_end_state_gives_the_fallback(fat, state):
     fat.fake("sbatch", "echo 12")
     fat.fake("scontrol", "echo 'ClusterName = fake'")

@@ -15,7 +15,6 @@ def url(fat, web):
 
 
 @pytest.mark.parametrize("options", [(), ("--refresh",)])
-@pytest.mark.sampled
 def test_a_change_that_was_seen_outlasts_the_servers_silence(fat, web, url, options):
     fat.built()
     original = (web.directory / "app.tar").read_bytes()

@@ -143,7 +143,6 @@ def test_a_name_that_differs_only_in_case_counts(checkout, change):
 
 
 @pytest.mark.parametrize("directory, mode", [("pkg", 0o644), ("pkg", 0o311), ("new", 0o644)])
-@pytest.mark.sampled
 def test_a_directory_that_cannot_be_searched_is_named(fat, users, checkout, directory, mode):
     checkout.write({f"{directory}/b.py": "edited"})
     fat.spawn("chown", "-R", USERS["first"], checkout.path).wait()

@@ -14,7 +14,6 @@ def no_source(fat):
 
 
 @pytest.mark.parametrize("cache", ["--strict", NO_CACHE])
-@pytest.mark.sampled
 def test_packages_alone_run_a_file_of_the_callers_directory(fat, web, no_source, cache):
     fat.write("lists/all.txt", "-r more.txt\n-c limits.txt")
     fat.write("lists/more.txt", "right  # the older one")

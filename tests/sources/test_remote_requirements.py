@@ -103,7 +103,6 @@ def test_a_release_counts_by_its_etag_and_not_by_the_token(fat, web, installer, 
 
 
 @pytest.mark.parametrize("why", ["neither an ETag nor a date", "no answer in|timed out"])
-@pytest.mark.sampled
 def test_a_step_is_not_shared_where_the_host_cannot_ask(fat, web, why):
     name, data = wheel("lib")
     has_ended = threading.Event()
@@ -127,7 +126,6 @@ SHOW_LIB = ["python3", "-c", "import lib; print(lib.VERSION)"]
 
 
 @pytest.mark.parametrize("where", ["option", "file with a token", "step without a layer"])
-@pytest.mark.sampled
 def test_build_asks_whether_a_branch_has_moved(fat, web, repository, where):
     fat.env["FATSQSH_LAYERED"] = "1"
     line = f"lib @ git+{repository.url}@main"
@@ -170,7 +168,6 @@ def test_a_fork_in_git_replaces_the_bases_package_of_its_version(fat, repository
 
 
 @pytest.mark.parametrize("line", ["native @ URL", "native"])
-@pytest.mark.sampled
 def test_a_kept_wheel_is_of_the_file_that_is_there_now(fat, web, line):
     web.put(*BACKEND)
     for code in ("# old", "# new"):

@@ -115,7 +115,6 @@ def readable_by_others(fat):
 
 
 @pytest.mark.parametrize("private, mode", [("creds.txt", 0o600), (".", 0o700), ("pkg", 0o750)])
-@pytest.mark.sampled
 def test_what_others_cannot_read_in_a_checkout_they_cannot_read_in_the_cache(
     fat, users, checkout, private, mode
 ):

@@ -22,7 +22,6 @@ RUNS = [300, pytest.param(4000, marks=pytest.mark.stress)]
     "packing",
     ["-noI -noX -noF", *(f"-comp {name}" for name in ("lzo", "gzip", "zstd", "lz4", "xz"))],
 )
-@pytest.mark.sampled
 def test_a_damaged_image_is_read_or_refused_in_bounded_memory(tmp_dir, packing, runs):
     script = """mkdir -p a/b c; seq 9999 >a/f; ln a/f c; ln -s f l; mkfifo p
         setfattr -n user.a -v b c; touch $(seq 40)"""

@@ -86,7 +86,6 @@ def check_random_trees(packing, examples, by_kernel=False):
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.sampled
 def test_random_trees(packing):
     check_random_trees(packing, 40)
 
@@ -140,7 +139,6 @@ def test_a_directory_of_ten_thousand_entries(pair):
 
 
 @pytest.mark.parametrize("side", [0, 1])
-@pytest.mark.sampled
 def test_a_sparse_file_over_four_gibibytes(pair, tmp_dir, side):
     size = (4 << 30) + 12345
     with open(pair[side] / "large", "wb") as file:

@@ -21,6 +21,7 @@ DATA = REPOSITORY / "tests/data"
 PATIENCE = 180  # seconds, after which a test takes any wait for a hang
 # A recipe that needs no pip, so it builds in a moment.
 QUICK = '[install]\nfinish = ["cat App/note > /note"]\n'
+WITH_A_LAYER = QUICK + 'setup = ["echo 1 > /layer"]\n'
 NO_CACHE = "--cache-dir=/proc/none"
 FALLBACK = ("run", NO_CACHE, "--")  # before the command of a job that has to install
 # Under `make coverage`, these have every Python on the host count its branches.
@@ -40,12 +41,14 @@ _COMMANDS_WITHOUT_JSON = (
 def wait_until(condition):
     """Call `condition` until it gives something true, and return that."""
     end = time.monotonic() + PATIENCE
+    pause = 0.002
     while True:
         value = condition()
         if value:
             return value
         assert time.monotonic() < end, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(1.3 * pause, 0.05)
 
 
 def children(pid):
@@ -255,6 +258,13 @@ class Fat:
         wait_until(lambda: gate.exists() or call.code is not None)
         call.gate = gate
         return call
+
+    def calls_on_cache(self, command, *words, reads=False, **env):
+        """Run a command, and return a line for each call that faults.py could strike."""
+        trace = self.write("trace", "")
+        call = self(command, *words, faults={"trace": str(trace), "reads": reads}, **env)
+        assert call.code == 0, call
+        return trace.read_text().splitlines()
 
     def text(self, *words, **env):
         """Run fatsqsh with exactly these words, and so with its output for people."""

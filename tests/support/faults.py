@@ -8,9 +8,9 @@ All the keys of a plan are optional:
     nth     which of the matching calls is meant, counting from 0
     always  whether the later matches are meant too
     do      what happens before that call: an errno's name, "kill" or "pause"
-    gate    the file that a pause creates; the call goes on when it is removed
+    gate    a file that is made when the fault strikes; a pause lasts until it is removed
     reads   whether calls that only read count
-    flock   a fake flock: "nothing", or an errno's name
+    flock   what flock does: "real", "nothing", or an errno's name
     clock   seconds by which this process's clock is wrong
 """
 
@@ -74,12 +74,13 @@ def before(name, *files):
     number = next(matches) - PLAN.get("nth", 0)
     if number < 0 or (number > 0 and not PLAN.get("always")):
         return
+    if "gate" in PLAN:
+        Path(PLAN["gate"]).touch()
     if PLAN["do"] == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     elif PLAN["do"] == "pause":
-        Path(PLAN["gate"]).touch()
         while os.access(PLAN["gate"], os.F_OK):
-            time.sleep(0.01)
+            time.sleep(0.005)
     else:
         fail(PLAN["do"])
 
@@ -130,7 +131,7 @@ def inject(plan):
             watch(call, positions)
     watch("open", (0,), open_counts)
     builtins.open = watched_open
-    if "flock" in PLAN:
+    if PLAN.get("flock", "real") != "real":
         fcntl.flock = fake_flock
     if "clock" in PLAN:
         time.time = lambda: real_time() + PLAN["clock"]

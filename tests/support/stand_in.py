@@ -21,7 +21,7 @@ from fatsqsh.portable.steps import PlaceSource, RunCommands
 from tests.support.artifacts import pack
 
 
-def small_base(image):
+def pack_small_image(image):
     """An image of 100 kB, which is enough for a graft to copy both whole pages and a rest."""
     with tempfile.TemporaryDirectory() as root:
         Path(root, "filling").write_bytes(random.Random(0).randbytes(100_000))
