@@ -111,7 +111,7 @@ def test_a_failing_check_is_remembered_for_a_while(fat, base):
     fat.fallback("recipe")
 
 
-def test_a_failed_download_is_not_remembered(fat, web):
+def test_a_failed_download_is_not_remembered(fat, small_base, web):
     fat.fallback("download", "--tarball", f"{web.url}/late.tar.gz")
     fat.built("--tarball", web.put("late.tar.gz", {"App/note": "one"}))
 
@@ -127,7 +127,7 @@ def test_a_cache_that_cannot_be_made(fat):
     fat.fallback("filesystem", "--cache-dir", fat.write("a-file", ""))
 
 
-def test_a_read_only_cache_serves_hits(fat, sandbox):
+def test_a_read_only_cache_serves_hits(fat, small_base, sandbox):
     fat.built()
     sandbox.run("mount", "--bind", "-o", "ro", fat.cache, fat.cache)
     assert fat("lookup").status == "hit"
@@ -153,7 +153,7 @@ def test_scratch_fills_up_during_a_build(fat, sandbox, base, method):
     assert not list(fat.cache.rglob("*.failed"))
 
 
-def test_a_damaged_image_is_a_miss_and_is_built_again(fat):
+def test_a_damaged_image_is_a_miss_and_is_built_again(fat, small_base):
     image = Path(fat.built().image)
     for keep in (image.stat().st_size - 100, image.stat().st_size // 2, 0):
         image.chmod(0o644)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from fatsqsh.core.files import remove_tree
 from tests.support import artifacts
 from tests.support.artifacts import wheel
 from tests.support.projects import BACKEND, static_project
@@ -88,10 +89,15 @@ def is_up_to_date(bytecode):
 
 
 def assert_as_from_nothing(fat, answer):
+    """The other cache gets only the first step's layer, which stands in for a part of the base."""
     cache = fat.tmp_dir / f"other-{len(fat.calls)}"
+    first_layer = f"deps/{fat.manifest(answer)['layers'][0]['name']}.sqsh"
+    fat.write(cache / first_layer, (fat.cache / first_layer).read_bytes())
     fresh = fat.built("--cache-dir", cache)
+    assert fat.reused(fresh) == {"step 1": True, "step 2": False}
     assert fat.manifest(answer)["packages"] == fat.manifest(fresh)["packages"]
     assert installed(answer, cache / "amended") == installed(fresh, cache / "fresh")
+    remove_tree(cache)
 
 
 def next_lines(lines, chance):

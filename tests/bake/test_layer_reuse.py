@@ -8,7 +8,7 @@ RANDOM = '[install]\nsetup = ["cat /proc/sys/kernel/random/uuid > /layer"]\n'
 
 
 @pytest.mark.stress
-def test_a_layer_is_reused_until_it_is_old_refreshed_or_for_other_inputs(fat):
+def test_a_layer_is_reused_until_it_is_old_refreshed_or_for_other_inputs(fat, small_base):
     fat.recipe(RANDOM)
     commits = (f"--tarball-id={number}" for number in range(9))
 

@@ -9,8 +9,6 @@ import pytest
 from tests.support.artifacts import read
 from tests.support.damage import flip_a_byte
 
-pytestmark = pytest.mark.on_disk  # as on a cluster
-
 RECIPE = """
     [[step]]
     run = ["cat /proc/sys/kernel/random/uuid > /dependency"]
@@ -28,6 +26,7 @@ def layered(fat):
     return fat.built()
 
 
+@pytest.mark.on_disk  # as on a cluster
 def test_it_stores_no_fat_image_and_a_plain_pyxis_line_gets_the_base(fat, base, layered):
     hit = fat("lookup", "--strict")
     assert hit.code == 0
@@ -41,11 +40,13 @@ def test_it_stores_no_fat_image_and_a_plain_pyxis_line_gets_the_base(fat, base, 
     assert not (fat.cache / "sums").exists()
 
 
+@pytest.mark.on_disk  # as on a cluster
 def test_run_stacks_the_layers(fat, layered, runtime):
     job = fat("run", "--", "sh", "-c", "echo $SKIP_INSTALL; cat /dependency /opt/src/App/note")
     assert job.stdout == f"1\n{read(layered.layers[1], 'dependency')}one"
 
 
+@pytest.mark.on_disk  # as on a cluster
 def test_a_fat_request_grafts_the_layers_and_installs_nothing(fat, layered):
     assert fat("lookup", "--no-layered").status == "miss"
     assert fat("explain", "--no-layered").state == "layered"
@@ -59,7 +60,7 @@ def test_a_fat_request_grafts_the_layers_and_installs_nothing(fat, layered):
     assert fat("verify", "--deep").damaged == 0
 
 
-def test_a_fat_image_is_a_hit_until_layers_are_built_after_it(fat):
+def test_a_fat_image_is_a_hit_until_layers_are_built_after_it(fat, no_container):
     image = fat.built()
     assert fat("build", "--layered").image == image.image
     layers = fat.built("--layered", "--refresh").layers
@@ -68,7 +69,7 @@ def test_a_fat_image_is_a_hit_until_layers_are_built_after_it(fat):
 
 
 @pytest.mark.parametrize("harm", ["removed", "cut", "exchanged"])
-def test_a_layer_that_is_not_the_one_built_on_makes_a_miss(fat, layered, harm):
+def test_a_layer_that_is_not_the_one_built_on_makes_a_miss(fat, no_container, layered, harm):
     layer = Path(layered.layers[1])
     data = layer.read_bytes()
     layer.unlink()
@@ -83,7 +84,7 @@ def test_a_layer_that_is_not_the_one_built_on_makes_a_miss(fat, layered, harm):
 
 
 @pytest.mark.parametrize("keep", [["pin"], ["lease", "--job=7", "--cluster=far"]])
-def test_prune_spares_what_a_kept_entry_lies_on(fat, layered, keep):
+def test_prune_spares_what_a_kept_entry_lies_on(fat, no_container, layered, keep):
     fat(*keep, layered.key)
     fat.age(10)
     pruned = fat("prune", "--max-size=0")
@@ -92,7 +93,9 @@ def test_prune_spares_what_a_kept_entry_lies_on(fat, layered, keep):
     assert fat("lookup").status == "hit"
 
 
-def test_prune_takes_an_old_entry_and_only_the_layers_that_no_other_needs(fat, layered):
+def test_prune_takes_an_old_entry_and_only_the_layers_that_no_other_needs(
+    fat, no_container, layered
+):
     fat.age(10)
     fat.tarball({"App/note": "two"})
     kept = fat.built("--deps-max-age=30d")
@@ -104,7 +107,7 @@ def test_prune_takes_an_old_entry_and_only_the_layers_that_no_other_needs(fat, l
     assert fat("stats").pruned == 1
 
 
-def test_an_entry_that_is_pinned_during_a_prune_keeps_its_layers(fat, layered):
+def test_an_entry_that_is_pinned_during_a_prune_keeps_its_layers(fat, no_container, layered):
     fat.age(10)
     prune = fat.paused("mkdir.*stack-", "prune")
     fat("pin", layered.key)
@@ -112,7 +115,7 @@ def test_an_entry_that_is_pinned_during_a_prune_keeps_its_layers(fat, layered):
     assert fat("lookup").status == "hit"
 
 
-def test_the_describing_commands_know_it(fat, layered):
+def test_the_describing_commands_know_it(fat, no_container, layered):
     (row,) = fat("list").images
     assert row["key"] == layered.key
     assert row["image"] == layered.layers[-1]
@@ -121,7 +124,7 @@ def test_the_describing_commands_know_it(fat, layered):
     assert len(fat("verify", "--deep", layered.key).checked) == 3
 
 
-def test_prune_does_not_take_an_ended_lease_for_a_fat_image(fat, layered):
+def test_prune_does_not_take_an_ended_lease_for_a_fat_image(fat, no_container, layered):
     fat("lease", layered.key, "--job=7", "--cluster=far")
     fat.age(40)
     fat("lookup")
@@ -130,7 +133,7 @@ def test_prune_does_not_take_an_ended_lease_for_a_fat_image(fat, layered):
 
 
 @pytest.mark.parametrize("number", [1, 3], ids=["shared", "own"])
-def test_a_damaged_layer_is_retired_by_the_job_that_finds_it(fat, layered, number):
+def test_a_damaged_layer_is_retired_by_the_job_that_finds_it(fat, no_container, layered, number):
     flip_a_byte(layered.layers[number])
     job = fat("run", "--strict", "--", "echo", "ran")
     assert (job.code, job.stdout) == (1, ""), job
@@ -140,22 +143,19 @@ def test_a_damaged_layer_is_retired_by_the_job_that_finds_it(fat, layered, numbe
 
 
 @pytest.mark.parametrize("request_", ["--no-layered", "--tarball-id=next"])
-def test_no_build_stands_on_a_damaged_layer(fat, layered, request_):
+def test_no_build_stands_on_a_damaged_layer(fat, no_container, layered, request_):
     flip_a_byte(layered.layers[1])
     assert "is damaged" in fat.built(request_).stderr
     assert not os.path.exists(layered.layers[1])
 
 
-def test_a_hit_soon_after_another_writes_no_mark(fat, layered):
-    trace = fat.write("trace", "")
-    fat("lookup", SLURM_JOB_ID=7)
-    assert fat("lookup", faults={"trace": str(trace)}, SLURM_JOB_ID=7).status == "hit"
-    assert {line.split()[1].partition("/")[0] for line in trace.read_text().splitlines()} == {
-        "stats"
-    }
+def test_a_hit_soon_after_another_writes_no_mark(fat, no_container, layered):
+    assert fat("lookup", SLURM_JOB_ID=7).status == "hit"
+    calls = fat.calls_on_cache("lookup", "--strict", SLURM_JOB_ID=7)
+    assert {line.split()[1].partition("/")[0] for line in calls} == {"stats"}
 
 
-def test_a_job_that_comes_during_a_forced_prune_keeps_its_entry(fat, layered):
+def test_a_job_that_comes_during_a_forced_prune_keeps_its_entry(fat, no_container, layered):
     prune = fat.paused("mkdir.*stack-", "prune", "--max-size=0", "--force")
     assert fat("lookup", SLURM_JOB_ID=7).status == "hit"
     prune.resume()

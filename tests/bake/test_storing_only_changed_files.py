@@ -45,7 +45,7 @@ def test_a_later_commit_stores_what_changed_and_the_stack_gets_no_deeper(fat):
     assert (unpack(image, fat.tmp_dir / "fat") / "opt/src/App/data").read_bytes() == NOISE
 
 
-def test_each_branch_lies_on_the_commit_that_it_shares_most_with(fat):
+def test_each_branch_lies_on_the_commit_that_it_shares_most_with(fat, no_container):
     main = commit(fat, "main")
     branch = commit(fat, "branch", NOISE[::-1])
     assert branch.layers[-2] != main.layers[-2]
@@ -80,7 +80,7 @@ def test_make_never_takes_an_old_product_for_a_fresh_one(fat):
     assert fat("run", "--", "sh", "-c", "test /opt/src/product -nt /opt/src/input").code == 0
 
 
-def test_rm_of_the_earlier_commit_leaves_the_later_one_whole_and_says_so(fat):
+def test_rm_of_the_earlier_commit_leaves_the_later_one_whole_and_says_so(fat, no_container):
     first, second = commit(fat, "one"), commit(fat, "two")
     assert "other commits share those files" in fat.text("rm", first.key).stdout
     assert fat("run", "--strict", "--", "cat", "/note").stdout == "two"
@@ -89,14 +89,14 @@ def test_rm_of_the_earlier_commit_leaves_the_later_one_whole_and_says_so(fat):
     assert not os.path.exists(second.layers[-2])
 
 
-def test_a_damaged_earlier_commit_is_not_built_on(fat):
+def test_a_damaged_earlier_commit_is_not_built_on(fat, no_container):
     first = commit(fat, "one")
     flip_a_byte(Path(first.layers[-2]))
     assert commit(fat, "two").layers[-2] != first.layers[-2]
     assert fat("run", "--strict", "--", "cat", "/note").stdout == "two"
 
 
-def test_list_and_stats_show_what_sharing_saved_and_agree_with_du(fat):
+def test_list_and_stats_show_what_sharing_saved_and_agree_with_du(fat, no_container):
     for note in ("one", "two", "three"):
         commit(fat, note)
     for command in ("list", "stats"):

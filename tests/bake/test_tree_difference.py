@@ -16,6 +16,7 @@ from fatsqsh.container.runtime import probe_namespaces
 from fatsqsh.core.files import remove_tree
 from fatsqsh.squashfs.reader import has_path_in
 from tests.support.artifacts import pack
+from tests.support.marks import stress
 from tests.support.random_layers import (
     create_node,
     drop_idle_whiteouts,
@@ -24,6 +25,8 @@ from tests.support.random_layers import (
     trees,
 )
 from tests.support.trees import snapshot
+
+EXAMPLES = 200
 
 
 def changed(node, chance, others):
@@ -41,9 +44,8 @@ def changed(node, chance, others):
     return (chance.choice([kind] * 4 + ["directory", "opaque"]), children, facts)
 
 
-@pytest.mark.parametrize("examples", [40, pytest.param(200, marks=pytest.mark.stress)])
-@pytest.mark.parametrize("stacking", ["overlay", "graft"])
-def test_a_difference_on_an_earlier_commit_shows_the_later_commit(stacking, examples):
+@pytest.mark.parametrize("stacking", ["overlay", stress("graft")])
+def test_a_difference_on_an_earlier_commit_shows_the_later_commit(stacking):
     namespaces = probe_namespaces(Bwrap())
     compared = []
 
@@ -53,7 +55,7 @@ def test_a_difference_on_an_earlier_commit_shows_the_later_commit(stacking, exam
         tree = seen_on_an_overlay(images, tmp_dir, namespaces)
         return {name: facts._replace(mtime=0) for name, facts in tree.items()}
 
-    @settings(max_examples=examples)
+    @settings(max_examples=EXAMPLES)
     @given(trees, trees, st.integers())
     def check(base_node, earlier_node, seed):
         others = [*base_node[1].values(), *earlier_node[1].values()]
@@ -79,7 +81,7 @@ def test_a_difference_on_an_earlier_commit_shows_the_later_commit(stacking, exam
             remove_tree(tmp_dir)
 
     check()
-    assert len(compared) > examples / 2
+    assert len(compared) > EXAMPLES / 2
 
 
 def pack_as_root(tmp_dir, path):

@@ -275,7 +275,7 @@ STEPS = [
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.stress
 def test_sigkill_during_each_step(fat, sandbox, web, step):
-    fat.recipe(WITH_A_LAYER + 'check = ["true"]')
+    fat.recipe(WITH_A_LAYER + 'check = ["true"]\ninstaller = "uv"')
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", project() | {"App/note": "one"})
     mounts = sandbox.mounts()
     call = fat.start(

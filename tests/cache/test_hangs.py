@@ -21,7 +21,7 @@ def stall():
 
 
 @pytest.mark.stress
-def test_a_server_that_stalls(fat, web, stall):
+def test_a_server_that_stalls(fat, small_base, web, stall):
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", {"App/note": "one"})
     fat.built()
     web.tricks["app.tar.gz"] = stall

@@ -17,7 +17,7 @@ def test_parts_that_are_hashed_in_parallel_cover_the_range(tmp_dir):
     assert [part.sha256 for part in parts] == [hashlib.sha256(one).hexdigest() for one in pieces]
 
 
-def test_an_image_is_striped_before_it_is_written(fat):
+def test_an_image_is_striped_before_it_is_written(fat, small_base):
     fat.fake("lfs", f'for last; do :; done; echo "$@" >>{fat.tmp_dir}/asked; set -C; : >"$last"')
     fat.cache.mkdir(0o750)
     image = fat.built().image

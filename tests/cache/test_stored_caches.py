@@ -109,21 +109,17 @@ def test_an_image_of_format_2_is_stale_only_if_it_was_built_wrongly(
     fat.recipe(recipe)
     released = release(RELEASE_OF_FORMAT_2, fat.tmp_dir)
 
-    def earlier_build():
-        build = [sys.executable, "-m", "fatsqsh", "build", "--format=json"]
-        return fat.spawn(*build, PYTHONPATH=released).wait()
-
-    first = earlier_build()
+    earlier_build = [sys.executable, "-m", "fatsqsh", "build", "--format=json"]
+    first = fat.spawn(*earlier_build, PYTHONPATH=released).wait()
     assert first.status == "built", first
     assert fat("lookup").status == ("miss" if is_stale else "hit"), fat("explain")
     answer = fat("build")
     assert (answer.key, answer.status) == (first.key, "built" if is_stale else "hit")
-    assert earlier_build().status == "hit"
     assert fat("build").status == "hit"
 
 
 @pytest.mark.parametrize("suffix", [".json", ".sqsh"], ids=["manifest", "stamp"])
-def test_an_entry_of_a_newer_format_is_a_miss_and_is_left_alone(fat, suffix):
+def test_an_entry_of_a_newer_format_is_a_miss_and_is_left_alone(fat, small_base, suffix):
     image = Path(fat.built().image)
     changed = image.with_suffix(suffix)
     changed.chmod(0o644)

@@ -109,7 +109,7 @@ def test_a_mistake_in_the_recipe(fat, recipe, named):
     assert named in answer.stderr
 
 
-def test_a_flag_beats_a_variable_and_an_empty_one_is_unset(fat):
+def test_a_flag_beats_a_variable_and_an_empty_one_is_unset(fat, small_base):
     plain = fat("key").stdout
     assert fat("key", FATSQSH_ARCH="", FATSQSH_SHA256="").stdout == plain
     assert (
@@ -122,7 +122,7 @@ def test_a_flag_beats_a_variable_and_an_empty_one_is_unset(fat):
     )
 
 
-def test_a_foreign_architecture_hits_or_falls_back(fat):
+def test_a_foreign_architecture_hits_or_falls_back(fat, small_base):
     answer = fat.fallback("architecture", "--arch", "s390x")
     assert answer.key != fat.built().key
     shutil.copy(artifacts.slim_base(), fat.cache / f"fat-{answer.key}.sqsh")
@@ -159,7 +159,8 @@ def test_lookup_imports_nothing_heavy_and_makes_few_calls_on_the_cache(fat, web)
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(fat, command):
-    done = fat.text(command, "--help")
+    """Each command starts afresh here, so this shows too that it imports all that it needs."""
+    done = fat.spawn(*fat.program, command, "--help").wait()
     assert done.code == 0
     assert f"fatsqsh {command}" in done.stdout.partition("Example:")[2]
 

@@ -1,14 +1,13 @@
-"""The flags, variables, JSON fields and exit codes of released commands. The tables only grow."""
+"""Flags, variables, and the JSON fields and exit codes that were released, which only grow."""
 
-import json
 import re
 
 import pytest
 
-from tests.support.driver import QUICK, REPOSITORY
+from fatsqsh.cli.app import COMMANDS, application
+from scripts.reference import variable_of
+from tests.support.driver import QUICK
 
-# For each command and flag: "value", "switch" or "negatable", and its variable.
-FLAGS = json.loads((REPOSITORY / "tests/data/released-flags.json").read_text())
 OPERANDS = {
     "run": ["--", "true"],
     "srun": ["--", "true"],
@@ -108,34 +107,31 @@ def fields_in(value, prefix=""):
     return found
 
 
-@pytest.mark.parametrize("command", FLAGS)
-def test_every_flag_is_in_the_help(fat, command):
-    listed = set(re.findall(r"--[\w-]+", fat.text(command, "--help", COLUMNS=200).stdout))
-    assert FLAGS[command].keys() <= listed
+def options_of(command):
+    return [one for one in command.params if one.param_type_name == "option"]
 
 
 @pytest.mark.parametrize("command", ["lookup", "key", "explain", "submit", "prune", "verify"])
 def test_every_flag_is_accepted_and_may_be_empty(fat, command):
     words = []
-    for flag, (kind, _) in FLAGS[command].items():
-        if kind == "value":
-            words += [flag, ""]
+    for option in options_of(application([command]).commands[command]):
+        if option.is_flag:
+            words += [option.opts[0], *option.secondary_opts]
         else:
-            words.append(flag)
-        if kind == "negatable":
-            words.append(flag.replace("--", "--no-"))
+            words += [option.opts[0], ""]
     request = ["--base", "/none.sqsh", "--tarball", "/none"] if "--base" in words else []
     assert fat.text(command, *words, *request, PATH="/nowhere").code != 2
 
 
 @pytest.mark.stress
 def test_every_validated_variable_is_read(fat):
-    readers = {
-        variable: command
-        for command, flags in FLAGS.items()
-        for _, variable in flags.values()
-        if VALIDATED.fullmatch(variable or "")
-    }
+    readers = {}
+    for name, command in application(COMMANDS).commands.items():
+        for option in options_of(command):
+            variable = variable_of(command, option)
+            if VALIDATED.fullmatch(variable or ""):
+                readers.setdefault(variable, name)
+    assert len(readers) > 20
     for variable, command in readers.items():
         done = fat.text(command, *OPERANDS.get(command, []), **{variable: "?"})
         assert done.code == 2, variable

@@ -26,7 +26,7 @@ def test_an_address_keeps_what_tells_it_apart(addresses, short):
     assert short_addresses(addresses) == short
 
 
-def test_list_and_stats_after_two_commits(fat):
+def test_list_and_stats_after_two_commits(fat, small_base):
     fat.recipe(QUICK + 'setup = ["true"]\n[[step]]\nrun = ["true"]\nprofile = "ray"')
     fat.tarball({"App/note": "one"}, "first/app.tar.gz")
     fat.built()
@@ -51,8 +51,8 @@ def test_prune_sums_up_logs(fat):
     assert len(fat.text("prune").stdout.splitlines()) == 3
 
 
-def test_a_removal_that_two_prunes_see_counts_once(fat):
-    fat.built()
+def test_a_removal_that_two_prunes_see_counts_once(fat, copy_of_built):
+    copy_of_built()
     fat.age(8)
     late = fat.paused("^mkdir used/.*prune/", "prune")
     assert fat("prune").removed

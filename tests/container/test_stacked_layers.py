@@ -13,6 +13,7 @@ from fatsqsh.container.roots import unpacked
 from fatsqsh.container.runtime import probe_namespaces
 from fatsqsh.core.files import remove_tree
 from tests.support.artifacts import pack
+from tests.support.marks import stress
 from tests.support.random_layers import (
     OPAQUE,
     create_node,
@@ -32,12 +33,11 @@ def seen_unpacked(images, work, namespaces):
     return with_links(tree)
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(200, marks=pytest.mark.stress)])
-@pytest.mark.parametrize("seen", [seen_on_an_overlay, seen_unpacked])
-def test_a_job_sees_the_same_in_stacked_layers_as_in_their_graft(seen, examples):
+@pytest.mark.parametrize("seen", [seen_on_an_overlay, stress(seen_unpacked)])
+def test_a_job_sees_the_same_in_stacked_layers_as_in_their_graft(seen):
     namespaces = probe_namespaces(Bwrap())
 
-    @settings(max_examples=examples)
+    @settings(max_examples=200)
     @given(st.lists(trees, min_size=2, max_size=3))
     def check(nodes):
         tmp_dir = Path(tempfile.mkdtemp())

@@ -8,7 +8,7 @@ from tests.support.damage import flip_a_byte
 from tests.support.driver import QUICK
 
 
-def test_explain_names_the_input_that_differs(fat, base, tmp_dir):
+def test_explain_names_the_input_that_differs(fat, no_container, base, tmp_dir):
     fat.recipe(QUICK + '[profiles.ray]\npackages = ["ray"]')
     key = fat.built().key
     fat.built("--tarball-id", "far", "--base", shutil.copy(base, tmp_dir / "far.sqsh"))

@@ -63,8 +63,8 @@ def test_keys_that_are_unknown_ambiguous_or_not_keys(fat, base):
 @pytest.mark.parametrize(
     "text", ["", "[]", '{"inputs": 1, "packages": [], "steps": null, "layer": 2}', "\0\xff"]
 )
-def test_every_operation_survives_a_damaged_manifest(fat, text):
-    answer = fat.built()
+def test_every_operation_survives_a_damaged_manifest(fat, copy_of_built, text):
+    answer = copy_of_built()
     Path(answer.image).with_suffix(".json").write_text(text)
     for words in (
         ["list"],
@@ -97,7 +97,7 @@ def test_a_failed_build_is_listed_and_leads_to_its_log(fat):
     assert fat("list").failed == []
 
 
-def test_a_job_leads_to_its_key_and_a_key_has_one_row(fat):
+def test_a_job_leads_to_its_key_and_a_key_has_one_row(fat, small_base):
     array = {"SLURM_JOB_ID": 12, "SLURM_ARRAY_JOB_ID": 9, "SLURM_ARRAY_TASK_ID": 3}
     key = fat.built("--layered", **array).key
     fat.built()

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.artifacts import changed_base, project, wheel
-from tests.support.driver import QUICK
+from tests.support.driver import QUICK, WITH_A_LAYER
 
 NO_REQUEST = dict.fromkeys(["FATSQSH_BASE", "FATSQSH_TARBALL", "FATSQSH_RECIPE"])
 SHOW = ["--", "sh", "-c", "echo $SKIP_INSTALL $(cat /note) $COLOUR"]
@@ -32,10 +32,10 @@ def test_a_key_that_misses_exits_with_1(fat, absent):
 
 
 @KINDS
-def test_a_pin_holds_its_build_when_the_url_and_the_base_change(fat, web, base, kind):
+def test_a_pin_holds_its_build_when_the_url_and_the_base_change(fat, no_container, web, base, kind):
     own_base = fat.env["FATSQSH_BASE"] = shutil.copy(base, fat.tmp_dir / "base.sqsh")
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", {"App/note": "one"})
-    fat.recipe(QUICK + 'setup = ["touch /layer"]')
+    fat.recipe(WITH_A_LAYER)
     key = fat.built(kind).key
     pinned = fat("pin", key, "--name=v1.0", "--note=the paper")
     assert pinned.code == 0

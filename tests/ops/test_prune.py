@@ -4,8 +4,6 @@ import os
 import time
 from pathlib import Path
 
-from tests.support.driver import QUICK
-
 
 def images_last_used(fat, *ages):
     """Keys of images that were last used so many days ago."""
@@ -23,7 +21,7 @@ def reasons(items):
     return [(item["name"], item["reason"]) for item in items]
 
 
-def test_by_age_with_a_dry_run_first(fat):
+def test_by_age_with_a_dry_run_first(fat, small_base):
     old, young, used = images_last_used(fat, 9, 5, 9)
     fat("lookup", "--tarball-id", 2)
     before = fat.files()
@@ -35,13 +33,14 @@ def test_by_age_with_a_dry_run_first(fat):
     assert image_keys(fat.calls[-1].spared) == [used]
 
 
-def test_the_last_use_is_the_newer_of_the_mark_and_the_image(fat):
-    (key,) = images_last_used(fat, 9)
-    os.utime(fat.cache / f"fat-{key}.sqsh")
+def test_the_last_use_is_the_newer_of_the_mark_and_the_image(fat, copy_of_built):
+    built = copy_of_built()
+    fat.age(9, f"*{built.key}*")
+    os.utime(built.image)
     assert not fat("prune").removed
 
 
-def test_a_budget_takes_the_least_recently_used_and_says_what_it_spared(fat):
+def test_a_budget_takes_the_least_recently_used_and_says_what_it_spared(fat, small_base):
     keys = images_last_used(fat, 4, 5, 3, 2, 0)
     size = (fat.cache / f"fat-{keys[0]}.sqsh").stat().st_size
     fat("pin", keys[1])
@@ -57,14 +56,14 @@ def test_a_budget_takes_the_least_recently_used_and_says_what_it_spared(fat):
     assert answer.over_budget > size
 
 
-def test_min_free_on_a_real_file_system(fat, sandbox, base):
+def test_min_free_on_a_real_file_system(fat, no_container, sandbox, base):
     sandbox.mount("tmpfs", fat.cache, f"size={4 * base.stat().st_size},mode=755")
     fat.cache = sandbox.view(fat.cache)
     keys = images_last_used(fat, 2, 3, 1)
     assert image_keys(fat("prune", "--min-free", "40%").removed) == [keys[1]]
 
 
-def test_a_file_system_with_no_byte_left_can_be_pruned(fat, sandbox, base):
+def test_a_file_system_with_no_byte_left_can_be_pruned(fat, no_container, sandbox, base):
     sandbox.mount("tmpfs", fat.cache, f"size={2 * base.stat().st_size},nr_inodes=60,mode=755")
     fat.cache = sandbox.view(fat.cache)
     keys = images_last_used(fat, 9)
@@ -72,9 +71,8 @@ def test_a_file_system_with_no_byte_left_can_be_pruned(fat, sandbox, base):
     assert image_keys(fat("prune").removed) == keys
 
 
-def test_layers_logs_and_replaced_images_count(fat):
-    fat.recipe(QUICK + 'setup = ["true"]')
-    size = Path(fat.built().image).stat().st_size
+def test_layers_logs_and_replaced_images_count(fat, copy_of_built):
+    size = Path(copy_of_built().image).stat().st_size
     fat.built("--refresh")
     fat.fallback("download", "--tarball", "/none")
     fat.age(1)
@@ -84,7 +82,7 @@ def test_layers_logs_and_replaced_images_count(fat):
     assert fat.files() == []
 
 
-def test_a_build_in_progress_is_spared(fat):
+def test_a_build_in_progress_is_spared(fat, small_base):
     (key,) = images_last_used(fat, 9)
     call = fat.paused("^fchmod", "build", "--refresh", "--tarball-id", 0)
     fat.age(9, f"*{key}*")
@@ -94,7 +92,7 @@ def test_a_build_in_progress_is_spared(fat):
     assert call.resume().status == "built"
 
 
-def test_what_is_not_ours_stays_and_no_link_is_followed(fat):
+def test_what_is_not_ours_stays_and_no_link_is_followed(fat, small_base):
     images_last_used(fat, 9)
     key = "0" * 16
     outside = [f"outside/{key}.log", f"outside/{key}-0.sqsh", "outside/image"]
@@ -124,7 +122,7 @@ def rebuilt(fat, *ages):
     return key, [f"held/{link.name}" for link in links[:-1]]
 
 
-def test_a_replaced_image_ages_from_when_it_was_replaced(fat):
+def test_a_replaced_image_ages_from_when_it_was_replaced(fat, small_base):
     key, replaced = rebuilt(fat, 30, 20, 3, 0)
     fat("pin", key)
     assert image_keys(fat("prune").removed) == replaced[:1]
@@ -134,7 +132,7 @@ def test_a_replaced_image_ages_from_when_it_was_replaced(fat):
     assert fat("lookup").status == "hit"
 
 
-def test_a_replaced_image_is_spared_for_a_job_that_was_leased_before(fat):
+def test_a_replaced_image_is_spared_for_a_job_that_was_leased_before(fat, small_base):
     key, replaced = rebuilt(fat, 30, 20, 10)
     fat.write(f"cache/used/{key}.lease.elsewhere.7", "")
     fat.age(15, "*.lease.*")
@@ -144,7 +142,7 @@ def test_a_replaced_image_is_spared_for_a_job_that_was_leased_before(fat):
     assert fat("list").replaced[0]["leases"] == [{"cluster": "elsewhere", "job": "7"}]
 
 
-def test_list_stats_and_prune_agree_on_replaced_images(fat):
+def test_list_stats_and_prune_agree_on_replaced_images(fat, small_base):
     _, (name,) = rebuilt(fat, 30, 20)
     size = (fat.cache / name).stat().st_size
     listing = fat("list")
@@ -158,7 +156,7 @@ def test_list_stats_and_prune_agree_on_replaced_images(fat):
     assert answer.size == sum(fat("stats").disk.values())
 
 
-def test_a_purged_image_lives_on_for_its_jobs_until_its_last_use_is_old(fat):
+def test_a_purged_image_lives_on_for_its_jobs_until_its_last_use_is_old(fat, small_base):
     key, _ = rebuilt(fat, 30)
     (fat.cache / f"fat-{key}.sqsh").unlink()
     assert not fat("prune").removed
@@ -167,7 +165,7 @@ def test_a_purged_image_lives_on_for_its_jobs_until_its_last_use_is_old(fat):
     assert not [name for name in fat.files() if key in name]
 
 
-def test_prune_does_not_empty_the_cache_for_space_that_it_cannot_free(fat):
+def test_prune_does_not_empty_the_cache_for_space_that_it_cannot_free(fat, small_base):
     old = fat.built("--tarball-id=old").key
     fat.age(8)
     young = fat.built().key

@@ -8,12 +8,7 @@ from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import layer_as_lower, peek, stamp_bytes
 from tests.support.driver import QUICK
 
-BOTH_KINDS = pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
-
-
-@pytest.fixture(autouse=True)
-def with_a_layer(fat):
-    fat.recipe(QUICK + 'setup = ["echo secret > /layer"]')
+BOTH_KINDS = pytest.mark.parametrize("kind", ["--no-layered", "--layered"])
 
 
 def layers(fat):
@@ -25,8 +20,10 @@ def another_commit(fat, *words):
     return fat.built(*words)
 
 
-def test_it_takes_both_kinds_with_their_replaced_copies_and_frees_what_list_said(fat):
-    key = fat.built("--layered").key
+def test_it_takes_both_kinds_with_their_replaced_copies_and_frees_what_list_said(
+    fat, copy_of_built
+):
+    key = copy_of_built("--layered").key
     fat.built("--layered", "--refresh")
     fat.built()
     rows = fat("list").images
@@ -41,16 +38,15 @@ def test_it_takes_both_kinds_with_their_replaced_copies_and_frees_what_list_said
 
 
 @BOTH_KINDS
-def test_with_layers_leaves_nothing_that_a_build_could_reuse(fat, layered):
-    fat.env["FATSQSH_LAYERED"] = layered
-    fat.built()
-    key = fat.built("--refresh").key
+def test_with_layers_leaves_nothing_that_a_build_could_reuse(fat, copy_of_built, kind):
+    copy_of_built(kind)
+    key = fat.built(kind, "--refresh").key
     assert fat("rm", "--with-layers", key).code == 0
     assert [name for name in fat.files() if not name.startswith("sums/")] == []
 
 
-def test_it_names_a_fat_image_that_has_a_copy_of_the_layer(fat):
-    first = fat.built()
+def test_it_names_a_fat_image_that_has_a_copy_of_the_layer(fat, copy_of_built):
+    first = copy_of_built()
     second = another_commit(fat)
     said = fat.text("rm", "--with-layers", first.key)
     assert f"still hold the same content: {second.key}" in said.stdout
@@ -59,8 +55,8 @@ def test_it_names_a_fat_image_that_has_a_copy_of_the_layer(fat):
     assert fat("rm", "--with-layers", second.key).unknown == [second.key]
 
 
-def test_it_spares_a_layer_under_another_entry_and_names_that(fat):
-    first = fat.built("--layered")
+def test_it_spares_a_layer_under_another_entry_and_names_that(fat, copy_of_built):
+    first = copy_of_built("--layered")
     assert fat("list").images[0]["own_layers_size"] == layers(fat)[0].stat().st_size
     second = another_commit(fat, "--layered")
     assert fat.text("list").stdout.count("shared") == 2
@@ -73,8 +69,8 @@ def test_it_spares_a_layer_under_another_entry_and_names_that(fat):
     assert layers(fat) == []
 
 
-def test_a_layer_holds_the_earlier_layers_that_it_lies_on(fat):
-    fat("rm", fat.built().key)
+def test_a_layer_holds_the_earlier_layers_that_it_lies_on(fat, copy_of_built):
+    fat("rm", copy_of_built().key)
     (earlier,) = layers(fat)
     fat.recipe(QUICK + 'setup = ["echo other > /layer"]')
     key = fat.built().key
@@ -91,9 +87,8 @@ def test_a_layer_holds_the_earlier_layers_that_it_lies_on(fat):
 
 
 @BOTH_KINDS
-def test_a_pin_and_a_lease_beat_both(fat, layered):
-    fat.env["FATSQSH_LAYERED"] = layered
-    key = fat.built().key
+def test_a_pin_and_a_lease_beat_both(fat, copy_of_built, kind):
+    key = copy_of_built(kind).key
     fat("lease", key, "--job=7", "--cluster=far")
     assert "leased to job 7 on far" in fat.text("rm", key).stdout
     fat("pin", key)
@@ -104,11 +99,11 @@ def test_a_pin_and_a_lease_beat_both(fat, layered):
     assert f"{key}: pinned" in removal.stdout
     assert fat.files() == before
     assert ": pinned." in fat.text("prune", "--force", "--max-size=0").stdout
-    assert fat("lookup").status == "hit"
+    assert fat("lookup", kind).status == "hit"
 
 
-def test_both_spare_a_build_and_the_layer_that_it_has_mounted(fat):
-    key = fat.built("--layered").key
+def test_both_spare_a_build_and_the_layer_that_it_has_mounted(fat, copy_of_built):
+    key = copy_of_built("--layered").key
     fat.tarball({"App/note": "two"}, "next.tar.gz")
     building = fat.paused("^fchmod", "build", "--layered")
     assert fat("rm", fat("key").stdout.strip()).spared[0]["reason"] == "being built"
@@ -118,8 +113,8 @@ def test_both_spare_a_build_and_the_layer_that_it_has_mounted(fat):
 
 
 @BOTH_KINDS
-def test_force_frees_a_full_disk_within_the_hour(fat, layered):
-    fat.built(FATSQSH_LAYERED=layered)
+def test_force_frees_a_full_disk_within_the_hour(fat, copy_of_built, kind):
+    copy_of_built(kind)
     gentle = fat.text("prune", "--max-size=0")
     assert "--force" in gentle.stderr
     assert fat("prune", "--force").removed == []

@@ -11,8 +11,8 @@ from tests.support.driver import REPOSITORY
 @pytest.mark.parametrize(
     "file, start", [("crontab", "17 * * * * "), ("fatsqsh-prune.service", "ExecStart=")]
 )
-def test_prune_as_cron_and_systemd_run_it(fat, file, start):
-    fat.built()
+def test_prune_as_cron_and_systemd_run_it(fat, copy_of_built, file, start):
+    copy_of_built()
     fat.age(8)
     text = (REPOSITORY / "scripts/cron" / file).read_text()
     text = text.replace("/scratch/fat", str(fat.cache))

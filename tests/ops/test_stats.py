@@ -81,8 +81,8 @@ def test_stats_count_each_job_once(fat):
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
-def test_promtool_accepts_the_metrics(fat):
-    fat.built()
+def test_promtool_accepts_the_metrics(fat, copy_of_built):
+    copy_of_built()
     fat.fallback("base", "--base", "/none.sqsh")
     text = fat("stats", "--format", "prometheus").stdout
     assert 'fatsqsh_fallbacks{cause="base"} 1' in text
@@ -101,7 +101,7 @@ def test_counting_is_bounded_and_passes_over_damage(fat, monkeypatch):
     assert len(list(fat.cache.glob("stats/*"))) == 1
 
 
-def test_counting_never_fails_a_job(fat):
+def test_counting_never_fails_a_job(fat, small_base):
     fat.write("cache/stats", "a file in the way")
     fat.built()
     assert fat("lookup").status == "hit"

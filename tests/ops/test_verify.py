@@ -6,15 +6,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.damage import flip_a_byte
-from tests.support.driver import QUICK
 
 
 @pytest.mark.parametrize(
     "pattern, offset", [("fat-*.sqsh", 8), ("fat-*.sqsh", 5_000_000), ("deps/*", 100)]
 )
-def test_verify_finds_one_wrong_bit_and_repairs(fat, pattern, offset):
-    fat.recipe(QUICK + 'setup = ["echo x > /layer"]')
-    Path(fat.built().image).with_suffix(".json").unlink()
+def test_verify_finds_one_wrong_bit_and_repairs(fat, copy_of_built, pattern, offset):
+    Path(copy_of_built().image).with_suffix(".json").unlink()
     assert fat("verify", "--deep").code == 0
     (victim,) = fat.cache.glob(pattern)
     flip_a_byte(victim, offset)
@@ -27,8 +25,8 @@ def test_verify_finds_one_wrong_bit_and_repairs(fat, pattern, offset):
     assert fat("verify", "--deep").code == 0
 
 
-def test_verify_is_quick_to_find_an_image_that_was_cut_short(fat):
-    image = Path(fat.built().image)
+def test_verify_is_quick_to_find_an_image_that_was_cut_short(fat, copy_of_built):
+    image = Path(copy_of_built().image)
     image.chmod(0o644)
     for lost in (4096, 100_000):
         os.truncate(image, image.stat().st_size - lost)

@@ -13,7 +13,7 @@ from fatsqsh.portable.unpack import unpack
 from tests.support.artifacts import member, tarball
 from tests.support.damage import damaged
 
-RUNS = [300, pytest.param(4000, marks=pytest.mark.stress)]
+RUNS = 4000
 
 
 def link(name, target, kind=tarfile.SYMTYPE):
@@ -72,14 +72,13 @@ def test_the_limits_can_be_set_and_need_only_the_header(fat):
     assert "--max-unpacked-size" in fat.fallback("tarball", "--max-unpacked-size", "1K").reason
 
 
-@pytest.mark.parametrize("runs", RUNS)
-def test_a_damaged_tarball_is_unpacked_or_refused(tmp_dir, runs):
+def test_a_damaged_tarball_is_unpacked_or_refused(tmp_dir):
     files = {f"a/{'long' * 40}": "x" * 700, "é": "y", link("l", "é"): None}
     chance, refused = random.Random(0), 0
-    for run in range(runs):
+    for run in range(RUNS):
         data = tarball(files, chance.choice(["", "gz", "bz2", "xz"]))
         try:
             unpack_bytes(tmp_dir, damaged(data, chance, 0, min(len(data), 5000)), str(run))
         except InstallError:
             refused += 1
-    assert refused > runs / 2
+    assert refused > RUNS / 2

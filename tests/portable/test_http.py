@@ -188,7 +188,7 @@ def run_fallback(fat):
         chunks_that_are_labelled_as_gzip,
     ],
 )
-def test_both_get_the_tarball(fat, site, behaviour):
+def test_both_get_the_tarball(fat, no_container, site, behaviour):
     behaviour(site)
     assert read(fat.built().image, "note") == "one"
     job = run_fallback(fat)

@@ -84,8 +84,8 @@ def random_members(chance):
     return files
 
 
-@pytest.mark.parametrize("runs", [300, pytest.param(4000, marks=pytest.mark.stress)])
-def test_random_archives_give_what_gnu_tar_gives(tmp_dir, runs):
+def test_random_archives_give_what_gnu_tar_gives(tmp_dir):
+    runs = 4000
     compared = 0
     for seed in range(runs):
         chance = random.Random(seed)

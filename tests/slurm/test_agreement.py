@@ -5,12 +5,9 @@ from functools import partial
 import pytest
 
 from tests.support.agreement import CASES, Trial
-from tests.support.cluster import PYXIS
+from tests.support.cluster import NEEDS_PYXIS
 
-pytestmark = [
-    pytest.mark.xdist_group("slurm"),
-    pytest.mark.skipif(not PYXIS, reason="pyxis is not installed"),
-]
+pytestmark = NEEDS_PYXIS
 
 OWN_LINE = """
 mounts=$1 flags=$2

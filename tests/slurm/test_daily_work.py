@@ -9,8 +9,6 @@ from tests.support.cluster import NEEDS_PYXIS
 from tests.support.driver import wait_until
 from tests.support.job_steps import ENTER, SHOW, srun
 
-pytestmark = pytest.mark.xdist_group("slurm")
-
 LAUNCHERS = pytest.mark.parametrize(
     "launcher", ["--launcher=enroot", pytest.param("--launcher=pyxis", marks=NEEDS_PYXIS)]
 )

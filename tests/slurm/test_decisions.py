@@ -6,8 +6,6 @@ from tests.support.damage import flip_a_byte
 from tests.support.driver import QUICK
 from tests.support.job_steps import ENTER, SHOW, srun
 
-pytestmark = pytest.mark.xdist_group("slurm")
-
 
 def test_a_new_tarball_that_fails_never_gives_the_previous_commit(fat, web):
     fat.env["FATSQSH_LAYERED"] = "1"

@@ -12,7 +12,6 @@ from tests.support.checkouts import Checkout
 from tests.support.driver import wait_until
 from tests.support.job_steps import ENTER, SHOW, srun
 
-pytestmark = pytest.mark.xdist_group("slurm")
 WHERE = """
 import json, os
 root = os.stat("/")

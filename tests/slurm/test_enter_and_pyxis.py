@@ -3,13 +3,10 @@
 import pytest
 
 from tests.support import artifacts
-from tests.support.cluster import PYXIS
+from tests.support.cluster import NEEDS_PYXIS
 from tests.support.job_steps import DESCRIBE, IMAGE, view_of
 
-pytestmark = [
-    pytest.mark.xdist_group("slurm"),
-    pytest.mark.skipif(not PYXIS, reason="pyxis is not installed"),
-]
+pytestmark = NEEDS_PYXIS
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,6 @@ import pytest
 
 from tests.support.driver import wait_until
 
-pytestmark = pytest.mark.xdist_group("slurm")
-
 ENTER = ["fatsqsh", "enter", "--"]
 # What a program inherits, besides its variables.
 INHERITED = """

@@ -8,8 +8,6 @@ from tests.support.accounts import USERS
 from tests.support.cluster import PYXIS
 from tests.support.driver import REPOSITORY
 
-pytestmark = pytest.mark.xdist_group("slurm")
-
 IN_THE_CONTAINER = """#!/bin/sh
 eval "$FATSQSH_SCRIPT" || exit
 echo $SKIP_INSTALL $(cat /note)

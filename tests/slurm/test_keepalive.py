@@ -12,7 +12,7 @@ from fatsqsh.slurm.keepalive import keep_in_use_with
 from tests.support.driver import wait_until
 
 
-def test_an_image_stays_in_use_while_srun_waits(fat, sandbox):
+def test_an_image_stays_in_use_while_srun_waits(fat, small_base, sandbox):
     key = fat.built().key
     waiting = f"""
 import os
@@ -37,7 +37,7 @@ def names_kept_by_srun(fat, *options):
     return fat("srun", *options, "--", "true").stdout.split("\0")
 
 
-def test_srun_keeps_a_fat_image_that_serves_as_a_base(fat):
+def test_srun_keeps_a_fat_image_that_serves_as_a_base(fat, no_container):
     image = fat.built()
     fat.age(8)
     assert image.key in names_kept_by_srun(fat, "--base", image.image)
@@ -54,7 +54,7 @@ def test_srun_keeps_the_imported_base_that_it_falls_back_to(fat, base):
     assert slot.name in names_kept_by_srun(fat, "--base", name)
 
 
-def test_an_image_stays_in_use_while_a_launcher_holds_its_result(fat):
+def test_an_image_stays_in_use_while_a_launcher_holds_its_result(fat, small_base):
     class Result:
         pass
 

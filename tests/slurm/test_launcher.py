@@ -4,13 +4,10 @@ import re
 
 import pytest
 
-from tests.support.cluster import PYXIS
+from tests.support.cluster import NEEDS_PYXIS
 from tests.support.driver import REPOSITORY
 
-pytestmark = [
-    pytest.mark.xdist_group("slurm"),
-    pytest.mark.skipif(not PYXIS, reason="pyxis is not installed"),
-]
+pytestmark = NEEDS_PYXIS
 
 FROM_JSON = """
 import json, os, subprocess

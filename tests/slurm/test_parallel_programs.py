@@ -13,8 +13,6 @@ from scripts.debian import BUILD, debian_base
 from tests.support.cluster import NEEDS_PYXIS, PYXIS, enroots_extra_hook
 from tests.support.driver import QUICK
 
-pytestmark = pytest.mark.xdist_group("slurm")
-
 # The ranks of a node meet in a window of shared memory, and then all of them add up.
 SUM = r"""
 #include <mpi.h>

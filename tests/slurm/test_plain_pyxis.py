@@ -3,14 +3,11 @@
 import pytest
 
 from tests.support import artifacts
-from tests.support.cluster import PYXIS
+from tests.support.cluster import NEEDS_PYXIS, PYXIS
 from tests.support.driver import QUICK, wait_until
 from tests.support.job_steps import DESCRIBE, IMAGE, srun, view_of
 
-pytestmark = [
-    pytest.mark.xdist_group("slurm"),
-    pytest.mark.skipif(not PYXIS, reason="pyxis is not installed"),
-]
+pytestmark = NEEDS_PYXIS
 NEEDS_IMPORTER = pytest.mark.skipif(
     not PYXIS or b"importer" not in PYXIS.read_bytes(), reason="pyxis 0.21 is not installed"
 )

@@ -7,12 +7,9 @@ import pytest
 
 from tests.support import artifacts
 from tests.support.checkouts import Checkout
-from tests.support.cluster import PYXIS
+from tests.support.cluster import NEEDS_PYXIS
 
-pytestmark = [
-    pytest.mark.xdist_group("slurm"),
-    pytest.mark.skipif(not PYXIS, reason="pyxis is not installed"),
-]
+pytestmark = NEEDS_PYXIS
 
 LAUNCH = """
 import json, os, subprocess, sys

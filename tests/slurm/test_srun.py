@@ -8,13 +8,10 @@ import signal
 
 import pytest
 
-from tests.support.cluster import PYXIS
+from tests.support.cluster import NEEDS_PYXIS
 from tests.support.driver import QUICK, REPOSITORY
 
-pytestmark = [
-    pytest.mark.xdist_group("slurm"),
-    pytest.mark.skipif(not PYXIS, reason="pyxis is not installed"),
-]
+pytestmark = NEEDS_PYXIS
 
 # Prints what a task sees, as one line. "own" is what must differ between tasks.
 DESCRIBE = """

@@ -12,8 +12,6 @@ from scripts.server import Handler
 from tests.support.artifacts import read
 from tests.support.driver import QUICK, REPOSITORY, wait_until
 
-pytestmark = pytest.mark.xdist_group("slurm")
-
 
 @pytest.fixture
 def gate(web):

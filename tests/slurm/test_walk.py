@@ -16,8 +16,6 @@ from tests.support.cluster import PYXIS
 from tests.support.damage import flip_a_byte
 from tests.support.driver import BIN
 
-pytestmark = pytest.mark.xdist_group("slurm")
-
 RECIPE = """[install]
 installer = "{installer}"
 wheels = ["*.whl"]

@@ -15,7 +15,7 @@ def url(fat, web):
 
 
 @pytest.mark.parametrize("options", [(), ("--refresh",)])
-def test_a_change_that_was_seen_outlasts_the_servers_silence(fat, web, url, options):
+def test_a_change_that_was_seen_outlasts_the_servers_silence(fat, small_base, web, url, options):
     fat.built()
     original = (web.directory / "app.tar").read_bytes()
     web.put("app.tar", {"App/another-name": ""})
@@ -31,7 +31,7 @@ def test_a_change_that_was_seen_outlasts_the_servers_silence(fat, web, url, opti
     assert fat("build").status == "hit"
 
 
-def test_equal_content_is_a_hit_whatever_its_date(fat, web, url):
+def test_equal_content_is_a_hit_whatever_its_date(fat, small_base, web, url):
     seconds = itertools.count(1_700_000_000)
     content = tarball({"App/note": "one"})
 
@@ -47,7 +47,7 @@ def test_equal_content_is_a_hit_whatever_its_date(fat, web, url):
     assert read(fat.built().image, "note") == "two"
 
 
-def test_a_repeated_upload_is_read_once_and_its_record_is_pruned(fat, web, url):
+def test_a_repeated_upload_is_read_once_and_its_record_is_pruned(fat, small_base, web, url):
     fat.built()
     before = set(fat.files())
     web.put("app.tar", (web.directory / "app.tar").read_bytes())

@@ -44,14 +44,14 @@ def cut_short(handler):
     handler.send_file(handler.server.directory / "app.tar.gz", stop_after=1_200_000)
 
 
-def test_a_download_resumes_and_retries(fat, web, url):
+def test_a_download_resumes_and_retries(fat, small_base, web, url):
     web.tricks["app.tar.gz"] = in_turn(cut_short, lambda handler: handler.send(503, b""), cut_short)
     fat.built("--sha256", SHA256)
     ranges = [headers.get("Range") for headers in web.asked_for("app")]
     assert ranges == [None, "bytes=1200000-", "bytes=1200000-", "bytes=2400000-"]
 
 
-def test_a_file_that_changes_between_tries_is_not_spliced(fat, web, url):
+def test_a_file_that_changes_between_tries_is_not_spliced(fat, small_base, web, url):
     def cut_and_change(handler):
         cut_short(handler)
         web.put("app.tar.gz", {"App/note": "two", "App/large": os.urandom(3 << 20)})
@@ -60,7 +60,7 @@ def test_a_file_that_changes_between_tries_is_not_spliced(fat, web, url):
     assert read(fat.built().image, "note") == "two"
 
 
-def test_a_download_that_is_always_cut_short(fat, web, url):
+def test_a_download_that_is_always_cut_short(fat, small_base, web, url):
     def ten_bytes(handler):
         handler.send_file(web.directory / "app.tar.gz", stop_after=10)
 
@@ -68,7 +68,7 @@ def test_a_download_that_is_always_cut_short(fat, web, url):
     assert "5 tries" in fat.fallback("download").reason
 
 
-def test_the_checksum_is_checked_and_then_saves_asking(fat, web, url):
+def test_the_checksum_is_checked_and_then_saves_asking(fat, small_base, web, url):
     assert SHA256 in fat.fallback("checksum", "--sha256", "0" * 64).reason
     fat.built("--sha256", SHA256)
     web.requests.clear()
@@ -76,7 +76,7 @@ def test_the_checksum_is_checked_and_then_saves_asking(fat, web, url):
     assert not web.requests
 
 
-def test_a_changed_url_is_built_again_even_with_the_manifest_purged(fat, web, url):
+def test_a_changed_url_is_built_again_even_with_the_manifest_purged(fat, small_base, web, url):
     first = fat.built()
     assert fat("build").status == "hit"
     assert web.requests[-1][1]["Range"] == "bytes=0-0"
@@ -93,7 +93,7 @@ def test_a_changed_url_is_built_again_even_with_the_manifest_purged(fat, web, ur
         assert os.fstat(reader.fileno()).st_nlink == 1
 
 
-def test_a_failed_rebuild_falls_back_and_keeps_the_old_image(fat, web, url):
+def test_a_failed_rebuild_falls_back_and_keeps_the_old_image(fat, small_base, web, url):
     image = fat.built().image
     web.put("app.tar.gz", {"App/other": ""})
     fat.fallback("recipe")
@@ -103,14 +103,14 @@ def test_a_failed_rebuild_falls_back_and_keeps_the_old_image(fat, web, url):
     assert read(fat.built().image, "note") == "three"
 
 
-def test_without_an_answer_or_a_validator_the_entry_is_served(fat, web, url):
+def test_without_an_answer_or_a_validator_the_entry_is_served(fat, small_base, web, url):
     fat.built()
     for status in (404, 500):
         web.tricks["app.tar.gz"] = lambda handler, status=status: handler.send(status, b"")
         assert fat("build").status == "hit"
 
 
-def test_netrc_is_used_and_does_not_follow_a_redirect(fat, web, url):
+def test_netrc_is_used_and_does_not_follow_a_redirect(fat, no_container, web, url):
     fat.write(".netrc", "machine 127.0.0.1 login me password open-sesame\n").chmod(0o600)
     with web_server(fat.tmp_dir / "other", "127.0.0.2") as other:
         redirect = {"Location": other.put("x", LARGE)}
@@ -165,7 +165,7 @@ def test_a_proxy_and_a_private_ca_reach_the_download_and_pip(fat, web, app, tmp_
 
 
 @pytest.mark.stress
-def test_the_header_reaches_its_origin_alone_and_is_never_printed(fat, web):
+def test_the_header_reaches_its_origin_alone_and_is_never_printed(fat, no_container, web):
     token = "a-secret-token"
     fat.env["FATSQSH_TARBALL_HEADER"] = f"Authorization: Bearer {token}"
     fat.env["FATSQSH_TARBALL"] = f"{web.url}/app.tgz"
@@ -215,7 +215,7 @@ def serve_in_two_halves(first, then, between):
 
 
 @pytest.mark.parametrize("starts_over", [False, True])
-def test_a_tarball_is_unpacked_while_it_arrives(fat, web, monkeypatch, starts_over):
+def test_a_tarball_is_unpacked_while_it_arrives(fat, small_base, web, monkeypatch, starts_over):
     filling = random.Random(1).randbytes(1 << 20)
     first = tarball({"early": "", "App/note": "first", "filling": filling})
     then = None

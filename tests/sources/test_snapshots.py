@@ -32,27 +32,27 @@ def test_a_project_and_packages_are_the_same_on_a_hit_and_on_a_fallback(fat, web
     assert "secret.log" not in hit.files
 
 
-def test_what_is_built_is_what_the_key_stands_for(fat, checkout):
+def test_what_is_built_is_what_the_key_stands_for(fat, small_base, checkout):
     build = fat.paused("open.*claim", "build")
     checkout.write({"App/note": "two"})
     assert artifacts.read(build.resume().image, "note") == "one"
 
 
-def test_a_change_before_the_snapshot_is_taken_builds_nothing(fat, checkout):
+def test_a_change_before_the_snapshot_is_taken_builds_nothing(fat, small_base, checkout):
     build = fat.paused("open.*tmp/file", "build")
     checkout.write({"App/note": "two"})
     assert build.resume().cause == "changed"
     assert fat("list").snapshots == []
 
 
-def test_a_log_that_grows_in_the_checkout_does_not_stop_the_build(fat, checkout):
+def test_a_log_that_grows_in_the_checkout_does_not_stop_the_build(fat, small_base, checkout):
     checkout.write({"job.txt": "begun"})
     build = fat.paused("open.*tmp/file", "build")
     checkout.write({"job.txt": "begun, and more"})
     assert artifacts.read(build.resume().image, "opt/src/job.txt") == "begun"
 
 
-def test_a_snapshot_is_listed_leased_and_pruned_and_a_hit_makes_none(fat, checkout):
+def test_a_snapshot_is_listed_leased_and_pruned_and_a_hit_makes_none(fat, small_base, checkout):
     key = fat.built().key
     (snapshot,) = fat("list").snapshots
     assert "checkout/" in fat.text("list").stdout
@@ -94,7 +94,7 @@ def damage_the_snapshot(fat):
     snapshot.write_bytes(snapshot.read_bytes().replace(b"one\0", b"two\0"))
 
 
-def test_a_build_stores_a_damaged_snapshot_anew(fat, checkout):
+def test_a_build_stores_a_damaged_snapshot_anew(fat, small_base, checkout):
     fat("lookup")
     damage_the_snapshot(fat)
     assert read(fat.built().image, "note") == "one"

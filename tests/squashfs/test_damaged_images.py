@@ -14,15 +14,14 @@ from fatsqsh.squashfs.superblock import ImageError
 from tests.support.artifacts import pack
 from tests.support.damage import damaged
 
-RUNS = [300, pytest.param(4000, marks=pytest.mark.stress)]
+RUNS = 4000
 
 
-@pytest.mark.parametrize("runs", RUNS)
 @pytest.mark.parametrize(
     "packing",
     ["-noI -noX -noF", *(f"-comp {name}" for name in ("lzo", "gzip", "zstd", "lz4", "xz"))],
 )
-def test_a_damaged_image_is_read_or_refused_in_bounded_memory(tmp_dir, packing, runs):
+def test_a_damaged_image_is_read_or_refused_in_bounded_memory(tmp_dir, packing):
     script = """mkdir -p a/b c; seq 9999 >a/f; ln a/f c; ln -s f l; mkfifo p
         setfattr -n user.a -v b c; touch $(seq 40)"""
     (tmp_dir / "tree").mkdir()
@@ -37,7 +36,7 @@ def test_a_damaged_image_is_read_or_refused_in_bounded_memory(tmp_dir, packing, 
     chance, refused = random.Random(packing), 0
     tracemalloc.start()
     try:
-        for _ in range(runs):
+        for _ in range(RUNS):
             (tmp_dir / "bad").write_bytes(damaged(data, chance, *span))
             try:
                 with Image(tmp_dir / "bad") as image, open(os.devnull, "wb") as output:
@@ -46,6 +45,6 @@ def test_a_damaged_image_is_read_or_refused_in_bounded_memory(tmp_dir, packing, 
             except ImageError:
                 refused += 1
         assert tracemalloc.get_traced_memory()[1] < 100 << 20
-        assert refused > runs / 3
+        assert refused > RUNS / 3
     finally:
         tracemalloc.stop()

@@ -2,7 +2,9 @@
 
 import os
 import struct
+import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,9 @@ from fatsqsh.squashfs.image import Image, options_like
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import LAYOUT
 from tests.support.artifacts import pack, unpack
+from tests.support.driver import wait_until
 from tests.support.kernel import UML, kernel_snapshot
+from tests.support.marks import stress
 from tests.support.random_layers import (
     OPAQUE,
     create_node,
@@ -24,7 +28,7 @@ from tests.support.random_layers import (
     merged,
     trees,
 )
-from tests.support.trees import mounted, snapshot, with_links
+from tests.support.trees import snapshot, with_links
 
 PACKINGS = [
     "-comp lzo -noD",
@@ -47,6 +51,19 @@ def graft(base_path, uppers, output_path):
         options = [*options_like(base), "-mem", "64M"]
     layers = [pack(upper, f"{upper}.sqsh", *options) for upper in uppers]
     return graft_images(base_path, layers, output_path)
+
+
+@contextmanager
+def mounted(image, directory):
+    directory.mkdir()
+    with subprocess.Popen(["squashfuse_ll", "-f", image, directory]) as driver:
+        try:
+            wait_until(lambda: directory.is_mount() or driver.poll() is not None)
+            assert directory.is_mount()
+            yield directory
+        finally:
+            subprocess.run(["fusermount3", "-uz", directory])
+            driver.kill()
 
 
 def assert_reads_as(image, expected, by_kernel=True):
@@ -85,14 +102,8 @@ def check_random_trees(packing, examples, by_kernel=False):
     check()
 
 
-@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("packing", [PACKINGS[0], *map(stress, PACKINGS[1:])])
 def test_random_trees(packing):
-    check_random_trees(packing, 40)
-
-
-@pytest.mark.stress
-@pytest.mark.parametrize("packing", PACKINGS)
-def test_many_random_trees(packing):
     check_random_trees(packing, 125)
 
 

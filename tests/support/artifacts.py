@@ -14,7 +14,8 @@ from filelock import FileLock
 from fatsqsh.core.files import remove_tree
 from scripts.debian import BUILD, debian_base
 
-SMALL_AND_QUICK = ("-all-root", "-comp", "zstd", "-Xcompression-level", "3")
+# Every container reads its Python through squashfuse, which keeps only three unpacked fragments.
+QUICK_TO_READ = ("-all-root", "-comp", "lz4", "-b", "16K", "-no-fragments")
 PACKAGES = "usr/local/lib/python3.11/dist-packages"  # where pip installs in the bases
 
 # What the slim base keeps of Debian: programs in /usr/bin, whole paths, and libraries that are
@@ -140,7 +141,7 @@ def changed_base(base, image, script, *options):
     """`base` after running shell text in its unpacked root."""
     root = unpack(base, image.with_suffix(".root"))
     subprocess.run(["sh", "-ec", script], cwd=root, check=True, umask=0o022)
-    pack(root, image, *(options or ("-all-root", "-comp", "lz4")))
+    pack(root, image, *(options or QUICK_TO_READ))
     remove_tree(root)
     return image
 
@@ -168,7 +169,7 @@ def slim_base():
                 target = slim / path.relative_to(full)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, target)
-            packed = pack(slim, Path(name, "image"), *SMALL_AND_QUICK)
+            packed = pack(slim, Path(name, "image"), *QUICK_TO_READ)
             shutil.move(packed, image)
     return image
 

@@ -21,7 +21,7 @@ _INIT = """#!/bin/sh
 export PATH=/usr/sbin:/usr/bin
 mount -t hostfs -o {here}/out hostfs {here}/out || exit
 insmod /usr/lib/uml/modules/*/kernel/fs/squashfs/squashfs.ko
-mount -t squashfs -o ro /dev/ubda {here}/mounted && cd {repository} && {python} -B -c '
+mount -t squashfs -o ro /dev/ubda {here}/mounted && cd {repository} && {python} -B -S -c '
 import pickle, sys
 from tests.support.trees import snapshot
 pickle.dump(snapshot("{here}/mounted"), sys.stdout.buffer)' >{here}/out/answer

@@ -41,7 +41,7 @@ def base_with(python):
             _remove_python(root)
             _copy_python(python, root)
             _install_pip(root / "usr/lib/python3.8/site-packages")
-            packed = artifacts.pack(root, Path(name, "image"), *artifacts.SMALL_AND_QUICK)
+            packed = artifacts.pack(root, Path(name, "image"), *artifacts.QUICK_TO_READ)
             shutil.move(packed, image)
     return image
 

@@ -52,7 +52,7 @@ def base(installed_by):
             _run_in(root, _OLD_APP)
             if installed_by == "pip":
                 _run_in(root, f"python3 -m pip install {' '.join(_FROM_PIP)}")
-            unfinished = artifacts.pack(root, _DIRECTORY / "unfinished", *artifacts.SMALL_AND_QUICK)
+            unfinished = artifacts.pack(root, _DIRECTORY / "unfinished", *artifacts.QUICK_TO_READ)
             unfinished.rename(image)
     return image
 

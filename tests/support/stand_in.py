@@ -7,6 +7,7 @@ the product's own, and tests/cache/test_crashes.py checks that they make a real 
 import random
 import shutil
 import tempfile
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -64,8 +65,13 @@ def _imitate(command, root, directory):
             raise Failure(Cause.RECIPE, "`false` failed with status 1")
         case ["echo", word, ">", target]:
             _write(root, directory / target, f"{word}\n")
+        case ["cat", "/proc/sys/kernel/random/uuid", ">", target]:
+            _write(root, directory / target, f"{uuid.uuid4()}\n")
         case ["cat", source, ">", target]:
-            _write(root, directory / target, _inside(root, directory / source).read_text())
+            file = _inside(root, directory / source)
+            if not file.exists():
+                raise Failure(Cause.RECIPE, f"`{command}` failed with status 1")
+            _write(root, directory / target, file.read_text())
         case _:
             raise NotImplementedError(f"the stand-in cannot run `{command}`")
 

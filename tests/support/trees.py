@@ -1,14 +1,13 @@
-"""Everything about a directory tree that an image must preserve."""
+"""Everything about a directory tree that an image must preserve.
+
+User-mode Linux imports this module, and is slow at it. So it imports nothing of the project.
+"""
 
 import hashlib
 import os
 import stat
-import subprocess
 from collections import defaultdict
-from contextlib import contextmanager
 from typing import NamedTuple
-
-from tests.support.driver import wait_until
 
 
 class Facts(NamedTuple):
@@ -65,16 +64,3 @@ def _xattrs(path):
         for name in names
         if name != "security.selinux"
     }
-
-
-@contextmanager
-def mounted(image, directory):
-    directory.mkdir()
-    with subprocess.Popen(["squashfuse_ll", "-f", image, directory]) as driver:
-        try:
-            wait_until(lambda: directory.is_mount() or driver.poll() is not None)
-            assert directory.is_mount()
-            yield directory
-        finally:
-            subprocess.run(["fusermount3", "-uz", directory])
-            driver.kill()

@@ -4,8 +4,6 @@ import gc
 import importlib
 import pkgutil
 
-import filelock  # noqa: F401
-
 import fatsqsh
 from fatsqsh.container.guest_archive import builder_archive
 from fatsqsh.container.script import encoded_guest
@@ -13,7 +11,8 @@ from fatsqsh.container.script import encoded_guest
 for module in pkgutil.walk_packages(fatsqsh.__path__, "fatsqsh."):
     if not module.name.startswith(("fatsqsh.__main__", "fatsqsh.guest")):
         importlib.import_module(module.name)
-importlib.import_module("tests.support.stand_in")
+for name in ("filelock", "rich.console", "rich.table", "tests.support.stand_in"):
+    importlib.import_module(name)
 builder_archive()
 encoded_guest()
 gc.freeze()  # or each command's first collection would copy all these objects' pages
