@@ -164,7 +164,16 @@ def write_difference(
     gone = [name for name in earlier if name not in files and os.path.dirname(name) in merged]
     if any(not merged[os.path.dirname(name)] and is_below(name) for name in gone):
         raise CannotDiffer
+    stored += _other_names(changes, files, stored)
     _link_tree(changes, top, files, stored, gone, see_through=set(merged))
+
+
+def _other_names(changes: Path, files: FileList, stored: list[str]) -> list[str]:
+    """The stored files' remaining hard links, since a hard link holds only within one layer."""
+    signatures = {files[name].signature for name in stored}
+    alike = [name for name in files.keys() - stored if files[name].signature in signatures]
+    inodes = {os.lstat(changes / name).st_ino for name in stored}
+    return [name for name in alike if os.lstat(changes / name).st_ino in inodes]
 
 
 def _hides(file: File) -> bool:

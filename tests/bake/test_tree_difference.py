@@ -18,6 +18,7 @@ from fatsqsh.squashfs.reader import has_path_in
 from tests.support.artifacts import pack
 from tests.support.marks import stress
 from tests.support.random_layers import (
+    OPAQUE,
     create_node,
     drop_idle_whiteouts,
     graft_images,
@@ -86,3 +87,16 @@ def test_a_difference_on_an_earlier_commit_shows_the_later_commit(stacking):
 
 def pack_as_root(tmp_dir, path):
     return pack(path, tmp_dir / f"{path.name}.sqsh", "-all-root", "-mem", "64M")
+
+
+def test_a_hard_link_holds_when_only_one_of_its_directories_is_replaced(tmp_dir):
+    earlier, later, difference = (tmp_dir / name for name in ("earlier", "later", "difference"))
+    for top in (earlier, later):
+        (top / "replaced").mkdir(parents=True)
+        (top / "one").write_text("same")
+        (top / "unlinked").write_text("same")
+        os.link(top / "one", top / "replaced/other")
+    os.setxattr(later / "replaced", OPAQUE, b"y")
+    write_difference(later, list_files(later), list_files(earlier), lambda name: True, difference)
+    assert (difference / "one").samefile(difference / "replaced/other")
+    assert not (difference / "unlinked").exists()
