@@ -112,10 +112,10 @@ def read_record(dist_info: Path) -> list[list[str]]:
         return [row for row in csv.reader(file) if row]
 
 
-def write_record(dist_info: Path, rows: Iterable[Iterable[str]]) -> None:
+def write_record(dist_info: Path, rows: Iterable[Iterable[str]], line_end: str = "\r\n") -> None:
     path = dist_info / "RECORD"
     with open(path, "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        csv.writer(file).writerows(rows)
+        csv.writer(file, lineterminator=line_end).writerows(rows)
 
 
 def set_requested(dist_info: Path, is_requested: bool) -> None:
@@ -130,7 +130,8 @@ def set_requested(dist_info: Path, is_requested: bool) -> None:
         rows.append([name, _EMPTY_FILE_HASH, "0"])
     else:
         marker.unlink()
-    write_record(dist_info, sorted(rows))
+    is_pips = b"\r\n" in (dist_info / "RECORD").read_bytes()
+    write_record(dist_info, sorted(rows), line_end="\r\n" if is_pips else "\n")
 
 
 def read_origin(dist_info: Path) -> dict[str, Any]:
