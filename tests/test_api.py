@@ -138,16 +138,16 @@ def test_json_gives_what_the_api_gives_where_nothing_is_secret(fat):
 
 def test_json_leaves_secrets_for_the_job_to_inherit(fat):
     fat.recipe('[install]\npass-env = ["PIN"]')
-    fat.write(".netrc", "machine files.invalid login me password MARKER-netrc\n").chmod(0o600)
+    fat.write(".netrc", "machine files.invalid login me password CANARY-netrc\n").chmod(0o600)
     secrets = {
-        "FATSQSH_TARBALL": "https://files.invalid/app.tgz?token=MARKER-query",
-        "PIP_INDEX_URL": "https://me:MARKER-index@index.invalid/simple",
-        "http_proxy": "me:MARKER-proxy@proxy.invalid:3128",
-        "PIN": "MARK",
+        "FATSQSH_TARBALL": "https://files.invalid/app.tgz?token=CANARY-query",
+        "PIP_INDEX_URL": "https://me:CANARY-index@index.invalid/simple",
+        "http_proxy": "me:CANARY-proxy@proxy.invalid:3128",
+        "PIN": "CANA",
     }
-    answer = fat("lookup", SLURM_EXPORT_ENV="OWN=MARKER-export", PIP_RETRIES=7, **secrets)
+    answer = fat("lookup", SLURM_EXPORT_ENV="OWN=CANARY-export", PIP_RETRIES=7, **secrets)
     options = dict(word.partition("=")[::2] for word in answer.srun_args)
-    assert "MARK" not in answer.stdout.replace(json.dumps(answer.env["FATSQSH_SCRIPT"]), "")
+    assert "CANA" not in answer.stdout.replace(json.dumps(answer.env["FATSQSH_SCRIPT"]), "")
     assert json.loads(answer.env["FATSQSH_INSTALLER_ENV"])["PIP_RETRIES"] == "7"
     assert secrets.keys() <= set(options["--container-env"].split(","))
     assert {"OWN", *secrets} <= set(options["--export"].split(","))

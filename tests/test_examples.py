@@ -38,14 +38,14 @@ def tensorrt_llm(fat, web):
     web.put(*wheel("mamba_ssm", requires=["absent"]))
     repository = Repository(web, fat.tmp_dir / "git")
     repository.commit("1.0", tag="v1")
-    repository.logins = ["x-access-token:MARKER-token"]
+    repository.logins = ["x-access-token:CANARY-token"]
     private = f"lib @ git+{repository.url}@{repository.head()}"
 
     recipe = (EXAMPLES / "tensorrt-llm/recipe.toml").read_text()
     fat.recipe(recipe.replace("https://github.com", web.url))
     fat.env["FATSQSH_BASE"] = developer_base()
     fat.env["FATSQSH_PROFILE"] = "ray"
-    fat.env["GITHUB_CLONE_TOKEN"] = "MARKER-token"
+    fat.env["GITHUB_CLONE_TOKEN"] = "CANARY-token"
 
     def commit(version):
         name, data = wheel("tensorrt_llm", version, requires=["absent"])

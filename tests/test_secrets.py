@@ -34,14 +34,14 @@ def test_no_secret_is_printed_stored_or_passed_as_an_argument(fat, web, runtime,
     web.put("built-1.0.tar.gz", tarball(SOURCE))
     web.put("app.tar.gz", project(requirements="absent" if outcome == "pip fails" else "built"))
     fat.recipe('[install]\npass-env = ["TOKEN"]\nfinish = ["env; cat $NETRC"]')
-    fat.write(".netrc", "machine index.invalid login me password MARKER-netrc\n").chmod(0o600)
+    fat.write(".netrc", "machine index.invalid login me password CANARY-netrc\n").chmod(0o600)
     name = "none" if outcome == "404" else "app.tar.gz"
     fat.env |= {
-        "FATSQSH_TARBALL": f"http://me:MARKER-password@index.invalid/{name}?token=MARKER-query",
-        "PIP_INDEX_URL": "http://me:MARKER-index@index.invalid/simple/",
+        "FATSQSH_TARBALL": f"http://me:CANARY-password@index.invalid/{name}?token=CANARY-query",
+        "PIP_INDEX_URL": "http://me:CANARY-index@index.invalid/simple/",
         "PIP_TRUSTED_HOST": "index.invalid",
-        "http_proxy": web.url.replace("//", "//me:MARKER-proxy@"),
-        "TOKEN": "MARKER-passed",
+        "http_proxy": web.url.replace("//", "//me:CANARY-proxy@"),
+        "TOKEN": "CANARY-passed",
     }
     # strace records the arguments of every program, which any user can see in `ps`.
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "execve", "-s", "9999", "-o", "arguments"]
@@ -60,17 +60,17 @@ def test_no_secret_is_printed_stored_or_passed_as_an_argument(fat, web, runtime,
         fat("show", answer.key, "--log")
         fat("install-script")
     for call in fat.calls:
-        assert "MARKER-" not in call.stdout
-        assert "MARKER-" not in call.stderr
+        assert "CANARY-" not in call.stdout
+        assert "CANARY-" not in call.stderr
     assert "execve" in (fat.tmp_dir / "arguments").read_text()
-    assert fat.spawn("grep", "-rs", "MARKER-", "cache", "arguments").wait().stdout == ""
+    assert fat.spawn("grep", "-rs", "CANARY-", "cache", "arguments").wait().stdout == ""
 
 
 def test_a_remembered_failure_masks_a_url_in_the_recipe(fat):
-    fat.recipe('[install]\nsetup = ["false https://me:MARKER-1@files.invalid/a?token=MARKER-2"]')
+    fat.recipe('[install]\nsetup = ["false https://me:CANARY-1@files.invalid/a?token=CANARY-2"]')
     assert "files.invalid" in fat.fallback("recipe").reason
     assert list(fat.cache.glob("logs/*.failed"))
-    assert fat.spawn("grep", "-r", "MARKER-", "cache").wait().code == 1
+    assert fat.spawn("grep", "-r", "CANARY-", "cache").wait().code == 1
 
 
 def printed_by(fat, how):
@@ -89,21 +89,21 @@ def test_a_step_cannot_print_a_secret_in_any_usual_spelling(fat, how):
         printf %.7s "$KEY"; sleep 0.1; echo "${KEY#*-}"
         echo "$PIP_FIND_LINKS" "${PIP_FIND_LINKS#*=}" "$https_proxy" "an ordinary line"
         python3 -c 'import json, os; print(os.environ, json.dumps(dict(os.environ)))'
-        false https://files.invalid/a?token=MARKER-recipe
+        false https://files.invalid/a?token=CANARY-recipe
     """
     fat.recipe(f'[install]\npass-env = ["KEY", "PIN"]\nsetup = [{json.dumps(script)}]')
     fat.env |= {
-        "KEY": 'MARKER-it\'s\nMARKER-"two" $\\',
+        "KEY": 'CANARY-it\'s\nCANARY-"two" $\\',
         "PIN": "Zq1\nZq2\nZq3",
-        "PIP_FIND_LINKS": "https://files.invalid/?token=MARKER-query",
-        "https_proxy": "me:MARKER-proxy@proxy.invalid:3128",
+        "PIP_FIND_LINKS": "https://files.invalid/?token=CANARY-query",
+        "https_proxy": "me:CANARY-proxy@proxy.invalid:3128",
     }
     printed = printed_by(fat, how)
     assert "?token=*** *** ***@proxy.invalid:3128 an ordinary line" in printed
     assert "failed with status 1" in printed
-    assert "MARKER-" not in printed
+    assert "CANARY-" not in printed
     assert "Zq" not in printed
-    assert fat.spawn("grep", "-rsE", "MARKER-|Zq1", "cache/logs").wait().stdout == ""
+    assert fat.spawn("grep", "-rsE", "CANARY-|Zq1", "cache/logs").wait().stdout == ""
 
 
 def test_a_secret_that_is_also_the_name_of_a_step_hides_no_step(fat):

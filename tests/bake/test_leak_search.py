@@ -12,7 +12,7 @@ from fatsqsh.core.errors import Failure
 from tests.support.artifacts import read
 from tests.support.git import basic
 
-TOKEN = "MARKER/to+ken=1"
+TOKEN = "CANARY/to+ken=1"
 WRITE = "echo $TOKEN > ~/.gitconfig"
 
 
@@ -24,9 +24,9 @@ def test_a_token_in_a_file_stops_the_build(fat, method, table):
     fat.recipe(f'[install]\nsecrets = ["TOKEN"]\n{table} = ["{WRITE}"]')
     answer = fat.fallback("recipe", "--method", method, TOKEN=TOKEN)
     assert "/root/.gitconfig holds the value of the secret TOKEN" in answer.reason
-    assert "MARKER" not in answer.stdout + answer.stderr
+    assert "CANARY" not in answer.stdout + answer.stderr
     assert not list(fat.cache.rglob("*.sqsh"))
-    assert fat.spawn("grep", "-r", "MARKER", "cache").wait().code == 1
+    assert fat.spawn("grep", "-r", "CANARY", "cache").wait().code == 1
 
 
 def test_a_layer_is_searched_although_a_later_step_removes_the_file(fat):
@@ -38,18 +38,18 @@ def test_a_layer_is_searched_although_a_later_step_removes_the_file(fat):
 def test_a_secret_reaches_the_steps_masked_and_is_in_no_key(fat):
     fat.recipe("""[install]
         secrets = ["TOKEN", "PIN"]
-        env = { MIRROR = "https://me:MARKER-env@files.invalid/" }
+        env = { MIRROR = "https://me:CANARY-env@files.invalid/" }
         [[step]]
         run = ["echo given $TOKEN ${MIRROR##*:}; echo ${#TOKEN} > /length"]""")
     answer = fat.built(TOKEN=TOKEN, PIN="123")
     assert read(answer.image, "length") == "15\n"
     assert "not searching the image for the secret PIN" in answer.stderr
     assert "given *** ***@files" in fat.text("show", answer.key, "--log").stdout
-    assert fat.spawn("grep", "-r", "MARKER", "cache").wait().code == 1
+    assert fat.spawn("grep", "-r", "CANARY", "cache").wait().code == 1
     assert fat("lookup", TOKEN="another token").image == answer.image
     fallback = fat("run", "--cache-dir=/proc/none", "--", "cat", "/length", TOKEN=TOKEN)
     assert fallback.stdout == "15\n"
-    assert "MARKER" not in fallback.stderr
+    assert "CANARY" not in fallback.stderr
 
 
 def search(directory, value=TOKEN, name="TOKEN"):
@@ -62,7 +62,7 @@ def search(directory, value=TOKEN, name="TOKEN"):
     [
         TOKEN,
         quote(TOKEN, safe=""),
-        "MARKER%2fto%2bken%3d1",
+        "CANARY%2fto%2bken%3d1",
         basic(f"{TOKEN}:"),
         basic(f"me:{TOKEN}"),
         basic(f"you:{TOKEN}"),
@@ -97,9 +97,9 @@ def test_a_link_is_searched_and_not_followed(tmp_dir):
 def test_of_an_index_only_the_password_is_secret(tmp_dir):
     (tmp_dir / "file").write_text("https://index.invalid/simple")
     search(tmp_dir, "https://index.invalid/simple", "PIP_INDEX_URL")
-    (tmp_dir / "file").write_text("password MARKER-index")
+    (tmp_dir / "file").write_text("password CANARY-index")
     with pytest.raises(Failure, match="PIP_INDEX_URL"):
-        search(tmp_dir, "https://me:MARKER-index@index.invalid/simple", "PIP_INDEX_URL")
+        search(tmp_dir, "https://me:CANARY-index@index.invalid/simple", "PIP_INDEX_URL")
 
 
 def test_a_file_that_its_owner_cannot_read_is_searched_and_keeps_its_mode(fat):
@@ -108,10 +108,10 @@ def test_a_file_that_its_owner_cannot_read_is_searched_and_keeps_its_mode(fat):
         from fatsqsh.bake.leaks import LeakSearch
         from fatsqsh.core.errors import Failure
         try:
-            LeakSearch(["TOKEN"], {"TOKEN": "MARKER-token"}).require_clean(pathlib.Path("top"))
+            LeakSearch(["TOKEN"], {"TOKEN": "CANARY-token"}).require_clean(pathlib.Path("top"))
         except Failure as failure:
             print(failure)"""
-    file = fat.write("top/shut/file", "MARKER-token")
+    file = fat.write("top/shut/file", "CANARY-token")
     file.chmod(0)
     file.parent.chmod(0)
     # In a user namespace that maps nobody, even root has only an owner's rights.

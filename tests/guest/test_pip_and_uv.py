@@ -192,9 +192,9 @@ SOURCE_PACKAGE = {
 @pytest.mark.parametrize(
     "userinfo, login, in_recipe",
     [
-        ("MARKER-token", b"MARKER-token:", False),
-        ("ci:MARKER-%23%20", b"ci:MARKER-# ", False),
-        ("ci:${PW}", b"ci:MARKER-passed", True),
+        ("CANARY-token", b"CANARY-token:", False),
+        ("ci:CANARY-%23%20", b"ci:CANARY-# ", False),
+        ("ci:${PW}", b"ci:CANARY-passed", True),
     ],
 )
 def test_an_indexs_login_is_in_no_argument_list(fat, web, userinfo, login, in_recipe):
@@ -204,10 +204,10 @@ def test_an_indexs_login_is_in_no_argument_list(fat, web, userinfo, login, in_re
     option = f"--index-url {index}" if in_recipe else ""
     fat.recipe(f'[install]\npass-env = ["PW"]\npackages = ["{option}", "built"]')
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "execve", "-s", "9999", "-o", "arguments"]
-    fat.built(prefix=trace, PW="MARKER-passed", PIP_INDEX_URL=None if in_recipe else index)
+    fat.built(prefix=trace, PW="CANARY-passed", PIP_INDEX_URL=None if in_recipe else index)
     arguments = (fat.tmp_dir / "arguments").read_text()
     assert "--prefix" in arguments
-    assert "MARKER-" not in arguments
+    assert "CANARY-" not in arguments
 
 
 def test_a_lone_wheel_gets_its_dependencies(fat, web):

@@ -31,8 +31,8 @@ def next_commit(fat, **options):
 
 def assert_no_token(fat):
     for call in fat.calls:
-        assert "MARKER" not in call.stdout + call.stderr
-    assert fat.spawn("grep", "-rsl", "MARKER", "cache", "arguments").wait().stdout == ""
+        assert "CANARY" not in call.stdout + call.stderr
+    assert fat.spawn("grep", "-rsl", "CANARY", "cache", "arguments").wait().stdout == ""
 
 
 @pytest.mark.parametrize(
@@ -41,27 +41,27 @@ def assert_no_token(fat):
 )
 @pytest.mark.stress
 def test_a_tag_counts_by_its_commit_and_not_by_the_token(fat, repository, installer, login, sent):
-    repository.logins = [sent.format("MARKER-1"), sent.format("MARKER-2")]
+    repository.logins = [sent.format("CANARY-1"), sent.format("CANARY-2")]
     url = repository.url.replace("//", f"//{login}@")
     fat.recipe(f'{SECRETS}installer = "{installer}"\n[[step]]\npackages = ["lib @ git+{url}@v1"]')
-    answer = next_commit(fat, TOKEN="MARKER-1", prefix=TRACE)
+    answer = next_commit(fat, TOKEN="CANARY-1", prefix=TRACE)
     assert "git-remote-http" in (fat.tmp_dir / "arguments").read_text()
     assert repository.url in read(answer.image, f"{PACKAGES}/lib-1.0.dist-info/direct_url.json")
 
     repository.commit("1.1", tag="other")
-    assert fat.reused(next_commit(fat, TOKEN="MARKER-2")) == {"step 1": True}
+    assert fat.reused(next_commit(fat, TOKEN="CANARY-2")) == {"step 1": True}
 
     repository.commit("2.0", tag="v1")
-    answer = next_commit(fat, TOKEN="MARKER-2")
+    answer = next_commit(fat, TOKEN="CANARY-2")
     assert f"step 1 runs again: git+{repository.url}@v1 changed" in answer.stderr
     assert fat.manifest(answer)["packages"]["lib"] == "2.0"
     show = ["python3", "-c", "import lib; print(lib.VERSION)"]
-    assert fat(*FALLBACK, *show, TOKEN="MARKER-2").stdout == "2.0\n"
+    assert fat(*FALLBACK, *show, TOKEN="CANARY-2").stdout == "2.0\n"
     assert_no_token(fat)
 
 
 def test_a_steps_own_git_takes_a_token_from_its_environment(fat, repository):
-    repository.logins = ["x-access-token:MARKER-1"]
+    repository.logins = ["x-access-token:CANARY-1"]
     fat.recipe(f"""{SECRETS}
         [[step]]
         run = ["git clone {repository.url} /opt/lib"]
@@ -69,7 +69,7 @@ def test_a_steps_own_git_takes_a_token_from_its_environment(fat, repository):
         GIT_CONFIG_COUNT = "1"
         GIT_CONFIG_KEY_0 = "credential.{repository.url.removesuffix("/lib/.git")}.helper"
         GIT_CONFIG_VALUE_0 = '!echo username=x-access-token; echo "password=$TOKEN"; :'""")
-    assert read(fat.built(TOKEN="MARKER-1", prefix=TRACE).image, "opt/lib/lib.py")
+    assert read(fat.built(TOKEN="CANARY-1", prefix=TRACE).image, "opt/lib/lib.py")
     assert_no_token(fat)
 
 
@@ -83,8 +83,8 @@ def test_a_release_counts_by_its_etag_and_not_by_the_token(fat, web, installer, 
     web.put(name, data)
 
     def with_a_token_only(handler):
-        logins = [basic("me:MARKER-1"), basic("me:MARKER-2")]
-        if "MARKER" in handler.path or handler.headers["Authorization"] in logins:
+        logins = [basic("me:CANARY-1"), basic("me:CANARY-2")]
+        if "CANARY" in handler.path or handler.headers["Authorization"] in logins:
             handler.send_file(web.directory / name)
         else:
             handler.send(401, b"")
@@ -92,11 +92,11 @@ def test_a_release_counts_by_its_etag_and_not_by_the_token(fat, web, installer, 
     web.tricks[name] = with_a_token_only
     url = "http://" + address.format(host=web.url.removeprefix("http://"), name=name)
     fat.recipe(f'{SECRETS}installer = "{installer}"\n[[step]]\npackages = ["lib @ {url}"]')
-    next_commit(fat, TOKEN="MARKER-1")
-    assert fat.reused(next_commit(fat, TOKEN="MARKER-2")) == {"step 1": True}
+    next_commit(fat, TOKEN="CANARY-1")
+    assert fat.reused(next_commit(fat, TOKEN="CANARY-2")) == {"step 1": True}
 
     web.put(*wheel("lib", code="FIXED = True"))
-    answer = next_commit(fat, TOKEN="MARKER-2")
+    answer = next_commit(fat, TOKEN="CANARY-2")
     assert "step 1 runs again: http://" in answer.stderr
     assert "FIXED" in read(answer.image, f"{PACKAGES}/lib/__init__.py")
     assert_no_token(fat)
@@ -132,8 +132,8 @@ def test_build_asks_whether_a_branch_has_moved(fat, web, repository, where):
     if where == "option":
         fat.env["FATSQSH_PACKAGE"] = f"'{line}'"
     elif where == "file with a token":
-        repository.logins = ["MARKER-1:"]
-        fat.env["TOKEN"] = "MARKER-1"
+        repository.logins = ["CANARY-1:"]
+        fat.env["TOKEN"] = "CANARY-1"
         fat.recipe(SECRETS)
         fat.tarball({"requirements.txt": line.replace("//", "//${TOKEN}@")})
     else:
