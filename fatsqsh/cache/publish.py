@@ -23,7 +23,7 @@ from fatsqsh.core.manifest import Manifest, Part, Stamp
 from fatsqsh.core.units import MIB
 from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.copy import write_all
-from fatsqsh.squashfs.superblock import page_aligned, read_superblock
+from fatsqsh.squashfs.superblock import ImageError, Superblock, page_aligned, read_superblock
 
 _WORTH_A_SYNC = 32 * MIB
 # A progressive layout, so that only a large image spreads over several servers.
@@ -39,7 +39,7 @@ class Staged(NamedTuple):
     def seal(self, slot: Slot, stamp: Stamp, hashed: Sequence[Part] = ()) -> None:
         """Check the squashfs's length, and append `stamp` with its name, id and checksum."""
         self.require_ours()
-        superblock = read_superblock(self.descriptor)
+        superblock = self._checked_superblock()
         end = page_aligned(superblock.bytes_used)
         os.ftruncate(self.descriptor, end)
         parts = checksum.complete(self.descriptor, superblock, hashed)
@@ -68,12 +68,20 @@ class Staged(NamedTuple):
 
     def hash_packed(self) -> Sequence[Part]:
         """The checksum, for `seal`, of a squashfs that was packed straight into this file."""
-        size = read_superblock(self.descriptor).bytes_used
+        size = self._checked_superblock().bytes_used
         return checksum.hash_in_parallel(self.descriptor, 0, size)
 
     def require_ours(self) -> None:
         if not self.claim.is_held() or not self.path.exists():
             raise Superseded
+
+    def _checked_superblock(self) -> Superblock:
+        try:
+            return read_superblock(self.descriptor)
+        except ImageError as error:
+            problem = f"a new image in {self.claim.cache.root} is not published, because {error}"
+            advice = "check that file system's space and health"
+            raise Failure(Cause.FILESYSTEM, f"{problem}; {advice}") from None
 
 
 @contextmanager

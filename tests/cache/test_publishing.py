@@ -3,8 +3,13 @@
 import hashlib
 import os
 import random
+import shutil
+
+import pytest
 
 from fatsqsh.cache.checksum import hash_in_parallel
+from fatsqsh.core.files import remove_tree
+from fatsqsh.squashfs.superblock import PAGE
 
 
 def test_parts_that_are_hashed_in_parallel_cover_the_range(tmp_dir):
@@ -27,3 +32,25 @@ def test_an_image_is_striped_before_it_is_written(fat, small_base):
     assert os.stat(image).st_mode & 0o777 == 0o440
     fat.fake("lfs", "echo not Lustre >&2; exit 25")
     assert "Lustre" not in fat.built("--refresh").stderr
+
+
+@pytest.mark.parametrize("kind", ["--method=graft", "--method=plain", "--layered"])
+def test_what_is_cut_short_as_it_is_packed_is_never_published(fat, small_base, kind):
+    """A network file system may lose writes, and tell the program that made them nothing."""
+    lose_the_end = '[ "$1" = -version ] || truncate --size=200 "$2"'
+    fat.fake("mksquashfs", f'{shutil.which("mksquashfs")} "$@" || exit; {lose_the_end}')
+    assert "cut short" in fat.fallback("filesystem", kind).reason
+    assert not list(fat.cache.rglob("*.sqsh"))
+
+
+def test_a_graft_that_loses_its_end_is_not_published(fat, small_base):
+    calls = [line.split()[0] for line in fat.calls_on_cache("build")]
+    # The superblock is written last, and then the image is sealed.
+    superblock = calls[: calls.index("ftruncate")].count("pwrite") - 1
+    remove_tree(fat.cache)
+    build = fat.paused("^pwrite ", "build", faults={"nth": superblock})
+    (staged,) = fat.cache.glob("tmp/*")
+    os.truncate(staged, staged.stat().st_size - PAGE)
+    assert build.resume().cause == "filesystem"
+    assert "cut short" in build.reason
+    assert not list(fat.cache.rglob("*.sqsh"))

@@ -111,6 +111,13 @@ def test_a_build_that_races_the_prune_of_its_earlier_commit_is_whole(fat, no_con
         assert (job.stdout, "building" in job.stderr) == ("one", False), place
 
 
+def test_a_caller_that_wins_the_claim_after_a_build_looks_again(fat, small_base):
+    late = fat.paused(" locks/", "build", faults=READS)
+    fat.built()
+    assert late.resume().status == "hit"
+    assert " building " not in late.stderr
+
+
 def test_two_prunes_cannot_use_each_others_trap(fat, small_base):
     image = Path(fat.built().image)
     fat.age(8)
