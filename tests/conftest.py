@@ -164,21 +164,30 @@ def sandbox(fat):
 
 
 @pytest.fixture(scope="session")
-def installed(session_dir, tmp_path_factory):
-    """The bin directory of a fatsqsh that any user can run: a wheel, outside the checkout."""
-    wheels = session_dir / "wheels"
-    venv = session_dir / "venv"
+def our_wheels(tmp_path_factory, worker_id):
+    """A directory with the wheels of fatsqsh and its dependencies. The first worker makes it."""
+    of_this_run = tmp_path_factory.getbasetemp()
+    if worker_id != "master":
+        of_this_run = of_this_run.parent
     wanted = [REPOSITORY]
     if COVERAGE:
         wanted.append("coverage")
-    # Every pytest worker builds from the same checkout, so they take turns.
-    with FileLock(tmp_path_factory.getbasetemp().parent / "installing"):
-        pip = [sys.executable, "-m", "pip"]
-        subprocess.run([*pip, "wheel", "--quiet", "--wheel-dir", wheels, *wanted], check=True)
+    wheels = of_this_run / "wheels"
+    with FileLock(of_this_run / "wheels.lock"):
+        if not list(wheels.glob("fatsqsh-*")):
+            pip = [sys.executable, "-m", "pip"]
+            subprocess.run([*pip, "wheel", "--quiet", "--wheel-dir", wheels, *wanted], check=True)
+    return wheels
+
+
+@pytest.fixture(scope="session")
+def installed(session_dir, our_wheels):
+    """The bin directory of a fatsqsh that any user can run: a wheel, outside the checkout."""
+    venv = session_dir / "venv"
     uv = [BIN / "uv", "--quiet", "--system-certs"]
     subprocess.run([*uv, "venv", "--python", "/usr/bin/python3", venv], check=True)
     install = ["pip", "install", "--no-cache", "--compile-bytecode", "--no-index", "--python", venv]
-    subprocess.run([*uv, *install, *wheels.iterdir()], check=True)
+    subprocess.run([*uv, *install, *our_wheels.iterdir()], check=True)
     return venv / "bin"
 
 

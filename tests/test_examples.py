@@ -4,8 +4,7 @@ import shutil
 
 import pytest
 
-from scripts.debian import developer_base
-from tests.support.artifacts import PACKAGES, wheel
+from tests.support.artifacts import PACKAGES, developer_base, wheel
 from tests.support.driver import FALLBACK, REPOSITORY
 from tests.support.git import Repository
 from tests.support.projects import BACKEND

@@ -55,7 +55,7 @@ def test_the_main_job_as_an_ordinary_user_from_an_installed_wheel(fat, web, app,
 
 
 @pytest.mark.stress
-def test_installed_from_a_git_url(fat, app, installed, tmp_dir):
+def test_installed_from_a_git_url(fat, app, our_wheels, tmp_dir):
     make_clone = """mkdir "$0"
         cp -r fatsqsh pyproject.toml README.md LICENSE "$0"
         cd "$0"
@@ -66,7 +66,7 @@ def test_installed_from_a_git_url(fat, app, installed, tmp_dir):
     venv = tmp_dir / "venv"
     subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", venv], check=True)
     pip = [BIN / "python", "-m", "pip", "--python", venv / "bin/python"]
-    options = ["-q", "--no-compile", "--find-links", installed.parents[1] / "wheels"]
+    options = ["-q", "--no-compile", "--find-links", our_wheels]
     subprocess.run([*pip, "install", *options, f"git+file://{tmp_dir}/clone"], check=True)
     fat.program = [tmp_dir / "venv/bin/fatsqsh"]
     assert fat("run", "--strict", "--", "python3", "-c", PRINT_VERSIONS).stdout == "1.0 1.0 2.0\n"

@@ -34,7 +34,7 @@ def test_an_image_is_striped_before_it_is_written(fat, small_base):
     assert "Lustre" not in fat.built("--refresh").stderr
 
 
-@pytest.mark.parametrize("kind", ["--method=graft", "--method=plain", "--layered"])
+@pytest.mark.parametrize("kind", ["--method=auto", "--method=plain", "--layered"])
 def test_what_is_cut_short_as_it_is_packed_is_never_published(fat, small_base, kind):
     """A network file system may lose writes, and tell the program that made them nothing."""
     lose_the_end = '[ "$1" = -version ] || truncate --size=200 "$2"'

@@ -41,7 +41,8 @@ def use(fat, installed_by):
 def test_other_versions_of_the_bases_packages(fat, installed_by, lines):
     use(fat, installed_by)
     fat.tarball({"requirements.txt": "\n".join(lines)})
-    expected = real.with_plain_pip(installed_by, f"python3 -m pip install {' '.join(lines)}", SHOW)
+    install = f"python3 -m pip install --no-compile {' '.join(lines)}"  # bytecode is not compared
+    expected = real.with_plain_pip(installed_by, install, SHOW)
     numpy, pandas, pip = (line.partition("==")[2] for line in lines)
     assert expected.startswith(f"{numpy} {pandas} 3\n{pip}\n")
     hit = fat("run", "--strict", "--layered", "--", *SHOW)

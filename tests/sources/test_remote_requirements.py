@@ -4,8 +4,7 @@ import threading
 
 import pytest
 
-from scripts.debian import developer_base
-from tests.support.artifacts import PACKAGES, read, wheel
+from tests.support.artifacts import PACKAGES, developer_base, read, wheel
 from tests.support.driver import FALLBACK
 from tests.support.git import Repository, basic
 from tests.support.projects import BACKEND, static_project

@@ -19,7 +19,7 @@ from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import LAYOUT
 from tests.support.artifacts import pack, unpack
 from tests.support.driver import wait_until
-from tests.support.kernel import UML, kernel_snapshot
+from tests.support.kernel import UML, kernel_snapshots
 from tests.support.marks import stress
 from tests.support.random_layers import (
     OPAQUE,
@@ -66,15 +66,38 @@ def mounted(image, directory):
             driver.kill()
 
 
-def assert_reads_as(image, expected, by_kernel=True):
+def assert_programs_read(image, expected):
     assert with_links(snapshot(unpack(image, Path(f"{image}.unpacked")))) == with_links(expected)
     with mounted(image, Path(f"{image}.mounted")) as directory:
         assert with_links(snapshot(directory)) == with_links(expected)
-    if by_kernel and UML:
-        assert with_links(kernel_snapshot(image)) == with_links(without_xattrs(expected))
 
 
-def check_random_trees(packing, examples, by_kernel=False):
+def assert_kernel_reads(expected_of_images):
+    seen = kernel_snapshots(list(expected_of_images))
+    for tree, expected in zip(seen, expected_of_images.values(), strict=True):
+        assert with_links(tree) == with_links(without_xattrs(expected))
+
+
+def assert_reads_as(image, expected):
+    assert_programs_read(image, expected)
+    if UML:
+        assert_kernel_reads({image: expected})
+
+
+def graft_trees(base, packing, lower, uppers, one_by_one):
+    """The image, and the tree that it must hold."""
+    expected = snapshot(lower)
+    if "-no-xattrs" in packing:
+        expected = without_xattrs(expected)
+    for upper in uppers:
+        expected = merged(expected, snapshot(upper))
+    image = pack(lower, base, *packing.split(), "-mem", "64M")
+    for together in [[upper] for upper in uppers] if one_by_one else [uppers]:
+        image = graft(image, together, Path(f"{image}+"))
+    return image, expected
+
+
+def check_random_trees(packings, examples, by_kernel=False):
     @settings(max_examples=examples)
     @given(st.lists(trees, min_size=2, max_size=3), st.booleans())
     def check(nodes, one_by_one):
@@ -84,34 +107,31 @@ def check_random_trees(packing, examples, by_kernel=False):
             for path, node in zip(paths, nodes, strict=True):
                 create_node(os.fsencode(path), node, [])
             lower, *uppers = paths
-            expected = snapshot(lower)
-            if "-no-xattrs" in packing:
-                expected = without_xattrs(expected)
-            for upper in uppers:
-                expected = merged(expected, snapshot(upper))
-            image = pack(lower, tmp_dir / "base.sqsh", *packing.split(), "-mem", "64M")
-            if one_by_one:
-                for upper in uppers:
-                    image = graft(image, [upper], Path(f"{image}+"))
-            else:
-                image = graft(image, uppers, Path(f"{image}+"))
-            assert_reads_as(image, expected, by_kernel)
+            expected_of_images = dict(
+                graft_trees(tmp_dir / f"base-{number}", packing, lower, uppers, one_by_one)
+                for number, packing in enumerate(packings)
+            )
+            for image, expected in expected_of_images.items():
+                assert_programs_read(image, expected)
+            if by_kernel:
+                assert_kernel_reads(expected_of_images)
         finally:
             remove_tree(tmp_dir)
 
     check()
 
 
-@pytest.mark.parametrize("packing", [PACKINGS[0], *map(stress, PACKINGS[1:])])
-def test_random_trees(packing):
-    check_random_trees(packing, 125)
+@pytest.mark.parametrize(
+    "packings", [pytest.param(PACKINGS[:1], id="Enroot's"), stress(PACKINGS[1:], id="others")]
+)
+def test_random_trees(packings):
+    check_random_trees(packings, 125)
 
 
 @pytest.mark.stress
 @pytest.mark.skipif(not UML, reason="user-mode-linux is not installed")
-@pytest.mark.parametrize("packing", PACKINGS)
-def test_random_trees_as_the_kernel_reads_them(packing):
-    check_random_trees(packing, 4, by_kernel=True)
+def test_random_trees_as_the_kernel_reads_them():
+    check_random_trees(PACKINGS, 4, by_kernel=True)
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from fatsqsh.core.files import remove_tree
-from scripts.debian import BUILD, debian_base
+from scripts import debian
+from scripts.debian import BUILD
 
 # Every container reads its Python through squashfuse, which keeps only three unpacked fragments.
 QUICK_TO_READ = ("-all-root", "-comp", "lz4", "-b", "16K", "-no-fragments")
@@ -152,26 +153,54 @@ def is_out_of_date(product, *sources):
     return any(product.stat().st_mtime < source.stat().st_mtime for source in sources)
 
 
+def made_once(name, sources, make_root):
+    """An image in build/, made again when a file of `sources` is newer.
+
+    `make_root` gets an empty directory to work in, and returns the root to pack.
+    """
+    BUILD.mkdir(exist_ok=True)
+    image = BUILD / f"{name}.sqsh"
+    with FileLock(BUILD / f"{name}.lock"), tempfile.TemporaryDirectory() as directory:
+        if is_out_of_date(image, Path(__file__), *sources):
+            root = make_root(Path(directory))
+            shutil.move(pack(root, Path(directory, "image"), *QUICK_TO_READ), image)
+    return image
+
+
+def spare_python_its_collections(root):
+    """Collecting garbage is a quarter of the time of a short pip, and the tests run thousands."""
+    line = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n"
+    (root / "usr/lib/python3/dist-packages/no-collections.pth").write_text(line)
+    return root
+
+
 def slim_base():
     """The Debian base cut down to Python, pip and a shell, since every build copies it."""
-    BUILD.mkdir(exist_ok=True)
-    image = BUILD / "slim.sqsh"
-    with FileLock(BUILD / "slim.lock"), tempfile.TemporaryDirectory() as name:
-        if is_out_of_date(image, Path(__file__)):
-            full = unpack(debian_base(), Path(name, "full"))
-            slim = Path(name, "slim")
-            wanted = []
-            for pattern in _KEPT:
-                wanted += full.glob(pattern)
-            for tool in _TOOLS.split():
-                wanted += full.glob(f"usr/bin/{tool}")
-            for path in [*wanted, *_libraries(full, wanted)]:
-                target = slim / path.relative_to(full)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, target)
-            packed = pack(slim, Path(name, "image"), *QUICK_TO_READ)
-            shutil.move(packed, image)
-    return image
+
+    def make_root(directory):
+        full = unpack(debian.debian_base(), directory / "full")
+        slim = directory / "slim"
+        wanted = []
+        for pattern in _KEPT:
+            wanted += full.glob(pattern)
+        for tool in _TOOLS.split():
+            wanted += full.glob(f"usr/bin/{tool}")
+        for path in [*wanted, *_libraries(full, wanted)]:
+            target = slim / path.relative_to(full)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+        return spare_python_its_collections(slim)
+
+    return made_once("slim", [], make_root)
+
+
+def developer_base():
+    """Debian with git and a C compiler, made as quick as the slim base."""
+
+    def make_root(directory):
+        return spare_python_its_collections(unpack(debian.developer_base(), directory / "root"))
+
+    return made_once("quick-developer", [], make_root)
 
 
 def _libraries(root, wanted):

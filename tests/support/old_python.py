@@ -4,10 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
-
-from filelock import FileLock
 
 from scripts.debian import BUILD
 from tests.support import artifacts
@@ -34,16 +31,15 @@ def find_python38():
 def base_with(python):
     """The slim base with `python` in place of its own. It is made once, and kept in build/."""
     slim = artifacts.slim_base()
-    image = BUILD / "python3.8.sqsh"
-    with FileLock(BUILD / "python3.8.lock"), tempfile.TemporaryDirectory() as name:
-        if artifacts.is_out_of_date(image, slim, Path(__file__)):
-            root = artifacts.unpack(slim, Path(name, "root"))
-            _remove_python(root)
-            _copy_python(python, root)
-            _install_pip(root / "usr/lib/python3.8/site-packages")
-            packed = artifacts.pack(root, Path(name, "image"), *artifacts.QUICK_TO_READ)
-            shutil.move(packed, image)
-    return image
+
+    def make_root(directory):
+        root = artifacts.unpack(slim, directory / "root")
+        _remove_python(root)
+        _copy_python(python, root)
+        _install_pip(root / "usr/lib/python3.8/site-packages")
+        return root
+
+    return artifacts.made_once("python3.8", [slim, Path(__file__)], make_root)
 
 
 def _remove_python(root):

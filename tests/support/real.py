@@ -48,7 +48,7 @@ def base(installed_by):
                 wheels.download(WHEELS, requirements)
             root = _DIRECTORY / installed_by
             remove_tree(root)
-            artifacts.unpack(scientific_base(), root)
+            artifacts.spare_python_its_collections(artifacts.unpack(scientific_base(), root))
             _run_in(root, _OLD_APP)
             if installed_by == "pip":
                 _run_in(root, f"python3 -m pip install {' '.join(_FROM_PIP)}")
