@@ -7,32 +7,35 @@ BIN := .venv/bin
 TOOLS := .venv/tools.stamp
 SERVERS := .venv/servers.stamp
 BASE := build/debian.sqsh
+TORCH := build/torch
+REAL_PACKAGES := build/real/pip.sqsh
 # Without micromamba, the test of the oldest supported image looks for a python3.8 on PATH.
 OLD_PYTHON := $(if $(shell command -v micromamba),build/python3.8/bin/python3.8)
-FOR_TESTS := $(TOOLS) $(SERVERS) $(BASE) build/developer.sqsh build/scientific.sqsh $(OLD_PYTHON)
+FOR_TESTS := $(TOOLS) $(SERVERS) $(BASE) build/developer.sqsh $(OLD_PYTHON)
+FOR_STRESS := $(REAL_PACKAGES) $(TORCH)
 # `make test IN_MEMORY=` keeps the tests' temporary files on disk.
 IN_MEMORY := scripts/in_memory.sh
 PYTEST := $(IN_MEMORY) $(BIN)/python -m pytest -n 3 --dist loadgroup
 
 # `make test CASES=all` runs the quick cases and those of `make stress` together.
 CASES := quick
-TORCH := build/torch
+SELECT := $(if $(filter all,$(CASES)),,-m 'not stress')
 
 setup: $(TOOLS) $(BASE)
 
 demo: $(TOOLS) $(BASE)
 	$(BIN)/python -m scripts.demo
 
-test: $(FOR_TESTS) $(if $(filter quick,$(CASES)),,$(TORCH))
-	$(PYTEST) --cases=$(CASES) $(ARGS)
+test: $(FOR_TESTS) $(if $(SELECT),,$(FOR_STRESS))
+	$(PYTEST) $(SELECT) $(ARGS)
 
-stress: $(FOR_TESTS) $(TORCH)
-	$(PYTEST) --cases=stress $(ARGS)
+stress: $(FOR_TESTS) $(FOR_STRESS)
+	$(PYTEST) -m stress $(ARGS)
 
 # The tests' other users write their counts to the same directory.
 coverage: $(FOR_TESTS)
 	export COVERAGE_FILE=$$(mktemp -d)/counts && chmod 1777 "$${COVERAGE_FILE%/*}" && \
-	    COVERAGE_PROCESS_START="$(CURDIR)/pyproject.toml" $(PYTEST) --cases=$(CASES) $(ARGS) && \
+	    COVERAGE_PROCESS_START="$(CURDIR)/pyproject.toml" $(PYTEST) $(SELECT) $(ARGS) && \
 	    $(BIN)/coverage combine --quiet && $(BIN)/coverage report && rm -r "$${COVERAGE_FILE%/*}"
 
 lint: $(TOOLS)
@@ -55,6 +58,9 @@ $(SERVERS): pyproject.toml scripts/setup.sh | $(TOOLS)
 
 build/%.sqsh: | $(TOOLS)
 	$(BIN)/python -m scripts.debian $*
+
+$(REAL_PACKAGES): build/scientific.sqsh tests/support/real.py
+	$(BIN)/python -m tests.support.real
 
 # A failure of these two stops no other test: the one that needs it reports that it is missing.
 build/python3.8/bin/python3.8:

@@ -6,6 +6,7 @@ import pytest
 
 from scripts.server import Handler
 from tests.support.artifacts import project, tarball, wheel
+from tests.support.marks import first_is_quick
 
 # To build a source package, pip starts another pip, and gives it the index as an argument.
 PYPROJECT = """
@@ -24,7 +25,9 @@ def build_wheel(directory, *_, **__):
 SOURCE = {"built-1.0/pyproject.toml": PYPROJECT, "built-1.0/backend.py": BACKEND}
 
 
-@pytest.mark.parametrize("outcome", ["built", "pip fails", "404", "fallback installs"])
+@pytest.mark.parametrize(
+    "outcome", first_is_quick(["built", "pip fails", "404", "fallback installs"])
+)
 def test_no_secret_is_printed_stored_or_passed_as_an_argument(fat, web, runtime, outcome):
     def as_a_proxy(handler):
         handler.path = handler.path.removeprefix("http://index.invalid")

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from tests.support.agreement import CASES, Trial
+from tests.support.marks import first_is_quick
 
 
 def run(fat, mounts, flags, command):
@@ -13,7 +14,7 @@ def run(fat, mounts, flags, command):
     return fat("run", *options, *flags, "--", *command)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", first_is_quick(CASES), ids=lambda case: case.name)
 def test_every_build_and_a_fallback_agree(fat, web, case):
     trial = Trial(fat, case, partial(run, fat))
     layer = fat.manifest(fat.built("--method=graft")).get("layer")

@@ -4,18 +4,20 @@ import io
 import os
 import random
 import struct
+import subprocess
 import zipfile
 from pathlib import Path
 
 import pytest
 
 from fatsqsh.core.files import remove_tree
-from tests.support import artifacts
 from tests.support.artifacts import wheel
+from tests.support.marks import first_is_quick
 from tests.support.projects import BACKEND, static_project
 from tests.support.trees import snapshot
 
 BALLAST = ["pad1", "pad2", "pad3"]  # so that most of the packages stay
+PYTHONS_OWN = ["usr/lib", "usr/bin"]
 ONLY_THE_DIFFERENCE = "installing only the difference"
 EVERYTHING = "installing everything"
 
@@ -69,9 +71,14 @@ def commit(fat, lines, *options):
 
 
 def installed(answer, directory):
-    """The whole image. Bytecode holds its source's time, so it counts by whether that is right."""
-    artifacts.unpack(answer.image, directory)
-    tree = {}
+    """The whole image. Bytecode holds its source's time, so it counts by whether that is right.
+
+    Python's own files are most of the image, and are compared by their modes, sizes and times.
+    """
+    listing = subprocess.check_output(["unsquashfs", "-lln", answer.image, *PYTHONS_OWN])
+    others = ["unsquashfs", "-quiet", "-no-progress", "-d", directory, "-excludes", answer.image]
+    subprocess.run([*others, *PYTHONS_OWN], check=True)
+    tree = {"listing": listing.splitlines()[2:]}  # without / and /usr, which are unpacked too
     for name, facts in snapshot(directory).items():
         content = facts.content
         if name.endswith(b".pyc"):
@@ -122,12 +129,7 @@ def next_lines(lines, chance):
 
 @pytest.mark.parametrize(
     ("installer", "seed", "length"),
-    [
-        ("pip", 1, 3),
-        ("uv", 2, 4),
-        pytest.param("pip", 3, 12, marks=pytest.mark.stress),
-        pytest.param("uv", 6, 12, marks=pytest.mark.stress),
-    ],
+    first_is_quick([("pip", 1, 3), ("uv", 2, 4), ("pip", 3, 12), ("uv", 6, 12)]),
 )
 def test_random_histories(fat, index, installer, seed, length):
     use_installer(fat, installer)
@@ -172,6 +174,7 @@ def test_what_cannot_be_amended_exactly_is_built_from_nothing(fat, index, before
     assert_as_from_nothing(fat, answer)
 
 
+@pytest.mark.stress
 def test_another_projects_layers_do_not_crowd_out_the_one_to_start_from(fat, index):
     use_installer(fat, "uv")
     layer = Path(commit(fat, [], "--layered").layers[-2])

@@ -16,7 +16,6 @@ from fatsqsh.container.runtime import probe_namespaces
 from fatsqsh.core.files import remove_tree
 from fatsqsh.squashfs.reader import has_path_in
 from tests.support.artifacts import pack
-from tests.support.marks import stress
 from tests.support.random_layers import (
     OPAQUE,
     create_node,
@@ -45,7 +44,8 @@ def changed(node, chance, others):
     return (chance.choice([kind] * 4 + ["directory", "opaque"]), children, facts)
 
 
-@pytest.mark.parametrize("stacking", ["overlay", stress("graft")])
+@pytest.mark.parametrize("stacking", ["overlay", "graft"])
+@pytest.mark.stress
 def test_a_difference_on_an_earlier_commit_shows_the_later_commit(stacking):
     namespaces = probe_namespaces(Bwrap())
     compared = []

@@ -20,6 +20,7 @@ from fatsqsh.cache.verify import VerifyState, verify
 from tests.support.artifacts import project, read
 from tests.support.caches import save_cache
 from tests.support.driver import WITH_A_LAYER
+from tests.support.marks import first_is_quick
 
 # These tests kill processes.
 pytestmark = pytest.mark.usefixtures("sandbox")
@@ -199,13 +200,13 @@ BUILDS = [
 
 
 @pytest.mark.parametrize("fault", ["kill", "error"])
-@pytest.mark.parametrize("prepare", BUILDS)
+@pytest.mark.parametrize("prepare", first_is_quick(BUILDS))
 def test_a_fault_at_each_call_of_a_build(fat, small_base, prepare, fault):
     prepare(fat).try_every_call(fault)
 
 
-@pytest.mark.parametrize("fault", ["kill", "EIO"])
-@pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
+@pytest.mark.parametrize("fault", first_is_quick(["kill", "EIO"]))
+@pytest.mark.parametrize("layered", first_is_quick(["0", "1"]), ids=["fat", "layered"])
 def test_a_fault_at_each_call_of_a_prune(fat, small_base, layered, fault):
     fat.env["FATSQSH_LAYERED"] = layered
     fat.built()

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.artifacts import read
 from tests.support.driver import QUICK, WITH_A_LAYER
+from tests.support.marks import first_is_quick
 
 # These tests kill and suspend processes.
 pytestmark = pytest.mark.usefixtures("sandbox")
@@ -52,13 +53,13 @@ def test_sixty_four_callers_cause_one_build(fat):
     assert fat("stats").hits == 64
 
 
-@pytest.mark.parametrize("flock", FAKE_FLOCKS)
+@pytest.mark.parametrize("flock", first_is_quick(FAKE_FLOCKS))
 def test_one_build_where_flock_does_nothing_or_fails(fat, small_base, flock):
     assert_one_build(fat, crowd(fat, CROWD, flock))
 
 
-@pytest.mark.parametrize("flock", ["real", "nothing"])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("flock", first_is_quick(["real", "nothing"]))
+@pytest.mark.parametrize("number", first_is_quick([signal.SIGKILL, signal.SIGSTOP]))
 def test_one_waiter_takes_over(fat, small_base, number, flock):
     fat.env["FATSQSH_TAKEOVER_AFTER"] = "6s"
     builder = fat.paused(STAGED, "build", faults={"flock": flock})

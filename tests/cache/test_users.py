@@ -7,13 +7,14 @@ import pytest
 
 from tests.support.accounts import USERS, as_user, give_to_group
 from tests.support.driver import QUICK
+from tests.support.marks import first_is_quick
 
 pytestmark = pytest.mark.usefixtures("users")
 FIRST = {"prefix": as_user("first", umask="077")}
 SECOND = {"prefix": as_user("second")}
 
 
-@pytest.mark.parametrize("mode", [0o2770, 0o770])
+@pytest.mark.parametrize("mode", first_is_quick([0o2770, 0o770]))
 def test_a_group_shares_everything_whatever_the_umask(fat, mode):
     give_to_group(fat.cache, mode)
     fat.recipe(QUICK + 'setup = ["true"]')

@@ -13,7 +13,6 @@ from fatsqsh.container.roots import unpacked
 from fatsqsh.container.runtime import probe_namespaces
 from fatsqsh.core.files import remove_tree
 from tests.support.artifacts import pack
-from tests.support.marks import stress
 from tests.support.random_layers import (
     OPAQUE,
     create_node,
@@ -33,7 +32,8 @@ def seen_unpacked(images, work, namespaces):
     return with_links(tree)
 
 
-@pytest.mark.parametrize("seen", [seen_on_an_overlay, stress(seen_unpacked)])
+@pytest.mark.parametrize("seen", [seen_on_an_overlay, seen_unpacked])
+@pytest.mark.stress
 def test_a_job_sees_the_same_in_stacked_layers_as_in_their_graft(seen):
     namespaces = probe_namespaces(Bwrap())
 

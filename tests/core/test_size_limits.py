@@ -8,6 +8,7 @@ from fatsqsh.core.files import read_small_file
 from fatsqsh.core.report import END_KEPT, START_KEPT
 
 
+@pytest.mark.stress
 def test_a_build_that_prints_for_ever_is_refused_and_its_log_keeps_both_ends(fat):
     command = "echo the start; line=$(printf %09000d 0); while :; do echo $line; done"
     fat.recipe(f'[install]\nsetup = ["{command}"]')

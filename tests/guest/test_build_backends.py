@@ -10,6 +10,9 @@ from tests.support import real
 from tests.support.checkouts import Checkout
 from tests.support.driver import FALLBACK
 
+pytestmark = pytest.mark.stress
+
+
 PROJECT = """
 [project]
 name = "app"
@@ -81,16 +84,8 @@ def assert_hit_and_fallback_print(fat, command, expected):
         assert "and not the source's" not in job.stderr
 
 
-IN_EVERY_RUN = [("setuptools", "flat"), ("meson-python", "src")]
-
-
-@pytest.mark.parametrize(
-    "backend, layout",
-    [
-        pytest.param(*case, marks=() if case in IN_EVERY_RUN else pytest.mark.stress)
-        for case in [(backend, layout) for backend in BACKENDS for layout in ("flat", "src")]
-    ],
-)
+@pytest.mark.parametrize("layout", ["flat", "src"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_checkout(fat, backend, layout):
     module, settings, more = BACKENDS[backend]
     top, package = {"flat": (".", "app"), "src": ("src", "src/app")}[layout]
@@ -137,7 +132,6 @@ def version_by_pip(checkout):
 
 
 @pytest.mark.parametrize("kind", VERSIONED)
-@pytest.mark.stress
 def test_a_version_from_git(fat, kind):
     checkout = tagged_checkout(fat, kind)
     checkout.git("commit", "--allow-empty", "--message=after the tag")
@@ -161,7 +155,6 @@ def test_the_version_follows_git_under_one_key_also_on_a_base_without_git(fat):
 
 
 @pytest.mark.parametrize("has_git", [True, False], ids=["git", "no git"])
-@pytest.mark.stress
 def test_the_version_of_a_shallow_clone_with_an_edit(fat, has_git):
     if not has_git:
         fat.env["FATSQSH_BASE"] = debian_base()

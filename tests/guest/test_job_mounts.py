@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.artifacts import changed_base, read, unpack, wheel
 from tests.support.driver import NO_CACHE
+from tests.support.marks import first_is_quick
 
 
 def contents(directory):
@@ -116,7 +117,9 @@ def test_a_job_is_warned_when_its_home_shadows_a_package(fat):
     assert "shadows" not in fat("run", mount, "--env=PYTHONNOUSERSITE=1", "--", "true").stderr
 
 
-@pytest.mark.parametrize("place", ["$UV_CACHE_DIR", "/tmp/cache", "/tmp/.fatsqsh/tree/App"])
+@pytest.mark.parametrize(
+    "place", first_is_quick(["$UV_CACHE_DIR", "/tmp/cache", "/tmp/.fatsqsh/tree/App"])
+)
 def test_a_check_sees_only_what_is_published(fat, place):
     fat.recipe(f"""[install]
         finish = ["mkdir -p {place}; ln -s {place} /linked; test -d /linked"]

@@ -12,6 +12,7 @@ import pytest
 from tests.support.artifacts import PACKAGES, read, wheel
 from tests.support.bases import VENV, preinstalled, use_base
 from tests.support.driver import BIN, FALLBACK, REPOSITORY
+from tests.support.marks import first_is_quick
 from tests.support.projects import BACKEND, dynamic_project, static_project
 from tests.support.web import require_login, web_server
 
@@ -199,7 +200,9 @@ def test_a_later_step_is_not_undone_and_build_settings_count(fat, web):
     assert packages(fat).items() >= {"app": "1.0", "right": "2.0"}.items()
 
 
-@pytest.mark.parametrize("name", ["PIP_INDEX_URL", "UV_INDEX", "NETRC", "UV_INDEX_OURS_PASSWORD"])
+@pytest.mark.parametrize(
+    "name", first_is_quick(["PIP_INDEX_URL", "UV_INDEX", "NETRC", "UV_INDEX_OURS_PASSWORD"])
+)
 def test_a_login_for_the_projects_index(fat, web, name):
     index = fat.env["PIP_INDEX_URL"]
     settings = f'[[tool.uv.index]]\nname = "ours"\nurl = "{index}"\ndefault = true'

@@ -8,6 +8,7 @@ import pytest
 from tests.support.artifacts import PACKAGES, project, read, tarball, wheel
 from tests.support.bases import VENV, preinstalled, use_base
 from tests.support.driver import BIN
+from tests.support.marks import first_is_quick
 from tests.support.web import require_login
 
 
@@ -50,11 +51,13 @@ def test_a_docs_file_is_not_installed(fat, web):
 
 @pytest.mark.parametrize(
     "file, text",
-    [
-        ("etc/pip.conf", "[global]\\nindex-url = {}"),
-        ("root/.config/pip/pip.conf", "[install]\\nindex_url = {}"),
-        ("etc/uv/uv.toml", '[[index]]\\nurl = "{}"\\ndefault = true'),
-    ],
+    first_is_quick(
+        [
+            ("etc/pip.conf", "[global]\\nindex-url = {}"),
+            ("root/.config/pip/pip.conf", "[install]\\nindex_url = {}"),
+            ("etc/uv/uv.toml", '[[index]]\\nurl = "{}"\\ndefault = true'),
+        ]
+    ),
 )
 def test_uv_uses_the_index_that_the_image_names(fat, web, base, file, text):
     text = text.format(fat.env.pop("PIP_INDEX_URL"))
@@ -191,11 +194,13 @@ SOURCE_PACKAGE = {
 
 @pytest.mark.parametrize(
     "userinfo, login, in_recipe",
-    [
-        ("CANARY-token", b"CANARY-token:", False),
-        ("ci:CANARY-%23%20", b"ci:CANARY-# ", False),
-        ("ci:${PW}", b"ci:CANARY-passed", True),
-    ],
+    first_is_quick(
+        [
+            ("CANARY-token", b"CANARY-token:", False),
+            ("ci:CANARY-%23%20", b"ci:CANARY-# ", False),
+            ("ci:${PW}", b"ci:CANARY-passed", True),
+        ]
+    ),
 )
 def test_an_indexs_login_is_in_no_argument_list(fat, web, userinfo, login, in_recipe):
     require_login(web, login)

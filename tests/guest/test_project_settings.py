@@ -9,6 +9,7 @@ from tests.support.artifacts import PACKAGES, project, read, wheel
 from tests.support.bases import preinstalled, use_base
 from tests.support.checkouts import Checkout
 from tests.support.driver import FALLBACK
+from tests.support.marks import first_is_quick
 from tests.support.projects import BACKEND, dynamic_project, static_project
 
 APP = static_project(".", requires=["left"])
@@ -92,7 +93,7 @@ def test_a_wheel_that_the_images_search_path_hides_is_named(fat, base):
         assert "`import app` gives /opt/old/app.py, and not the source's" in job.stderr
 
 
-@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("installer", first_is_quick(["pip", "uv"]))
 def test_the_tarballs_wheel_satisfies_what_the_bases_release_does_not(fat, web, base, installer):
     use_base(fat, base, preinstalled("app", "1.0"))
     web.put(*wheel("plugin", requires=["app>=2"]))
@@ -110,7 +111,9 @@ def test_the_bases_release_stands_while_the_bases_packages_insist_on_it(fat, web
     assert fat.manifest(fat.built())["packages"].items() >= {"app": "2.0", "vision": "1.0"}.items()
 
 
-@pytest.mark.parametrize("path", ["ci/pins.txt", "/opt/src/ci/pins.txt", "CHECKOUT/ci/pins.txt"])
+@pytest.mark.parametrize(
+    "path", first_is_quick(["ci/pins.txt", "/opt/src/ci/pins.txt", "CHECKOUT/ci/pins.txt"])
+)
 def test_a_file_that_a_variable_names_is_an_input(fat, web, path):
     web.put(*BACKEND)
     files = dynamic_project(".", requires=["right"]) | {"ci/pins.txt": "-c more.txt"}
@@ -123,7 +126,7 @@ def test_a_file_that_a_variable_names_is_an_input(fat, web, path):
     assert "runs again: ci/more.txt changed" in built.stderr
 
 
-@pytest.mark.parametrize("line", ["right @ URL", "URL", "vendor/NAME"])
+@pytest.mark.parametrize("line", first_is_quick(["right @ URL", "URL", "vendor/NAME"]))
 def test_a_fork_with_the_bases_version_is_installed(fat, web, base, line):
     use_base(fat, base, preinstalled("right", "1.0"))
     name, data = wheel("right", "1.0", code="FORK = True")

@@ -6,6 +6,9 @@ from tests.support import real
 from tests.support.artifacts import PACKAGES, changed_base
 from tests.support.driver import FALLBACK
 
+pytestmark = pytest.mark.stress
+
+
 # Prints the versions that are imported, and a hash of the files that pip's records list.
 DESCRIBE = """
 import hashlib, importlib.metadata, pathlib, subprocess, sysconfig, numpy, pandas
@@ -33,9 +36,9 @@ def use(fat, installed_by):
     "installed_by, lines",
     [
         pytest.param("pip", UP, id="pip-upgrade"),
-        pytest.param("pip", DOWN, id="pip-downgrade", marks=pytest.mark.stress),
-        pytest.param("dpkg", UP, id="dpkg-upgrade", marks=pytest.mark.stress),
-        pytest.param("dpkg", DOWN, id="dpkg-downgrade", marks=pytest.mark.stress),
+        pytest.param("pip", DOWN, id="pip-downgrade"),
+        pytest.param("dpkg", UP, id="dpkg-upgrade"),
+        pytest.param("dpkg", DOWN, id="dpkg-downgrade"),
     ],
 )
 def test_other_versions_of_the_bases_packages(fat, installed_by, lines):
@@ -51,7 +54,6 @@ def test_other_versions_of_the_bases_packages(fat, installed_by, lines):
     assert fallback.stdout == expected, fallback
 
 
-@pytest.mark.stress
 def test_uv_upgrades_them_too(fat):
     use(fat, "pip")
     fat.recipe('[install]\ninstaller = "uv"')
@@ -61,7 +63,6 @@ def test_uv_upgrades_them_too(fat):
         assert job.stdout.startswith("2.2.6 2.2.3 3\n24.2\n"), job
 
 
-@pytest.mark.stress
 def test_a_difference_that_fails_is_followed_by_a_build_from_nothing(fat, web):
     """The difference removes the old pip, and has none left with which to add the new one."""
     only_in_site = f"mkdir -p {PACKAGES}; mv usr/lib/python3/dist-packages/pip* {PACKAGES}"

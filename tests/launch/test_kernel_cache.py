@@ -9,6 +9,7 @@ import pytest
 from tests.support.accounts import as_user
 from tests.support.damage import flip_a_byte
 from tests.support.driver import QUICK
+from tests.support.marks import first_is_quick
 
 LIST = 'cat "$TRITON_CACHE_DIR"/*/kernel'
 
@@ -80,7 +81,7 @@ def test_a_variable_of_the_job_wins_and_nothing_else_changes(fat):
     assert fat("run", "--", "no-such-program").code == 127
 
 
-@pytest.mark.parametrize("ending", ["exit 1", "kill -KILL $$", "kill -KILL $PPID"])
+@pytest.mark.parametrize("ending", first_is_quick(["exit 1", "kill -KILL $$", "kill -KILL $PPID"]))
 def test_a_job_that_fails_or_is_killed_publishes_nothing(fat, sandbox, ending):
     assert job(fat, f"{compiling('one')}; {ending}").code in (1, 137)
     sandbox.wait_until_empty()

@@ -9,6 +9,7 @@ from scripts.wheels import download
 from tests.support.artifacts import changed_base
 from tests.support.checkouts import Checkout
 from tests.support.driver import BIN, NO_CACHE
+from tests.support.marks import first_is_quick, stress
 from tests.support.projects import BACKEND, dynamic_project, static_project
 
 TRAIN = """
@@ -48,7 +49,7 @@ def project(layout):
     return {"pyproject.toml": SETUPTOOLS + discovery, module: "VERSION = '1.0'"}, module
 
 
-@pytest.mark.parametrize("layout", ["src", "flat", "requirements", "dynamic"])
+@pytest.mark.parametrize("layout", first_is_quick(["src", "flat", "requirements", "dynamic"]))
 def test_an_edit_is_a_hit_and_results_stay(fat, web, live, layout):
     download(web.directory, ["setuptools==84.2.1"])
     files, module = project(layout)
@@ -139,7 +140,7 @@ def test_a_live_image_does_not_run_without_the_checkout(fat, live):
     assert "mount the checkout over /opt/src" in job.stderr
 
 
-@pytest.mark.parametrize("cache", ["--strict", pytest.param(NO_CACHE, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("cache", ["--strict", stress(NO_CACHE)])
 def test_uv_run_uses_the_baked_packages(fat, live, web, base, cache):
     with_uv = f"cp {BIN}/uv usr/local/bin"
     fat.env["FATSQSH_BASE"] = changed_base(base, fat.tmp_dir / "uv.sqsh", with_uv)

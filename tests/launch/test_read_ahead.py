@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from tests.support.driver import wait_until
+from tests.support.marks import first_is_quick
 
 pytestmark = pytest.mark.on_disk  # a file on tmpfs is never cold
 
@@ -61,7 +62,9 @@ def test_what_was_in_memory_before_the_job_is_not_recorded(fat, layer):
     assert max(map(len, records(fat).values()), default=0) < 8 * 60
 
 
-@pytest.mark.parametrize("text", ["", '{"blocks": 3}', '{"blocks": [-1, "a", 1e99, 99999999, []]}'])
+@pytest.mark.parametrize(
+    "text", first_is_quick(["", '{"blocks": 3}', '{"blocks": [-1, "a", 1e99, 99999999, []]}'])
+)
 def test_a_wrong_record_changes_no_result(fat, layer, text):
     expected = fat("run", "--", *READ).stdout
     assert records(fat)

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from tests.support.driver import PATIENCE
+from tests.support.marks import first_is_quick
 
 FAIL = "echo half > /made; echo scratch > /tmp/left; exit 3"
 SHARED = '[[step]]\nrun = ["cat /proc/sys/kernel/random/uuid > /dependency"]\n'
@@ -27,7 +28,7 @@ def debug(fat, *words, **env):
     return fat.text("debug", *words, **env)
 
 
-@pytest.mark.parametrize("stage", RECIPES)
+@pytest.mark.parametrize("stage", first_is_quick(RECIPES))
 def test_a_command_runs_where_the_step_failed(fat, runtime, stage):
     failing(fat, stage)
     assert "fatsqsh debug" in fat.fallback("recipe").stderr

@@ -72,6 +72,7 @@ def test_the_limits_can_be_set_and_need_only_the_header(fat):
     assert "--max-unpacked-size" in fat.fallback("tarball", "--max-unpacked-size", "1K").reason
 
 
+@pytest.mark.stress
 def test_a_damaged_tarball_is_unpacked_or_refused(tmp_dir):
     files = {f"a/{'long' * 40}": "x" * 700, "é": "y", link("l", "é"): None}
     chance, refused = random.Random(0), 0

@@ -12,6 +12,7 @@ from fatsqsh.portable.http import RemoteFile
 from fatsqsh.portable.http_settings import proxy_for
 from scripts.server import Handler
 from tests.support.artifacts import read, tarball
+from tests.support.marks import first_is_quick
 from tests.support.web import private_ca, tls_front, tunnel_to, web_server
 
 CONTENT = tarball({"App/note": "one", "App/large": os.urandom(1 << 20)})
@@ -173,20 +174,22 @@ def run_fallback(fat):
 
 @pytest.mark.parametrize(
     "behaviour",
-    [
-        a_login_and_a_redirect_on_the_same_host,
-        a_cookie_and_a_redirect_with_odd_characters,
-        a_private_ca_for_requests,
-        a_private_ca_for_curl,
-        a_private_ca_in_the_hosts_store,
-        a_proxy_with_a_login,
-        an_encrypted_proxy,
-        connections_that_keep_dropping,
-        busy_until_the_time_that_it_names,
-        busy_until_the_date_that_it_names,
-        a_silence_longer_than_the_network_timeout,
-        chunks_that_are_labelled_as_gzip,
-    ],
+    first_is_quick(
+        [
+            a_login_and_a_redirect_on_the_same_host,
+            a_cookie_and_a_redirect_with_odd_characters,
+            a_private_ca_for_requests,
+            a_private_ca_for_curl,
+            a_private_ca_in_the_hosts_store,
+            a_proxy_with_a_login,
+            an_encrypted_proxy,
+            connections_that_keep_dropping,
+            busy_until_the_time_that_it_names,
+            busy_until_the_date_that_it_names,
+            a_silence_longer_than_the_network_timeout,
+            chunks_that_are_labelled_as_gzip,
+        ]
+    ),
 )
 def test_both_get_the_tarball(fat, no_container, site, behaviour):
     behaviour(site)
@@ -197,12 +200,14 @@ def test_both_get_the_tarball(fat, no_container, site, behaviour):
 
 @pytest.mark.parametrize(
     ("behaviour", "reason"),
-    [
-        (a_wait_beyond_the_limit, "300s in all"),
-        (endless_redirects, "30 redirects"),
-        (a_redirect_to_a_file, "other than an http(s)"),
-        (an_unknown_ca, "SSL_CERT_FILE"),
-    ],
+    first_is_quick(
+        [
+            (a_wait_beyond_the_limit, "300s in all"),
+            (endless_redirects, "30 redirects"),
+            (a_redirect_to_a_file, "other than an http(s)"),
+            (an_unknown_ca, "SSL_CERT_FILE"),
+        ]
+    ),
 )
 def test_both_refuse_for_the_same_reason(fat, site, behaviour, reason):
     behaviour(site)

@@ -84,6 +84,7 @@ def random_members(chance):
     return files
 
 
+@pytest.mark.stress
 def test_random_archives_give_what_gnu_tar_gives(tmp_dir):
     runs = 4000
     compared = 0

@@ -15,6 +15,7 @@ LAUNCHERS = pytest.mark.parametrize(
 
 
 @LAUNCHERS
+@pytest.mark.stress
 def test_an_edit_needs_no_builder_and_results_stay(fat, cluster, web, launcher):
     pyproject = '[tool.fatsqsh.job-env]\nCOLOUR = "red"'
     files = {"requirements.txt": "left", "pyproject.toml": pyproject, "runs/train.py": ""}
@@ -60,6 +61,7 @@ def test_a_shell_joins_the_container_of_a_running_job(fat, cluster, launcher):
     assert joined.stdout == "running\n/etc\n", joined
 
 
+@pytest.mark.stress
 def test_a_shell_says_why_it_cannot_join(fat, cluster):
     def submit(*options):
         return fat.spawn("sbatch", "--parsable", *options, "--wrap=sleep 60").wait().stdout.strip()
@@ -75,6 +77,7 @@ def test_a_shell_says_why_it_cannot_join(fat, cluster):
     "launcher",
     ["enroot", pytest.param("pyxis", marks=NEEDS_PYXIS), pytest.param("hook", marks=NEEDS_PYXIS)],
 )
+@pytest.mark.stress
 def test_kernels_reach_another_node_once_every_task_has_succeeded(fat, cluster, hook, launcher):
     step = ["srun", f"--launcher={launcher}", "--kernel-cache"]
     first, second = sorted(set(fat.spawn("sinfo", "-hNo", "%N").wait().stdout.split()))

@@ -11,6 +11,7 @@ import pytest
 from tests.support.checkouts import Checkout
 from tests.support.driver import wait_until
 from tests.support.job_steps import ENTER, SHOW, srun
+from tests.support.marks import first_is_quick
 
 WHERE = """
 import json, os
@@ -122,7 +123,7 @@ def test_unpack_leaves_fuse_alone(fat, layered):
     assert "lowerdir=lower" not in done.stdout
 
 
-@pytest.mark.parametrize("how", ["--layered", "--layered --unpack"])
+@pytest.mark.parametrize("how", first_is_quick(["--layered", "--layered --unpack"]))
 def test_steps_of_one_job_share_a_named_container(fat, layered, how):
     count = "-- sh -c 'printf x >>/steps; cat /steps; echo'"
     named = f"fatsqsh srun {how} --container-name=w {count}"

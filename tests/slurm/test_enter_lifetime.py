@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.driver import wait_until
+from tests.support.marks import first_is_quick
 
 ENTER = ["fatsqsh", "enter", "--"]
 # What a program inherits, besides its variables.
@@ -64,7 +65,9 @@ def victim(cluster, role):
     return next(pid for pid, words in cluster.processes().items() if re.match(pattern, words))
 
 
-@pytest.mark.parametrize("end", ["normal", "scancel", "task", "keeper", "squashfuse"])
+@pytest.mark.parametrize(
+    "end", first_is_quick(["normal", "scancel", "task", "keeper", "squashfuse"])
+)
 def test_nothing_is_left(fat, cluster, layered, end):
     """A mount lies in a namespace that only the user's processes hold, and so ends with them."""
     script = "echo >/written; echo ready; while [ ! -e /ci/stop ] && cat /note; do sleep 0.1; done"

@@ -36,6 +36,7 @@ def test_a_job_script_that_runs_in_the_container(fat, cluster, web, command, ski
 
 
 @pytest.mark.parametrize("launcher", [pytest.param("pyxis", marks=needs_pyxis), "enroot"])
+@pytest.mark.stress
 def test_an_array_builds_once_and_each_job_has_its_own_container(fat, cluster, launcher):
     fat.write("job.sh", ARRAY)
     done = fat.shell(f"sbatch --wait --array=1-3 -o out-%a job.sh {launcher}")

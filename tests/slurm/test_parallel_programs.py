@@ -12,6 +12,7 @@ import pytest
 from scripts.debian import BUILD, debian_base
 from tests.support.cluster import NEEDS_PYXIS, PYXIS, enroots_extra_hook
 from tests.support.driver import QUICK
+from tests.support.marks import stress
 
 # The ranks of a node meet in a window of shared memory, and then all of them add up.
 SUM = r"""
@@ -107,7 +108,7 @@ PMI_HOOK = enroots_extra_hook("50-slurm-pmi.sh")
     "chosen_by, cache",
     [
         ("option", "--strict"),
-        pytest.param("site", "--cache-dir=/proc/none", marks=pytest.mark.stress),
+        stress("site", "--cache-dir=/proc/none"),
     ],
 )
 def test_pmix(fat, cluster, hook, launcher, chosen_by, cache):

@@ -6,6 +6,7 @@ from tests.support import artifacts
 from tests.support.cluster import NEEDS_PYXIS, PYXIS
 from tests.support.driver import QUICK, wait_until
 from tests.support.job_steps import DESCRIBE, IMAGE, srun, view_of
+from tests.support.marks import first_is_quick
 
 pytestmark = NEEDS_PYXIS
 NEEDS_IMPORTER = pytest.mark.skipif(
@@ -35,11 +36,13 @@ def leftovers(cluster):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        "--container-remap-root --container-writable",
-        "--no-container-remap-root --container-readonly",
-        "--container-entrypoint --container-writable --container-env=KEPT",
-    ],
+    first_is_quick(
+        [
+            "--container-remap-root --container-writable",
+            "--no-container-remap-root --container-readonly",
+            "--container-entrypoint --container-writable --container-env=KEPT",
+        ]
+    ),
 )
 def test_a_task_gets_what_it_gets_on_the_fat_image(fat, cluster, base, site, hook, options):
     image = artifacts.changed_base(base, fat.tmp_dir / "torch.sqsh", IMAGE + "mkdir work")

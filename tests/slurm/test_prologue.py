@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.driver import REPOSITORY
+from tests.support.marks import first_is_quick
 
 PROLOGUE = f"""set -eu
 . {REPOSITORY}/scripts/slurm/prologue.sh
@@ -12,7 +13,7 @@ echo "$SKIP_INSTALL $FATSQSH_IMAGE ${{#FATSQSH_SCRIPT}}"
 """
 
 
-@pytest.mark.parametrize("shell", ["bash", "sh"])
+@pytest.mark.parametrize("shell", first_is_quick(["bash", "sh"]))
 def test_the_prologue(fat, shell):
     fat.env["FATSQSH_CACHE_DIR"] = fat.tmp_dir / "my cache"
     assert fat.shell(PROLOGUE, shell, FATSQSH_PROLOGUE="lookup").stdout.startswith("0 ")

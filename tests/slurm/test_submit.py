@@ -11,6 +11,7 @@ import pytest
 from scripts.server import Handler
 from tests.support.artifacts import read
 from tests.support.driver import QUICK, REPOSITORY, wait_until
+from tests.support.marks import first_is_quick
 
 
 @pytest.fixture
@@ -159,12 +160,14 @@ def test_a_caller_looks_once_more_before_it_falls_back(fat, cluster):
 
 @pytest.mark.parametrize(
     "options, named",
-    [
-        (["--partition", "none"], "invalid partition"),
-        (["--time", "600"], "cannot start: it is PENDING (Partition"),
-        (["--builder-command", "/none/fatsqsh"], "name one that runs there"),
-        (["--builder-command", "env FATSQSH_TARBALL_ID=other fatsqsh"], "shared file system"),
-    ],
+    first_is_quick(
+        [
+            (["--partition", "none"], "invalid partition"),
+            (["--time", "600"], "cannot start: it is PENDING (Partition"),
+            (["--builder-command", "/none/fatsqsh"], "name one that runs there"),
+            (["--builder-command", "env FATSQSH_TARBALL_ID=other fatsqsh"], "shared file system"),
+        ]
+    ),
 )
 def test_a_builder_that_cannot_work(fat, cluster, options, named):
     answer = fat("submit", *options)

@@ -161,17 +161,11 @@ def shuffled_rounds(choices, chance):
         yield from chance.sample(choices, len(choices))
 
 
-LONG = pytest.mark.stress
-
-
 @pytest.mark.parametrize(
     "seed, source, installer, length",
-    [
-        (1, "tarball", "uv", 4),
-        pytest.param(2, "tarball", "pip", 20, marks=LONG),
-        pytest.param(3, "checkout", "uv", 20, marks=LONG),
-    ],
+    [(1, "tarball", "uv", 4), (2, "tarball", "pip", 20), (3, "checkout", "uv", 20)],
 )
+@pytest.mark.stress
 def test_a_job_sees_what_a_build_from_nothing_gives(
     fat, web, push, hook, seed, source, installer, length
 ):

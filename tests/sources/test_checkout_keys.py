@@ -11,6 +11,7 @@ import pytest
 import fatsqsh
 from tests.support.accounts import USERS, as_user
 from tests.support.checkouts import Checkout
+from tests.support.marks import first_is_quick
 
 
 def key_of(directory, **options):
@@ -142,7 +143,9 @@ def test_a_name_that_differs_only_in_case_counts(checkout, change):
     assert key_of(checkout.path) == key_without_git(checkout.path) != before
 
 
-@pytest.mark.parametrize("directory, mode", [("pkg", 0o644), ("pkg", 0o311), ("new", 0o644)])
+@pytest.mark.parametrize(
+    "directory, mode", first_is_quick([("pkg", 0o644), ("pkg", 0o311), ("new", 0o644)])
+)
 def test_a_directory_that_cannot_be_searched_is_named(fat, users, checkout, directory, mode):
     checkout.write({f"{directory}/b.py": "edited"})
     fat.spawn("chown", "-R", USERS["first"], checkout.path).wait()

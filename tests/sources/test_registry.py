@@ -40,6 +40,7 @@ def registry(fat, server):
     return server
 
 
+@pytest.mark.stress
 def test_one_import_serves_every_build_until_the_tag_moves(fat, registry, runtime):
     fat.env["FATSQSH_BASE"] = registry.push(f"a/{runtime}:1", "--config.env", "WHICH=first one")
     calls = [fat.start("build", "--tarball-id", number) for number in "12"]

@@ -7,6 +7,7 @@ import pytest
 from tests.support.artifacts import PACKAGES, developer_base, read, wheel
 from tests.support.driver import FALLBACK
 from tests.support.git import Repository, basic
+from tests.support.marks import first_is_quick
 from tests.support.projects import BACKEND, static_project
 
 # strace records the arguments of every program, which any user can see in `ps`.
@@ -124,7 +125,9 @@ def test_a_step_is_not_shared_where_the_host_cannot_ask(fat, web, why):
 SHOW_LIB = ["python3", "-c", "import lib; print(lib.VERSION)"]
 
 
-@pytest.mark.parametrize("where", ["option", "file with a token", "step without a layer"])
+@pytest.mark.parametrize(
+    "where", first_is_quick(["option", "file with a token", "step without a layer"])
+)
 def test_build_asks_whether_a_branch_has_moved(fat, web, repository, where):
     fat.env["FATSQSH_LAYERED"] = "1"
     line = f"lib @ git+{repository.url}@main"
@@ -166,7 +169,7 @@ def test_a_fork_in_git_replaces_the_bases_package_of_its_version(fat, repository
         assert fat(*words, *show).stdout == f"/{PACKAGES}/lib.py\n"
 
 
-@pytest.mark.parametrize("line", ["native @ URL", "native"])
+@pytest.mark.parametrize("line", first_is_quick(["native @ URL", "native"]))
 def test_a_kept_wheel_is_of_the_file_that_is_there_now(fat, web, line):
     web.put(*BACKEND)
     for code in ("# old", "# new"):

@@ -11,6 +11,7 @@ from tests.support.agreement import DESCRIBE
 from tests.support.artifacts import read
 from tests.support.checkouts import FILES, Checkout
 from tests.support.driver import NO_CACHE, QUICK
+from tests.support.marks import first_is_quick
 from tests.support.projects import BACKEND, static_project
 
 
@@ -114,7 +115,9 @@ def readable_by_others(fat):
     return [name for name in files if (fat.cache / name).stat().st_mode & stat.S_IROTH]
 
 
-@pytest.mark.parametrize("private, mode", [("creds.txt", 0o600), (".", 0o700), ("pkg", 0o750)])
+@pytest.mark.parametrize(
+    "private, mode", first_is_quick([("creds.txt", 0o600), (".", 0o700), ("pkg", 0o750)])
+)
 def test_what_others_cannot_read_in_a_checkout_they_cannot_read_in_the_cache(
     fat, users, checkout, private, mode
 ):

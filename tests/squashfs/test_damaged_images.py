@@ -13,13 +13,16 @@ from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError
 from tests.support.artifacts import pack
 from tests.support.damage import damaged
+from tests.support.marks import first_is_quick
 
 RUNS = 4000
 
 
 @pytest.mark.parametrize(
     "packing",
-    ["-noI -noX -noF", *(f"-comp {name}" for name in ("lzo", "gzip", "zstd", "lz4", "xz"))],
+    first_is_quick(
+        ["-noI -noX -noF", *(f"-comp {name}" for name in ("lzo", "gzip", "zstd", "lz4", "xz"))]
+    ),
 )
 def test_a_damaged_image_is_read_or_refused_in_bounded_memory(tmp_dir, packing):
     script = """mkdir -p a/b c; seq 9999 >a/f; ln a/f c; ln -s f l; mkfifo p

@@ -160,6 +160,7 @@ def test_a_directory_and_a_file_replace_each_other(pair):
     assert_reads_as(graft_pair(lower, upper), expected)
 
 
+@pytest.mark.stress
 def test_a_directory_of_ten_thousand_entries(pair):
     lower, upper = pair
     for number in range(10_000):

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from fatsqsh.core.files import remove_tree
 from tests.support import artifacts
 from tests.support.warm import Command, WarmProcess
 
@@ -59,43 +60,34 @@ def children(pid):
     return found
 
 
-def _text_so_far(file):
-    """pread leaves the file's offset alone, which the command is still writing at."""
-    return os.pread(file.fileno(), 1 << 26, 0).decode(errors="surrogateescape")
-
-
 class Call:
     """A command that has been started. Its output can be read at any time.
 
     After `wait`, the fields of its JSON answer are attributes too: `call.status`, `call.image`.
     """
 
-    def __init__(self, command, env, cwd):
-        self._stdout = tempfile.TemporaryFile()  # noqa: SIM115
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
+    def __init__(self, command, env, cwd, output):
+        """`output` is the stem of two files. A trial has too many calls to keep those open."""
+        self._stdout = output.with_suffix(".out")
+        self._stderr = output.with_suffix(".err")
         self.gate = None  # for a paused command, the file whose removal lets it go on
-        self._under_nsenter = False
-        if isinstance(command, Command):
-            self._in_sandbox = command.sandbox_init is not None
-            self.process = WarmProcess(command, env, cwd, self._stdout, self._stderr)
-            return
-        self._in_sandbox = self._under_nsenter = command[0] == "nsenter"
-        self.process = subprocess.Popen(
-            command,
-            env=env,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=self._stdout,
-            stderr=self._stderr,
-        )
+        with open(self._stdout, "xb") as stdout, open(self._stderr, "xb") as stderr:
+            if isinstance(command, Command):
+                self._under_nsenter = False
+                self._in_sandbox = command.sandbox_init is not None
+                self.process = WarmProcess(command, env, cwd, self._stdout, self._stderr)
+            else:
+                self._under_nsenter = self._in_sandbox = command[0] == "nsenter"
+                streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
+                self.process = subprocess.Popen(command, env=env, cwd=cwd, **streams)
 
     @property
     def stdout(self):
-        return _text_so_far(self._stdout)
+        return os.fsdecode(self._stdout.read_bytes())
 
     @property
     def stderr(self):
-        return _text_so_far(self._stderr)
+        return os.fsdecode(self._stderr.read_bytes())
 
     @property
     def code(self):
@@ -148,8 +140,6 @@ class Call:
     def close(self):
         self.process.kill()
         self.process.wait()
-        self._stdout.close()
-        self._stderr.close()
 
 
 class Fat:
@@ -171,6 +161,7 @@ class Fat:
         self.sandbox = None  # in whose namespaces every command runs
         self.builder = None  # for `build` to use in place of containers
         self.calls = []
+        self._outputs = Path(tempfile.mkdtemp(prefix="fatsqsh-output-"))
         self.env = {
             "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin:/usr/sbin",
             "HOME": str(tmp_dir),
@@ -243,7 +234,7 @@ class Fat:
         variables = {
             name: str(value) for name, value in (self.env | env).items() if value is not None
         }
-        call = Call(command, variables, self.tmp_dir)
+        call = Call(command, variables, self.tmp_dir, self._outputs / str(len(self.calls)))
         self.calls.append(call)
         return call
 
@@ -312,3 +303,4 @@ class Fat:
     def close(self):
         for call in self.calls:
             call.close()
+        remove_tree(self._outputs)

@@ -85,3 +85,8 @@ def _run_in(root, script, *arguments):
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+if __name__ == "__main__":
+    base("dpkg")
+    base("pip")

@@ -35,18 +35,22 @@ class WarmProcess:
     """A forked command, with as much of `subprocess.Popen` as the tests use."""
 
     def __init__(self, command, env, cwd, stdout, stderr):
-        outputs = [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in (stdout, stderr)]
         fork_server = multiprocessing.get_context("forkserver")
         self._argv = command.argv
-        self._process = fork_server.Process(target=_run, args=(command, env, cwd, *outputs))
+        self._status = None
+        self._process = fork_server.Process(target=_run, args=(command, env, cwd, stdout, stderr))
         self._process.start()
         self.pid = self._process.pid
 
     def poll(self):
-        return self._process.exitcode
+        if self._status is None and self._process.exitcode is not None:
+            self._status = self._process.exitcode
+            self._process.close()  # it holds two descriptors
+        return self._status
 
     def wait(self, timeout=None):
-        self._process.join(timeout)
+        if self.poll() is None:
+            self._process.join(timeout)
         if self.poll() is None:
             raise subprocess.TimeoutExpired(self._argv, timeout)
 
