@@ -12,7 +12,6 @@ import pytest
 
 from fatsqsh.core.files import remove_tree
 from tests.support.artifacts import wheel
-from tests.support.marks import first_is_quick
 from tests.support.projects import BACKEND, static_project
 from tests.support.trees import snapshot
 
@@ -129,8 +128,9 @@ def next_lines(lines, chance):
 
 @pytest.mark.parametrize(
     ("installer", "seed", "length"),
-    first_is_quick([("pip", 1, 3), ("uv", 2, 4), ("pip", 3, 12), ("uv", 6, 12)]),
+    [("pip", 1, 3), ("uv", 2, 4), ("pip", 3, 12), ("uv", 6, 12)],
 )
+@pytest.mark.stress
 def test_random_histories(fat, index, installer, seed, length):
     use_installer(fat, installer)
     chance = random.Random(seed)

@@ -199,7 +199,7 @@ BUILDS = [
 ]
 
 
-@pytest.mark.parametrize("fault", ["kill", "error"])
+@pytest.mark.parametrize("fault", first_is_quick(["kill", "error"]))
 @pytest.mark.parametrize("prepare", first_is_quick(BUILDS))
 def test_a_fault_at_each_call_of_a_build(fat, small_base, prepare, fault):
     prepare(fat).try_every_call(fault)
@@ -289,7 +289,7 @@ def test_sigkill_during_each_step(fat, sandbox, web, step):
     assert_recovers(fat, mounts)
 
 
-@pytest.mark.parametrize("layered", ["0", "1"], ids=["fat", "layered"])
+@pytest.mark.parametrize("layered", first_is_quick(["0", "1"]), ids=["fat", "layered"])
 def test_the_purge_of_any_one_file_or_empty_directory(fat, small_base, layered):
     fat.env["FATSQSH_LAYERED"] = layered
     answer = fat.built()

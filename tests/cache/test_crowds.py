@@ -73,12 +73,14 @@ def test_one_waiter_takes_over(fat, small_base, number, flock):
         assert builder.resume().status == "hit"
 
 
+@pytest.mark.stress
 def test_a_failing_recipe_is_tried_once(fat, small_base):
     fat.recipe('[install]\nfinish = ["false"]')
     calls = crowd(fat, CROWD, "nothing")
     assert sorted(call.wait().cause for call in calls) == ["recipe"] + ["remembered"] * (CROWD - 1)
 
 
+@pytest.mark.stress
 def test_every_answer_is_whole_when_a_cleaner_removes_the_locks(fat, small_base):
     builder = fat.paused(STAGED, "build")
     calls = [call.wait_for("waiting for") for call in crowd(fat, CROWD, "nothing")]

@@ -11,6 +11,7 @@ import pytest
 from tests.support.artifacts import read
 from tests.support.caches import save_cache
 from tests.support.driver import WITH_A_LAYER
+from tests.support.marks import first_is_quick
 
 # These tests kill and suspend processes.
 pytestmark = pytest.mark.usefixtures("sandbox")
@@ -39,6 +40,7 @@ def save_old_cache(fat):
     return save_cache(fat)
 
 
+@pytest.mark.stress
 def test_a_lookup_that_races_a_prune_misses_or_keeps_its_image(fat, small_base, tmp_dir):
     built = fat.built()
     image = Path(built.image)
@@ -129,6 +131,7 @@ def test_two_prunes_cannot_use_each_others_trap(fat, small_base):
     assert image.exists()
 
 
+@pytest.mark.stress
 def test_a_refresh_never_hides_the_image(fat, small_base):
     built = fat.built()
     for place in range(number_of_calls(fat, built.key, "build", "--refresh")):
@@ -145,7 +148,7 @@ def test_a_refresh_never_hides_the_image(fat, small_base):
         assert refresh.resume().status == "built", place
 
 
-@pytest.mark.parametrize("command", ["lookup", "prune"])
+@pytest.mark.parametrize("command", first_is_quick(["lookup", "prune"]))
 def test_a_first_build_while_another_command_stands_anywhere(fat, small_base, command):
     """A purge has taken the image, and left its old mark and its second link."""
 

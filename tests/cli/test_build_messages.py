@@ -3,12 +3,15 @@
 import re
 import sys
 
+import pytest
+
 from tests.support.artifacts import wheel
 from tests.support.checkouts import Checkout
 from tests.support.driver import FALLBACK
 from tests.support.projects import BACKEND, static_project
 
 
+@pytest.mark.stress
 def test_each_step_is_named_once_and_no_layer_is_offered_as_an_image(fat, web):
     web.put(*BACKEND)
     fat.tarball(static_project("a", name="a") | static_project("b", name="b"))

@@ -1,8 +1,11 @@
 """The script that a job sources: when it installs, and what it says where it cannot."""
 
+import pytest
+
 from tests.support.artifacts import PRINT_VERSIONS, project, unpack
 
 
+@pytest.mark.stress
 def test_the_script_installs_where_the_marker_is_another_keys(fat, app, web):
     other = fat.built()
     url = web.put("second.tar.gz", project("2.0"))

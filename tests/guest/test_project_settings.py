@@ -111,9 +111,8 @@ def test_the_bases_release_stands_while_the_bases_packages_insist_on_it(fat, web
     assert fat.manifest(fat.built())["packages"].items() >= {"app": "2.0", "vision": "1.0"}.items()
 
 
-@pytest.mark.parametrize(
-    "path", first_is_quick(["ci/pins.txt", "/opt/src/ci/pins.txt", "CHECKOUT/ci/pins.txt"])
-)
+@pytest.mark.parametrize("path", ["ci/pins.txt", "/opt/src/ci/pins.txt", "CHECKOUT/ci/pins.txt"])
+@pytest.mark.stress
 def test_a_file_that_a_variable_names_is_an_input(fat, web, path):
     web.put(*BACKEND)
     files = dynamic_project(".", requires=["right"]) | {"ci/pins.txt": "-c more.txt"}

@@ -49,7 +49,7 @@ def project(layout):
     return {"pyproject.toml": SETUPTOOLS + discovery, module: "VERSION = '1.0'"}, module
 
 
-@pytest.mark.parametrize("layout", first_is_quick(["src", "flat", "requirements", "dynamic"]))
+@pytest.mark.parametrize("layout", first_is_quick(["requirements", "src", "flat", "dynamic"]))
 def test_an_edit_is_a_hit_and_results_stay(fat, web, live, layout):
     download(web.directory, ["setuptools==84.2.1"])
     files, module = project(layout)

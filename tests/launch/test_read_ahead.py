@@ -56,6 +56,7 @@ def test_the_next_job_gets_what_the_first_read_without_asking(fat, layer):
     assert bytes_in_memory(layer) < 50 * MIB
 
 
+@pytest.mark.stress
 def test_what_was_in_memory_before_the_job_is_not_recorded(fat, layer):
     subprocess.run(["cksum", layer], capture_output=True, check=True)
     assert fat("run", "--", "true").code == 0

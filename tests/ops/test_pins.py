@@ -57,6 +57,7 @@ def test_a_pin_holds_its_build_when_the_url_and_the_base_change(fat, no_containe
     assert fat.files() == []
 
 
+@pytest.mark.stress
 def test_a_manifest_outlives_its_image_by_90_days_and_builds_it_again(fat, app, web):
     direct = web.put(*wheel("direct"))
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", project(requirements=f"left\n{direct}"))

@@ -7,6 +7,7 @@ from tests.support.driver import QUICK
 from tests.support.job_steps import ENTER, SHOW, srun
 
 
+@pytest.mark.stress
 def test_a_new_tarball_that_fails_never_gives_the_previous_commit(fat, web):
     fat.env["FATSQSH_LAYERED"] = "1"
     fat.built()
@@ -29,6 +30,7 @@ def test_a_moved_tag_never_gives_the_previous_base(fat, push):
     assert job.stdout == "0 new\n", job
 
 
+@pytest.mark.stress
 def test_a_queued_step_gets_the_build_that_it_was_answered_with(fat, cluster, web):
     fat.env["FATSQSH_LAYERED"] = "1"
     fat.built()
