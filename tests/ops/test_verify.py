@@ -26,10 +26,11 @@ def test_verify_finds_one_wrong_bit_and_repairs(fat, copy_of_built, pattern, off
 
 
 def test_verify_is_quick_to_find_an_image_that_was_cut_short(fat, copy_of_built):
-    image = Path(copy_of_built().image)
+    built = copy_of_built()
+    image = Path(built.image)
     image.chmod(0o644)
     for lost in (4096, 100_000):
         os.truncate(image, image.stat().st_size - lost)
         answer = fat("verify")
         assert answer.code == 1
-        assert answer.checked[0]["state"] == "damaged"
+        assert [one["name"] for one in answer.checked if one["state"] == "damaged"] == [built.key]
