@@ -3,9 +3,9 @@
 All of it is made once, and kept in build/real.
 """
 
-import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 from filelock import FileLock
@@ -59,10 +59,11 @@ def base(installed_by):
 
 def with_plain_pip(installed_by, install, command, checkout=None):
     """What `command` prints in the unpacked base, after the shell text `install` has run there."""
-    root = _DIRECTORY / f"copy-{os.getpid()}"
-    # pip replaces files and does not write to them, so hard links will do for a copy.
-    subprocess.run(["cp", "-al", base(installed_by).with_suffix(""), root], check=True)
+    original = base(installed_by).with_suffix("")
+    root = Path(tempfile.mkdtemp(prefix="copy-", dir=_DIRECTORY))
     try:
+        # pip replaces files and does not write to them, so hard links will do for a copy.
+        subprocess.run(["cp", "-alT", original, root], check=True)
         if checkout:
             shutil.copytree(checkout, root / "opt/src", symlinks=True)
         return _run_in(root, f'cd /opt; {{ {install}; }} >&2; exec "$@"', *command)
