@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.artifacts import wheel
 from tests.support.checkouts import Checkout
-from tests.support.driver import FALLBACK
+from tests.support.driver import FALLBACK, REPOSITORY
 from tests.support.projects import BACKEND, static_project
 
 
@@ -37,6 +37,9 @@ def test_pip_cites_the_users_own_files(fat, web):
     assert "Cannot install ci/more.txt and right==2.0" in answer.stderr
     log = fat("show", answer.key, "--log").log
     assert "ci/more.txt" in log
+    # The guest's own copies are in a directory of that name, as a user's checkout may be too.
+    for path_on_host in (REPOSITORY, fat.tmp_dir.parent):
+        log = log.replace(str(path_on_host), "")
     assert "scratch" not in log
 
 
