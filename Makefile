@@ -12,7 +12,7 @@ REAL_PACKAGES := build/real/pip.sqsh
 # Without micromamba, the test of the oldest supported image looks for a python3.8 on PATH.
 OLD_PYTHON := $(if $(shell command -v micromamba),build/python3.8/bin/python3.8)
 FOR_TESTS := $(TOOLS) $(SERVERS) $(BASE) build/developer.sqsh $(OLD_PYTHON)
-FOR_STRESS := $(REAL_PACKAGES) $(TORCH)
+FOR_STRESS := $(REAL_PACKAGES) $(if $(FATSQSH_TEST_TORCH),,$(TORCH))
 # `make test IN_MEMORY=` keeps the tests' temporary files on disk.
 IN_MEMORY := scripts/in_memory.sh
 PYTEST := $(IN_MEMORY) $(BIN)/python -m pytest -n 3 --dist loadgroup
@@ -34,9 +34,10 @@ stress: $(FOR_TESTS) $(FOR_STRESS)
 
 # The tests' other users write their counts to the same directory.
 coverage: $(FOR_TESTS)
-	export COVERAGE_FILE=$$(mktemp -d)/counts && chmod 1777 "$${COVERAGE_FILE%/*}" && \
+	counts=$$(mktemp -d) && trap 'rm -r "$$counts"' EXIT && chmod 1777 "$$counts" && \
+	    export COVERAGE_FILE="$$counts/counts" && \
 	    COVERAGE_PROCESS_START="$(CURDIR)/pyproject.toml" $(PYTEST) $(SELECT) $(ARGS) && \
-	    $(BIN)/coverage combine --quiet && $(BIN)/coverage report && rm -r "$${COVERAGE_FILE%/*}"
+	    $(BIN)/coverage combine --quiet && $(BIN)/coverage report
 
 lint: $(TOOLS)
 	$(BIN)/ruff check .

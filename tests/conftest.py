@@ -84,7 +84,7 @@ def fat(tmp_dir, base, warm_process):
 
 @pytest.fixture
 def no_container(fat):
-    """`build` then starts no container, and makes the same calls on the cache as a real build."""
+    """`build` then starts no container, unless it starts afresh (see `Fat`). `run` still does."""
     fat.builder = StandInBuilder()
 
 
@@ -116,7 +116,7 @@ def built_once(session_dir, base, warm_process):
 def copy_of_built(fat, no_container, built_once):
     """A function that gives `fat` a copy of a real build's cache, and answers as `lookup` does.
 
-    The cache has one entry, with one layer. Any further builds start no container.
+    The cache has one entry, with one layer. Further builds are as with `no_container`.
     """
 
     def copy_of_built(kind="--no-layered"):

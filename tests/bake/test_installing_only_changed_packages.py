@@ -6,6 +6,7 @@ import random
 import struct
 import subprocess
 import zipfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -72,12 +73,16 @@ def commit(fat, lines, *options):
 def installed(answer, directory):
     """The whole image. Bytecode holds its source's time, so it counts by whether that is right.
 
-    Python's own files are most of the image, and are compared by their modes, sizes and times.
+    Python's own files are most of the image. One dump of them is quicker than unpacking each.
     """
-    listing = subprocess.check_output(["unsquashfs", "-lln", answer.image, *PYTHONS_OWN])
-    others = ["unsquashfs", "-quiet", "-no-progress", "-d", directory, "-excludes", answer.image]
-    subprocess.run([*others, *PYTHONS_OWN], check=True)
-    tree = {"listing": listing.splitlines()[2:]}  # without / and /usr, which are unpacked too
+    dump = directory.with_suffix(".dump")
+    unsquashfs = ["unsquashfs", "-quiet", "-no-progress"]
+    subprocess.run([*unsquashfs, "-pf", dump, answer.image, *PYTHONS_OWN], check=True)
+    others = ["-d", directory, "-excludes", answer.image, *PYTHONS_OWN]
+    subprocess.run([*unsquashfs, *others], check=True)
+    # The dump starts with a line each for / and /usr, whose times differ between builds.
+    _, _, files = dump.read_bytes().split(b"\n", 2)
+    tree = {"Python's own": zlib.crc32(files)}
     for name, facts in snapshot(directory).items():
         content = facts.content
         if name.endswith(b".pyc"):

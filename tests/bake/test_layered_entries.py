@@ -143,7 +143,7 @@ def test_a_damaged_layer_is_retired_by_the_job_that_finds_it(fat, no_container, 
 
 
 @pytest.mark.parametrize("request_", ["--no-layered", "--tarball-id=next"])
-def test_no_build_stands_on_a_damaged_layer(fat, no_container, layered, request_):
+def test_no_build_stands_on_a_damaged_layer(fat, layered, request_):
     flip_a_byte(layered.layers[1])
     assert "is damaged" in fat.built(request_).stderr
     assert not os.path.exists(layered.layers[1])

@@ -89,7 +89,7 @@ def test_rm_of_the_earlier_commit_leaves_the_later_one_whole_and_says_so(fat, no
     assert not os.path.exists(second.layers[-2])
 
 
-def test_a_damaged_earlier_commit_is_not_built_on(fat, no_container):
+def test_a_damaged_earlier_commit_is_not_built_on(fat):
     first = commit(fat, "one")
     flip_a_byte(Path(first.layers[-2]))
     assert commit(fat, "two").layers[-2] != first.layers[-2]

@@ -230,7 +230,7 @@ def test_the_stand_in_makes_the_calls_of_a_real_build(fat, no_container, prepare
     assert any(call.startswith("link tmp/") for call in without_container)
 
 
-# In a real build, these calls come while a container runs or its root is mounted.
+# In a real build, all but the first of these calls come while a root is mounted.
 REAL_POINTS = {
     "copying the base": {"at": "^(pwrite|copy_file_range) tmp/[0-9a-f]{16}", "nth": 1},
     "a heartbeat": {"at": "^write locks/[0-9a-f]{16}", "nth": 1},
@@ -249,6 +249,7 @@ REAL_POINTS = {
         (a_first_image, "a heartbeat", "ESTALE"),
         (a_replaced_image, "the log", "EDQUOT"),
         (a_replaced_image, "publishing a layer", "EIO"),
+        (first_layers, "publishing a layer", "ENOSPC"),
         (replaced_layers, "publishing a layer", "kill"),
         (a_large_commit, "publishing the image", "ESTALE"),
     ],
@@ -276,7 +277,7 @@ STEPS = [
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.stress
 def test_sigkill_during_each_step(fat, sandbox, web, step):
-    fat.recipe(WITH_A_LAYER + 'check = ["true"]\ninstaller = "uv"')
+    fat.recipe(WITH_A_LAYER + 'check = ["true"]')
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", project() | {"App/note": "one"})
     mounts = sandbox.mounts()
     call = fat.start(

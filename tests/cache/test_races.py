@@ -97,7 +97,8 @@ def test_a_layered_hit_that_races_a_prune_keeps_every_layer(fat, small_base, pau
 
 
 @pytest.mark.stress
-def test_a_build_that_races_the_prune_of_its_earlier_commit_is_whole(fat, no_container):
+def test_a_build_that_races_the_prune_of_its_earlier_commit_is_whole(fat):
+    """The build is real, since it mounts the commit that the prune may remove."""
     fat.env |= {"FATSQSH_LAYERED": "1", "FATSQSH_RUNTIME": "bwrap"}
     fat.tarball({"App/note": "earlier", "data": bytes(300_000)})
     fat.built()

@@ -1,4 +1,4 @@
-"""Flags, variables, and the JSON fields and exit codes that were released, which only grow."""
+"""Every flag has its variable, and the JSON fields and exit codes that were released stay."""
 
 import re
 

@@ -104,6 +104,7 @@ def test_a_pin_and_a_lease_beat_both(fat, copy_of_built, kind):
 
 def test_both_spare_a_build_and_the_layer_that_it_has_mounted(fat, copy_of_built):
     key = copy_of_built("--layered").key
+    fat.builder = None  # a real build, which does mount it
     fat.tarball({"App/note": "two"}, "next.tar.gz")
     building = fat.paused("^fchmod", "build", "--layered")
     assert fat("rm", fat("key").stdout.strip()).spared[0]["reason"] == "being built"
