@@ -4,20 +4,18 @@ import io
 import os
 import random
 import struct
-import subprocess
 import zipfile
-import zlib
 from pathlib import Path
 
 import pytest
 
 from fatsqsh.core.files import remove_tree
-from tests.support.artifacts import wheel
+from tests.support.artifacts import unpack, wheel
 from tests.support.projects import BACKEND, static_project
-from tests.support.trees import snapshot
+from tests.support.trees import snapshot, with_links
 
 BALLAST = ["pad1", "pad2", "pad3"]  # so that most of the packages stay
-PYTHONS_OWN = ["usr/lib", "usr/bin"]
+PYTHONS_OWN = (b"usr/lib", b"usr/bin")
 ONLY_THE_DIFFERENCE = "installing only the difference"
 EVERYTHING = "installing everything"
 
@@ -71,23 +69,18 @@ def commit(fat, lines, *options):
 
 
 def installed(answer, directory):
-    """The whole image. Bytecode holds its source's time, so it counts by whether that is right.
+    """The whole image. No install touches Python's own files, so even their times must agree.
 
-    Python's own files are most of the image. One dump of them is quicker than unpacking each.
+    Other bytecode holds its source's time, so it counts by whether that is right.
     """
-    dump = directory.with_suffix(".dump")
-    unsquashfs = ["unsquashfs", "-quiet", "-no-progress"]
-    subprocess.run([*unsquashfs, "-pf", dump, answer.image, *PYTHONS_OWN], check=True)
-    others = ["-d", directory, "-excludes", answer.image, *PYTHONS_OWN]
-    subprocess.run([*unsquashfs, *others], check=True)
-    # The dump starts with a line each for / and /usr, whose times differ between builds.
-    _, _, files = dump.read_bytes().split(b"\n", 2)
-    tree = {"Python's own": zlib.crc32(files)}
-    for name, facts in snapshot(directory).items():
-        content = facts.content
-        if name.endswith(b".pyc"):
-            content = is_up_to_date(directory / os.fsdecode(name))
-        tree[name] = (facts.mode, content)
+    tree = {}
+    for name, facts in with_links(snapshot(unpack(answer.image, directory))).items():
+        if name.startswith(PYTHONS_OWN):
+            tree[name] = facts
+        elif name.endswith(b".pyc"):
+            tree[name] = (facts.mode, is_up_to_date(directory / os.fsdecode(name)))
+        else:
+            tree[name] = (facts.mode, facts.content)
     return tree
 
 
