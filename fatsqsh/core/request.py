@@ -91,6 +91,7 @@ class Settings(NamedTuple):
     runtime: RuntimeName = RuntimeName.AUTO
     method: Method = Method.AUTO
     refresh: bool = False
+    offline: bool = False
     layered: bool = False
     unpack: bool = False
     read_ahead: bool = True
