@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from fatsqsh.cache.claim import Holder
 from fatsqsh.cache.directory import Cache, read_record
-from fatsqsh.cache.entry import lower_slots, peek
+from fatsqsh.cache.entry import peek
 from fatsqsh.cache.layout import SLOT_KINDS, STACK_PREFIX, Area, Kind, Slot, key_of
 from fatsqsh.cache.pins import Pin, all_pins
 from fatsqsh.core.files import has_ended, modified
+from fatsqsh.core.manifest import LowerImage
 from fatsqsh.core.request import digest
 from fatsqsh.core.units import DAY, HOUR
 
@@ -39,9 +40,10 @@ _TAG_OR_SUM = rf"{_KEY}\.json"
 _STACK = rf"(?P<key>{_KEY})\.(?P<suffix>sqsh|json|log)"
 _HELD = rf"(?P<key>{_ENTRY})\.[0-9a-f]+"
 _LOCK = r"claim\.(?P<number>\d+)|flock"
-_MARK = rf"({_SLOT}|{_ENTRY})(?:\.(pin|prune)|\.lease\.([\w-]+)\.(\d+))?"
+_MARK = rf"({_SLOT}|{_ENTRY}(?:\.[0-9a-f]+)?)(?:\.(pin|prune)|\.lease\.([\w-]+)\.(\d+))?"
 _KERNEL_STORE = rf"(\d+|group)-{_KEY}"
 _LONGEST_QUEUE = 30 * DAY
+_STUB_IN_USE = 7 * DAY  # for so long after a rebuild, a new job may still be given the old stub
 _STUB = rf"(?P<name>{_SLOT}|{_ENTRY})\.[0-9a-f-]+\.sqsh"
 _LOG = rf"(?P<key>{_KEY})\.(?P<suffix>log|failed|[0-9a-f]+(?:\.sbatch)?\.log|[\w-]+\.job)"
 _UNFINISHED = rf"(?P<name>{_CLAIM}|file|clock)\.{_OWNER}"
@@ -70,7 +72,8 @@ class Item:
     pinned: bool = False
     busy: bool = False  # being built or written
     has_replaced_image: bool = False  # an earlier image lives on under its held link
-    replaced_key: str = ""  # set on such an earlier image, whose `last_use` is when it was replaced
+    replaced_key: str = ""  # set on such an earlier image, to the name of its slot
+    build: str = ""  # the id of such an earlier image
     lower_images: list[Item] = field(default_factory=list)  # the images below this one
     dependents: list[Item] = field(default_factory=list)  # the entries and layers that lie on it
     height: int = 0  # the length of the longest chain of dependents
@@ -89,6 +92,7 @@ class Inventory:
         self.pins: list[Pin] = []
         self.traps: list[str] = []  # of prunes that were killed
         self._cache = cache
+        self._marks_of_replaced: dict[str, str] = {}  # their paths, by the name of the held link
         if not exists:
             return
         self._root = str(cache.root)
@@ -97,6 +101,7 @@ class Inventory:
         self._scan_stacks()
         self._scan_bases_and_layers()
         self._scan_marks()
+        self._scan_pins()
         self._scan_snapshots()
         self._copy_pins_and_leases_to_stacks()
         self._scan_held_links()
@@ -193,21 +198,21 @@ class Inventory:
 
     def _apply_pin_records(self) -> None:
         """A pin holds a build also after it was replaced, and the copy of its local base."""
-        self.pins = all_pins(self._cache)
         builds = {build for pin in self.pins for build in (pin.build, *pin.lies_on)}
-        for item in self.replaced_images() if builds else ():
-            entry = peek(Slot(item.replaced_key, Path(item.files[0])))
-            item.pinned = entry is not None and entry.id in builds
+        for item in self.replaced_images():
+            item.pinned = item.build in builds
         copies = tuple(f"-{digest(build)}" for build in builds)
         for item in self.images(Kind.BASE):
             item.pinned |= item.name.endswith(copies)
 
     def _link_stacks(self) -> None:
         """Link each item to the images below it, which are in use for as long as the item is."""
+        replaced = {(item.replaced_key, item.build): item for item in self.replaced_images()}
         for item in self.items.values():
-            for name in self._names_below(item):
-                lower = self.items.get(name)
-                if lower and lower.image_time is not None:
+            for below in self._stamped_below(item):
+                name = below.slot or ""
+                lower = replaced.get((name, below.id)) or self.items.get(name)
+                if lower and (lower.image_time is not None or lower.replaced_key):
                     item.lower_images.append(lower)
                     lower.dependents.append(item)
         for item in self.items.values():
@@ -222,7 +227,7 @@ class Inventory:
         for item in self.images(Kind.BASE, Kind.LAYER):
             item.under_a_build = item.last_use >= max(began, self.now - DAY)
 
-    def _names_below(self, item: Item) -> list[str]:
+    def _stamped_below(self, item: Item) -> Sequence[LowerImage]:
         if item.replaced_key.startswith(STACK_PREFIX):
             entry = peek(Slot(item.replaced_key, Path(item.files[0])))
         elif item.name.startswith(STACK_PREFIX):
@@ -235,7 +240,7 @@ class Inventory:
             return []
         if entry is None:
             return []
-        return lower_slots(entry)
+        return entry.stamp.below or ()
 
     def _scan_bases_and_layers(self) -> None:
         areas = {Kind.BASE: Area.BASES, Kind.LAYER: Area.LAYERS, Kind.WHEELS: Area.WHEELS}
@@ -285,15 +290,42 @@ class Inventory:
             if status.st_ino == owner.inode:
                 owner.files.append(entry.path)
             else:
-                replaced[owner].append(self._lone_file(Kind.IMAGE, entry.path, status))
+                replaced[owner].append(self._replaced_image(owner, entry, status))
+        self.stale_paths += self._marks_of_replaced.values()  # their images are gone
         for owner, images in replaced.items():
             _date_replaced_images(owner, images)
+            for image in images:
+                image.leases = self._leases_on_replaced(owner, image)
+
+    def _replaced_image(self, owner: Item, link: os.DirEntry[str], status: os.stat_result) -> Item:
+        image = self._lone_file(Kind.IMAGE, link.path, status)
+        image.replaced_key = owner.name
+        with suppress(OSError):  # an unreadable image must not stop a listing or a prune
+            if entry := peek(Slot(owner.name, Path(link.path))):
+                image.build = entry.id
+        if mark := self._marks_of_replaced.pop(link.name, None):
+            image.mark_time = modified(mark)
+            image.files.append(mark)
+        return image
+
+    def _leases_on_replaced(self, owner: Item, image: Item) -> list[Lease]:
+        """A lease names no build, so its time must tell whether its job can have this one.
+
+        A job that asks later gets a later image. The hour is for the time between writing an image
+        and publishing it. A stub, however, gives its own build to whoever has its path.
+        """
+        has_stub = self._cache.stub(owner.name, image.build).exists()
+        until = image.last_use + (_STUB_IN_USE if has_stub else HOUR)
+        return [lease for lease in owner.leases if lease.time < until]
 
     def _scan_marks(self) -> None:
         for match, entry in self._entries(Area.MARKS, _MARK):
             name, suffix, cluster, job = match.groups()
             if suffix == "prune":
                 self._scan_traps(entry.path)
+                continue
+            if "." in name:
+                self._marks_of_replaced[name] = entry.path
                 continue
             item = self._item(name)
             if suffix == "pin":
@@ -304,6 +336,11 @@ class Inventory:
                 item.mark_time = modified(entry.path)
                 item.last_use = max(item.last_use, item.mark_time)
                 item.files.append(entry.path)
+
+    def _scan_pins(self) -> None:
+        self.pins = all_pins(self._cache)
+        for pin in self.pins:
+            self._item(pin.key).pinned = True
 
     def _scan_traps(self, directory: str) -> None:
         for match, trap in _scan(directory, _OWNER):
@@ -396,20 +433,16 @@ def _propagate_use(item: Item, path: list[Item]) -> None:
 
 
 def _date_replaced_images(owner: Item, images: list[Item]) -> None:
-    """Set each replaced image's `last_use` to the time when its successor was written.
+    """A replaced image was in use until its successor was written, or until its own mark.
 
-    This needs no record, so it works for the images of every release. If the key's current image is
-    gone, the newest replaced image counts as used until the key's last use.
+    If the key's current image is gone, the newest replaced image counts as used until the key's
+    last use.
     """
     owner.has_replaced_image = True
     successor_time = owner.image_time or owner.mark_time
     for image in sorted(images, key=lambda image: image.last_use, reverse=True):
         written = image.last_use
-        image.replaced_key = owner.name
-        image.last_use = max(written, successor_time)
-        # A job that took its lease later got a later image. The hour is for the time between
-        # writing an image and publishing it.
-        image.leases = [lease for lease in owner.leases if lease.time < image.last_use + HOUR]
+        image.last_use = max(written, successor_time, image.mark_time)
         successor_time = written
 
 

@@ -29,6 +29,7 @@ from fatsqsh.cache.directory import Cache, replace_file, time_limited
 from fatsqsh.cache.entry import Entry, images_below, lower_slots, peek, replaced_build
 from fatsqsh.cache.layout import Slot
 from fatsqsh.core import context
+from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import modified, names_in, remove
 from fatsqsh.squashfs.superblock import ImageError
 
@@ -62,7 +63,10 @@ def find_build(cache: Cache, name: str, build: str) -> Entry | None:
     if entry and entry.id == build:
         return entry
     entry = replaced_build(cache, slot, build)
-    return entry and use(cache, slot._replace(path=entry.path))
+    if entry is None:
+        return None
+    mark(cache, entry.path.name)  # the slot's own mark speaks only for its latest build
+    return use(cache, slot._replace(path=entry.path))
 
 
 def use(cache: Cache, slot: Slot) -> Entry | None:
@@ -81,13 +85,19 @@ def use(cache: Cache, slot: Slot) -> Entry | None:
         return None
 
 
-def keep(cache: Cache, name: str) -> None:
-    """Mark the slot `name`, and whatever its image lies on."""
-    mark(cache, name)
+def build_in(cache: Cache, name: str) -> str:
+    """The id of the build that the slot `name` has now. Empty if it has none."""
     with suppress(OSError):
-        slot = cache.slot(name)
-        if slot.is_layered:
-            use(cache, slot)
+        if entry := peek(cache.slot(name)):
+            return entry.id
+    return ""
+
+
+def keep(cache: Cache, name: str, build: str) -> None:
+    """Mark the slot `name`, and that build of it with whatever it lies on."""
+    mark(cache, name)
+    with suppress(OSError, Failure):
+        find_build(cache, name, build)
 
 
 def mark(cache: Cache, name: str) -> None:

@@ -263,7 +263,9 @@ def _is_newer_format(cache: Cache, item: Item) -> bool:
 
 def _remove(cache: Cache, item: Item, reason: Reason) -> bool:
     """False if the item has changed or been used since the inventory."""
-    if item.kind not in SLOT_KINDS or item.replaced_key:  # no caller is handed these
+    if item.replaced_key:
+        return _remove_replaced(cache, item)
+    if item.kind not in SLOT_KINDS:  # no caller is handed these
         Path(item.files[0]).unlink(missing_ok=True)
         return True
     slot = cache.slot(item.name)
@@ -297,11 +299,21 @@ def _remove(cache: Cache, item: Item, reason: Reason) -> bool:
     return True
 
 
+def _remove_replaced(cache: Cache, item: Item) -> bool:
+    link = Path(item.files[0])
+    mark = cache.mark(link.name)
+    if not take(cache, Slot(link.name, link), lambda: modified(mark) in (item.mark_time, 0)):
+        return False
+    remove(mark)
+    return True
+
+
 def _has_new_lease(cache: Cache, item: Item) -> bool:
     """A job does not rewrite a fresh mark, so a new lease may be the only sign of its use."""
     if abs(time.time() - item.mark_time) > HOUR:
         return False
-    leases = cache.area(Area.MARKS).glob(f"{key_of(item.name)}.lease.*")
+    names = {item.name, key_of(item.name)}  # the hook leases a layered entry under its own name
+    leases = [path for name in names for path in cache.area(Area.MARKS).glob(f"{name}.lease.*")]
     return not {lease.path for lease in item.leases}.issuperset(map(str, leases))
 
 

@@ -1,6 +1,7 @@
 """Keeps prune from removing an image while `srun` waits in the queue.
 
 The job has no id yet that a lease could name, so a process or thread renews the image's mark.
+It stays with the build that the slot had at first, because the job starts that one.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import weakref
 from contextlib import suppress
 
 from fatsqsh.cache.directory import Cache
-from fatsqsh.cache.marks import keep
+from fatsqsh.cache.marks import build_in, keep
 from fatsqsh.core.units import MINUTE
 
 _INTERVAL = 10 * MINUTE
@@ -42,18 +43,20 @@ def keep_in_use_with(owner: object, cache_dir: str, slot: str, interval: float =
     weakref.finalize(owner, is_gone.set)
 
     def mark_until_gone() -> None:
+        build = build_in(Cache(cache_dir), slot)
         while not is_gone.wait(interval):
-            keep(Cache(cache_dir), slot)
+            keep(Cache(cache_dir), slot, build)
 
     threading.Thread(target=mark_until_gone, daemon=True).start()
 
 
 def _mark_until_input_closes(cache_dir: str, slot: str, interval: str) -> None:
+    build = build_in(Cache(cache_dir), slot)
     while True:
         closed, _, _ = select.select([sys.stdin], [], [], float(interval))
         if closed:
             return
-        keep(Cache(cache_dir), slot)
+        keep(Cache(cache_dir), slot, build)
 
 
 if __name__ == "__main__":
