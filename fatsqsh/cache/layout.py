@@ -189,7 +189,6 @@ class Layout(ABC):
         return self.area(Area.STUBS) / f"{name}.{build}.sqsh"
 
     def pin_record(self, name: str) -> Path:
-        """`name` is the pin's own, or else its key."""
         return self.area(Area.PINS) / f"{name}.json"
 
     def kept_manifest(self, key: str, build: str) -> Path:

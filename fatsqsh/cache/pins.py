@@ -1,7 +1,8 @@
 """Pins. Each holds one build, with all that it lies on, whatever its key is built into later.
 
-A pin is a record in pins/, and an empty file beside the key's mark. Every release honours that
-file. A record without it is void, since a release that knows no records has taken the pin off.
+A pin is a record in pins/, one for each user, build and name, so that no pin overwrites another.
+A key with pins also has an empty file beside its mark, which a running prune looks at last of all.
+That file alone is a pin too, of the key's latest build.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache, read_json, write_record
@@ -17,6 +19,7 @@ from fatsqsh.cache.marks import set_pin
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.files import names_in
 from fatsqsh.core.records import WrongKind, from_json
+from fatsqsh.core.request import digest
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 _LIKE_A_KEY = re.compile(r"(fat-|stack-)?[0-9a-f]{1,16}(\.sqsh|\.json)?", re.IGNORECASE)
@@ -32,6 +35,11 @@ class Pin(NamedTuple):
     owner: str = ""
     time: float = 0
 
+    @property
+    def label(self) -> str:
+        """What --key takes for exactly this build."""
+        return self.name or f"{self.key}.{self.build}"
+
 
 def is_pin_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text)) and not _LIKE_A_KEY.fullmatch(text)
@@ -44,40 +52,50 @@ def parse_pin_name(text: str) -> str:
     return text
 
 
-def find_pin(cache: Cache, name: str) -> Pin | None:
-    """By its name, or by its key if it has no name."""
-    with suppress(WrongKind, FileNotFoundError):
-        pin = from_json(Pin, read_json(cache.pin_record(name)))
-        is_sound = re.fullmatch(r"(stack-)?[0-9a-f]{16}", pin.slot) and pin.slot.endswith(pin.key)
-        if is_sound and cache.pin(pin.key).exists():
-            return pin
-    return None
+def find_pin(cache: Cache, text: str) -> Pin | None:
+    """The earliest pin with this label, or of this key."""
+    pins = [pin for pin in all_pins(cache) if text in (pin.label, pin.key)]
+    return min(pins, key=lambda pin: pin.time, default=None)
 
 
 def all_pins(cache: Cache) -> list[Pin]:
-    files = sorted(names_in(cache.area(Area.PINS)))
-    return list(filter(None, (find_pin(cache, file.removesuffix(".json")) for file in files)))
+    return list(_records(cache).values())
 
 
 def add_pin(cache: Cache, pin: Pin) -> None:
-    if not cache.pin(pin.key).exists():
-        _remove_void_records(cache, pin.key)
-    write_record(cache, cache.pin_record(pin.name or pin.key), pin)
+    """Raises a UsageError if the pin's name is another build's."""
+    _require_free_name(cache, pin)
+    path = cache.pin_record(f"{pin.key}.{digest([pin.owner, pin.build, pin.name])}")
+    write_record(cache, path, pin)
+    try:
+        _require_free_name(cache, pin)  # another user may have taken it at the same moment
+    except UsageError:
+        path.unlink(missing_ok=True)
+        raise
     set_pin(cache, pin.key, pinned=True)
 
 
-def remove_pins(cache: Cache, key: str, name: str = "") -> list[Pin]:
-    """Take off the pin of that name, or with no name all the pins of the key."""
-    of_key = [pin for pin in all_pins(cache) if pin.key == key]
-    removed = [pin for pin in of_key if name in ("", pin.name)]
-    for pin in removed:
-        cache.pin_record(pin.name or key).unlink(missing_ok=True)
-    if removed == of_key:
-        set_pin(cache, key, pinned=False)
-    return removed
-
-
-def _remove_void_records(cache: Cache, key: str) -> None:
-    for path in cache.area(Area.PINS).glob("*.json"):
-        if read_json(path).get("key") == key:
+def remove_pins(cache: Cache, key: str, pins: Sequence[Pin]) -> None:
+    for path, pin in _records(cache).items():
+        if pin in pins:
             path.unlink(missing_ok=True)
+    if not find_pin(cache, key):
+        set_pin(cache, key, pinned=False)
+
+
+def _require_free_name(cache: Cache, pin: Pin) -> None:
+    for other in all_pins(cache):
+        if other.label == pin.label and other.build != pin.build:
+            problem = f"{pin.name} names another build, of {other.key}, for {other.owner}"
+            raise UsageError(f"{problem}; choose another name, or `fatsqsh unpin {pin.name}`")
+
+
+def _records(cache: Cache) -> dict[Path, Pin]:
+    records = {}
+    for name in sorted(names_in(cache.area(Area.PINS))) if cache.exists() else ():
+        path = cache.area(Area.PINS) / name
+        with suppress(WrongKind):
+            pin = from_json(Pin, read_json(path))
+            if re.fullmatch(r"(stack-)?[0-9a-f]{16}", pin.slot) and pin.slot.endswith(pin.key):
+                records[path] = pin
+    return records

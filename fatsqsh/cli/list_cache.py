@@ -88,7 +88,7 @@ def _print_listing_json(listing: Listing, uses: list[JobUse]) -> None:
 
 def _use_row(use: JobUse, listing: Listing) -> Row:
     builds = [image.build for image in listing.images if image.key == use.key]
-    names = [pin.name or pin.key for pin in listing.pins if pin.build == use.build]
+    names = [pin.label for pin in listing.pins if pin.build == use.build]
     if use.build is None:
         state = "the base; the job installed for itself"
     elif names:
@@ -176,9 +176,8 @@ def _print_keys(listing: Listing) -> None:
     if "LAYERS" in columns:
         print("LAYERS marks a layered entry, with the size of the layers that only it lies on.")
     for pin in listing.pins:
-        if pin.name or pin.note:
-            note = pin.note and f": {pin.note}"
-            print(printable(f"{pin.owner} pinned {pin.key} as {pin.name or 'it was'}{note}"))
+        note = pin.note and f": {pin.note}"
+        print(printable(f"{pin.owner} pinned {pin.key} as {pin.label}{note}"))
     if listing.failed:
         print("`fatsqsh show KEY --log` prints the log of a build that failed.")
 

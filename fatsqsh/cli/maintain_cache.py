@@ -269,13 +269,18 @@ def unpin_command(
     """
     cache = open_cache(options)
     whole_keys = []
+    remaining = {}
     for prefix in keys:
-        key, other_users = unpin(cache, prefix)
-        whole_keys.append(key)
-        if other_users:
-            say(f"fatsqsh: {prefix} was pinned by {', '.join(sorted(other_users))}")
+        unpinned = unpin(cache, prefix)
+        whole_keys.append(unpinned.key)
+        remaining[unpinned.key] = unpinned.remaining
+        if unpinned.other_owners:
+            say(f"fatsqsh: {prefix} was pinned by {', '.join(sorted(unpinned.other_owners))}")
+    for key, pins in remaining.items():
+        for other in pins:
+            say(printable(f"fatsqsh: {key} stays pinned by {other.owner}, as {other.label}"))
     if output is Format.JSON:
-        print_json({"keys": whole_keys, "pinned": False})
+        print_json({"keys": whole_keys, "pinned": any(remaining.values())})
     else:
         print(f"Unpinned {', '.join(whole_keys)}.")
     return 0

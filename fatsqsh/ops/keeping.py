@@ -17,7 +17,7 @@ from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry, copy_of_local_base, file_id
 from fatsqsh.cache.layout import cluster_label
-from fatsqsh.cache.pins import Pin, add_pin, find_pin, is_pin_name, remove_pins
+from fatsqsh.cache.pins import Pin, add_pin, all_pins, find_pin, is_pin_name, remove_pins
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.core import report
 from fatsqsh.core.errors import Failure, UsageError
@@ -41,6 +41,12 @@ class GrantedLease(NamedTuple):
     cluster: str
 
 
+class Unpinned(NamedTuple):
+    key: str
+    other_owners: set[str]  # the users, apart from the caller, whose pins were taken off
+    remaining: list[Pin]  # of the key
+
+
 def pin(cache: Cache, prefix: str, name: str = "", note: str = "") -> Pin:
     """Pin the build that the key has now. A name that is in use stays with its build."""
     key = full_key(cache, prefix)
@@ -51,19 +57,34 @@ def pin(cache: Cache, prefix: str, name: str = "", note: str = "") -> Pin:
         entry = marks.find(cache, key, layered=True)
     if entry is None:
         raise Failure(Cause.MISSING, f"{prefix} has no whole image to pin; see `fatsqsh verify`")
-    taken = name and find_pin(cache, name)
-    if taken and taken.build != entry.id:
-        problem = f"{name} names another build, of {taken.key}, for {taken.owner}"
-        raise UsageError(f"{problem}; `fatsqsh unpin {name}` frees the name")
+    _record_bare_pin(cache, key)
+    return _pin_build(cache, key, entry, user_name(os.geteuid()), name, note)
+
+
+def _record_bare_pin(cache: Cache, key: str) -> None:
+    """Give a record to a pin that has none, or the next `unpin` of the key would take it along."""
+    owner = _owner_of_bare_pin(cache, key)
+    if owner and (entry := marks.find(cache, key, layered=True)):
+        _pin_build(cache, key, entry, owner)
+
+
+def _owner_of_bare_pin(cache: Cache, key: str) -> str | None:
+    with suppress(FileNotFoundError):
+        if not find_pin(cache, key):
+            return user_name(cache.pin(key).stat().st_uid)
+    return None
+
+
+def _pin_build(
+    cache: Cache, key: str, entry: Entry, owner: str, name: str = "", note: str = ""
+) -> Pin:
     slot = entry.stamp.name or key
     below = entry.stamp.below or ()
     if below and below[0].path:
         _copy_local_base(cache, below[0], entry.below[0])
     keep_manifest(cache, slot)
     lies_on = [lower.id for lower in below]
-    record = Pin(
-        key, slot, entry.id, lies_on, name, note, user_name(os.geteuid()), int(time.time())
-    )
+    record = Pin(key, slot, entry.id, lies_on, name, note, owner, int(time.time()))
     add_pin(cache, record)
     return record
 
@@ -87,15 +108,19 @@ def _copy_local_base(cache: Cache, lower: LowerImage, path: Path) -> None:
     cache.hides_from_others = False
 
 
-def unpin(cache: Cache, prefix: str) -> tuple[str, set[str]]:
-    """Returns the key, and the other users whose pins those were. The image may be gone."""
+def unpin(cache: Cache, prefix: str) -> Unpinned:
+    """Take off the caller's pins of a key or a name, or else the other users'.
+
+    The image may be gone.
+    """
     key = full_key(cache, prefix, must_exist=False, logs_too=True)
-    owners = set()
-    with suppress(OSError):
-        owners.add(user_name(cache.pin(key).stat().st_uid))  # earlier releases wrote no record
-    removed = remove_pins(cache, key, prefix if is_pin_name(prefix) else "")
-    owners = {record.owner for record in removed} or owners
-    return key, owners - {user_name(os.geteuid())}
+    caller = user_name(os.geteuid())
+    of_key = [pin for pin in all_pins(cache) if pin.key == key]
+    named = [pin for pin in of_key if pin.label == prefix or not is_pin_name(prefix)]
+    removed = [pin for pin in named if pin.owner == caller] or named
+    owners = {pin.owner for pin in removed} or {_owner_of_bare_pin(cache, key) or caller}
+    remove_pins(cache, key, removed)
+    return Unpinned(key, owners - {caller}, [pin for pin in of_key if pin not in removed])
 
 
 def parse_job(text: str | None, cluster: str | None = None) -> SlurmJob:

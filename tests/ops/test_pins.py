@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.pins import add_pin, all_pins, remove_pins
 from tests.support.artifacts import changed_base, project, wheel
 from tests.support.driver import QUICK, WITH_A_LAYER
 
@@ -78,3 +80,82 @@ def test_a_manifest_outlives_its_image_by_90_days_and_builds_it_again(fat, app, 
     fat.age(91, "manifests/*")
     fat("prune")
     assert fat("show", first.key, "--format", "requirements").code == 1
+
+
+def as_another_users(fat):
+    """Give all the pins so far to a user named alice."""
+    cache = Cache(fat.cache)
+    for pin in all_pins(cache):
+        remove_pins(cache, pin.key, [pin])
+        add_pin(cache, pin._replace(owner="alice"))
+
+
+def pins(fat):
+    return sorted((pin["owner"] == "alice", pin["name"]) for pin in fat("list").pins)
+
+
+@KINDS
+def test_two_users_pins_of_one_key_each_hold_their_build(fat, small_base, kind):
+    fat.recipe(QUICK + 'setup = ["cat /proc/sys/kernel/random/uuid > /layer"]')
+    key = fat.built(kind).key
+    fat("pin", key)
+    as_another_users(fat)
+    hers = f"{key}.{fat('show', key).id}"
+    fat.built(kind, "--refresh")
+    fat("pin", key)
+    mine = f"{key}.{fat('show', key).id}"
+    fat.built(kind, "--refresh")
+
+    def builds_left():
+        fat.age(8)
+        fat("prune", "--max-size=0")
+        return [label for label in (hers, mine) if fat("lookup", "--key", label).code == 0]
+
+    assert builds_left() == [hers, mine]
+    assert f"alice pinned {key} as {hers}" in fat.text("list").stdout
+    unpinned = fat("unpin", key)
+    assert unpinned.pinned
+    assert "stays pinned by alice" in unpinned.stderr
+    assert builds_left() == [hers]
+    assert "was pinned by alice" in fat("unpin", key).stderr
+    assert builds_left() == []
+    assert fat.files() == []
+
+
+def test_a_name_that_two_users_gave_to_one_build_lasts_until_both_unpin(fat, small_base):
+    key = fat.built().key
+    fat("pin", key, "--name=paper")
+    as_another_users(fat)
+    fat("pin", key, "--name=paper")
+    fat("pin", key, "--name=other")
+    fat("unpin", "paper")
+    assert pins(fat) == [(False, "other"), (True, "paper")]
+
+
+def test_of_two_builds_that_take_one_name_at_once_the_first_keeps_it(fat, small_base):
+    first, second = (fat.built("--tarball-id", name).key for name in "ab")
+    slow = fat.paused("^rename tmp/file.* pins/", "pin", second, "--name=paper")
+    assert fat("pin", first, "--name=paper").code == 0
+    assert "names another build" in slow.resume().stderr
+    assert fat("lookup", "--key=paper").key == first
+
+
+def test_a_pin_that_is_made_while_the_last_one_is_taken_off_holds(fat, small_base):
+    key = fat.built().key
+    fat("pin", key)
+    unpinning = fat.paused(r"^unlink used/.*\.pin", "unpin", key)
+    fat("pin", key, "--name=paper")
+    unpinning.resume()
+    fat.age(8)
+    fat("prune")
+    assert fat("lookup", "--key=paper").status == "hit"
+
+
+def test_a_pin_without_a_record_outlasts_a_named_pin_of_its_key(fat, small_base):
+    key = fat.built().key
+    fat.write(f"cache/used/{key}.pin", "")
+    fat("pin", key, "--name=paper")
+    fat("unpin", "paper")
+    fat.age(8)
+    fat("prune")
+    assert fat("lookup").status == "hit"
