@@ -61,7 +61,7 @@ def prune_command(
         _print_prune_table(report)
     for error in report.errors:
         say(f"fatsqsh: {error}; check the cache directory's modes")
-    if report.is_out_of_reach:
+    if report.out_of_reach:
         problem = f"--min-free is out of reach even for an empty {cache.directory}"
         say(f"fatsqsh: {problem}, so nothing was removed for it; other data fills that disk")
     elif report.over_budget:
@@ -82,7 +82,7 @@ def _print_prune_json(report: PruneReport) -> None:
             "freed": report.freed,
             "size": report.size,
             "over_budget": report.over_budget,
-            "out_of_reach": report.is_out_of_reach,
+            "out_of_reach": report.out_of_reach,
             "errors": report.errors,
         }
     )
@@ -321,7 +321,8 @@ def fields_of(outcome: Disposal) -> JsonObject:
         "name": outcome.name,
         "size": outcome.size,
         "last_use": show_time(outcome.last_use),
-        "reason": outcome.explanation,
+        "reason": outcome.explanation,  # in full, because scripts look for a lease's job in it
+        "explanation": outcome.explanation,
         "replaced": outcome.replaced,
         "owner": outcome.owner,
     }

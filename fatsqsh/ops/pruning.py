@@ -48,7 +48,7 @@ class PruneReport(NamedTuple):
     errors: list[str]
     dry_run: bool
     now: float  # by the cache's clock, like each `last_use`
-    is_out_of_reach: bool = False  # `min_free` was passed over, since no prune could meet it
+    out_of_reach: bool = False  # `min_free` was passed over, since no prune could meet it
 
     @property
     def removed(self) -> list[Disposal]:
@@ -92,7 +92,7 @@ def prune(
         errors=errors,
         dry_run=dry_run,
         now=planned.inventory.now,
-        is_out_of_reach=planned.is_out_of_reach,
+        out_of_reach=planned.is_out_of_reach,
     )
 
 
