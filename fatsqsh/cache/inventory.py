@@ -35,6 +35,7 @@ _OWNER = r"(?P<process>[0-9a-f]{16}-\d+)\.[0-9a-f]+"
 # The names in each directory, as layout.py makes them.
 _AT_THE_TOP = rf"fat-(?P<key>{_KEY})\.(?P<suffix>sqsh|json)|directory\.{_OWNER}"
 _BASE_OR_LAYER = rf"(?P<name>{_KEY}-[0-9a-f]+)\.sqsh"
+_REGISTRY_LAYER = rf"(?P<name>{_KEY}-[0-9a-f]+)\.[a-z]+-[0-9a-f]{{64}}"
 _SNAPSHOT = rf"(?P<name>(?P<key>{_KEY})(?:-[0-9a-f]+)?)\.tar"
 _TAG_OR_SUM = rf"{_KEY}\.json"
 _STACK = rf"(?P<key>{_KEY})\.(?P<suffix>sqsh|json|log)"
@@ -250,6 +251,10 @@ class Inventory:
                 item.image_time = item.last_use = status.st_mtime
                 item.size = status.st_size
                 item.uid = status.st_uid
+        for match, path, status in self._files(Area.BASES, _REGISTRY_LAYER):
+            item = self._item(f"{Kind.BASE}-{match['name']}")
+            item.size += status.st_size
+            item.files.append(path)
 
     def _scan_snapshots(self) -> None:
         counted = set()  # the inodes of whole snapshots, which others are linked to

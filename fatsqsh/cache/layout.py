@@ -17,7 +17,7 @@ STACK_PREFIX = "stack-"  # followed by a key, names that key's layered entry
 class Area(StrEnum):
     """The subdirectories. Images and their manifests lie at the top."""
 
-    BASES = "base"  # imported bases, and the digests that their tags last had
+    BASES = "base"  # imported bases, their downloads, and the digests that their tags last had
     LAYERS = "deps"
     HELD = "held"  # a second link to each image, which outlives its replacement
     LOCKS = "locks"
@@ -139,6 +139,10 @@ class Layout(ABC):
 
     def tag(self, name: str) -> Path:
         return self.area(Area.BASES) / f"{name}.json"
+
+    def registry_layer(self, base: Slot, runtime: str, sha256: str) -> Path:
+        """A download of the import `base`, in the form in which `runtime` keeps it."""
+        return base.path.with_suffix(f".{runtime}-{sha256}")
 
     def checksum(self, name: str) -> Path:
         return self.area(Area.SUMS) / f"{name}.json"
