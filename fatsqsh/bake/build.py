@@ -40,6 +40,7 @@ from fatsqsh.core.version import __version__
 from fatsqsh.portable.errors import Cause
 from fatsqsh.portable.records import describe_replacements
 from fatsqsh.sources.changes import note_fetched
+from fatsqsh.sources.live import record_reads
 from fatsqsh.sources.remote_versions import RequiredUrls
 from fatsqsh.sources.source import Fetched
 from fatsqsh.sources.staleness import base_source, tarball_source, why_stale
@@ -213,6 +214,8 @@ class _Build:
             stamp = stamp._replace(built=facts)
         if not fits_in_a_stamp(stamp):
             stamp = stamp._replace(built=facts._replace(start=None))
+        if self.request.is_observed:
+            record_reads(self.cache, self.request, runner.plan.tree, runner.opened)
         entry = self._publish_image(staged, stamp, output.checksum)
         self._publish_manifest(entry, describe_install(output, runner))
         events.record_layers(self.cache, self.request.key, [one.reused for one in output.layers])

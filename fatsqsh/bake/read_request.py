@@ -64,7 +64,7 @@ def request_from(values: Values) -> Request:
     if request.checkout and request.checkout.files is not None and values.live:
         from fatsqsh.sources.live import as_live
 
-        request = request._replace(checkout=as_live(request.checkout, request.recipe.install))
+        request = request._replace(checkout=as_live(request, request.checkout))
     return request
 
 
@@ -123,6 +123,7 @@ def _read_checkout(values: Values, settings: Settings, handed: HandedOver | None
             is_private=handed.is_private,
             is_live=values.live,
             whole_content=handed.whole_content,
+            planned_content=handed.planned_content,
         )
     from fatsqsh.sources.scan import scan_checkout
 
@@ -170,6 +171,7 @@ class HandedOver(NamedTuple):
     is_private: bool = False
     stale_build: str = ""
     whole_content: str = ""
+    planned_content: str = ""
 
     def dumps(self) -> str:
         return json.dumps(to_json(self))

@@ -40,6 +40,7 @@ class StepRunner:
         self.tarball = tarball
         self.answer = BuildAnswer()  # from the container that completed the image
         self.performed: set[str] = set()  # the steps that a job on the base would perform too
+        self.opened: set[str] | None = set()  # in a live checkout. None if that is not known
         self._variables, self._host_mounts = mount_variables(request.recipe.install.passed_names)
         self.leaks = LeakSearch(request.recipe.install.secrets, self._variables)
         self.urls = urls
@@ -71,6 +72,7 @@ class StepRunner:
             variables=self._variables,
             workers=allocation.cpus(),
             is_live=self.request.is_live,
+            observes_source=self.request.is_observed and group.stage is Stage.COMMIT,
         )
         tree = visible_tree(self.plan.tree, group.visible_files)
         answer = self.builder.perform(root, request, tree, [*self._host_mounts, *mounts])
@@ -79,6 +81,8 @@ class StepRunner:
             self.plan.learn(group.steps[0], answer.project)
         if group.stage is not Stage.CHECK:
             self.performed.update(step.name for step in group.steps)
+        if request.observes_source and self.opened is not None:
+            self.opened = None if answer.opened is None else self.opened.union(answer.opened)
         if group.completes_image:
             self.answer = answer
         return answer

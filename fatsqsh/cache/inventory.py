@@ -380,7 +380,7 @@ class Inventory:
             item.files.append(path)
 
     def _scan_tags_and_sums(self) -> None:
-        for area in (Area.BASES, Area.SUMS):
+        for area in (Area.BASES, Area.SUMS, Area.READS):
             for _, path, status in self._files(area, _TAG_OR_SUM):
                 self._lone_file(Kind.LOG, path, status)
 

@@ -30,6 +30,7 @@ class Area(StrEnum):
     WHEELS = "wheels"  # compiled from source packages
     STUBS = "stubs"
     KERNELS = "kernels"
+    READS = "reads"  # what the installs of live checkouts have read
     PINS = "pins"  # which build each pin holds
     MANIFESTS = "manifests"  # of builds that were removed, replaced or pinned
     MARKS = "used"  # also pins, leases and traps
@@ -146,6 +147,9 @@ class Layout(ABC):
 
     def checksum(self, name: str) -> Path:
         return self.area(Area.SUMS) / f"{name}.json"
+
+    def install_reads(self, name: str) -> Path:
+        return self.area(Area.READS) / f"{name}.json"
 
     def log(self, name: str) -> Path:
         """The log of the build that made the published fat image or layered entry."""

@@ -38,7 +38,11 @@ _ENTRY_POINT = {
     "__main__.py": b"from fatsqsh.guest.main import main\nmain()\n",
     "fatsqsh/__init__.py": b"",
 }
-_NOT_FOR_A_FALLBACK = ("fatsqsh/guest/by_difference.py", "fatsqsh/guest/kernel_cache.py")
+_NOT_FOR_A_FALLBACK = (
+    "fatsqsh/guest/by_difference.py",
+    "fatsqsh/guest/kernel_cache.py",
+    "fatsqsh/guest/opened_files.py",
+)
 # The rest of the header of a .pyc file that is not compared with its source, as in PEP 552.
 _UNCHECKED_BYTECODE = (1).to_bytes(4, "little") + bytes(8)
 

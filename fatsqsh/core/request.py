@@ -51,6 +51,8 @@ class Checkout(NamedTuple):
     is_private: bool = False  # for a builder job: "others" may not read all of its files
     is_live: bool = False  # jobs mount it, and `content` counts only what the install reads
     whole_content: str = ""  # of a live checkout: the hash of all of `files`
+    # Of a live checkout whose build must observe the install: the hash of what the plan reads.
+    planned_content: str = ""
     left_out: Sequence[str] = ()  # of a live checkout: large untracked files, such as checkpoints
 
     @property
@@ -149,6 +151,10 @@ class Request(NamedTuple):
     @property
     def is_live(self) -> bool:
         return self.checkout is not None and self.checkout.is_live
+
+    @property
+    def is_observed(self) -> bool:
+        return self.checkout is not None and bool(self.checkout.planned_content)
 
     @property
     def git_state(self) -> str | None:

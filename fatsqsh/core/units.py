@@ -1,7 +1,8 @@
-"""Durations and sizes, as people write and read them."""
+"""Durations, sizes and lists, as people write and read them."""
 
 import re
 import time
+from collections.abc import Sequence
 
 from fatsqsh.core.errors import UsageError
 
@@ -75,3 +76,11 @@ def show_time(seconds: float) -> str | None:
     if not seconds:
         return None
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def show_some(names: Sequence[str], most: int = 5) -> str:
+    """Such as "a, b, c, d, e and 3 more"."""
+    shown = ", ".join(names[:most])
+    if len(names) > most:
+        shown += f" and {len(names) - most} more"
+    return shown

@@ -10,27 +10,56 @@ import filecmp
 import os
 import shutil
 from pathlib import Path
-from typing import Iterator
+from typing import Dict, Iterator, List, Sequence, Tuple
 
 from fatsqsh.guest.locks import write_stand_in_environment
 from fatsqsh.guest.packages import ask_python
 from fatsqsh.guest.workspace import Workspace
 from fatsqsh.portable.constants import HOME_IN_IMAGE, UNMOUNTED_MARK, UV_ENVIRONMENT
+from fatsqsh.portable.detect import is_project
 from fatsqsh.portable.errors import Cause, InstallError
 
+# By the last part of a module's name: its directories in the source, and whether each is a project.
+Places = Dict[str, List[Tuple[str, bool]]]
+
 _GENERATED = Path(HOME_IN_IMAGE, "generated")
-_NOT_NEEDED_BY_JOBS = ("__pycache__", "build", ".eggs", ".git", ".pdm-build")
+_NOT_NEEDED_BY_JOBS = ("__pycache__", "build", ".eggs", ".git", ".pdm-build", "Cargo.lock")
+_FOR_COMPILERS_AND_EDITORS = (".c", ".cpp", ".o", ".pyi")
 _MOST_NAMED = 10
-_FINDER = """# Written by fatsqsh: the modules that the project's install generated in its source.
-import sys
-FILES = %r
+# The finder comes first, since the checkout may have old modules and metadata that git ignores.
+_FINDER = """# Written by fatsqsh: finds what the project's install generated in its source.
+import os, re, sys
+from importlib.machinery import PathFinder
+SOURCE, GENERATED, PLACES, EGG_INFOS = %r
+def is_at(entry, directory):
+    try:  # a job has the checkout at two paths
+        return os.path.samefile(entry or ".", os.path.join(SOURCE, directory))
+    except (OSError, TypeError):
+        return False
 class Finder:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        if name in FILES:
-            from importlib import util
-            return util.spec_from_file_location(name, FILES[name])
-sys.meta_path.append(Finder)
+        stem = name.rpartition(".")[2]
+        for directory, is_project in PLACES.get(stem, ()):
+            entries = sys.path if path is None else path
+            if (path is None and is_project) or any(is_at(one, directory) for one in entries):
+                spec = PathFinder.find_spec(name, [os.path.join(GENERATED, directory)])
+                if spec and spec.submodule_search_locations is not None:
+                    tops = [GENERATED, SOURCE]
+                    places = [os.path.join(top, directory, stem) for top in tops]
+                    spec.submodule_search_locations = places
+                return spec
+    @staticmethod
+    def find_distributions(context=None):
+        site = os.path.dirname(__file__)
+        entries = getattr(context, "path", ())
+        for egg_info in EGG_INFOS if site in entries else ():
+            directory, name = os.path.split(egg_info[: -len(".egg-info")])
+            is_wanted = re.sub("[-_.]+", "_", context.name or name).lower() == name.lower()
+            has_old_copy = os.path.exists(os.path.join(SOURCE, egg_info))
+            if is_wanted and has_old_copy and any(is_at(one, directory) for one in entries):
+                yield from PathFinder.find_distributions(type(context)(name=name, path=[site]))
+sys.meta_path.insert(0, Finder)
 """
 
 
@@ -44,25 +73,27 @@ def prepare_for_mount(workspace: Workspace) -> None:
     """After the last step."""
     python = ask_python(workspace.env)
     site = Path(python.site_directories[0])
-    modules = {}
+    modules = []
+    egg_infos = []
     hidden = []
     for path in _written_by_install(workspace.source_dir, workspace.tree):
-        name = str(path.relative_to(workspace.source_dir))
+        name = path.relative_to(workspace.source_dir)
         if path.suffix == ".egg-info":
+            egg_infos.append(str(name))
             if any(site.glob("*.egg-link")):  # `setup.py develop` leaves its only metadata here
                 shutil.copytree(path, site / path.name, dirs_exist_ok=True)
-        elif path.suffix == ".py" and not os.path.lexists(workspace.tree / name):
-            _GENERATED.mkdir(exist_ok=True)
-            module = _module_name(path)
-            modules[module] = str(shutil.copy(path, _GENERATED / f"{module}.py"))
-        else:
-            hidden.append(name)
+        elif _is_module(path) and not os.path.lexists(workspace.tree / name):
+            modules.append(name)
+        elif path.suffix not in _FOR_COMPILERS_AND_EDITORS:
+            hidden.append(str(name))
     if hidden:
         names = ", ".join(sorted(hidden)[:_MOST_NAMED]) + (", …" if hidden[_MOST_NAMED:] else "")
         problem = f"--live would hide what the install wrote into the source: {names}"
         raise InstallError(Cause.USAGE, f"{problem}; leave --live out")
-    if modules:
-        (site / "_fatsqsh_generated.py").write_text(_FINDER % modules, "utf-8")
+    if modules or egg_infos:
+        places = _keep_modules(sorted(modules), workspace)
+        facts = (str(workspace.source_dir), str(_GENERATED), places, sorted(egg_infos))
+        (site / "_fatsqsh_generated.py").write_text(_FINDER % (facts,), "utf-8")
         (site / "_fatsqsh_generated.pth").write_text("import _fatsqsh_generated\n")
     write_stand_in_environment(Path(UV_ENVIRONMENT), python)
     if not workspace.install.check:  # checks run on the image, without any mount
@@ -73,7 +104,7 @@ def prepare_for_mount(workspace: Workspace) -> None:
 def _written_by_install(directory: Path, original: Path) -> Iterator[Path]:
     for path in directory.iterdir():
         before = original / path.name
-        if path.name in _NOT_NEEDED_BY_JOBS:
+        if path.name in _NOT_NEEDED_BY_JOBS or os.path.exists(path / "CACHEDIR.TAG"):
             continue
         if path.is_symlink():
             if not before.is_symlink():
@@ -84,13 +115,27 @@ def _written_by_install(directory: Path, original: Path) -> Iterator[Path]:
             yield path
 
 
-def _module_name(path: Path) -> str:
-    parts = [path.stem]
-    for directory in path.parents:
-        if not (directory / "__init__.py").exists():
-            break
-        parts.insert(0, directory.name)
-    return ".".join(parts)
+def _is_module(path: Path) -> bool:
+    """A shared library that is no extension is loaded by its path, which the mount hides."""
+    if path.suffix == ".so" and path.is_file():
+        return b"PyInit_" in path.read_bytes()
+    return path.suffix == ".py" and path.is_file()
+
+
+def _keep_modules(modules: Sequence[Path], workspace: Workspace) -> Places:
+    """Copy the modules out of source-dir, and return where the finder must answer for them."""
+    places: Places = {}
+    for module in modules:
+        (_GENERATED / module).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(workspace.source_dir / module, _GENERATED / module)
+        # A directory that the install made, or made a package of, is found as a whole.
+        found = module.parent if module.name == "__init__.py" else module
+        for path in [found, *found.parents][:-1]:
+            if path == found or not (workspace.tree / path).exists():
+                place = (str(path.parent), is_project(workspace.tree / path.parent))
+                stem = path.name.partition(".")[0]
+                places[stem] = sorted({place, *places.get(stem, ())})
+    return places
 
 
 def _empty(directory: Path) -> None:

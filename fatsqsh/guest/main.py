@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 from pathlib import Path
+from typing import Sequence
 
 from fatsqsh.guest import hidden_source
 from fatsqsh.guest.live import forget_files_of_base, prepare_for_mount
@@ -32,7 +33,7 @@ from fatsqsh.portable.exchange import (
     BuildAnswer,
     BuildRequest,
 )
-from fatsqsh.portable.steps import PlaceSource, Stage
+from fatsqsh.portable.steps import PlaceSource, Stage, Step
 
 
 def main() -> None:
@@ -79,7 +80,11 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
         hidden_source.restore_source(workspace.source_dir)
     if request.is_live and isinstance(group.steps[0].action, PlaceSource):
         forget_files_of_base(workspace)
-    perform(group.steps, workspace)
+    opened = None
+    if request.observes_source:
+        opened = _perform_and_observe(group.steps, workspace)
+    else:
+        perform(group.steps, workspace)
     if group.completes_image:
         take_git_back(workspace)
         check_own_modules(workspace)
@@ -94,6 +99,7 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
             resolved=workspace.resolved,
             why_inexact=workspace.why_inexact,
             notes=workspace.notes,
+            opened=opened,
         )
     if source_is_hidden:
         hidden_source.have_enroot_mount_source(workspace.source_dir, request.key)
@@ -116,4 +122,18 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
         notes=workspace.notes,
         requirements=[exact_requirement(one) for one in added if one.name not in projects],
         projects=projects,
+        opened=opened,
     )
+
+
+def _perform_and_observe(steps: Sequence[Step], workspace: Workspace) -> Sequence[str] | None:
+    """Returns the paths that the steps have opened in the source, once it was in place."""
+    from fatsqsh.guest.opened_files import OpenedFiles  # the install script leaves it out
+
+    if isinstance(steps[0].action, PlaceSource):
+        perform(steps[:1], workspace)
+        steps = steps[1:]
+    opened_files = OpenedFiles(workspace.source_dir)
+    if steps:
+        perform(steps, workspace)
+    return opened_files.stop()

@@ -69,6 +69,7 @@ class BuildRequest(NamedTuple):
     variables: Mapping[str, str]
     workers: int
     is_live: bool = False  # jobs will mount their checkout over source-dir
+    observes_source: bool = False  # the answer must say what the steps have opened there
 
 
 class BuildAnswer(NamedTuple):
@@ -81,6 +82,7 @@ class BuildAnswer(NamedTuple):
     notes: Sequence[str] = ()  # for the user
     requirements: Sequence[str] = ()  # exact lines for what was added to the base
     projects: Sequence[str] = ()  # the names of the source's own packages
+    opened: Sequence[str] | None = None  # paths in the source, if they could be observed
     cause: Cause | None = None  # None on success
     error: str = ""
     failed_command: FailedCommand | None = None

@@ -1,4 +1,4 @@
-"""The system calls for mounts, namespaces and seccomp, which Python's standard library lacks."""
+"""The system calls for mounts, namespaces, inotify and seccomp, which Python's library lacks."""
 
 from __future__ import annotations
 
@@ -109,6 +109,14 @@ def clone_mount(point: Path) -> int:
 
 def attach_clone(descriptor: int, point: Path) -> None:
     _call("syscall", _MOVE_MOUNT, descriptor, "", _WORKING_DIRECTORY, point, _FROM_DESCRIPTOR)
+
+
+def new_inotify() -> int:
+    return _call("inotify_init1", os.O_CLOEXEC)
+
+
+def watch(inotify: int, directory: str, events: int) -> int:
+    return _call("inotify_add_watch", inotify, directory, events)
 
 
 def install_seccomp_filter(program: bytes) -> None:

@@ -19,6 +19,7 @@ from fatsqsh.portable.wheels import Wheel, without_marker
 Toml = Mapping[str, Any]
 
 ANY_PYTHON = "py3-none-any"
+BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 # Stands in for a version that only a build can compute. It satisfies any lower bound.
 _UNKNOWN_VERSION = "9999"
 _TAKES_VERSION_FROM_GIT = re.compile(r"setuptools[-_]scm|hatch-vcs|use_scm_version|\"scm\"")
@@ -85,7 +86,7 @@ def group_requirements(project: Path, groups: Sequence[str]) -> list[str]:
 
 
 def build_files_text(project: Path) -> str:
-    files = [project / name for name in ("pyproject.toml", "setup.py", "setup.cfg")]
+    files = [project / name for name in BUILD_FILES]
     return "".join(decode_text(file.read_bytes(), "replace") for file in files if file.is_file())
 
 

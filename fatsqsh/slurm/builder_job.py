@@ -184,6 +184,7 @@ def _handed_over(request: Request) -> HandedOver:
     return handed._replace(
         content=checkout.content,
         whole_content=checkout.whole_content,
+        planned_content=checkout.planned_content,
         git=checkout.git,
         is_private=is_private(checkout),
     )

@@ -15,6 +15,7 @@ from fatsqsh.core import context, report
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import Validators
 from fatsqsh.core.request import Checkout, Request
+from fatsqsh.core.units import show_some
 from fatsqsh.portable.constants import CHECKOUT_VARIABLE, WHOLE_SNAPSHOT_VARIABLE
 from fatsqsh.portable.errors import InstallError
 from fatsqsh.sources.source import Fetched
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from fatsqsh.portable.exchange import JobCheckout
 
 
-_MAX_NAMES_SHOWN = 5
 _FEWEST_FILES_SHARED = 200  # a smaller snapshot is not worth a second file
 
 
@@ -195,12 +195,9 @@ def name_private_files(checkout: Checkout) -> None:
     names = [name for name in checkout.untracked if not _mode(f"{checkout.path}/{name}") & shared]
     if not names:
         return
-    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
-    if len(names) > _MAX_NAMES_SHOWN:
-        shown += f" and {len(names) - _MAX_NAMES_SHOWN} more"
     report.note(
-        f"storing {shown} in the cache, where its group can read what only you can here; "
-        "to leave an untracked file out, have git ignore it"
+        f"storing {show_some(names)} in the cache, where its group can read what only you can "
+        "here; to leave an untracked file out, have git ignore it"
     )
 
 

@@ -1,88 +1,158 @@
-"""The key of a live checkout, which counts only the files that the install reads."""
+"""The key of a live checkout, which counts only the files that the install reads.
+
+The plan names some of them: requirements, locks, and the inputs of steps. Which others a project's
+build backend or a `finish` command reads is known only once it has run. So, as in ccache:
+
+1. The first key counts every file. Its build observes what the install reads, and records that.
+2. A later checkout that agrees with a record takes that build's key. Any other starts at 1.
+
+A key so keeps one meaning, and a lost record costs only a build.
+"""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from fatsqsh.cache.directory import Cache, read_record, time_limited, write_record
 from fatsqsh.core import context, report
-from fatsqsh.core.errors import UsageError
-from fatsqsh.core.request import Checkout, digest
+from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.request import Checkout, Request, digest
+from fatsqsh.core.units import show_some
 from fatsqsh.portable.defaults import with_defaults
 from fatsqsh.portable.detect import DETECTED_REQUIREMENTS
 from fatsqsh.portable.errors import InstallError
 from fatsqsh.portable.plan import Plan
-from fatsqsh.portable.projects import ANY_PYTHON, build_files_text, can_be_editable
+from fatsqsh.portable.projects import ANY_PYTHON, BUILD_FILES
 from fatsqsh.portable.recipe import DETECT, Install
-from fatsqsh.portable.requirements import Flag
 from fatsqsh.portable.steps import (
     AskBackend,
     InstallPylock,
     InstallRequirements,
-    RunCommands,
+    InstallWheels,
+    PlaceSource,
     Stage,
     Step,
     Sync,
 )
 from fatsqsh.portable.wheels import Wheel
+from fatsqsh.sources.install_reads import InstallReads, reads_of
 
-# A project's files that any build backend may read, from the project's directory. A new package
-# counts by the name of its __init__.py, because an editable install lists the packages.
-_BUILD_FILE = re.compile(r"pyproject\.toml|setup\.(py|cfg)|.*requirements.*\.(txt|in)")
-_PACKAGE = re.compile(r"(src/)?[^/]+/__init__\.py")
-_PROSE_OR_CODE = (".py", ".md", ".rst")
-_COMPILES = re.compile(r"ext[-_]modules|Extension|cmake|scikit.build|maturin|[Cc]ython|meson")
-_NATIVE_SOURCE = re.compile(
-    r".*(\.(c|cc|cpp|cxx|cu|cuh|h|hpp|hip|f|f90|pyx|pxd|rs|cmake)|CMakeLists\.txt|Cargo\.\w+)"
-)
+_MOST_RECORDS = 10  # for one plan, such as one for each branch that is in use
+_EVERY_EDIT_BUILDS = "every edit builds again despite --live"
 
 
-class _ReadsAnyFile(Exception):
-    """The message names the part of the install whose inputs are not known."""
+class _Records(NamedTuple):
+    builds: Sequence[InstallReads] = ()  # the latest first
 
 
-def as_live(checkout: Checkout, install: Install) -> Checkout:
-    if install.source_dir == "/tmp":
+class _PlanReads(NamedTuple):
+    content: str  # a hash of what the plan reads of the checkout
+    is_all: bool  # no step sees any more of it
+
+
+class _ReadsIgnoredFile(Exception):
+    """The plan reads a file that is no part of the checkout."""
+
+
+def as_live(request: Request, checkout: Checkout) -> Checkout:
+    if request.recipe.install.source_dir == "/tmp":
         raise UsageError('--live cannot mount the checkout over /tmp; choose another "source-dir"')
     # The first edit must not change the version that a project takes from git.
     git = checkout.git and checkout.git._replace(is_dirty=False)
     live = checkout._replace(is_live=True, whole_content=checkout.content, git=git)
     try:
-        return live._replace(content=_hash_install_inputs(live, install))
-    except _ReadsAnyFile as why:
-        report.note(f"every edit builds again despite --live: {why}")
+        planned = _plan_reads(live, request.recipe.install)
+    except _ReadsIgnoredFile:
+        report.note(f"{_EVERY_EDIT_BUILDS}: git ignores a requirements file")
+        return live
     except InstallError:
-        pass  # the build reports what is wrong with the checkout
-    return live
+        return live  # the build reports what is wrong with the checkout
+    if planned.is_all:
+        return live._replace(content=planned.content)
+    live = live._replace(planned_content=planned.content)
+    return live._replace(content=_recorded_content(request._replace(checkout=live)) or live.content)
 
 
-def _hash_install_inputs(checkout: Checkout, install: Install) -> str:
+def _recorded_content(request: Request) -> str | None:
+    """The content in the key of an earlier build that read nothing that has changed since."""
+    files = (request.checkout and request.checkout.files) or {}
+    try:
+        builds = _use_records(Cache.of(request.settings), request)
+    except (Failure, OSError):  # whoever looks for the image reports the cache's fault
+        return None
+    changes = []
+    for build in builds:
+        changes.append(build.changes(files))
+        if not changes[-1]:
+            return build.content
+    if changes:
+        changed = show_some(min(changes, key=len))
+        report.note(f"the install reads what has changed in the checkout: {changed}")
+    return None
+
+
+def record_reads(cache: Cache, request: Request, tree: Path, opened: set[str] | None) -> None:
+    """Record what the request's build has opened of `tree`. None means that this is not known."""
+    assert request.checkout
+    content = request.checkout.content
+    builds = [build for build in _use_records(cache, request) if build.content != content]
+    if opened is None:
+        report.note(f"{_EVERY_EDIT_BUILDS}: inotify could not show which files the install reads")
+    else:
+        builds.insert(0, reads_of(content, tree, opened))
+    with suppress(OSError):
+        write_record(cache, _records_path(cache, request), _Records(builds[:_MOST_RECORDS]))
+
+
+@time_limited
+def _use_records(cache: Cache, request: Request) -> Sequence[InstallReads]:
+    path = _records_path(cache, request)
+    with suppress(OSError):  # prune goes by its time
+        os.utime(path)
+    return read_record(_Records, path).builds
+
+
+def _records_path(cache: Cache, request: Request) -> Path:
+    """One file serves all the requests that differ only in files that the plan does not read."""
+    assert request.checkout
+    planned = request.checkout._replace(content=request.checkout.planned_content)
+    return cache.install_reads(request._replace(checkout=planned).key)
+
+
+def _plan_reads(checkout: Checkout, install: Install) -> _PlanReads:
     files = checkout.files or {}
     tree = Path(checkout.path)
     install = _without_search(with_defaults(tree, install, is_checkout=True), files)
     plan = Plan(tree, install, context.environ(), checkout.origin)
     instructions = []
     read = {wheel.path for wheel in plan.wheels}
+    read.update(os.path.normpath(f"{one}/{name}") for one in plan.projects for name in BUILD_FILES)
+    is_all = True
     for step in plan.steps():
-        if isinstance(step.action, AskBackend):
-            # Only the build can ask the backend. Its answer follows from the project's files.
-            directory = step.action.directory
+        action = step.action
+        if isinstance(action, AskBackend):
+            # Only the build can ask the backend. Its answer follows from the files that it reads.
+            directory = action.directory
             plan.learn(step, Wheel(directory, f"p{digest(directory)}", "0", ANY_PYTHON, (), ()))
         elif step.inputs:
             instructions.append(step.inputs.identity)
             read.update(step.inputs.files)
         else:
-            _require_known_inputs(step, tree)
             instructions.append(_lines_of(step))
+            if isinstance(action, Sync | InstallPylock):
+                read.add(action.lock.path)
+            if step.stage is Stage.COMMIT and not isinstance(action, PlaceSource | InstallWheels):
+                is_all = False
     if not plan.requirement_files <= files.keys():
-        raise _ReadsAnyFile("git ignores a requirements file")
+        raise _ReadsIgnoredFile
     for name in read.intersection(checkout.left_out):
         raise UsageError(f"--live leaves out {name}, which is large and untracked; `git add` it")
-    of_projects = [dict(_project_inputs(tree, one, files)) for one in sorted(plan.projects)]
-    of_steps = {name: files[name] for name in read if name in files}
-    return digest([instructions, of_steps, of_projects])
+    content = digest([instructions, {name: files[name] for name in read if name in files}])
+    return _PlanReads(content, is_all)
 
 
 def _without_search(install: Install, files: Collection[str]) -> Install:
@@ -101,48 +171,7 @@ def _named(patterns: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(pattern for pattern in patterns if pattern != DETECT)
 
 
-def _require_known_inputs(step: Step, tree: Path) -> None:
-    """For a step that has no layer, and so sees the whole checkout."""
-    action = step.action
-    if step.note:
-        raise _ReadsAnyFile(step.note)
-    if isinstance(action, RunCommands) and step.stage is Stage.COMMIT:
-        raise _ReadsAnyFile(f"{step.name} may read any file; make it a [[step]] with inputs")
-    is_copied = False
-    if isinstance(action, InstallRequirements):
-        paths = [line for line in action.entries() if line.local_path]
-        is_copied = any(line.directive.flag is not Flag.EDITABLE for line in paths)
-    elif isinstance(action, Sync | InstallPylock):
-        projects = [action.lock.project, *(one.path for one in action.lock.source_projects)]
-        is_copied = not all(can_be_editable(tree / one, action.table.args) for one in projects)
-    if is_copied:
-        raise _ReadsAnyFile("the project is not installed as editable")
-
-
 def _lines_of(step: Step) -> list[str]:
     if isinstance(step.action, InstallRequirements):
         return [str(line.directive) for line in step.action.entries()]
     return []
-
-
-def _project_inputs(
-    tree: Path, project: str, files: Mapping[str, str]
-) -> Iterator[tuple[str, str]]:
-    """The names and hashes of the files that a project's editable install depends on."""
-    text = build_files_text(tree / project)
-    named = {os.path.normpath(word) for word in re.findall(r"[\w./+-]+", text)}
-    is_compiled = _COMPILES.search(text)
-    prefix = "" if project == "." else f"{project}/"
-    for path, blob in files.items():
-        is_plain_module = path.endswith(".py") and not path.endswith(("__init__.py", "setup.py"))
-        if is_plain_module or not path.startswith(prefix):
-            continue
-        name = path.removeprefix(prefix)
-        if _PACKAGE.fullmatch(name):
-            yield path, "a package"
-        elif (
-            _BUILD_FILE.fullmatch(name)
-            or (name in named and not name.endswith(_PROSE_OR_CODE))
-            or (is_compiled and _NATIVE_SOURCE.fullmatch(name))
-        ):
-            yield path, blob

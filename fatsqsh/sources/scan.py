@@ -81,6 +81,19 @@ def blob_hash(size: int) -> hashlib._Hash:
     return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
 
 
+def entry_of(path: Path) -> str:
+    """A file's kind and id, as in `Checkout.files`."""
+    status = path.lstat()
+    return _entry(str(path), kind_of(status) or PLAIN, status.st_size)
+
+
+def _entry(path: str, kind: str, size: int) -> str:
+    blob = blob_hash(size)
+    for piece in pieces_of(path, kind, size):
+        blob.update(piece)
+    return f"{kind} {blob.hexdigest()}"
+
+
 class _Scan:
     def __init__(self, top: str, settings: Settings) -> None:
         self.top = top
@@ -144,10 +157,7 @@ class _Scan:
         if sum(self.sizes.values()) > self.settings.max_unpacked_size:
             raise self._too_large(f"{self.settings.max_unpacked_size} bytes", "--max-unpacked-size")
         for name, kind in kinds.items():
-            blob = blob_hash(self.sizes[name])
-            for piece in pieces_of(f"{self.top}/{name}", kind, self.sizes[name]):
-                blob.update(piece)
-            self.files[name] = f"{kind} {blob.hexdigest()}"
+            self.files[name] = _entry(f"{self.top}/{name}", kind, self.sizes[name])
 
     def git_state(self) -> GitState | None:
         """None unless the project's build asks git, as only then does a commit alter the image."""

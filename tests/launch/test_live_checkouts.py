@@ -81,33 +81,33 @@ def test_a_changed_dependency_costs_that_package(fat, live):
     assert "only the difference, +extra 1.0" in fat.built().stderr
 
 
-@pytest.mark.parametrize(
-    "name, counts",
-    [
-        ("VERSION", True),
-        ("setup.cfg", True),
-        ("other/__init__.py", True),
-        ("kernel.cu", True),
-        ("app/__init__.py", False),
-        ("README.md", False),
-        ("config.yaml", False),
-    ],
-)
-def test_the_key_counts_what_the_install_reads(fat, live, name, counts):
-    setup = 'setup(open("VERSION"), open("README.md"), ext_modules=[])'
-    checkout = Checkout(fat, {"setup.py": setup, "app/__init__.py": ""}).use()
-    before = fat("key").stdout
-    checkout.write({name: "# new"})
-    assert (fat("key").stdout != before) == counts
+def test_only_what_a_command_opens_counts_in_the_key(fat, live):
+    checkout = Checkout(fat, {"note": "one", "pages/1.txt": "1", "train.py": ""}).use()
+    (checkout.path / "link").symlink_to("note")
+    fat.recipe('[install]\nfinish = ["cat link pages/* >/note"]')
+    first = fat.built()
+    checkout.write({"train.py": "edited", "result.txt": ""})
+    assert fat("lookup", "--strict").key == first.key
 
-
-def test_a_command_that_sees_the_whole_checkout_makes_every_file_count(fat, live):
-    checkout = Checkout(fat, {"note": "one"}).use()
-    fat.recipe('[install]\nfinish = ["cp note /note"]')
-    before = fat("key")
-    assert "every edit builds again despite --live: finish may read any file" in before.stderr
+    checkout.write({"pages/2.md": "2"})
+    assert "changed in the checkout: pages/2.md" in fat.built().stderr
     checkout.write({"note": "two"})
-    assert fat("key").stdout != before.stdout
+    assert fat("run", "--", "cat", "/note").stdout == "two12"
+
+    fat.age(8)
+    assert fat("prune").code == 0
+    assert fat.files() == []
+
+
+def test_every_file_counts_where_the_install_cannot_be_observed(fat, live, base):
+    without_ctypes = "rm usr/lib/python3*/lib-dynload/_ctypes.*"
+    fat.env["FATSQSH_BASE"] = changed_base(base, fat.tmp_dir / "bare.sqsh", without_ctypes)
+    checkout = Checkout(fat, {"note": "one", "train.py": ""}).use()
+    fat.recipe('[install]\nfinish = ["cp note /note"]')
+    assert "every edit builds again despite --live" in fat.built().stderr
+    assert fat("lookup").status == "hit"
+    checkout.write({"train.py": "edited"})
+    assert fat("lookup").status == "miss"
 
 
 def writing_step(file):
