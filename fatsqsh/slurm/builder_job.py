@@ -228,6 +228,7 @@ def settings_variables(settings: Settings) -> dict[str, object]:
         "FATSQSH_RUNTIME": settings.runtime,
         "FATSQSH_METHOD": settings.method,
         "FATSQSH_REFRESH": settings.refresh,
+        "FATSQSH_OFFLINE": settings.offline,
         "FATSQSH_LAYERED": settings.layered,
         "FATSQSH_UNPACK": settings.unpack,
         "FATSQSH_READ_AHEAD": settings.read_ahead,
