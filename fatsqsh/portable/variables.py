@@ -51,12 +51,14 @@ PASSED = (
 
 _HEADER = re.compile(r"([A-Za-z0-9_-]+):[ \t]*([!-~][ -~]*)")
 
-# Enroot reads /etc/environment as text, not as shell, and strips one pair of quotes.
+# Enroot reads /etc/environment as text, not as shell, and strips one pair of quotes. It
+# replaces ${NAME} by the caller's value, so one at the start of a line is empty here.
 _ENVIRONMENT = r"""
 unset LC_ALL
 export HOME="${HOME:-/root}" USER=root
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 [ -r /etc/environment ] && while read -r line || [ -n "$line" ]; do
+    while [ "$line" != "${line#\$\{*\}}" ]; do line=${line#*\}}; done
     name=${line%%=*} value=${line#*=}
     case $name in "$line" | '' | [0-9]* | *[!A-Za-z0-9_]*) continue ;; esac
     case $value in [\"\']*[\"\']) value=${value#?} value=${value%?} ;; esac
