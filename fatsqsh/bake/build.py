@@ -277,6 +277,7 @@ def describe_install(output: BuildOutput, runner: StepRunner) -> Manifest:
         method_reason=output.method_reason,
         layer=next(reversed(layers), None),
         layers=layers,
+        lies_on=[lower.slot for lower in output.below or () if lower.slot] or None,
         tarball_sha256=runner.tarball.result().sha256,
         packages=runner.answer.packages,
         replaced=runner.answer.replaced,

@@ -146,7 +146,10 @@ class _SharedStep:
     def _publish(self, made: NewLayer, claim: Claim) -> Entry:
         key = self.key.key
         facts = made.stamp.layer._replace(
-            inputs=self.key.parts, install_options=self.key.install_options, project=self.project
+            inputs=self.key.parts,
+            install_options=self.key.install_options,
+            project=self.project,
+            key=self.runner.request.key,
         )
         if not self._urls_are_unchanged():
             # A URL changed during the install, so no later build may find this layer.

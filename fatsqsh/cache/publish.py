@@ -175,6 +175,8 @@ def _put_in_place(staged: Staged, slot: Slot, replace: bool) -> None:
     except OSError as error:
         if error.errno not in _NO_HARD_LINKS:
             raise
+        if replace:
+            _hold(cache, slot, slot.path)  # the path is missing until the next rename
         cache.with_parent(slot.path, lambda: os.rename(staged.path, slot.path))
         return
     if replace:
@@ -182,12 +184,15 @@ def _put_in_place(staged: Staged, slot: Slot, replace: bool) -> None:
             os.rename(target, slot.path)
         finally:
             remove(target)
+    _hold(cache, slot, staged.path)
+
+
+def _hold(cache: Cache, slot: Slot, file: Path) -> None:
+    """Move an entry's file to held/, which keeps it for its jobs and pins once it is replaced."""
     if slot.path.parent == cache.root or slot.is_layered:
-        # If the image is ever replaced, this second link keeps it readable on the nodes that have
-        # it mounted.
         held = cache.new_held_link(slot.name)
         with suppress(OSError):
-            cache.with_parent(held, lambda: os.rename(staged.path, held))
+            cache.with_parent(held, lambda: os.rename(file, held))
 
 
 def _sync_directory(directory: Path) -> None:

@@ -30,7 +30,7 @@ from fatsqsh.ops.removing import Removal, remove_keys
 from fatsqsh.ops.verifying import verify_cache
 
 WithLayers = Annotated[
-    bool, typer.Option("--with-layers", help="Also its layers, for when a secret was baked.")
+    bool, typer.Option("--with-layers", help="Also every copy, for when a secret was baked.")
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Make the plan, and remove nothing.")]
 
@@ -261,8 +261,8 @@ def unpin_command(
 ) -> int:
     """Let prune have a pinned image again.
 
-    A name takes off that pin, and a key all of its pins. The image itself may
-    be gone already.
+    It takes off your pins of a name or a key, and other users' only if you have
+    none. The image itself may be gone already.
 
     Example:
       fatsqsh unpin 3f9c

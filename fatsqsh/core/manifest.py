@@ -85,6 +85,7 @@ class LayerFacts(NamedTuple):
     install_options: Annotated[str | None, StoredAs("setting")] = None
     is_empty: bool | None = None  # the step changed no files, so the layers below are its result
     project: str | None = None  # a hash of the project whose build made it
+    key: str | None = None  # of that build, which may have failed and so left no manifest
 
 
 class ImportFacts(NamedTuple):
@@ -149,6 +150,7 @@ class Manifest(NamedTuple):
     method_reason: str | None = None  # why it was built the plain way
     layer: Nullable[LayerUse] = None  # the topmost
     layers: Sequence[LayerUse] = ()
+    lies_on: Sequence[str] | None = None  # the slots below a layered entry, or grafted from one
     seconds: float | None = None
     install_seconds: float | None = None
     steps: Mapping[str, float] | None = None

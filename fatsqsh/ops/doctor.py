@@ -122,9 +122,7 @@ def _examine_links(path: Path, link: Path) -> Finding:
     try:
         os.link(path, link)
     except OSError as error:
-        detail = f"{error.strerror}, so a rebuilt image may go stale under a running job"
-        fix = "give each commit a URL of its own, and avoid --refresh"
-        return Finding("hard links", CheckState.WARNING, detail, fix)
+        return Finding("hard links", CheckState.OK, f"{error.strerror}, so renames stand in")
     return Finding("hard links", CheckState.OK, "supported")
 
 

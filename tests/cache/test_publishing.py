@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -54,3 +55,14 @@ def test_a_graft_that_loses_its_end_is_not_published(fat, small_base):
     assert build.resume().cause == "filesystem"
     assert "cut short" in build.reason
     assert not list(fat.cache.rglob("*.sqsh"))
+
+
+def test_without_hard_links_a_replaced_image_is_still_held_for_its_pin(fat, small_base):
+    no_links = {"at": "^link ", "do": "EPERM", "always": True}
+    first = fat.built(faults=no_links)
+    content = Path(first.image).read_bytes()
+    fat("pin", first.key, "--name=paper")
+    fat.built("--refresh", faults=no_links)
+    fat.age(8)
+    fat("prune")
+    assert Path(fat("lookup", "--key=paper").image).read_bytes() == content
