@@ -6,6 +6,7 @@ pyxis unpacks a stub in no time, and the hook then mounts the entry over it: see
 from __future__ import annotations
 
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Sequence
@@ -14,11 +15,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache, json_bytes, replace_file
+from fatsqsh.cache.marks import find_build
 from fatsqsh.container import mksquashfs
 from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.records import to_json
+from fatsqsh.core.records import WrongKind, from_json, parse_json, to_json
+from fatsqsh.core.references import LocalFile
 from fatsqsh.core.request import Answer, Request, Settings
+from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_file, read_node
 from fatsqsh.squashfs.superblock import ImageError
@@ -65,6 +69,31 @@ def stub_for(settings: Settings, slot: str, build: str, images: Sequence[Path]) 
     except (Failure, OSError, ImageError) as error:
         report.note(f"cannot make a stub, so pyxis gets an ordinary image: {error}")
         return None
+
+
+def images_of(record: StubRecord) -> list[Path]:
+    """The images of a stub's entry, the lowest first. They are marked as used."""
+    cache = Cache(record.cache)
+    entry = None
+    if re.fullmatch(r"[0-9a-z-]+", record.slot) and cache.exists():
+        entry = find_build(cache, record.slot, record.build)
+    if entry is None:
+        problem = f"the image of this stub is gone from {record.cache}, or has lost a layer"
+        raise Failure(Cause.MISSING, f"{problem}; ask fatsqsh for it again")
+    return [*entry.below, entry.path]
+
+
+def base_behind(base: LocalFile) -> LocalFile:
+    """The image that `base` stands for, if it is a stub. A build cannot start a stub itself."""
+    try:
+        document = parse_json(_topmost([Path(base.path)], STUB_RECORD.encode()))
+        images = images_of(from_json(StubRecord, document))
+    except (OSError, ImageError, WrongKind):
+        return base
+    if len(images) > 1:
+        problem = f"the base {base} is the stub of a layered entry, and a base must be one file"
+        raise Failure(Cause.BASE, f"{problem}; build that one with --launcher pyxis --no-layered")
+    return LocalFile.at(str(images[0]))
 
 
 def _pack(record: StubRecord, images: Sequence[Path]) -> bytes:

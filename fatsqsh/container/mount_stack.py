@@ -10,6 +10,7 @@ it starts quickly.
 
 import ctypes
 import os
+import signal
 import stat
 import sys
 import time
@@ -27,6 +28,8 @@ def main(directory: str, count: str, *words: str) -> None:
     for point, pid in drivers.items():
         while not os.path.ismount(point):
             if os.waitpid(pid, os.WNOHANG)[0]:
+                for other in set(drivers.values()) - {pid}:  # or it could mount after we have gone
+                    os.kill(other, signal.SIGKILL)
                 sys.exit("squashfuse ended")
             time.sleep(0.002)
     lower = [str(number) for number in range(int(count), 0, -1)]

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from fatsqsh.container.mksquashfs import unpack_layer
 from fatsqsh.container.runtime import Container, Launch, Namespaces, Runtime, helper_program
 from fatsqsh.core import context, process
 from fatsqsh.core.errors import Failure, NeedsPlainBuild
+from fatsqsh.core.files import mount_points_under
+from fatsqsh.portable import kernel
 from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.superblock import ImageError
@@ -23,6 +25,9 @@ from fatsqsh.squashfs.superblock import ImageError
 _MOUNT_OVERLAY = "LIBMOUNT_FORCE_MOUNT2=always mount -t overlay"
 # An image never changes, so the kernel may remember everything that it has read of one.
 _CACHING = "kernel_cache,entry_timeout=86400,attr_timeout=86400,negative_timeout=86400"
+
+# For a caller that is in a container's namespaces, and has the right to mount there.
+ALREADY_INSIDE = Namespaces(as_root=[], own_pids=[], refusal="")
 
 # Mount points and login records that a runtime may add to a root.
 _TRACES = (
@@ -53,11 +58,15 @@ class Root(NamedTuple):
         launch = runtime.launch(self.path, container, private)
         return launch._replace(command=[*self.enter, *before, *launch.command])
 
+    @property
+    def is_mounted(self) -> bool:
+        try:  # a command line is empty once its process has ended
+            return all(Path("/proc", pid, "cmdline").read_bytes() for pid in self.drivers)
+        except OSError:
+            return False
+
     def require_mounted(self) -> None:
-        for pid in self.drivers:
-            with suppress(OSError):
-                if Path("/proc", pid, "cmdline").read_bytes():  # empty once it has ended
-                    continue
+        if not self.is_mounted:
             advice = "it may have been killed for lack of memory"
             raise Failure(Cause.RUNTIME, f"squashfuse ended while its image was in use; {advice}")
 
@@ -67,19 +76,20 @@ def overlay(
     images: Sequence[Path],
     work: Path,
     namespaces: Namespaces,
-    kept_changes: Path | None = None,
     beside: Path | None = None,
+    stays_mounted: bool = False,
 ) -> Iterator[Root]:
-    """Stack `images`, the lowest first. Writes go to `kept_changes`, or to a new place in `work`.
+    """Stack `images`, the lowest first. Writes go to a new place in `work`.
 
     With no words in `namespaces.as_root`, it mounts in the caller's own namespace, for its user.
+    There, `stays_mounted` lets a clone of the root's mount outlast the block and this process.
     """
     if namespaces.refusal:
         raise NeedsPlainBuild(f"no user namespace: {namespaces.refusal}")
     for program in ("squashfuse", "nsenter"):
         if not process.which(program):
             raise NeedsPlainBuild(f"{program} is not installed")
-    directory = _overlay_directory(work, kept_changes)
+    directory = _overlay_directory(work)
     owner = (0, 0) if namespaces.as_root else (os.geteuid(), os.getegid())
     command = [
         *namespaces.as_root,
@@ -87,13 +97,23 @@ def overlay(
         str(directory),
         str(len(images)),
     ]
+    # The block's end kills a process group. A driver outside it ends with its last mount.
+    prefix = "setsid " if stays_mounted else ""
     for image in filter(None, [*images, beside]):
-        command += [_driver(image, owner), str(image)]
-    with process.spawn(command) as holder:
+        command += [prefix + _driver(image, owner), str(image)]
+    with ExitStack() as held:
+        if stays_mounted:
+            held.callback(_unmount_all, directory)
+        holder = held.enter_context(process.spawn(command))
         pid, *drivers = _wait_until_mounted(holder)
         enter = ["nsenter", "--user", "--mount", "--preserve-credentials", "--target", pid]
         beside = beside and directory / str(len(images) + 1)
         yield Root(directory / "root", enter, directory / "upper", work, drivers, beside)
+
+
+def _unmount_all(directory: Path) -> None:
+    for point in mount_points_under(directory):
+        kernel.detach(point)
 
 
 def lower_view(root: Root, count: int) -> Path:
@@ -108,22 +128,15 @@ def lower_view(root: Root, count: int) -> Path:
     return directory / "view"
 
 
-def _overlay_directory(work: Path, kept_changes: Path | None) -> Path:
+def _overlay_directory(work: Path) -> Path:
     directory = Path(tempfile.mkdtemp(prefix="overlay-", dir=work))
-    (directory / "root").mkdir()
-    if kept_changes:
-        # An overlay's work directory must lie beside its upper one, and serves only one mount.
-        (kept_changes / "upper").mkdir(exist_ok=True)
-        (directory / "upper").symlink_to(kept_changes / "upper")
-        (directory / "work").symlink_to(tempfile.mkdtemp(prefix="work-", dir=kept_changes))
-    else:
-        (directory / "upper").mkdir()
-        (directory / "work").mkdir()
+    for name in ("root", "upper", "work"):
+        (directory / name).mkdir()
     # Without xattrs the mount would succeed, and removing a directory would fail much later.
     try:
         os.setxattr(directory / "work", "user.fatsqsh", b"")
     except OSError as error:
-        reason = f"{kept_changes or work.parent} cannot hold an overlay's xattrs: {error.strerror}"
+        reason = f"{work.parent} cannot hold an overlay's xattrs: {error.strerror}"
         raise NeedsPlainBuild(reason) from None
     return directory
 
@@ -143,14 +156,15 @@ def _wait_until_mounted(holder: process.Child) -> list[str]:
 def _driver(image: Path, owner: tuple[int, int]) -> str:
     """The command that mounts `image` with all of its files as the `owner`'s, who may change them.
 
-    squashfuse_ll is twice as fast as squashfuse, but takes uid= and gid= only from 0.2.0 on.
+    squashfuse_ll is twice as fast as squashfuse, but takes uid= and gid= only from 0.2.0 on, and
+    ignores either if it is 0.
     """
     ids = "uid={},gid={}".format(*owner)
     if process.which("squashfuse_ll"):
         with suppress(OSError, ImageError), Image(image) as opened:
             if owner == (0, 0) and opened.ids() == [0]:
                 return "squashfuse_ll"
-        if _squashfuse_ll_takes_ids():
+        if 0 not in owner and _squashfuse_ll_takes_ids():
             return f"squashfuse_ll -o {ids}"
     return f"squashfuse -o {ids},{_CACHING}"
 

@@ -9,7 +9,7 @@ import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,7 +29,10 @@ from fatsqsh.portable.errors import Cause
 
 _LARGE = 64 * MIB
 _COST_OF_A_FILE = MIB // 16  # removing a file takes about as long as freeing this many bytes
-_REMOVE_IN_BACKGROUND = '{ rm -rf "$1" || { chmod -R u+rwX "$1"; rm -rf "$1"; }; } &'
+_REMOVE_IN_BACKGROUND = """{
+    while [ "$2" ] && kill -0 "$2"; do sleep 1; done
+    rm -rf "$1" || { chmod -R u+rwX "$1"; rm -rf "$1"; }
+} &"""
 
 
 def choose_parent(wanted: str | None) -> Path:
@@ -60,10 +63,13 @@ def _drawbacks(place: str) -> tuple[bool, bool]:
 
 
 @contextmanager
-def work_directory(wanted: str | None, may_linger: bool = False) -> Iterator[Path]:
+def work_directory(
+    wanted: str | None, may_linger: bool = False, last_user: Callable[[], str] | None = None
+) -> Iterator[Path]:
     """A private directory. Its name, and our `flock` on it, tell `sweep` whether it is in use.
 
     With `may_linger`, a block that succeeds leaves a large directory to a background removal.
+    With `last_user`, which gives a process's id, that removal waits for the end of that process.
     """
     parent = choose_parent(wanted)
     sweep(wanted)
@@ -80,7 +86,10 @@ def work_directory(wanted: str | None, may_linger: bool = False) -> Iterator[Pat
             os.chmod(path, 0o700)
             os.removexattr(path, "system.posix_acl_default")
         yield path
-        if may_linger and _is_large(path):
+        if last_user:
+            _start_removal(path, descriptor, after=last_user())
+            lingers = True
+        elif may_linger and _is_large(path):
             lingers = _start_removal(path, descriptor)
     finally:
         if not lingers:
@@ -103,11 +112,11 @@ def _is_large(top: Path) -> bool:
     return False
 
 
-def _start_removal(path: Path, locked: int) -> bool:
+def _start_removal(path: Path, locked: int, after: str = "") -> bool:
     """Remove `path` in a process that outlives us, and that inherits only our `flock`."""
     try:
         started = subprocess.run(
-            ["/bin/sh", "-c", _REMOVE_IN_BACKGROUND, "fatsqsh-clean-up", path],
+            ["/bin/sh", "-c", _REMOVE_IN_BACKGROUND, "fatsqsh-clean-up", path, after],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

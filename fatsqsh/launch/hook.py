@@ -1,38 +1,39 @@
-"""The Enroot hook, which mounts a stub's entry over the stub before the site's other hooks run.
+"""The Enroot hook, which puts a stub's entry in the stub's place before the site's other hooks run.
 
-Enroot runs it as the user, in the container's namespaces. It forks a server that mounts the stack,
-and ends once no other process is left in the container. The overlay's top directories are bound
-into the stub's root, because `enroot list`, and so pyxis, knows a container by that root's mount.
-The server and squashfuse live in a mount namespace of their own. In the container's, they would
-pass for a running container, and the next step would try to join them as they end.
+Enroot runs it as the user, in the container's namespaces. The hook mounts the entry's images in a
+mount namespace of its own, and moves their overlay onto the container's root. That is then the only
+mount of them, so the kernel ends squashfuse when the last process that can see the root has gone.
+Nothing has to watch the container, and the job depends on no Python of ours.
+
+Only a container of one job step is mounted. Slurm kills squashfuse with the step that started it,
+so a container that other steps may use is unpacked: see unpack_stub.py.
 """
 
 import os
 import re
-import select
 import shlex
-import shutil
+import signal
 import sys
-import tempfile
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated, BinaryIO, NoReturn, TypedDict
+from typing import Annotated, NoReturn, TypedDict
 
-from fatsqsh.bake.stubs import NEEDS_HOOK, STUB_DIRECTORY, STUB_RECORD, StubRecord
+from fatsqsh.bake.stubs import NEEDS_HOOK, STUB_DIRECTORY, STUB_RECORD, StubRecord, images_of
 from fatsqsh.cache.directory import Cache, read_json
-from fatsqsh.cache.marks import find_build, lease_to_this_job
+from fatsqsh.cache.marks import lease_to_this_job
 from fatsqsh.cache.verify import check_small_layers, retire_damaged
-from fatsqsh.container import mksquashfs
-from fatsqsh.container.roots import overlay, unpacked
-from fatsqsh.container.runtime import Namespaces
+from fatsqsh.container.roots import ALREADY_INSIDE, Root, overlay, unpacked
+from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process
 from fatsqsh.core.errors import Failure, NeedsPlainBuild
-from fatsqsh.core.files import file_system, mount_points_under, remove_tree
-from fatsqsh.core.options import READ_AHEAD, UNPACK, Switch, read_options
+from fatsqsh.core.files import file_system, is_local, mount_points_under
+from fatsqsh.core.options import READ_AHEAD, UNPACK, WORK_DIR, PathName, Switch, read_options
 from fatsqsh.core.records import WrongKind, from_json
 from fatsqsh.launch.owner import detach
 from fatsqsh.launch.read_ahead import reading_ahead
+from fatsqsh.launch.unpack_stub import CHANGES, unpack_stub
 from fatsqsh.portable import kernel
 from fatsqsh.portable.errors import Cause
 
@@ -43,25 +44,39 @@ _HOOK = """\
 [ -f "$ENROOT_ROOTFS/{record}" ] || exit 0
 exec {python} -I -X utf8 -m fatsqsh.launch.hook
 """
-_ALREADY_INSIDE = Namespaces(as_root=[], own_pids=[], refusal="")
-_READY = b"\0"
-_MILLISECONDS_BETWEEN_LOOKS = 200
+# `enroot export` would save a mounted stub without its image. It fails on a directory that it
+# cannot list, and prints this path. `enroot remove` needs no listing to remove an empty directory.
+_NO_EXPORT = f"{STUB_DIRECTORY}/nothing was saved. Set FATSQSH_UNPACK=1 to use --container-save"
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class _HookOptions(TypedDict, total=False):
     unpack: Annotated[Switch, UNPACK]
     read_ahead: Annotated[Switch, READ_AHEAD]
+    work_dir: Annotated[PathName, WORK_DIR]
 
 
 class _Container:
-    """The mount namespace that Enroot is setting up. Make this while still in it."""
+    """The container that Enroot is setting up. Make this while still in its mount namespace."""
 
-    def __init__(self, root: Path) -> None:
-        self._name = os.readlink("/proc/self/ns/mnt")
+    def __init__(self) -> None:
+        self.root = Path(context.environ()["ENROOT_ROOTFS"])
+        self._fstab = Path(context.environ()["ENROOT_MOUNTS"] + "~")
         self._namespace = os.open("/proc/self/ns/mnt", os.O_RDONLY)
-        self._mount_table = os.open("/proc/self/mountinfo", os.O_RDONLY)
-        self._root = os.open(root, os.O_PATH)
-        self.binds: list[int] = []  # a descriptor of each
+
+    @property
+    def is_mounted_by_enroot(self) -> bool:
+        """As under pyxis's use_squashfuse=1. Writes to the stub then go to Enroot's tmpfs."""
+        return self.root == self._fstab.with_name("overlay")
+
+    @property
+    def is_for_one_step(self) -> bool:
+        """pyxis calls a container without a name pyxis_JOB.STEP, or pyxis_JOB_JOB.STEP."""
+        environ = context.environ()
+        # A heterogeneous job has an id for each component, in SLURM_JOB_ID_HET_GROUP_N.
+        jobs = [environ[name] for name in environ if name.startswith("SLURM_JOB_ID")]
+        unnamed = re.fullmatch(r"pyxis_(?:\d+_)?(\d+)\.\d+", self.root.name)
+        return self.is_mounted_by_enroot or bool(unnamed and unnamed[1] in jobs)
 
     @contextmanager
     def visit(self) -> Iterator[None]:
@@ -72,41 +87,17 @@ class _Container:
             finally:
                 kernel.enter_mounts(ours.fileno())
 
-    def bind(self, source: Path, target: Path) -> None:
-        """Show a directory of our namespace in the container's."""
-        clone = kernel.clone_mount(source)
+    def undo_early_mounts(self) -> None:
+        """Enroot makes the mounts of pass -1 before any hook, and so on the stub's directories."""
+        while points := mount_points_under(self.root):
+            kernel.detach(min(points))
+
+    def redo_early_mounts(self) -> None:
+        lines = self._fstab.read_bytes().splitlines(keepends=True)
+        self._fstab.write_bytes(b"".join(line for line in lines if NEEDS_HOOK not in line))
+        command = ["enroot-mount", "--root", str(self.root), "--pass", "-1", str(self._fstab)]
         with self.visit():
-            kernel.attach_clone(clone, target)
-        self.binds.append(clone)
-
-    def wait_for_end(self) -> None:
-        mount_changes = select.poll()
-        mount_changes.register(self._mount_table, select.POLLPRI)
-        pid: str | None = None
-        while True:
-            self._follow_read_only_root()
-            if mount_changes.poll(_MILLISECONDS_BETWEEN_LOOKS) or (pid and self._holds(pid)):
-                continue
-            # A process may fork and end while the list is read, so it takes two searches in vain.
-            pid = self._find_process() or self._find_process()
-            if pid is None:
-                return
-
-    def _follow_read_only_root(self) -> None:
-        """Enroot makes a root read-only after the last hook, and that does not reach our binds."""
-        while self.binds and os.fstatvfs(self._root).f_flag & os.ST_RDONLY:
-            with self.visit(), suppress(OSError):
-                os.fchdir(self.binds.pop())
-                kernel.remount(Path("."), writable=False)
-
-    def _find_process(self) -> str | None:
-        return next(filter(self._holds, filter(str.isdecimal, os.listdir("/proc"))), None)
-
-    def _holds(self, pid: str) -> bool:
-        try:
-            return os.readlink(f"/proc/{pid}/ns/mnt") == self._name
-        except OSError:  # it has ended, or is another user's
-            return False
+            process.run(command, Cause.RUNTIME, "enroot-mount")
 
 
 def hook_script() -> str:
@@ -118,75 +109,43 @@ def hook_script() -> str:
 
 
 def main() -> NoReturn:
-    from_server, to_hook = os.pipe()
-    if os.fork() == 0:
+    status = 0
+    with context.using(context.Context()):
         try:
-            detach(keeping=to_hook)
-            with context.using(context.Context()):
-                _serve(to_hook)
-        finally:
-            os._exit(0)
-    os.close(to_hook)
-    with open(from_server, "rb") as pipe:
-        message = pipe.read()
-    if text := message.removesuffix(_READY).strip():
-        print(f"fatsqsh: {os.fsdecode(text)}", file=sys.stderr)
-    sys.exit(not message.endswith(_READY))
+            _replace_stub()
+        except Exception as error:
+            failure = Failure.of(error)
+            print(f"fatsqsh: {failure}\n{failure.output}".strip(), file=sys.stderr)
+            status = 1
+    os._exit(status)  # a thread may still be waiting for a cache that hangs
 
 
-def _serve(to_hook: int) -> None:
-    with ExitStack() as mounts:
-        with open(to_hook, "wb") as pipe:
-            try:
-                root = Path(context.environ()["ENROOT_ROOTFS"])
-                container = _Container(root)
-                _replace_stub(root, container, mounts, pipe)
-            except Exception as error:
-                failure = Failure.of(error)
-                pipe.write(os.fsencode(f"{failure}\n{failure.output}".strip()))
-                return
-            pipe.write(_READY)
-        if container.binds:
-            container.wait_for_end()
-
-
-def _replace_stub(root: Path, container: _Container, mounts: ExitStack, messages: BinaryIO) -> None:
-    cache, images = _images_of(root)
-    # Enroot has made the mounts of pass -1 on the stub's directories, which are to be covered.
-    while points := mount_points_under(root):
-        kernel.detach(min(points))
+def _replace_stub() -> None:
+    cache, images = _images_to_start(Path(context.environ()["ENROOT_ROOTFS"]))
+    container = _Container()
+    container.undo_early_mounts()
     kernel.unshare_mounts()
-    if read_options(_HookOptions, {}).read_ahead:
-        mounts.enter_context(reading_ahead(cache, images))
-    fstab = Path(context.environ()["ENROOT_MOUNTS"] + "~")
-    lines = fstab.read_bytes().splitlines(keepends=True)
-    fstab.write_bytes(b"".join(line for line in lines if NEEDS_HOOK not in line))
     try:
-        for source in _mount(images, root, fstab.parent, mounts):
-            container.bind(source, root / source.name)
+        _require_mountable(container)
+        stack = _mount(images, container)
     except NeedsPlainBuild as why:
-        messages.write(os.fsencode(f"unpacking the image: {why}\n"))
-        _unpack(images, root)
-    redo = ["enroot-mount", "--root", str(root), "--pass", "-1", str(fstab)]
-    with container.visit():
-        process.run(redo, Cause.RUNTIME, "enroot-mount")
+        print(f"fatsqsh: unpacking the image: {why}", file=sys.stderr)
+        _unpack(images, container)
+    else:
+        if read_options(_HookOptions, {}).read_ahead:
+            _start_reading_ahead(cache, images, stack)
+    container.redo_early_mounts()
 
 
-def _images_of(root: Path) -> tuple[Cache, list[Path]]:
+def _images_to_start(root: Path) -> tuple[Cache, list[Path]]:
     """The entry's images, the lowest first. They are marked as used, and leased to this job."""
     try:
         record = from_json(StubRecord, read_json(root / STUB_RECORD))
     except WrongKind:
         raise Failure(Cause.BASE, "this stub is damaged; ask fatsqsh for it again") from None
     cache = Cache(record.cache)
-    entry = None
-    if re.fullmatch(r"[0-9a-z-]+", record.slot) and cache.exists():
-        entry = find_build(cache, record.slot, record.build)
-    if entry is None:
-        problem = f"the image of this stub is gone from {record.cache}, or has lost a layer"
-        raise Failure(Cause.MISSING, f"{problem}; ask fatsqsh for it again")
+    images = images_of(record)
     lease_to_this_job(cache, record.slot)
-    images = [*entry.below, entry.path]
     try:
         check_small_layers(images[1:])
     except Failure:
@@ -195,67 +154,71 @@ def _images_of(root: Path) -> tuple[Cache, list[Path]]:
     return cache, images
 
 
-def _mount(images: Sequence[Path], root: Path, scratch: Path, mounts: ExitStack) -> list[Path]:
-    """Returns the top directories of the stack. Its other top entries are copied to `root`."""
-    if _is_asked_to_unpack():
-        raise NeedsPlainBuild("asked for with FATSQSH_UNPACK or --container-save")
-    stub = root / STUB_DIRECTORY
-    is_first_start = not (stub / "upper").exists()
-    kept_changes: Path | None = stub
-    if file_system(root)[0].startswith(("overlay", "fuse")):
-        kept_changes = None  # pyxis has mounted the stub, and keeps writes in memory anyway
-    try:
-        stack = mounts.enter_context(overlay(images, scratch, _ALREADY_INSIDE, kept_changes)).path
-    except NeedsPlainBuild:
-        if is_first_start:
-            remove_tree(stub / "upper")
-        raise
-    directories = []
-    for source in stack.iterdir():
-        target = root / source.name
-        if _is_directory(source):
-            target.mkdir(exist_ok=True)
-            directories.append(source)
-        elif is_first_start and source.name != ".lock":
-            _remove(target)
-            shutil.copy2(source, target, follow_symlinks=False)
-    return directories
-
-
-def _is_asked_to_unpack() -> bool:
-    """`enroot export` would save only the stub and its changes.
-
-    A hook sees --container-save as a variable, and so not when it is a flag of srun.
-    """
+def _require_mountable(container: _Container) -> None:
+    has_changes = (container.root / CHANGES).exists()
+    # Root can export in spite of _NO_EXPORT. Enroot's own overlay would hide what was removed.
+    if (container.root / _NO_EXPORT).exists() and (
+        container.is_mounted_by_enroot or not has_changes
+    ):
+        raise Failure(Cause.BASE, "this image is a saved stub; save it with FATSQSH_UNPACK=1")
+    if has_changes:
+        raise NeedsPlainBuild("it has the changes of an earlier start")
+    if not container.is_for_one_step:
+        raise NeedsPlainBuild("a container with a name may outlast this job step")
+    # A hook sees --container-save as a variable, and so not when it is a flag of srun.
     environ = context.environ()
     saves = [environ[name] for name in environ if name.lower().endswith("pyxis_container_save")]
-    return any(saves) or read_options(_HookOptions, {}).unpack is True
+    if any(saves) or read_options(_HookOptions, {}).unpack:
+        raise NeedsPlainBuild("asked for with FATSQSH_UNPACK or --container-save")
 
 
-def _unpack(images: Sequence[Path], root: Path) -> None:
-    """Turn the stub into an ordinary container, with the changes of the steps so far."""
-    stub = root / STUB_DIRECTORY
-    has_run = (stub / "upper").exists()
-    work = Path(tempfile.mkdtemp(prefix="unpacking-", dir=stub))
-    if has_run:
-        mksquashfs.pack(stub / "upper", work / "changes.sqsh", ["-noI", "-noD", "-noF"])
-        images = [*images, work / "changes.sqsh"]
-    for source in unpacked(images, work, _ALREADY_INSIDE).path.iterdir():
-        if source.name != ".lock" and (_is_directory(source) or not has_run):
-            _remove(root / source.name)
-            source.rename(root / source.name)
-    remove_tree(stub)
+def _mount(images: Sequence[Path], container: _Container) -> Root:
+    # Slurm sends a signal to every process of a step, and the job may need its files to act on it.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
+        signal.signal(number, signal.SIG_IGN)
+    stub = container.root / STUB_DIRECTORY
+    with ExitStack() as held:
+        if is_local(stub) and not file_system(stub)[0].startswith(("overlay", "fuse")):
+            work = stub  # pyxis removes it with the container
+        else:
+            wanted = read_options(_HookOptions, {}).work_dir
+            work = held.enter_context(work_directory(wanted, last_user=lambda: stack.drivers[0]))
+        stack = held.enter_context(overlay(images, work, ALREADY_INSIDE, stays_mounted=True))
+        (stack.path / ".lock").touch()  # `enroot list` shows only containers that have one
+        clone = kernel.clone_mount(stack.path)
+        if work == stub:
+            (container.root / CHANGES).symlink_to(stack.changes.relative_to(stub))
+    (container.root / _NO_EXPORT).mkdir(0o100)
+    with container.visit():
+        kernel.attach_clone(clone, container.root)
+    return stack
 
 
-def _is_directory(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
+def _unpack(images: Sequence[Path], container: _Container) -> None:
+    if not container.is_mounted_by_enroot:
+        unpack_stub(container.root, images)
+        return
+    # Enroot's own mount of the stub lasts as long as its first process, and so does our tree.
+    environ = context.environ()
+    first = "1" if environ.get("ENROOT_UNSHARE_PID") else environ["ENROOT_PID"]
+    wanted = read_options(_HookOptions, {}).work_dir
+    with work_directory(wanted, last_user=lambda: first) as work:
+        tree = unpacked(images, work, ALREADY_INSIDE).path
+        with container.visit():
+            kernel.bind(tree, container.root)
 
 
-def _remove(path: Path) -> None:
-    if _is_directory(path):
-        remove_tree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _start_reading_ahead(cache: Cache, images: Sequence[Path], stack: Root) -> None:
+    """In a process that lasts as long as the mounts, to record what the job reads."""
+    if os.fork():
+        return
+    try:
+        detach(keeping=-1)
+        with reading_ahead(cache, images):
+            while stack.is_mounted:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+    finally:
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,20 @@ def test_an_unsquashfs_that_loses_a_file_and_exits_with_0_is_not_believed(fat):
     assert complaint in fat.fallback("base", "--method", "plain").stderr
 
 
+def test_a_squashfuse_ll_that_ignores_uid_0_builds_on_another_users_files(fat, base):
+    """0.2.0 to 0.6.2 accept uid=0 and gid=0, and take them to mean the image's own."""
+    script = """[ "$1" != --help ] || { echo squashfuse 0.6.2; exit; }
+        [ "$2" != uid=0,gid=0 ] || shift 2"""
+    wrap(fat, "squashfuse_ll", script)
+    owned = fat.tmp_dir / "owned.sqsh"
+    shutil.copy(base, owned)
+    (fat.tmp_dir / "more/theirs").mkdir(parents=True)
+    append = ["mksquashfs", "more", owned, "-force-uid", "1000", "-force-gid", "1000"]
+    assert fat.spawn(*append, "-no-recovery").wait().code == 0
+    fat.recipe('[install]\nfinish = ["cp App/note /theirs"]')
+    assert read(fat.built("--base", owned, "--method=graft").image, "theirs/note") == "one"
+
+
 @pytest.mark.parametrize("cpus", [1, 5, 35, 384])
 @pytest.mark.parametrize("memory", [200 * MIB, 2000 * GIB])
 @pytest.mark.parametrize("block_size", [MIB // 8, MIB])

@@ -9,44 +9,46 @@ from tests.support.artifacts import read, unpack
 from tests.support.driver import QUICK, wait_until
 
 RECIPE = QUICK + 'setup = ["rm -r /usr/lib/ssl; echo COLOUR=red >>/etc/environment"]'
+UNNAMED = "pyxis_7.0"
 # What Enroot does around its hooks. The stand-in for enroot-mount makes one mount of pass -1.
 START = """
-export ENROOT_ROOTFS=$PWD/root ENROOT_MOUNTS=$PWD/runtime/fstab
-mkdir -p runtime && mount -t tmpfs tmpfs runtime && mount --bind root root
-cp root/etc/fstab "$ENROOT_MOUNTS~"
-enroot-mount
-./hook || exit
-grep stub "$ENROOT_MOUNTS~" && exit 9
-[ -z "$WITH_PROC" ] || { mkdir -p root/proc; mount --rbind /proc root/proc; }
-[ -z "$READ_ONLY" ] || { mount -o remount,bind,ro root; sleep 0.2; }
-exec chroot root sh -c "$0"
+export ENROOT_ROOTFS=$PWD/$ROOT ENROOT_MOUNTS=$PWD/runtime/fstab ENROOT_PID=$$
+mount -t tmpfs tmpfs runtime
+[ -d $ROOT ] || cp -r stub $ROOT
+mount --bind $ROOT $ROOT
+(
+    flock -w 30 9
+    cp $ROOT/etc/fstab "$ENROOT_MOUNTS~" || true >"$ENROOT_MOUNTS~"
+    enroot-mount
+    ./hook || exit
+    ! grep stub "$ENROOT_MOUNTS~"
+) 9>$ROOT/.lock || exit
+[ -z "$READ_ONLY" ] || mount -o remount,bind,ro $ROOT
+exec chroot $ROOT sh -c "$0"
 """
+BWRAP = ["bwrap", "--unshare-user", "--uid", "0", "--cap-add", "ALL", "--dev-bind", "/", "/"]
 
 
 @pytest.fixture
-def start(fat, sandbox):
-    """A function that runs shell text in the unpacked stub of the request."""
+def begin(fat, sandbox):
+    """A function that starts shell text in a container of the request's stub."""
     fat.recipe(RECIPE)
-    fat.env["FATSQSH_LAUNCHER"] = "hook"
-    unpack(fat.built().image, fat.tmp_dir / "root")
+    fat.env |= {"FATSQSH_LAUNCHER": "hook", "ROOT": UNNAMED}
+    unpack(fat.built().image, fat.tmp_dir / "stub")
+    (fat.tmp_dir / "runtime").mkdir()
     fat.write("hook", fat("hook").stdout).chmod(0o755)
-    fat.fake("enroot-mount", f"cd {fat.tmp_dir}/root && mkdir -p tmp && mount -t tmpfs tmpfs tmp")
+    early_mount = "mkdir -p tmp && mount -t tmpfs tmpfs tmp"
+    fat.fake("enroot-mount", f'cd "${{2-$ENROOT_ROOTFS}}" && {early_mount}')
 
-    def start(script, **env):
-        bwrap = [
-            "bwrap",
-            "--unshare-user",
-            "--uid",
-            "0",
-            "--cap-add",
-            "ALL",
-            "--dev-bind",
-            "/",
-            "/",
-        ]
-        return fat.spawn(*bwrap, "sh", "-c", START, script, **env).wait()
+    def begin(script, **env):
+        return fat.spawn(*BWRAP, "sh", "-c", START, script, SLURM_JOB_ID=7, **env)
 
-    return start
+    return begin
+
+
+@pytest.fixture
+def start(begin):
+    return lambda script, **env: begin(script, **env).wait()
 
 
 def servers(sandbox):
@@ -73,42 +75,80 @@ def test_a_stub_is_small_and_carries_the_stacks_variables(fat, kind):
 
 
 @pytest.mark.parametrize("way", ["mounted", "unpacked"])
-def test_the_hook_gives_the_stack_and_keeps_writes_between_starts(fat, sandbox, start, way):
+def test_the_hook_gives_the_stack_and_leaves_no_process(fat, sandbox, start, way):
     if way == "unpacked":
         fat.fake("squashfuse", "exit 1")
         fat.fake("squashfuse_ll", "exit 1")
-    first = start("cat /note; ls /usr/lib/ssl; echo kept >/usr/kept; rm /usr/bin/id; touch /tmp/x")
-    assert first.stdout == "one", first
-    assert start("cat /usr/kept; ls /usr/bin/id; ls /tmp").stdout == "kept\n"
-    assert (fat.tmp_dir / "root/usr/bin").exists() == (way == "unpacked")
+    done = start(
+        "cat /note; ls /usr/lib/ssl; mkdir /new; ln /usr/bin/id /new; rm -r /root && ls /new"
+    )
+    assert done.stdout == "oneid\n", done
+    assert (fat.tmp_dir / UNNAMED / "usr/bin").exists() == (way == "unpacked")
     wait_until(lambda: not servers(sandbox))
 
 
-def test_a_container_that_is_to_be_saved_is_unpacked_with_its_changes(fat, start):
+def test_a_job_runs_on_without_any_python_and_in_a_mount_namespace_of_its_own(fat, sandbox, begin):
+    job = begin("""python3 -c 'import ctypes, os, time
+assert ctypes.CDLL(None).unshare(0x20000) == 0
+os.execvp("sh", ["sh", "-c", "echo ready; while [ ! -e /go ]; do sleep 0.1; done; cat /note"])'""")
+    job.wait_for("ready")
+    for line in sandbox.run("ps", "-eo", "comm,pid").splitlines():
+        if line.startswith("python"):
+            sandbox.run("sh", "-c", f"kill -KILL {line.split()[1]}")
+    (shell,) = [
+        line
+        for line in sandbox.run("ps", "-eo", "pid,args").splitlines()
+        if line.split()[1:4] == ["sh", "-c", "echo"]
+    ]
+    sandbox.run("touch", f"/proc/{shell.split()[0]}/root/go")
+    assert job.wait().stdout == "ready\none", job
+    wait_until(lambda: not servers(sandbox))
+
+
+def test_steps_that_start_a_named_container_at_once_share_one_ordinary_root(fat, begin):
+    root = fat.tmp_dir / "pyxis_25.06"
+    shutil.copytree(fat.tmp_dir / "stub", root)
+    gate = fat.write("gate", "")
+    wait = f"while [ -e {gate} ]; do sleep 0.05; done"
+    fat.fake("unsquashfs", f'{wait}; exec {shutil.which("unsquashfs")} "$@"')
+    steps = [begin(f"cat /note >/usr/{number}", ROOT=root.name) for number in "12"]
+    for step in steps:  # the second gets Enroot's lock while the first is still unpacking
+        step.wait_for("unpacking the image")
+    gate.unlink()
+    assert [step.wait().code for step in steps] == [0, 0], steps
+    assert [(root / "usr" / number).read_text() for number in "12"] == ["one", "one"]
+    assert "COLOUR=red" in (root / "etc/environment").read_text()
+    assert not (root / ".fatsqsh-stub").exists()
+
+
+def test_a_stub_that_has_run_is_unpacked_with_its_changes(fat, start):
     start("echo kept >/usr/kept; rm /usr/bin/id; echo two >/note")
-    assert start("true", PYXIS_CONTAINER_SAVE="/saved.sqsh").code == 0
-    root = fat.tmp_dir / "root"
+    assert start("true").code == 0
+    root = fat.tmp_dir / UNNAMED
     assert [(root / name).read_text() for name in ("usr/kept", "note")] == ["kept\n", "two\n"]
     assert (root / "usr/bin/cat").exists()
     assert not (root / "usr/bin/id").exists()
     assert not (root / ".fatsqsh-stub").exists()
 
 
-def test_nothing_of_the_hook_passes_for_a_running_container(start):
-    """pyxis joins any process that it finds in a named container's mount namespace."""
-    count = """python3 -c 'import glob, os
-ours = os.stat("/proc/self/ns/mnt")
-for process in glob.glob("/proc/[0-9]*"):
-    if os.path.exists(process + "/ns/mnt") and os.stat(process + "/ns/mnt").st_ino == ours.st_ino:
-        print(open(process + "/comm").read().strip())'"""
-    done = start(f"exec {count}", WITH_PROC=1)
-    assert done.stdout == "python3\n", done
+def test_a_container_that_is_to_be_saved_is_unpacked(fat, start):
+    assert start("true", PYXIS_CONTAINER_SAVE="/saved.sqsh").code == 0
+    assert (fat.tmp_dir / UNNAMED / "note").read_text() == "one"
+
+
+def test_a_stub_that_enroot_has_mounted_is_unpacked_into_the_work_directory(fat, begin):
+    """Enroot keeps that root's writes in memory."""
+    job = begin("cat /note; exec sleep 600", ROOT="runtime/overlay", FATSQSH_UNPACK=1)
+    job.wait_for("one")
+    assert list(fat.work.glob("*/*/root/note"))
 
 
 def test_enroot_3_can_remove_the_container(fat, start):
-    """It makes a directory writable and searchable, but not readable."""
+    """It makes a directory writable and searchable, but not readable, so that must be empty."""
     assert start("true").code == 0
-    assert not [path for path in fat.tmp_dir.glob("root/**") if not path.stat().st_mode & 0o400]
+    directories = (fat.tmp_dir / UNNAMED).glob("**")
+    closed = [path for path in directories if not path.stat().st_mode & 0o400]
+    assert [("FATSQSH_UNPACK=1" in path.name, os.listdir(path)) for path in closed] == [(True, [])]
 
 
 def test_a_read_only_root_is_read_only_throughout(start):
@@ -122,7 +162,7 @@ def test_a_stub_marks_its_layers_and_fails_clearly_without_them(fat, start):
     assert start("true").code == 0
     assert not [row for row in fat("prune").removed if row["kind"] in ("image", "deps")]
     shutil.rmtree(fat.cache / "deps")
-    done = start("echo ran")
+    done = start("echo ran", ROOT="pyxis_7.1")
     assert (done.code, done.stdout) == (1, "")
     assert "has lost a layer" in done.stderr
 

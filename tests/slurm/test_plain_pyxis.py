@@ -12,6 +12,7 @@ pytestmark = NEEDS_PYXIS
 NEEDS_IMPORTER = pytest.mark.skipif(
     not PYXIS or b"importer" not in PYXIS.read_bytes(), reason="pyxis 0.21 is not installed"
 )
+IS_MOUNTED = '$(case $(cat /proc/mounts) in *"overlay / overlay"*) echo mounted;; esac)'
 LIST_FILES = """
 view["files"] = sorted(
     f"{path} {oct(status.st_mode)} {status.st_uid} {path.is_file() and status.st_size}"
@@ -59,9 +60,6 @@ def test_a_task_gets_what_it_gets_on_the_fat_image(fat, cluster, base, site, hoo
     assert done.code == 0, done.stderr
     for rank in "01":
         ours, theirs = (view_of(fat.tmp_dir / kind / rank) for kind in images)
-        binds = set(ours.pop("mounts")) - set(theirs["mounts"])
-        assert all(mount.count("/") == 1 for mount in binds)
-        assert set(theirs.pop("mounts")) <= set(view_of(fat.tmp_dir / "stub" / rank)["mounts"])
         for aspect in theirs:
             assert ours[aspect] == theirs[aspect]
 
@@ -75,12 +73,10 @@ def test_a_name_keeps_its_files_over_steps_and_can_be_joined_and_saved(fat, clus
     while [ ! -e up ]; do kill -0 $!; sleep 0.1; done
     $step:exec sh -c 'cat /usr/kept /tmp/state; touch /here/done'
     wait
-    FATSQSH_UNPACK=1 $step --container-save=$PWD/saved.sqsh true
-    srun {stub} --container-writable --container-save=$PWD/still-a-stub.sqsh cp /note /usr/copy
-    unsquashfs -cat still-a-stub.sqsh .fatsqsh-stub/upper/usr/copy
+    $step --container-save=$PWD/saved.sqsh true
     """
     done = fat.spawn("salloc", "-Q", "sh", "-ec", script).wait()
-    assert done.stdout == "kept\nlive\none", done.stderr
+    assert done.stdout == "kept\nlive\n", done.stderr
     saved = fat.tmp_dir / "saved.sqsh"
     assert [artifacts.read(saved, name) for name in ("note", "usr/kept")] == ["one", "kept\n"]
     assert artifacts.read(saved, "usr/bin/id") is None
@@ -90,8 +86,8 @@ def test_sbatch_and_fatsqsh_srun_start_a_stub(fat, cluster, stub):
     fat.write("job.sh", "#!/bin/sh\ncat /note")
     assert fat.spawn("sbatch", "--wait", "--output=out", stub, "job.sh").wait().code == 0
     assert (fat.tmp_dir / "out").read_text() == "one"
-    show = ["sh", "-c", "echo $SKIP_INSTALL $(cat /note) $(ls -d /.fatsqsh-stub)"]
-    assert fat("srun", "--launcher=hook", "--", *show).stdout == "1 one /.fatsqsh-stub\n"
+    show = ["sh", "-c", f"echo $SKIP_INSTALL $(cat /note) {IS_MOUNTED}"]
+    assert fat("srun", "--launcher=hook", "--", *show).stdout == "1 one mounted\n"
 
 
 def test_a_stub_works_where_pyxis_mounts_and_where_fuse_is_closed(fat, cluster, stub):
@@ -126,16 +122,16 @@ def test_a_stub_without_the_hook_says_so(fat, cluster):
 @NEEDS_IMPORTER
 def test_the_importer_downloads_once(fat, cluster, hook, push, registry_on_cluster, installed):
     image = f"--container-image={push('plain:1', 'one').replace('/', '#', 1)}"
-    show = [image, "sh", "-c", "echo $BASE $(ls -d /.fatsqsh-stub)"]
+    show = [image, "sh", "-c", f"echo $BASE {IS_MOUNTED}"]
     fat.env |= {"FATSQSH_LAUNCHER": "hook"}
     with (
         cluster.pyxis_options(f"importer={installed}/fatsqsh-importer"),
         cluster.enroot_file("enroot.conf.d/http.conf", "ENROOT_ALLOW_HTTP yes\n"),
     ):
         both = srun(fat, "-N2", *show)
-        assert both.stdout == "one /.fatsqsh-stub\n" * 2, both.stderr
+        assert both.stdout == "one mounted\n" * 2, both.stderr
         fetched = registry_on_cluster.blobs_fetched()
-        assert srun(fat, *show).stdout == "one /.fatsqsh-stub\n"
+        assert srun(fat, *show).stdout == "one mounted\n"
         assert registry_on_cluster.blobs_fetched() == fetched
         uncached = srun(fat, *show, FATSQSH_CACHE_DIR="/proc/nowhere")
         assert uncached.stdout == "one\n", uncached.stderr
