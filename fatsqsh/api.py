@@ -122,7 +122,7 @@ def build(*, listener: Listener | None = None, **options: Unpack[RequestOptions]
 
 
 def lookup(*, listener: Listener | None = None, **options: Unpack[LookupOptions]) -> Result:
-    """The fat image if it is there, else the base. It never builds, waits or uses the network."""
+    """The fat image if it is there, else the base. It never builds, or waits for a builder."""
     with _in_context(context.Context(listener)):
         values = read_options(LookupOptions, options)
         if values.key:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 
 from fatsqsh.bake.read_request import settings_from
 from fatsqsh.bake.stubs import stub_for
@@ -20,8 +21,11 @@ from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.importer import Importer
 
 
-def import_for_pyxis(name: str, values: Values, strict: bool) -> str:
-    """What to give --container-image. A file is returned as it is."""
+def import_for_pyxis(name: str, values: Values, strict: bool, for_step: bool = False) -> str:
+    """What to give --container-image. A file is returned as it is.
+
+    With `for_step`, all the nodes of this job step get the same image.
+    """
     image = parse_base(name)
     if not isinstance(image, RegistryImage):
         return image.path
@@ -31,7 +35,8 @@ def import_for_pyxis(name: str, values: Values, strict: bool) -> str:
     as_stub = values.launcher is Launcher.HOOK
     try:
         seconds = request.settings.build_timeout
-        return tasks.within(seconds, late, lambda: _cached(request, image, as_stub), grace=15)
+        cached = partial(_cached, request, image, as_stub, for_step)
+        return tasks.within(seconds, late, cached, grace=15)
     except (Failure, OSError) as error:
         if strict:
             raise
@@ -39,13 +44,14 @@ def import_for_pyxis(name: str, values: Values, strict: bool) -> str:
         return image.address
 
 
-def _cached(request: Request, image: RegistryImage, as_stub: bool) -> str:
+def _cached(request: Request, image: RegistryImage, as_stub: bool, for_step: bool) -> str:
     cache = Cache.of(request.settings)
     cache.create()
     imports = Imports(cache, image, request.arch)
     is_cached = cache.with_timeout(imports.best) is not None
     with work_directory(request.settings.work_dir) as work:
-        entry = Importer(request, image, is_patient=not is_cached).imported(imports, work)
+        importer = Importer(request, image, is_patient=not is_cached)
+        entry = importer.imported(imports, work, for_step)
     slot = cache.base(entry.path.stem).name
     lease_to_this_job(cache, slot)
     stub = as_stub and stub_for(request.settings, slot, entry.id, [entry.path])

@@ -4,39 +4,73 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 from fatsqsh.cache import events
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry, lower_slots
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.marks import find, find_build, lease_to_this_job, use
-from fatsqsh.core import context, tasks
+from fatsqsh.core import context, report, tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import Answer, Request, Status
 from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import snapshot_slot
+from fatsqsh.sources.registry_base import RegistryBase
 from fatsqsh.sources.staleness import Checking, base_source, why_stale
 
 _BOOKKEEPING_SECONDS = 2
+_QUESTION_SECONDS = 2
 
 
-def lookup(request: Request, checking: Checking = Checking.NONE) -> Answer:
-    """The cached image, or else the base. Never builds, waits, locks or uses the network."""
+class _StepAnswer(NamedTuple):
+    """What the first node of a step has found. Without a build, it is the base."""
+
+    slot: str = ""
+    build: str = ""
+
+
+def lookup(request: Request, checking: Checking | None = None) -> Answer:
+    """The cached image, or else the base. Never builds or locks, and asks servers only briefly."""
+    if checking:
+        return lookup_for_step(request)
+    request = _in_a_hurry(request)
     cache = Cache.of(request.settings)
     try:
-        entry = find(cache, request.key, request.settings.layered)
-        if entry and not why_stale(request, entry, checking):
+        if entry := _current_entry(request, cache):
             return baked_answer(request, cache, Status.HIT, entry)
     except Exception as error:
         return base_answer(request, cache, Failure.of(error))
     return base_answer(request, cache)
 
 
+def lookup_for_step(request: Request) -> Answer:
+    """Like `lookup`, but all the nodes of a job step get what the first of them has found."""
+    from fatsqsh.cache.step_answers import once_per_step
+
+    cache = Cache.of(request.settings)
+    own_answer = None
+
+    def ask() -> _StepAnswer:
+        nonlocal own_answer
+        own_answer = lookup(request)
+        return _StepAnswer(own_answer.slot, own_answer.build)
+
+    try:
+        seconds = _QUESTION_SECONDS + cache.timeout
+        slot, build = once_per_step(cache, request.key, _StepAnswer, ask, seconds)
+    except Failure as failure:
+        return own_answer or base_answer(_offline(request), cache, failure)
+    status = Status.HIT if build else Status.MISS
+    return own_answer or take_over(request, Answer(status, request.key, "", slot=slot, build=build))
+
+
 def take_over(request: Request, decided: Answer) -> Answer:
-    """Check, on a job's node, the answer that `fatsqsh srun` got before the job began.
+    """Check, on a job's node, the answer that `fatsqsh srun` or another node has got.
 
     The result is that same build or else the base, never another image.
     """
+    request = _offline(request)
     cache = Cache.of(request.settings)
     try:
         if not decided.is_baked:
@@ -48,6 +82,29 @@ def take_over(request: Request, decided: Answer) -> Answer:
         message = f"the image of {decided.key} has been removed or damaged since the job was made"
         return base_answer(request, cache, Failure(Cause.FILESYSTEM, message))
     return baked_answer(request, cache, Status.HIT, entry)
+
+
+def _in_a_hurry(request: Request) -> Request:
+    """A job waits for a lookup, so its questions get little time, and none with --sha256."""
+    if request.sha256:
+        return _offline(request)
+    seconds = min(_QUESTION_SECONDS, request.settings.network_timeout)
+    settings = request.settings._replace(network_timeout=seconds, build_timeout=seconds)
+    return request._replace(settings=settings)
+
+
+def _offline(request: Request) -> Request:
+    return request._replace(settings=request.settings._replace(offline=True))
+
+
+def _current_entry(request: Request, cache: Cache) -> Entry | None:
+    entry = find(cache, request.key, request.settings.layered)
+    if entry is None:
+        return None
+    if change := why_stale(request, entry):
+        report.note(f"{change} since {request.key} was built")
+        return None
+    return entry
 
 
 def baked_answer(
@@ -90,10 +147,13 @@ def base_answer(request: Request, cache: Cache, failure: Failure | None = None) 
     image = request.base.address
     slot = ""
     status = Status.FALLBACK if failure else Status.MISS
+    base = base_source(request)
+    if isinstance(base, RegistryBase):
+        base.check_import()
 
     def find_base_and_record() -> None:
         nonlocal image, slot
-        image = base_source(request).for_fallback([])["FATSQSH_IMAGE"]
+        image = base.for_fallback([])["FATSQSH_IMAGE"]
         with suppress(OSError):  # there may be no cache
             slot = _keep_if_cached(cache, image)
         event = _event(status, request.key)

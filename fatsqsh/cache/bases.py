@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache, read_record, write_record
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Area, Slot
 from fatsqsh.cache.marks import use
+from fatsqsh.core.context import once_per_call
 from fatsqsh.core.files import modified, names_in
 from fatsqsh.core.references import RegistryImage
-from fatsqsh.core.request import digest
+from fatsqsh.core.request import Settings, digest
+from fatsqsh.core.units import HOUR
 
 
-class TagCheck(NamedTuple):
-    """What a tag pointed to when the registry was last asked, and when that was."""
+class Tag(NamedTuple):
+    """What a tag pointed to when its registry last answered."""
 
-    digest: str | None
-    time: float
+    digest: str | None = None  # of the image for our architecture
+    listed: str | None = None  # what the tag itself names: that image, or an index of several
 
 
 class Import(NamedTuple):
     slot: Slot
     entry: Entry
-
-
-class _Tag(NamedTuple):
-    digest: str | None = None
 
 
 class Imports:
@@ -36,42 +36,62 @@ class Imports:
     def __init__(self, cache: Cache, image: RegistryImage, arch: str) -> None:
         self.cache = cache
         self.name = digest([image.identity(), arch])
+        self.was_asked_about = False  # whether this call has turned to the registry
+        self._answer: Tag | None = None  # this call's, which a read-only cache cannot record
 
     def slot(self, image_digest: str | None) -> Slot:
         return self.cache.base(f"{self.name}-{digest(image_digest)}")
 
-    def last_digest(self) -> TagCheck:
-        """The tag's last recorded digest. Times out if the file system hangs."""
+    def last_seen(self) -> Tag:
+        """Times out if the file system hangs."""
         return self.cache.with_timeout(self._read_tag)
 
-    def note_digest(self, image_digest: str | None) -> None:
-        """Record the digest that the tag has now. Times out if the file system hangs."""
+    def begin_question(self) -> None:
+        """Drop this call's earlier answer, since another call may have recorded a later one."""
+        self.was_asked_about = True
+        self._answer = None
+
+    def note(self, tag: Tag) -> None:
+        """Record what the tag points to now. Times out if the file system hangs."""
+        self._answer = tag
 
         def write() -> None:
             with suppress(OSError):
-                write_record(self.cache, self.cache.tag(self.name), _Tag(image_digest))
+                path = self.cache.tag(self.name)
+                # Prune goes by the record's date, so an unchanged record is renewed at times.
+                if read_record(Tag, path) != tag or abs(time.time() - modified(path)) > HOUR:
+                    write_record(self.cache, path, tag)
 
         self.cache.with_timeout(write)
 
-    def best(self) -> Import | None:
-        """The import of the last known digest, or the newest if none is known.
+    def exist(self) -> bool:
+        return bool(self._slots())
+
+    def best(self, image_digest: str | None = None) -> Import | None:
+        """The import of this digest or the last known one, or the newest if none is known.
 
         An import of an earlier digest is never returned: the tag now names a different image.
         """
-        if image_digest := self._read_tag().digest:
+        if image_digest := image_digest or self._read_tag().digest:
             slots = [self.slot(image_digest)]
         else:
-            names = names_in(self.cache.area(Area.BASES))
-            ours = [
-                name.removesuffix(".sqsh") for name in names if name.startswith(f"{self.name}-")
-            ]
-            slots = sorted(map(self.cache.base, ours), key=lambda slot: -modified(slot.path))
+            slots = sorted(self._slots(), key=lambda slot: -modified(slot.path))
         for slot in slots:
             entry = use(self.cache, slot)
             if entry:
                 return Import(slot, entry)
         return None
 
-    def _read_tag(self) -> TagCheck:
-        path = self.cache.tag(self.name)
-        return TagCheck(read_record(_Tag, path).digest, modified(path))
+    def _slots(self) -> list[Slot]:
+        names = map(Path, names_in(self.cache.area(Area.BASES)))
+        ours = [name for name in names if name.match(f"{self.name}-*.sqsh")]
+        return [self.cache.base(name.stem) for name in ours]
+
+    def _read_tag(self) -> Tag:
+        return self._answer or read_record(Tag, self.cache.tag(self.name))
+
+
+@once_per_call
+def imports_of(settings: Settings, image: RegistryImage, arch: str) -> Imports:
+    """One object for a whole call, so that what it has learnt of the tag is not lost."""
+    return Imports(Cache.of(settings), image, arch)

@@ -33,9 +33,9 @@ def enter_command(
 ) -> int:
     """Run one task of a job step in its node's container.
 
-    It mounts what `lookup` finds, and on a miss installs on the base. It takes
-    --container-mounts, -workdir, -env, -name, -mount-home, -remap-root and
-    -entrypoint, as pyxis does.
+    It mounts what one `lookup` finds for the whole step, and on a miss installs
+    on the base. It takes --container-mounts, -workdir, -env, -name, -mount-home,
+    -remap-root and -entrypoint, as pyxis does.
 
     Example:
       srun -N2 --ntasks-per-node=8 fatsqsh enter -- python3 train.py

@@ -23,7 +23,7 @@ from fatsqsh.core.options import (
 )
 from fatsqsh.core.request import Request
 from fatsqsh.sources.checkout import job_checkout
-from fatsqsh.sources.staleness import Checking, why_stale
+from fatsqsh.sources.staleness import why_stale
 
 
 def build_command(
@@ -51,7 +51,8 @@ def lookup_command(
 ) -> int:
     """Print the fat image if it is there, else the base.
 
-    It never builds, waits, locks or uses the network.
+    It never builds or waits for a builder. It asks for 2 s at most whether a URL
+    or a tag has changed, unless --sha256 or --offline is given.
 
     Example:
       eval "$(fatsqsh lookup --base base.sqsh --tarball "$URL")"
@@ -126,6 +127,7 @@ def install_script_command(strict: Strict = False, **options: Unpack[RequestOpti
 def _is_cached(request: Request) -> bool:
     try:
         entry = find(Cache.of(request.settings), request.key)
-        return entry is not None and not why_stale(request, entry, Checking.RECORDS)
+        offline = request._replace(settings=request.settings._replace(offline=True))
+        return entry is not None and not why_stale(offline, entry)
     except (Failure, OSError):
         return False

@@ -5,10 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fatsqsh import api
 from fatsqsh.cli.console import Plain, say
 from fatsqsh.core import context, process
 from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.options import ImportOptions, read_options
 
 _USAGE = "usage: fatsqsh-importer get URI | release"
 
@@ -31,12 +31,9 @@ def main() -> None:
 
 
 def _get(uri: str) -> int:
-    if uri.startswith("docker://"):
-        try:
-            print(api.import_image(uri, strict=True, listener=Plain()))
-            return 0
-        except (Failure, UsageError) as error:
-            say(f"fatsqsh: importing without the cache: {error}")
+    if uri.startswith("docker://") and (cached := _from_cache(uri)):
+        print(cached)
+        return 0
     output = _file_of_this_step()
     env = {**context.environ(), "PATH": process.clean_environment()["PATH"]}
     command = ["enroot", "import", "--output", str(output), uri]
@@ -49,6 +46,22 @@ def _get(uri: str) -> int:
         return 1
     print(output)
     return 0
+
+
+def _from_cache(uri: str) -> str | None:
+    from fatsqsh.bake.importing import import_for_pyxis  # `release` has no use for it
+
+    with context.using(context.Context(Plain())):
+        try:
+            values = read_options(ImportOptions, {})
+            return import_for_pyxis(uri, values, strict=True, for_step=True)
+        except UsageError as error:
+            say(f"fatsqsh: importing without the cache: {error}")
+        except Exception as error:
+            say(f"fatsqsh: importing without the cache: {Failure.of(error)}")
+        finally:
+            context.listener().close()
+    return None
 
 
 def _file_of_this_step() -> Path:

@@ -239,6 +239,7 @@ class RequestOptions(InputOptions, NodeOptions, total=False):
     refresh: Annotated[
         Switch, Option(BUILDING, "", "Build again, every layer too.", has_variable=False)
     ]
+    offline: Annotated[Switch, Option(BUILDING, "", "Do not ask if a URL or a tag has changed.")]
     layered: Annotated[Switch, Option(BUILDING, "", "Keep the layers, and make no fat image.")]
     retry_after: Annotated[Seconds, duration(BUILDING, "How long a failure is remembered (10m).")]
     deps_max_age: Annotated[Seconds, duration(BUILDING, "How long a layer is reused (24h).")]
@@ -253,6 +254,7 @@ class RequestOptions(InputOptions, NodeOptions, total=False):
 class ImportOptions(NodeOptions, total=False):
     arch: Annotated[Text, options_in(RequestOptions)["arch"]]
     launcher: Annotated[Text, LAUNCHER]
+    offline: Annotated[Switch, options_in(RequestOptions)["offline"]]
     lock_timeout: Annotated[Seconds, options_in(RequestOptions)["lock_timeout"]]
     network_timeout: Annotated[Seconds, options_in(RequestOptions)["network_timeout"]]
 

@@ -21,6 +21,7 @@ from fatsqsh.portable.http_settings import netrc_login, proxy_for
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 30
 _LONGEST_TIMEOUT = 1e6  # a socket cannot be given an endless one
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 _UNESCAPED = "%/:?&=+,;@!$'()*[]~"
 
 T = TypeVar("T")
@@ -61,10 +62,16 @@ class RemoteFile:
     def probe(self) -> Version | None:
         """The file's current version. Signed URLs refuse HEAD, so this requests one byte."""
         with self.open({"Range": "bytes=0-0"}) as response:
-            is_page = "html" in response.headers.get("Content-Type", "")
-            if response.status not in (200, 206) or is_page:
+            if response.status not in (200, 206):
                 return None
+            if "html" in response.headers.get("Content-Type", "") and self._is_text():
+                return None  # a portal's page, where the file should be
             return version_of(response)
+
+    def _is_text(self) -> bool:
+        """Looks at the first bytes, since some servers label every file as HTML."""
+        with self.open({"Range": "bytes=0-511"}) as response:
+            return not _CONTROL_CHARACTER.search(response.read(512))
 
     def open(self, headers: Mapping[str, str]) -> HTTPResponse:
         """Follow redirects and return the final response, whatever its status."""

@@ -6,21 +6,22 @@ Losing a record is safe: the tarball is read again, or a silent server counts as
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from fatsqsh.cache.directory import Cache, read_record, time_limited, write_record
-from fatsqsh.core import tasks
+from fatsqsh.core import report, tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import TarballValidators, UrlVersion, Validators
 from fatsqsh.core.records import to_json
-from fatsqsh.core.request import Request, digest
+from fatsqsh.core.request import Request, Settings, digest
 from fatsqsh.portable.errors import Cause
 
 T = TypeVar("T")
 
 PROBE_SECONDS = 5
+UNFINISHED = "unfinished"  # in place of the checksum of a file that was not read in time
 _SETTLED_SECONDS = 60
 
 
@@ -49,52 +50,84 @@ def _record_name(key: str, built: TarballValidators | Validators) -> str:
     return digest(["sighting", key, to_json(built)])
 
 
+class Question:
+    """The time that one check has for a server's answer, and for reading a file if it must."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.seconds = min(PROBE_SECONDS, settings.network_timeout)
+        self._reading_ends = time.monotonic() + settings.build_timeout
+
+    def ask(self, subject: object, ask: Callable[[], T | None]) -> T | None:
+        """Return `ask()`, or None on failure or timeout: a server's outage must not stall a hit."""
+        with suppress(Failure):
+            if answer := tasks.within(self.seconds, Failure(Cause.TIMEOUT, "no answer"), ask):
+                return answer
+        note_silence(subject)
+        return None
+
+    def read(self, read_sha256: Callable[[], str | None]) -> str | None:
+        """A file's checksum, UNFINISHED if its server is too slow, or None if reading fails."""
+        with tasks.Task(read_sha256, grace=0) as task, suppress(Failure, OSError):
+            if not task.wait(max(0, self._reading_ends - time.monotonic())):
+                return UNFINISHED
+            return task.result()
+        return None
+
+
+def note_silence(subject: object) -> None:
+    report.note(f"no answer about {subject}; going by what was last seen")
+
+
 def tarball_change(
     request: Request,
     built: TarballValidators,
     now: TarballValidators,
-    read_sha256: Callable[[], str],
+    read_sha256: Callable[[], str | None],
 ) -> str:
     """Describe the change since the build, or return "". `now` is empty if the server is silent."""
     cache = Cache.of(request.settings)
-    last = _recall_change(cache, request.key, built)
+    change = last = _recall_change(cache, request.key, built)
+    is_same_place = now.location is not None and now.location == built.location
+    sha256 = None
     if _known_to_match(built, now):
         change = ChangeRecord()
-    elif not differ(built, now):
-        change = last  # the validators are inconclusive, so keep the recorded result
-    elif not built.sha256 or _known_to_differ(built.size, now.size):
+    elif _known_to_differ(built.size, now.size) or (differ(built, now) and not built.sha256):
         change = ChangeRecord(has_changed=True)
-    elif now == last.validators:
-        change = last
-    else:
-        change = _compare_content(request, built, now, read_sha256)
+    elif built.sha256 and is_same_place and now != last.validators:
+        # Some servers send no date, or a new one each time, and an upload may be a repeat.
+        sha256 = read_sha256()
+        if sha256 and sha256 != UNFINISHED:
+            change = ChangeRecord(sha256 != built.sha256, now if _is_settled(now) else None)
+        elif differ(built, now):
+            change = ChangeRecord(has_changed=True)
 
     if change != last:
         _record_change(cache, request.key, built, change)
+    if sha256 == UNFINISHED:
+        return "the tarball, which cannot be read in time, may have changed"
     if change.has_changed:
         return "the tarball has changed"
     return ""
 
 
-def urls_change(request: Request, built: Sequence[UrlVersion], may_ask: bool) -> str:
-    """Describe which requirement's URL has changed since the build, or return ""."""
-    if not built:
-        return ""
+def urls_change(
+    request: Request, built: Sequence[UrlVersion], now: Mapping[UrlVersion, str]
+) -> str:
+    """Describe which requirement's URL has changed, or return "". `now` lacks the silent ones."""
     cache = Cache.of(request.settings)
     record = Validators(urls=built)
     change = last = _recall_change(cache, request.key, record)
-    changed = []
-    if may_ask:
-        from fatsqsh.sources.remote_versions import versions_now
-
-        now = versions_now(request, built, PROBE_SECONDS)
-        changed = [old.url for old in built if now.get(old, old.version) != old.version]
-        if changed or len(now) == len(built):  # only a full set of answers can clear a change
-            change = ChangeRecord(has_changed=bool(changed))
+    answered = {old: version for old, version in now.items() if version != UNFINISHED}
+    changed = [old.url for old, version in answered.items() if version != old.version]
+    # Only a full set of answers can clear a change. Some URLs have never given one.
+    if changed or (answered and all(old in answered for old in built if old.version)):
+        change = ChangeRecord(has_changed=bool(changed))
     if change != last:
         _record_change(cache, request.key, record, change)
     if change.has_changed:
         return f"{changed[0] if changed else 'the URL of a requirement'} has changed"
+    if unread := [old.url for old in now if old not in answered]:
+        return f"{unread[0]}, which cannot be read in time, may have changed"
     return ""
 
 
@@ -111,30 +144,17 @@ def note_fetched(request: Request, built: Validators | None, fetched: Validators
         _record_change(cache, request.key, built.tarball, ChangeRecord(has_changed))
 
 
-def _compare_content(
-    request: Request,
-    built: TarballValidators,
-    now: TarballValidators,
-    read_sha256: Callable[[], str],
-) -> ChangeRecord:
-    """Compare hashes: some servers send a new date each time, and re-uploads may be identical."""
-    timeout_failure = Failure(Cause.TIMEOUT, "no answer")
-    try:
-        sha256 = tasks.within(request.settings.build_timeout, timeout_failure, read_sha256)
-    except (Failure, OSError):
-        return ChangeRecord(has_changed=True)
-    has_changed = sha256 != built.sha256
-    if _is_settled(now):
-        return ChangeRecord(has_changed, now)
-    return ChangeRecord(has_changed)
-
-
 def _is_settled(validators: TarballValidators) -> bool:
-    """Last-Modified has whole seconds, so a very recent date may be reused for new content."""
+    """Whether the validators will differ for any other content.
+
+    Last-Modified has whole seconds, so a very recent date may be reused for new content.
+    """
     from email.utils import parsedate_to_datetime
 
-    if validators.etag or not isinstance(validators.modified, str):
+    if validators.etag or isinstance(validators.modified, int):
         return True
+    if validators.modified is None:
+        return False
     try:
         modified = parsedate_to_datetime(validators.modified).timestamp()
     except (ValueError, OverflowError):
@@ -163,11 +183,3 @@ def differ(then: TarballValidators, now: TarballValidators) -> bool:
 
 def _known_to_differ(then: object, now: object) -> bool:
     return then is not None and now is not None and then != now
-
-
-def ask_briefly(ask: Callable[[], T]) -> T | None:
-    """Return `ask()`, or None on failure or timeout, so that a slow server cannot stall a hit."""
-    try:
-        return tasks.within(PROBE_SECONDS, Failure(Cause.TIMEOUT, "no answer"), ask)
-    except Failure:
-        return None

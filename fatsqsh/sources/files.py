@@ -5,6 +5,7 @@ Network modules are imported inside functions, so that a hit does not spend time
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 from urllib.parse import urlsplit
@@ -17,7 +18,7 @@ from fatsqsh.core.references import LocalFile, Url
 from fatsqsh.core.request import Request
 from fatsqsh.portable.constants import HEADER_VARIABLE
 from fatsqsh.portable.errors import Cause
-from fatsqsh.sources.changes import PROBE_SECONDS, ask_briefly, tarball_change
+from fatsqsh.sources.changes import Question, tarball_change
 from fatsqsh.sources.source import Fetched
 
 
@@ -45,7 +46,8 @@ class LocalTarball(NamedTuple):
         """Needed only with --tarball-id. Otherwise a changed file has a new key."""
         if self.request.sha256 or validators.tarball is None:
             return ""
-        return tarball_change(self.request, validators.tarball, self._validators(), self._sha256)
+        read = partial(Question(self.request.settings).read, self._sha256)
+        return tarball_change(self.request, validators.tarball, self._validators(), read)
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
         sha256 = self._sha256()
@@ -95,13 +97,18 @@ class UrlTarball(NamedTuple):
     def change_since(self, validators: Validators, may_ask: bool) -> str:
         if self.request.sha256 or validators.tarball is None:
             return ""
-        now = None
+        question = Question(self.request.settings)
+        now = TarballValidators()
         if may_ask:
-            from fatsqsh.sources.download import probe_url
+            now = question.ask(self.reference, lambda: self._probe(question.seconds)) or now
 
-            now = ask_briefly(lambda: probe_url(self.reference, PROBE_SECONDS))
-        now = now or TarballValidators()
-        return tarball_change(self.request, validators.tarball, now, self._sha256)
+        def read_sha256() -> str | None:
+            if not now.etag and not now.modified:
+                problem = f"{self.reference} has neither an ETag nor a date"
+                report.note(f"{problem}, so its contents are compared; --sha256 saves that")
+            return question.read(self._sha256)
+
+        return tarball_change(self.request, validators.tarball, now, read_sha256)
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
         path = work / "tarball"
@@ -137,6 +144,11 @@ class UrlTarball(NamedTuple):
             CERTIFICATES_VARIABLE: "\n".join(mount_path(path, mounts) for path in certificates),
             TIMEOUT_VARIABLE: str(self.request.settings.network_timeout),
         }
+
+    def _probe(self, seconds: float) -> TarballValidators | None:
+        from fatsqsh.sources.download import probe_url
+
+        return probe_url(self.reference, seconds)
 
     def _sha256(self) -> str:
         from fatsqsh.sources.download import download_url

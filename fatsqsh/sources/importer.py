@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import tempfile
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
-from fatsqsh.cache.bases import Imports
+from fatsqsh.cache.bases import Imports, Tag
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Slot
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
+from fatsqsh.cache.step_answers import once_per_step
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.runtime import Pull, Runtime
 from fatsqsh.container.site import ACCESS_TOKEN, IDENTITY_TOKEN
@@ -31,6 +35,11 @@ from fatsqsh.sources.registry import Registry
 _RETRY_PAUSES = (1, 3)
 
 
+class _TagAnswer(NamedTuple):
+    digest: str | None = None
+    problem: str = ""  # why the registry did not answer; the digest is then the last one seen
+
+
 class Importer:
     def __init__(self, request: Request, image: RegistryImage, is_patient: bool = True) -> None:
         """A caller that has an earlier import need not wait for a registry that is slow or busy."""
@@ -43,33 +52,52 @@ class Importer:
             self.registry = Registry(image, request.arch, PROBE_SECONDS)
         self.digest: str | None = None
         self.problem = ""
+        self._has_contact = False
 
     @cached_property
     def runtime(self) -> Runtime:
         return choose_runtime(self.request.settings.runtime)
 
-    def imported(self, imports: Imports, work: Path) -> Entry:
+    def imported(self, imports: Imports, work: Path, for_step: bool = False) -> Entry:
+        """With `for_step`, all the nodes of this job step get the same digest."""
         if self.image.pinned:
             return self._import_into(imports.slot(self.image.version), imports.cache, work)
-        self._resolve_digest(known=imports.last_digest().digest)
-        if self.digest:
-            imports.note_digest(self.digest)
+        ask = partial(self._follow_tag, imports)
+        if for_step:
+            seconds = self.registry.timeout + imports.cache.timeout
+            answer = once_per_step(imports.cache, imports.name, _TagAnswer, ask, seconds)
+        else:
+            answer = ask()
+        self.digest, self.problem = answer
+        if self.digest and not self.problem:
             return self._import_into(imports.slot(self.digest), imports.cache, work)
 
-        earlier = imports.best()
+        earlier = imports.best(self.digest)
         if not earlier:
-            return self._import_into(imports.slot(None), imports.cache, work)
-        if self.request.settings.refresh:
+            return self._import_into(imports.slot(self.digest), imports.cache, work)
+        if self.problem and self.request.settings.refresh:
             # The registry gave no digest, so only a new import shows whether the tag has moved.
+            self.digest = None
             try:
                 entry = self._import_into(imports.slot(unique()), imports.cache, work)
-                imports.note_digest(self.digest)
+                imports.note(Tag(self.digest))
                 return entry
             except Failure as failure:
                 if failure.cause != Cause.IMPORT:
                     raise
-        report.note(f"{self.problem}; using the earlier import")
+        if self.problem:
+            report.note(f"{self.problem}; using the earlier import")
         return earlier.entry
+
+    def _follow_tag(self, imports: Imports) -> _TagAnswer:
+        """Without an answer, the tag counts as pointing where it was last seen to."""
+        settings = self.request.settings
+        if settings.offline and not settings.refresh and imports.cache.with_timeout(imports.best):
+            return _TagAnswer(imports.last_seen().digest)
+        imports.begin_question()
+        with self._noting_problems():
+            self.registry.follow_tag(imports)
+        return _TagAnswer(imports.last_seen().digest, self.problem)
 
     def _import_into(self, slot: Slot, cache: Cache, work: Path) -> Entry:
         digest = self.digest
@@ -77,8 +105,7 @@ class Importer:
             digest = self.image.version
 
         def make(claim: Claim) -> Entry:
-            if not self.digest:
-                self._resolve_digest()  # which also finds out whether the image needs a login
+            self._contact_registry()
             cache.hides_from_others = self.registry.login is not None
             with staging(claim) as staged:
                 self.pull(staged.path, work)
@@ -113,8 +140,7 @@ class Importer:
 
     def _next_pull(self) -> Pull:
         """Pull by digest when it is known, in case the tag moves during the import."""
-        if not self.digest:
-            self._resolve_digest()
+        self._contact_registry()
         image = self.image._replace(version=self.digest or self.image.version)
         login = self.registry.login
         if login and login.user == IDENTITY_TOKEN and self.runtime.name == RuntimeName.ENROOT:
@@ -122,10 +148,22 @@ class Importer:
             login = Login(ACCESS_TOKEN, self.registry.access_token())
         return Pull(image, self.request.arch, login, self.registry.plain_http)
 
-    def _resolve_digest(self, known: str | None = None) -> None:
-        """Ask for the digest. If that fails, the runtime may still pull from a site mirror."""
+    def _contact_registry(self) -> None:
+        """Find out which login the registry takes, and the digest if that is not known yet."""
+        if self.digest and self._has_contact:
+            return
+        with self._noting_problems():
+            if self.digest:
+                self.registry.listed_digest()
+            else:
+                self.digest = self.registry.resolve(self.image.version).digest
+
+    @contextmanager
+    def _noting_problems(self) -> Iterator[None]:
+        """If the registry does not answer, the runtime may still pull from a site's mirror."""
         try:
-            self.digest = self.registry.digest(known)
+            yield
+            self._has_contact = True
             self.problem = ""
         except Failure as failure:
             if failure.cause != Cause.REGISTRY:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter
 
+from fatsqsh.cache.bases import Imports, Tag
 from fatsqsh.container.site import IDENTITY_TOKEN, enroot_setting, is_on, network_variables
 from fatsqsh.core import report, tasks
 from fatsqsh.core.context import hide, mask
@@ -33,6 +34,7 @@ _MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.v2+json",
 )
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?")
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _DENIED = (401, 403)
 
 
@@ -51,18 +53,37 @@ class Registry:
         self._challenge = ""
         self._authorization = ""
 
-    def digest(self, known: str | None = None) -> str:
-        """The digest of the image's manifest for our architecture."""
-        try:
-            with self._session:
-                offered = self._digests_by_architecture(known)
-        except requests.JSONDecodeError:
-            raise self._not_a_manifest() from None
-        except (OSError, Unreachable) as error:
-            message = f"cannot ask the registry for {self.image}: {explain(error)}"
-            raise Failure(Cause.REGISTRY, message) from None
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise self._not_a_manifest() from None
+    def follow_tag(self, imports: Imports) -> str | None:
+        """The digest that the tag has now, which is also noted in `imports`.
+
+        An unmoved tag takes only a HEAD, which Docker Hub does not count as a pull.
+        """
+        last = imports.last_seen()
+        listed = self.listed_digest()
+        if listed is None or listed != last.listed:
+            if listed and last.listed:
+                imports.note(Tag(digest=listed))  # the move counts even if the next request fails
+            last = self.resolve(listed or self.image.version, known=last.listed)
+        imports.note(last)
+        return last.digest
+
+    def listed_digest(self) -> str | None:
+        """The digest of what the tag names, if the registry tells it to a HEAD request."""
+        with self._asking():
+            response = self._authorized("HEAD", f"manifests/{self.image.version}")
+            if response.status_code in _DENIED or _is_busy(response):
+                _require_success(response)
+        listed = response.headers.get("Docker-Content-Digest", "")
+        return listed if response.ok and _DIGEST.fullmatch(listed) else None
+
+    def resolve(self, version: str, known: str | None = None) -> Tag:
+        """Read the manifest of a tag or a digest, and choose the image for our architecture."""
+        with self._asking():
+            response = self._get(f"manifests/{version}")
+            listed = version
+            if not _DIGEST.fullmatch(version):
+                listed = f"sha256:{hashlib.sha256(response.content).hexdigest()}"
+            offered = self._digests_by_architecture(response.json(), listed, known)
         wanted = docker_arch(self.arch)
         if wanted not in offered:
             raise Failure(
@@ -70,7 +91,7 @@ class Registry:
                 f"the base {self.image} is for {', '.join(offered)}, "
                 f"not the architecture {wanted}; choose another",
             )
-        return offered[wanted]
+        return Tag(offered[wanted], listed)
 
     def access_token(self) -> str:
         """Get a fresh token for the login, since tokens last only minutes. "" on failure."""
@@ -82,20 +103,30 @@ class Registry:
     def _session(self) -> requests.Session:
         return new_session()
 
-    def _not_a_manifest(self) -> Failure:
-        message = f"the registry's answer for {self.image} is not an image manifest"
-        return Failure(Cause.REGISTRY, message)
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """Turns whatever goes wrong between us and the registry into a Failure."""
+        garbled = f"the registry's answer for {self.image} is not an image manifest"
+        try:
+            with self._session:
+                yield
+        except requests.JSONDecodeError:
+            raise Failure(Cause.REGISTRY, garbled) from None
+        except (OSError, Unreachable) as error:
+            message = f"cannot ask the registry for {self.image}: {explain(error)}"
+            raise Failure(Cause.REGISTRY, message) from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise Failure(Cause.REGISTRY, garbled) from None
 
-    def _digests_by_architecture(self, known: str | None) -> dict[str, str]:
-        response = self._get(f"manifests/{self.image.version}")
-        manifest = response.json()
+    def _digests_by_architecture(
+        self, manifest: Mapping[str, Any], listed: str, known: str | None
+    ) -> dict[str, str]:
         if "manifests" not in manifest:
-            found = f"sha256:{hashlib.sha256(response.content).hexdigest()}"
-            if found == known:  # its architecture was checked when it was recorded
-                return {docker_arch(self.arch): found}
+            if listed == known:  # its architecture was checked when it was recorded
+                return {docker_arch(self.arch): listed}
             config = self._get(f"blobs/{manifest['config']['digest']}").json()
             architecture = config.get("architecture") or docker_arch(self.arch)
-            return {architecture: found}
+            return {architecture: listed}
         digests: dict[str, str] = {}
         for entry in manifest["manifests"]:
             platform = entry.get("platform", {})
@@ -104,25 +135,29 @@ class Registry:
         return digests
 
     def _get(self, path: str) -> requests.Response:
+        response = self._authorized("GET", path)
+        _require_success(response)
+        return response
+
+    def _authorized(self, method: str, path: str) -> requests.Response:
         try:
-            response = self._request(path)
+            response = self._request(method, path)
         except requests.exceptions.SSLError:
             # Like Docker, allow plain HTTP for a registry on this machine.
             if self.plain_http or not _LOOPBACK.fullmatch(self.image.host):
                 raise
             self.plain_http = True
-            response = self._request(path)
+            response = self._request(method, path)
         if response.status_code == 401:
             self._challenge = response.headers.get("WWW-Authenticate", "")
-            response = self._request_with_each_login(path)
-        _require_success(response)
+            response = self._request_with_each_login(method, path)
         return response
 
-    def _request_with_each_login(self, path: str) -> requests.Response:
+    def _request_with_each_login(self, method: str, path: str) -> requests.Response:
         """Try each login and then none, so that an expired login cannot block a public image."""
         for login in chain(find_logins(self.image), [None]):
             self._authorization = self._authorization_for(login)
-            response = self._request(path)
+            response = self._request(method, path)
             if response.status_code not in _DENIED:
                 self.login = login
                 break
@@ -159,13 +194,13 @@ class Registry:
         hide(token)
         return token
 
-    def _request(self, path: str) -> requests.Response:
+    def _request(self, method: str, path: str) -> requests.Response:
         scheme = "https"
         if self.plain_http:
             scheme = "http"
         url = f"{scheme}://{self.image.host}/v2/{self.image.repository}/{path}"
         headers = {"Accept": ", ".join(_MANIFEST_TYPES), **_headers(self._authorization)}
-        return self._send(requests.Request("GET", url, headers))
+        return self._send(requests.Request(method, url, headers))
 
     def _send(self, request: requests.Request) -> requests.Response:
         """Send, and retry after a busy registry's Retry-After while `patience` allows."""

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.cache.bases import Imports
-from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.bases import Imports, imports_of
 from fatsqsh.cache.marks import lease_to_this_job
 from fatsqsh.container.runtime import Mount
+from fatsqsh.core import tasks
+from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import Validators
 from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import Request
-from fatsqsh.core.units import HOUR
-from fatsqsh.sources.changes import PROBE_SECONDS, ask_briefly
+from fatsqsh.portable.errors import Cause
+from fatsqsh.sources.changes import Question
 from fatsqsh.sources.source import Fetched
 
 
@@ -23,11 +24,21 @@ class RegistryBase(NamedTuple):
     request: Request
 
     def change_since(self, validators: Validators, may_ask: bool) -> str:
-        if self.reference.pinned or validators.base is None:
+        if self.reference.pinned:
             return ""
-        if self._digest_now(may_ask) in (None, validators.base):
+        if may_ask:
+            self._ask()
+        if self._imports().last_seen().digest in (None, validators.base):
             return ""
         return f"the tag {self.reference} has moved"
+
+    def check_import(self) -> None:
+        """Ask about the tag before a job gets its cached import, unless this call has asked."""
+        if self.reference.pinned or self.request.settings.offline:
+            return
+        with suppress(Failure, OSError):
+            if not self._imports().was_asked_about and self._has_imports():
+                self._ask()
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
         from fatsqsh.sources.importer import Importer
@@ -53,17 +64,22 @@ class RegistryBase(NamedTuple):
         return {"FATSQSH_IMAGE": str(best.slot.path)}
 
     def _imports(self) -> Imports:
-        return Imports(Cache.of(self.request.settings), self.reference, self.request.arch)
+        return imports_of(self.request.settings, self.reference, self.request.arch)
 
-    def _digest_now(self, may_ask: bool) -> str | None:
+    def _has_imports(self) -> bool:
+        """A cache that hangs may be why the job gets the base, so it has little time."""
+        late = Failure(Cause.TIMEOUT, "no answer")
+        return tasks.within(1, late, self._imports().exist)
+
+    def _ask(self) -> None:
+        """Bring the tag's record up to date, as far as the registry answers in time."""
+        question = Question(self.request.settings)
         imports = self._imports()
-        last = imports.last_digest()
-        if not may_ask or (last.digest and abs(time.time() - last.time) < HOUR):
-            return last.digest
-        from fatsqsh.sources.registry import Registry
+        imports.begin_question()
 
-        arch = self.request.arch
-        digest = ask_briefly(lambda: Registry(self.reference, arch, PROBE_SECONDS).digest())
-        if digest:
-            imports.note_digest(digest)
-        return digest or last.digest  # without an answer, keep the last digest seen
+        def ask() -> str | None:
+            from fatsqsh.sources.registry import Registry
+
+            return Registry(self.reference, self.request.arch, question.seconds).follow_tag(imports)
+
+        question.ask(self.reference, ask)

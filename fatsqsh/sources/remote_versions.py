@@ -1,11 +1,10 @@
-"""Asks servers for the current version (ETag, date or commit) of each requirement's URL."""
+"""Asks servers for the current version (ETag, date, hash or commit) of each requirement's URL."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 import re
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -14,12 +13,12 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from fatsqsh.container.site import installer_variables
-from fatsqsh.core import process, tasks
+from fatsqsh.core import process, report, tasks
 from fatsqsh.core.context import hide_passwords, mask
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import UrlVersion
 from fatsqsh.core.request import Request, digest
-from fatsqsh.core.units import show_duration
+from fatsqsh.core.units import MIB, show_duration
 from fatsqsh.core.version import __version__
 from fatsqsh.portable.git import GitLogins
 from fatsqsh.portable.http import RemoteFile, Unreachable, login_in
@@ -28,6 +27,7 @@ from fatsqsh.portable.inputs import changing_url
 from fatsqsh.portable.requirements import logical_lines, parse_line
 from fatsqsh.portable.steps import InstallRequirements, Step
 from fatsqsh.portable.variables import CERTIFICATES, INDEXES, PROXIES
+from fatsqsh.sources.changes import UNFINISHED, Question, note_silence
 
 _MAX_PARALLEL_QUERIES = 8
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@")
@@ -61,24 +61,26 @@ class RequiredUrls:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._first_versions: dict[tuple[str, str], UrlVersion | None] = {}  # None for no answer
+        self._first_versions: dict[tuple[str, str], UrlVersion] = {}
 
     @property
     def versions(self) -> list[UrlVersion]:
-        return [version for version in self._first_versions.values() if version]
+        return list(self._first_versions.values())
 
     def ask(self, step: Step) -> dict[str, str]:
         """Map each URL, with secrets masked, to a version that changes with its content."""
         lines = self._lines_of(step)
         variables = step_variables(self._request, step.env)
         queries = [_UrlQuery(url, variables) for url in lines]
-        answers = _ask_all(queries, self._request.settings.network_timeout)
+        seconds = self._request.settings.network_timeout
+        question = Question(self._request.settings)
+        answers: list[str | Unanswered] = []
+        for start in range(0, len(queries), _MAX_PARALLEL_QUERIES):
+            answers += _ask_all(queries[start : start + _MAX_PARALLEL_QUERIES], seconds, question)
         for (url, line), answer in zip(lines.items(), answers, strict=True):
-            version = None
-            if isinstance(answer, str):
-                version = UrlVersion(
-                    _masked_url(url), step.name, digest(answer), _without_secret(line)
-                )
+            # Without an answer the version stays empty, so any later answer makes the image stale.
+            seen = digest(answer) if isinstance(answer, str) else ""
+            version = UrlVersion(_masked_url(url), step.name, seen, _without_secret(line))
             self._first_versions.setdefault((step.name, url), version)
         versions: dict[str, str] = {}
         for url, answer in zip(lines, answers, strict=True):
@@ -101,28 +103,41 @@ class RequiredUrls:
         return _by_url(lines, step_variables(self._request, step.env))
 
 
-def versions_now(
-    request: Request, built: Sequence[UrlVersion], seconds: float
-) -> dict[UrlVersion, str]:
-    """The current version of each URL in `built`, leaving out those that give no answer."""
+def versions_now(request: Request, built: Sequence[UrlVersion]) -> dict[UrlVersion, str]:
+    """The current version of each URL in `built`, or UNFINISHED. Silent ones are left out."""
+    question = Question(request.settings)
+    queries = {version: query for version in built if (query := _query_for(request, version))}
+    answers = _ask_all(list(queries.values()), question.seconds, question)
+    now = {}
+    for version, answer in zip(queries, answers, strict=True):
+        if isinstance(answer, str):
+            now[version] = answer if answer == UNFINISHED else digest(answer)
+        elif version.version:
+            note_silence(version.url)
+    return now
+
+
+def _query_for(request: Request, version: UrlVersion) -> _UrlQuery | None:
+    """Finds the URL again, with its secrets, which are not stored."""
     install = request.recipe.install
-    queries = {}
-    for version in built:
-        step_envs = [step.env for step in install.steps if step.name == version.step]
-        variables = step_variables(request, dict(sum(step_envs, install.env)))
-        lines = [version.line] if version.line else install.package_lines
-        urls = [url for url in _by_url(lines, variables) if _masked_url(url) == version.url]
-        if len(urls) == 1:
-            queries[version] = _UrlQuery(urls[0], variables)
-    answers = zip(queries, _ask_all(list(queries.values()), seconds), strict=True)
-    return {version: digest(answer) for version, answer in answers if isinstance(answer, str)}
+    step_envs = [step.env for step in install.steps if step.name == version.step]
+    variables = step_variables(request, dict(sum(step_envs, install.env)))
+    lines = [version.line] if version.line else install.package_lines
+    urls = [url for url in _by_url(lines, variables) if _masked_url(url) == version.url]
+    return _UrlQuery(urls[0], variables) if len(urls) == 1 else None
 
 
 def sha256_at(url: str, variables: Mapping[str, str], seconds: float) -> str | None:
     """The SHA-256 of the file now at `url`, or None if the download fails."""
     try:
         with _remote(url, variables, seconds).open({}) as response:
-            return hashlib.file_digest(response, "sha256").hexdigest()
+            if response.status != 200:
+                return None
+            sha256 = hashlib.sha256()
+            while data := response.read1(MIB):
+                tasks.checkpoint()
+                sha256.update(data)
+            return None if response.length else sha256.hexdigest()  # bytes are still due
     except (Unreachable, OSError, HTTPException, ValueError):
         return None
 
@@ -147,24 +162,35 @@ def _without_secret(line: str) -> str | None:
     return line if mask(bare) == bare else None
 
 
-def _ask_all(queries: Sequence[_UrlQuery], seconds: float) -> list[str | Unanswered]:
-    answers: list[str | Unanswered] = []
-    for start in range(0, len(queries), _MAX_PARALLEL_QUERIES):
-        deadline = time.monotonic() + seconds
-        with ExitStack() as running:
-            asked = []
-            for url, variables in queries[start : start + _MAX_PARALLEL_QUERIES]:
-                hide_passwords(url)
-                task = tasks.Task(partial(_version, url, variables, seconds), grace=0.1)
-                asked.append((url, running.enter_context(task)))
-            for url, task in asked:
-                try:
-                    if not task.wait(max(0, deadline - time.monotonic())):
-                        raise Unanswered(url, f"no answer in {show_duration(seconds)}")
-                    answers.append(task.result())
-                except Unanswered as why:
-                    answers.append(why)
-    return answers
+def _ask_all(
+    queries: Sequence[_UrlQuery], seconds: float, question: Question
+) -> list[str | Unanswered]:
+    """Ask all at once. A server has `seconds` to answer, and `question` limits any download."""
+
+    def ask(url: str, variables: Mapping[str, str]) -> str | Unanswered:
+        hide_passwords(url)
+        try:
+            with tasks.Task(partial(_version, url, variables, seconds), grace=0.1) as task:
+                if not task.wait(seconds):
+                    return Unanswered(url, f"no answer in {show_duration(seconds)}")
+                return task.result() or _contents_version(url, variables, seconds, question)
+        except Unanswered as why:
+            return why
+
+    with ExitStack() as running:
+        asked = [running.enter_context(tasks.Task(partial(ask, *query))) for query in queries]
+        return [task.result() for task in asked]
+
+
+def _contents_version(
+    url: str, variables: Mapping[str, str], seconds: float, question: Question
+) -> str:
+    problem = f"{_masked_url(url)} has neither an ETag nor a date"
+    report.note(f"{problem}, so its contents are compared; #sha256=… saves that")
+    sha256 = question.read(lambda: sha256_at(url, variables, seconds))
+    if sha256 is None:
+        raise Unanswered(url, "its download failed")
+    return sha256
 
 
 def _masked_url(url: str) -> str:
@@ -191,6 +217,7 @@ def _remote(url: str, variables: Mapping[str, str], seconds: float) -> RemoteFil
 
 
 def _file_version(url: str, variables: Mapping[str, str], seconds: float) -> str:
+    """The file's ETag or date, or "" if its server gives neither."""
     version = _remote(url, variables, seconds).probe()
     if version is None:
         raise Unanswered(url, "the server does not give the file")
@@ -198,7 +225,7 @@ def _file_version(url: str, variables: Mapping[str, str], seconds: float) -> str
         return version.etag
     if version.modified:
         return f"{version.modified} {version.size}"
-    raise Unanswered(url, "the server gives neither an ETag nor a date; add #sha256=…")
+    return ""
 
 
 def _index_login(url: str, variables: Mapping[str, str]) -> str:

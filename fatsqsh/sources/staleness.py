@@ -7,13 +7,15 @@ release affects it. It keeps its key either way. Unaffected images of older rele
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry, peek
-from fatsqsh.core.manifest import Validators
+from fatsqsh.core import tasks
+from fatsqsh.core.manifest import UrlVersion, Validators
 from fatsqsh.core.references import RegistryImage, Url
 from fatsqsh.core.request import INSTALL_RULES, Request
 from fatsqsh.portable.errors import InstallError
@@ -44,37 +46,41 @@ def tarball_source(request: Request) -> Source:
 
 
 class Checking(Enum):
-    """How far a caller goes to learn whether a URL or a tag has changed."""
-
-    NONE = "it trusts them"
-    RECORDS = "it heeds what earlier calls have seen"
-    SERVERS = "it asks"
+    RECORDS = "for one node of a step"
 
 
-def why_stale(request: Request, entry: Entry, checking: Checking = Checking.SERVERS) -> str:
+def why_stale(request: Request, entry: Entry) -> str:
     """Why `entry` differs from what a build would give now, or "" if no reason is known."""
     if entry.id == request.stale_build:
         return "an input has changed"
-    correction = correction_since(request, entry)
-    return correction or change_since(request, entry.stamp.built.validators, checking)
+    return correction_since(request, entry) or change_since(request, entry.stamp.built.validators)
 
 
-def change_since(
-    request: Request, validators: Validators | None, checking: Checking = Checking.SERVERS
-) -> str:
+def change_since(request: Request, validators: Validators | None) -> str:
     """Describe which input has changed since a build saw `validators`, or return ""."""
     if validators is None:
         return ""
     if validators.git != request.git_state:
         return "the checkout's commit or tag has changed"
-    if checking is Checking.NONE:
+    may_ask = not request.settings.offline
+    # All servers are asked at once, so that several silent ones take no longer than one.
+    with (
+        tasks.Task(lambda: base_source(request).change_since(validators, may_ask)) as base,
+        tasks.Task(lambda: _requirements_change(request, validators.urls)) as urls,
+    ):
+        changes = [tarball_source(request).change_since(validators, may_ask)]
+        changes += [base.result(), urls.result()]
+    return next(filter(None, changes), "")
+
+
+def _requirements_change(request: Request, built: Sequence[UrlVersion] | None) -> str:
+    if not built:
         return ""
-    may_ask = checking is Checking.SERVERS
-    return (
-        tarball_source(request).change_since(validators, may_ask)
-        or base_source(request).change_since(validators, may_ask)
-        or urls_change(request, validators.urls or (), may_ask)
-    )
+    if request.settings.offline:
+        return urls_change(request, built, now={})
+    from fatsqsh.sources.remote_versions import versions_now
+
+    return urls_change(request, built, versions_now(request, built))
 
 
 def correction_since(request: Request, entry: Entry) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import threading
 from email.utils import formatdate
 
 import pytest
@@ -22,13 +23,80 @@ def test_a_change_that_was_seen_outlasts_the_servers_silence(fat, small_base, we
     fat.fallback("recipe", *options)
     web.tricks["app.tar"] = lambda handler: handler.send(404, b"")
     assert fat("build").status == "fallback"
-    assert fat("lookup").status == "hit"
+    assert fat("lookup").status == "miss"
+    assert fat("lookup", "--offline").status == "miss"
 
     web.tricks.clear()
     web.put("app.tar", original)
     assert fat("build").status == "hit"
     web.tricks["app.tar"] = lambda handler: handler.send(503, b"")
     assert fat("build").status == "hit"
+
+
+def test_lookup_asks_about_the_url_unless_it_is_offline(fat, small_base, web, url):
+    fat.built()
+    assert fat("lookup").status == "hit"
+    web.put("app.tar", {"App/note": "two"})
+    web.requests.clear()
+    assert fat("lookup", "--offline").status == "hit"
+    assert fat("build", FATSQSH_OFFLINE=1).status == "hit"
+    assert not web.requests
+
+    answer = fat("lookup")
+    assert (answer.status, answer.image) == ("miss", fat.env["FATSQSH_BASE"])
+    assert "the tarball has changed" in answer.stderr
+
+
+@pytest.fixture
+def release():
+    """An event for a server to hang on, until the test ends."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+def test_a_server_that_hangs_or_shows_a_portal_leaves_the_hit(fat, small_base, web, url, release):
+    fat.built()
+    for trick in (
+        lambda handler: release.wait(),
+        lambda handler: handler.send(200, b"<html>Please log in</html>"),
+    ):
+        web.tricks["app.tar"] = trick
+        answer = fat("lookup")
+        assert answer.status == "hit"
+        assert "no answer about http://" in answer.stderr
+
+
+@pytest.mark.parametrize("label", ["application/x-tar", "text/html"])
+def test_without_an_etag_or_a_date_the_contents_decide(fat, small_base, web, url, label):
+    content = tarball({"App/note": "one"}).ljust(4096, b"\0")
+    web.tricks["app.tar"] = lambda handler: handler.send(200, content, {"Content-Type": label})
+    fat.built()
+    answer = fat("lookup")
+    assert answer.status == "hit"
+    assert "--sha256" in answer.stderr
+
+    content = tarball({"App/note": "two"}).ljust(4096, b"\0")
+    assert fat("lookup").status == "miss"
+    assert read(fat.built().image, "note") == "two"
+
+
+def test_lookup_misses_if_it_cannot_compare_in_time(fat, small_base, web, url, release):
+    content = tarball({"App/note": "one"})
+    headers = {"Content-Type": "application/x-tar"}
+    web.tricks["app.tar"] = lambda handler: handler.send(200, content, headers)
+    fat.built()
+
+    def trickle(handler):
+        handler.send_head(200, len(content), headers)
+        while not release.wait(0.2):
+            handler.wfile.write(b"x")
+
+    web.tricks["app.tar"] = trickle
+    answer = fat("lookup")
+    assert answer.status == "miss"
+    assert "cannot be read in time" in answer.stderr
+    assert fat("lookup", "--offline").status == "hit"  # no change has been seen
 
 
 def test_equal_content_is_a_hit_whatever_its_date(fat, small_base, web, url):

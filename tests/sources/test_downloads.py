@@ -82,7 +82,7 @@ def test_a_changed_url_is_built_again_even_with_the_manifest_purged(fat, small_b
     assert web.requests[-1][1]["Range"] == "bytes=0-0"
     Path(first.image).with_suffix(".json").unlink()
     web.put("app.tar.gz", {"App/note": "two"})
-    assert fat("lookup").status == "hit"
+    assert fat("lookup").status == "miss"
     assert read(first.image, "note") == "one"
     with open(first.image, "rb") as reader:
         before = reader.read()
@@ -97,13 +97,13 @@ def test_a_failed_rebuild_falls_back_and_keeps_the_old_image(fat, small_base, we
     image = fat.built().image
     web.put("app.tar.gz", {"App/other": ""})
     fat.fallback("recipe")
-    assert fat("lookup").status == "hit"
+    assert fat("lookup").status == "miss"
     assert read(image, "note") == "one"
     web.put("app.tar.gz", {"App/note": "three"})
     assert read(fat.built().image, "note") == "three"
 
 
-def test_without_an_answer_or_a_validator_the_entry_is_served(fat, small_base, web, url):
+def test_without_an_answer_the_entry_is_served(fat, small_base, web, url):
     fat.built()
     for status in (404, 500):
         web.tricks["app.tar.gz"] = lambda handler, status=status: handler.send(status, b"")

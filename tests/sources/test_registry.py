@@ -52,8 +52,6 @@ def test_one_import_serves_every_build_until_the_tag_moves(fat, registry, runtim
     assert LOGIN[1] not in calls[0].stderr + calls[1].stderr
 
     registry.push(f"a/{runtime}:1", "--config.env", "WHICH=second")
-    assert fat("build", "--tarball-id", "1").status == "hit"  # the digest is checked hourly
-    fat.age(2 / 24, "base/*.json")
     moved = fat("run", "--tarball-id", "1", "--", "sh", "-c", "echo $WHICH")
     assert moved.stdout == "second\n"
     assert "has moved" in moved.stderr
@@ -184,7 +182,6 @@ def test_a_moved_tag_is_seen_through_the_proxy_and_ca_of_enroots_configuration(f
         server.push("site:1", "--config.env", "WHICH=first")
         fat.built()
         server.push("site:1", "--config.env", "WHICH=second")
-        fat.age(2 / 24, "base/*.json")
         assert "WHICH=second" in read(fat.built().image, "etc/environment")
 
 

@@ -102,24 +102,41 @@ def test_a_release_counts_by_its_etag_and_not_by_the_token(fat, web, installer, 
     assert_no_token(fat)
 
 
-@pytest.mark.parametrize("why", ["neither an ETag nor a date", "no answer in|timed out"])
-def test_a_step_is_not_shared_where_the_host_cannot_ask(fat, web, why):
+def test_a_url_that_gave_the_build_no_answer_is_asked_again(fat, web):
     name, data = wheel("lib")
     has_ended = threading.Event()
 
-    def answer_poorly(handler):
-        if "Range" in handler.headers and "no answer" in why:
+    def silent_to_questions(handler):
+        if "Range" in handler.headers:
             has_ended.wait()
         handler.send(200, data, {"Content-Type": "application/zip"})
 
-    web.tricks[name] = answer_poorly
+    web.tricks[name] = silent_to_questions
     fat.recipe(f'[[step]]\npackages = ["{web.url}/{name}"]')
     answer = fat("build", "--network-timeout=2s")
     has_ended.set()
     assert "not sharing step 1 or what follows it: cannot ask whether" in answer.stderr
-    assert any(words in answer.stderr for words in why.split("|"))
     assert fat.manifest(answer)["packages"]["lib"] == "1.0"
     assert not list(fat.cache.glob("deps/*"))
+
+    web.tricks.clear()
+    web.put(*wheel("lib", code="FIXED = True"))
+    assert fat("lookup").status == "miss"
+
+
+def test_a_url_without_an_etag_or_a_date_counts_by_its_contents(fat, web):
+    name, data = wheel("lib")
+    web.tricks[name] = lambda handler: handler.send(200, data, {"Content-Type": "application/zip"})
+    fat.recipe(f'[[step]]\npackages = ["{web.url}/{name}"]')
+    assert fat.reused(fat.built()) == {"step 1": False}
+    answer = fat("lookup")
+    assert answer.status == "hit"
+    assert "#sha256=" in answer.stderr
+
+    _, data = wheel("lib", code="FIXED = True")
+    answer = fat("lookup")
+    assert answer.status == "miss"
+    assert f"{name} has changed" in answer.stderr
 
 
 SHOW_LIB = ["python3", "-c", "import lib; print(lib.VERSION)"]

@@ -1,6 +1,7 @@
 """Debian's docker-registry on loopback, with a login, and images pushed to it by skopeo."""
 
 import base64
+import gzip
 import json
 import re
 import socket
@@ -10,7 +11,7 @@ from http.client import HTTPConnection
 from urllib.parse import parse_qs
 
 from scripts.server import Handler, serve
-from tests.support.artifacts import unpack
+from tests.support.artifacts import tarball, unpack
 from tests.support.driver import wait_until
 
 LOGIN = ("reader", "registry-password")
@@ -46,6 +47,16 @@ class Registry:
     def layers_fetched(self):
         """Counts all but the small blob in which each caller reads the architecture."""
         return sum(size > 1_000_000 for size in self.blobs_fetched())
+
+    def manifest_requests(self):
+        """The method of each request for a manifest that has been granted so far."""
+        log = (self.directory / "access.log").read_text()
+        return re.findall(r'"(GET|HEAD) \S+/manifests/\S+ \S+" 200', log)
+
+    def add_layer(self, files):
+        """Every later push has one more layer, with this dict of files."""
+        (self.directory / "layer.tar").write_bytes(gzip.decompress(tarball(files)))
+        _run("umoci", "raw", "add-layer", "--image", self.image, self.directory / "layer.tar")
 
     def push(self, name, *settings):
         """`settings` are options of `umoci config`."""
@@ -144,10 +155,11 @@ def token_front(registry):
             accepted += ", application/vnd.docker.distribution.manifest.v2+json"
             headers = {"Authorization": login, "Accept": accepted}
             with closing(HTTPConnection(registry.host)) as connection:
-                connection.request("GET", self.path, headers=headers)
+                connection.request(self.command, self.path, headers=headers)
                 answer = connection.getresponse()
-                kind = {"Content-Type": answer.headers["Content-Type"]}
-                self.send(answer.status, answer.read(), kind)
+                names = ("Content-Type", "Docker-Content-Digest")
+                kept = {name: answer.headers[name] for name in names if name in answer.headers}
+                self.send(answer.status, answer.read(), kept)
 
     with serve(None, Front) as front:
         front.host = front.url.removeprefix("http://")

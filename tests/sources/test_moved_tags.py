@@ -1,0 +1,123 @@
+"""A tag that is pushed again, on a real registry with an image so small that it imports at once."""
+
+import hashlib
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.artifacts import read
+from tests.support.registry import LOGIN, registry_server, token_front
+
+pytestmark = pytest.mark.skipif(
+    not shutil.which("docker-registry"), reason="docker-registry is not installed"
+)
+
+
+@pytest.fixture
+def registry(fat, no_container, small_image):
+    login = f"machine 127.0.0.1 login {LOGIN[0]} password {LOGIN[1]}\n"
+    fat.write(".config/enroot/.credentials", login)
+    fat.env["FATSQSH_RUNTIME"] = "bwrap"
+    with registry_server(fat.tmp_dir / "registry", small_image) as server:
+        fat.env["FATSQSH_BASE"] = push(server, "first")
+        yield server
+
+
+def push(registry, value):
+    return registry.push("app:1", "--config.env", f"WHICH={value}")
+
+
+def which(image):
+    return re.search(r"WHICH=(\w+)", read(image.strip(), "etc/environment"))[1]
+
+
+def test_each_call_sends_a_head_and_sees_a_push_at_once(fat, registry):
+    fat.built()
+    before = registry.manifest_requests()
+    assert [fat(command).status for command in ("build", "lookup")] == ["hit", "hit"]
+    assert registry.manifest_requests() == [*before, "HEAD", "HEAD"]
+
+    push(registry, "second")
+    assert fat("lookup", "--offline").status == "hit"
+    stale = fat("lookup")
+    assert stale.status == "miss"
+    assert "has moved" in stale.stderr
+    assert which(fat.built().image) == "second"
+
+
+def test_a_miss_does_not_give_the_import_of_a_tag_that_has_moved(fat, registry):
+    imported = fat("import", fat.env["FATSQSH_BASE"]).stdout.strip()
+    assert fat("lookup").image == imported
+    name = push(registry, "second")
+    # The cache cannot record the move, so the call must go by what it has heard itself.
+    shutil.rmtree(fat.cache / "tmp")
+    fat.write("cache/tmp", "not a directory")
+    assert fat("lookup").image == name.replace("/", "#")
+
+
+def test_a_pinned_lookup_asks_no_registry_but_heeds_a_move_that_was_seen(fat, registry):
+    tarball = Path(fat.env["FATSQSH_TARBALL"]).read_bytes()
+    fat.env["FATSQSH_SHA256"] = hashlib.sha256(tarball).hexdigest()
+    fat.built()
+    push(registry, "second")
+    for words, status in [((), "hit"), (("--tarball-id=other",), "miss")]:
+        answer = fat("lookup", *words, PYTHONVERBOSE=1)
+        assert answer.status == status
+        assert "import 'requests'" not in answer.stderr
+    assert fat("explain").state == "stale"
+    assert fat("lookup").status == "miss"
+
+
+def test_a_registry_that_is_down_gives_the_image_until_a_move_has_shown(fat, registry):
+    def refuse(*methods):
+        def trick(handler):
+            is_refused = handler.command in methods and "/manifests/" in handler.path
+            if is_refused:
+                handler.send(429, b"")
+            return is_refused
+
+        front.trick = trick
+
+    with token_front(registry) as front:
+        fat.env["FATSQSH_BASE"] = f"{front.host}/app:1"
+        fat.built()
+        refuse("HEAD", "GET")
+        assert fat("lookup").status == "hit"
+
+        push(registry, "second")
+        refuse("GET")  # as Docker Hub does at its limit
+        assert fat("lookup").status == "miss"
+        refuse("HEAD", "GET")
+        assert fat("lookup").image == f"{front.host}#app:1"
+
+
+def test_a_registry_without_head_is_asked_with_get(fat, registry):
+    with token_front(registry) as front:
+        front.trick = lambda handler: handler.command == "HEAD" and not handler.send(405, b"")
+        name = f"{front.host}/app:1"
+        assert which(fat("import", name).stdout) == "first"
+        push(registry, "second")
+        assert which(fat("import", name).stdout) == "second"
+
+
+def test_the_nodes_of_a_step_share_one_head_and_one_digest(fat, registry):
+    def importer(step, **env):
+        slurm = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": step, "SLURM_STEP_NUM_NODES": 4}
+        uri = f"docker://{fat.env['FATSQSH_BASE']}"
+        return fat.spawn("fatsqsh-importer", "get", uri, **slurm, **env)
+
+    fat("import", fat.env["FATSQSH_BASE"])
+    before = registry.manifest_requests()
+    nodes = [importer(step=0) for _ in range(3)]
+    (image,) = {node.wait().stdout for node in nodes}
+    assert registry.manifest_requests() == [*before, "HEAD"]
+
+    push(registry, "second")
+    assert which(importer(step=1).wait().stdout) == "second"
+    assert importer(step=0).wait().stdout == image  # the step's last node is late
+
+    fat.age(400)
+    fat("prune")
+    assert not list(fat.cache.glob("sums/*"))
