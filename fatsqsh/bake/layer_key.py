@@ -9,16 +9,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.container.site import installer_variables
+from fatsqsh.container.site import installer_variables, uses_login_shell
 from fatsqsh.core import tasks
 from fatsqsh.core.context import mask
 from fatsqsh.core.request import INSTALL_RULES, Request, digest
+from fatsqsh.core.variables import identify
 from fatsqsh.portable.inputs import Inputs
 from fatsqsh.portable.masking import mask_urls
 from fatsqsh.portable.plan import Plan
 from fatsqsh.portable.requirements import Flag, TargetKind, is_direct
 from fatsqsh.portable.steps import InstallRequirements, Step
-from fatsqsh.portable.variables import INDEXES, INDEXES_OF_UV
+from fatsqsh.portable.variables import CONNECTION
 
 # A stamp is at most 64 KiB, which limits the number of inputs it lists and their names' length.
 _MAX_PARTS = 250
@@ -55,17 +56,18 @@ def layer_key(
 ) -> LayerKey:
     """`below` identifies the base and lower layers; `versions` is each URL's current version."""
     install = request.recipe.install
-    environ = installer_variables(install.pass_env)
+    environ = installer_variables(install.pass_env, request.variables)
     common: dict[str, object] = {
         **below,
         "installer": install.installer,
         "salt": install.salt,
         "source-dir": install.source_dir if step.uses_source_dir else None,
+        "ENROOT_LOGIN_SHELL": None if uses_login_shell() else "off",
     }
-    for name in (*INDEXES, *INDEXES_OF_UV):
-        common[name] = mask_urls(environ.get(name, "")) or None
-    for name in install.pass_env:
-        common[name] = environ.get(name)
+    # Unlike an image's key, a layer's is computed on the builder, and so has the site's indexes.
+    for variable in identify(environ, install):
+        if variable.name not in CONNECTION:
+            common[variable.name] = variable.identity
     common.update(step.env)
     if _has_direct_line(step, {**environ, **step.env}):
         common["how URLs and wheel files are installed"] = INSTALL_RULES

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count, takewhile
+from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 from fatsqsh.core import context, tasks
@@ -16,6 +17,7 @@ from fatsqsh.core.recipe import Additions, load_recipe, read_pyproject
 from fatsqsh.core.records import from_json, parse_json, to_json
 from fatsqsh.core.references import parse_base, parse_tarball
 from fatsqsh.core.request import Checkout, Launcher, Request, Settings
+from fatsqsh.core.variables import Variable, identify, keyed_values
 from fatsqsh.portable.constants import HEADER_VARIABLE
 from fatsqsh.portable.errors import Cause, InstallError
 from fatsqsh.portable.records import GitState
@@ -60,7 +62,8 @@ def request_from(values: Values) -> Request:
     if request.tarball:
         _hide_header()
     hide_variables(*request.recipe.install.passed_names)
-    request = request._replace(recipe=request.recipe.with_additions(additions))
+    variables = _with_timeout(settings, lambda: _read_variables(request, handed))
+    request = request._replace(recipe=request.recipe.with_additions(additions), variables=variables)
     if request.checkout and request.checkout.files is not None and values.live:
         from fatsqsh.sources.live import as_live
 
@@ -152,6 +155,12 @@ def _read_additions(values: Values, request: Request) -> Additions:
     return additions
 
 
+def _read_variables(request: Request, handed: HandedOver | None) -> tuple[Variable, ...]:
+    """A builder job takes its submitter's values: Slurm and the node's files may give others."""
+    install = request.recipe.install
+    return identify(handed.variables if handed else keyed_values(install), install)
+
+
 def _hide_header() -> None:
     if not context.environ().get(HEADER_VARIABLE):
         return
@@ -172,6 +181,7 @@ class HandedOver(NamedTuple):
     stale_build: str = ""
     whole_content: str = ""
     planned_content: str = ""
+    variables: Mapping[str, str] = MappingProxyType({})
 
     def dumps(self) -> str:
         return json.dumps(to_json(self))

@@ -41,7 +41,9 @@ class StepRunner:
         self.answer = BuildAnswer()  # from the container that completed the image
         self.performed: set[str] = set()  # the steps that a job on the base would perform too
         self.opened: set[str] | None = set()  # in a live checkout. None if that is not known
-        self._variables, self._host_mounts = mount_variables(request.recipe.install.passed_names)
+        self._variables, self._host_mounts = mount_variables(
+            request.recipe.install.passed_names, request.variables
+        )
         self.leaks = LeakSearch(request.recipe.install.secrets, self._variables)
         self.urls = urls
         self._noted: set[str] = set()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from fatsqsh.container.runtime import Mount
 from fatsqsh.core import context, process
 from fatsqsh.core.context import hide_passwords
+from fatsqsh.core.variables import Variable, environ_d
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
 from fatsqsh.portable.variables import CERTIFICATES, PROXIES, lend_paths, passed_variables
 
@@ -49,9 +50,7 @@ def site_variables() -> dict[str, str]:
     """What the files in the site's and the user's environ.d give every container."""
     variables = {}
     for directory in configuration_directories():
-        for file in sorted(directory.glob("environ.d/*.env")):
-            with suppress(OSError):
-                variables.update(_read_variables(file))
+        variables.update(environ_d(directory))
     return variables
 
 
@@ -66,16 +65,6 @@ def configuration_directories() -> list[Path]:
         home = environ.get("XDG_CONFIG_HOME") or f"{environ.get('HOME', '')}/.config"
         user = f"{home}/enroot"
     return [Path(path) for path in (site, user) if path and os.access(path, os.X_OK)]
-
-
-def _read_variables(file: Path) -> dict[str, str]:
-    """Enroot replaces ${NAME} by the caller's value, and strips one pair of quotes."""
-    text = os.fsdecode(file.read_bytes())
-    text = re.sub(r"\$\{(\w+)\}", lambda match: context.environ().get(match[1], ""), text)
-    variables = {}
-    for name, value in re.findall(r"^[ \t]*(\w+)=(.*)", text, re.MULTILINE):
-        variables[name] = re.sub(r"""^["'](.*)["']\s*$""", r"\1", value)
-    return variables
 
 
 def _configuration_files() -> list[Path]:
@@ -114,15 +103,19 @@ def network_variables() -> dict[str, str]:
     return {name: value for name, value in variables.items() if value}
 
 
-def installer_variables(pass_env: Collection[str]) -> dict[str, str]:
-    """The installer's variables: the site's for every container, overridden by the caller's."""
-    variables = passed_variables(site_variables(), pass_env)
-    return variables | passed_variables(context.environ(), pass_env)
+def installer_variables(names: Collection[str], keyed: Sequence[Variable] = ()) -> dict[str, str]:
+    """The site's variables, overridden by the caller's, and those by the values in the key."""
+    variables = passed_variables(site_variables(), names)
+    variables |= passed_variables(context.environ(), names)
+    variables |= {variable.name: variable.value for variable in keyed}
+    return passed_variables(variables, names)
 
 
-def mount_variables(pass_env: Collection[str]) -> tuple[dict[str, str], list[Mount]]:
+def mount_variables(
+    names: Collection[str], keyed: Sequence[Variable] = ()
+) -> tuple[dict[str, str], list[Mount]]:
     """The installer's variables, with host paths as the container sees them, and those mounts."""
-    variables = installer_variables(pass_env)
+    variables = installer_variables(names, keyed)
     mounts: list[Mount] = []
     lent = lend_paths(variables, lambda path: mount_path(path, mounts))
     return lent, mounts

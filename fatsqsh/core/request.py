@@ -18,6 +18,7 @@ from fatsqsh.core.recipe import Recipe
 from fatsqsh.core.records import Json, JsonObject
 from fatsqsh.core.references import LocalFile, Reference, RegistryImage, Url
 from fatsqsh.core.units import DAY, HOUR, MINUTE
+from fatsqsh.core.variables import Variable
 from fatsqsh.portable.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.portable.records import CheckoutOrigin, GitState, Replacement
 
@@ -130,6 +131,7 @@ class Request(NamedTuple):
     stale_build: str = ""  # for a builder job: the id of the image that its caller found stale
     exact: ExactEntry | None = None
     chdir: str = ""  # the absolute path that --chdir names
+    variables: Sequence[Variable] = ()  # those of the caller that decide what is installed
 
     @property
     def source(self) -> LocalFile | Url | Checkout | None:
@@ -180,6 +182,8 @@ class Request(NamedTuple):
             shown["tarball"]["query-hash"] = digest(keyed["tarball"])[:8]
         if self.checkout:
             shown["source"]["path"] = self.checkout.path
+        if "variables" in shown:
+            shown["variables"] = {one.name: one.shown for one in self.variables if one.value}
         for number, step in enumerate(self.recipe.install.steps):
             shown["install"]["steps"][number]["name"] = step.name
         del shown["format"]
@@ -200,6 +204,7 @@ class Request(NamedTuple):
             "sha256": self.sha256,
             "arch": self.arch,
             "install": self.recipe.keyed(),
+            "variables": {one.name: one.identity for one in self.variables if one.value},
         }
         return {name: value for name, value in document.items() if value}
 

@@ -39,15 +39,11 @@ PROXIES = tuple(
     for case in (str.lower, str.upper)
 )
 PATIENCE = ("PIP_TIMEOUT", "PIP_DEFAULT_TIMEOUT", "PIP_RETRIES", "UV_HTTP_TIMEOUT")
-PASSED = (
-    *INDEXES,
-    *INDEXES_OF_UV,
-    *CERTIFICATES,
-    *PROXIES,
-    *PATIENCE,
-    "PIP_TRUSTED_HOST",
-    "UV_INSECURE_HOST",
-)
+CHOOSE_PACKAGES = (*INDEXES, *INDEXES_OF_UV)
+_REACH_SERVERS = (*CERTIFICATES, *PROXIES, *PATIENCE, "PIP_TRUSTED_HOST", "UV_INSECURE_HOST")
+PASSED = (*CHOOSE_PACKAGES, *_REACH_SERVERS)
+# These decide whether a server answers, not what it gives. Even in `pass-env` they count in no key.
+CONNECTION = (*_REACH_SERVERS, "NETRC")
 
 _HEADER = re.compile(r"([A-Za-z0-9_-]+):[ \t]*([!-~][ -~]*)")
 
@@ -100,7 +96,7 @@ def lend_paths(variables: Mapping[str, str], lend: Callable[[str], str]) -> dict
             lent[name] = replace(value)
         elif name == "UV_FIND_LINKS":
             lent[name] = ",".join(map(replace, filter(None, value.split(","))))
-        elif name in (*INDEXES, *INDEXES_OF_UV) and name != "PIP_NO_INDEX":
+        elif name in CHOOSE_PACKAGES and name != "PIP_NO_INDEX":
             lent[name] = " ".join(map(replace, value.split()))
     return lent
 

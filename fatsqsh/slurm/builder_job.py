@@ -45,7 +45,7 @@ key=$(printf %s "$fatsqsh_recipe" | {command} key {options}) || {{
 }}
 [ "$key" = {key} ] || {{
     echo "fatsqsh: the builder's key is $key, not {key};" \\
-        'a local base or tarball must be on a shared file system'
+        'a local base, tarball or directory of wheels must be on a shared file system'
     exit 1
 }}
 exec {command} build --strict --format json {options} <<END
@@ -177,7 +177,11 @@ def hand_over(request: Request, command: Sequence[str], log: Path) -> Handover:
 
 def _handed_over(request: Request) -> HandedOver:
     """Without a snapshot, the builder reads the checkout itself. A change then alters the key."""
-    handed = HandedOver(additions=request.recipe.additions, stale_build=request.stale_build)
+    handed = HandedOver(
+        additions=request.recipe.additions,
+        stale_build=request.stale_build,
+        variables={variable.name: variable.value for variable in request.variables},
+    )
     checkout = request.checkout
     if not checkout or not keep_snapshot(request):
         return handed

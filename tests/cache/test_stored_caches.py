@@ -19,7 +19,12 @@ from tests.support.checkouts import Checkout
 from tests.support.driver import DATA, REPOSITORY
 from tests.support.projects import BACKEND, static_project
 
-URL = "https://files.example/app.tar.gz"  # the tarball of the stored entries
+STORED_REQUEST = {
+    "FATSQSH_BASE": "ubuntu",
+    "FATSQSH_TARBALL": "https://files.example/app.tar.gz",
+    "FATSQSH_ARCH": "x86_64",
+    "PIP_NO_INDEX": None,
+}
 RELEASE_OF_FORMAT_2 = "f46a59c"
 
 
@@ -27,7 +32,7 @@ def test_a_cache_of_format_1_opens_whole(fat):
     shutil.copytree(DATA / "format-1", fat.cache)
     assert add_up(events.read(Cache(fat.cache))).gpu_hours_saved == 1
     fat.recipe(None)
-    fat.env |= {"FATSQSH_BASE": "ubuntu", "FATSQSH_TARBALL": URL, "FATSQSH_ARCH": "x86_64"}
+    fat.env |= STORED_REQUEST
     hit = fat("lookup")
     assert hit.status == "hit"
     assert read(hit.image, "note") == "format 1"
@@ -49,7 +54,7 @@ def test_a_cache_of_format_1_opens_whole(fat):
 def format_2(fat):
     shutil.copytree(DATA / "format-2", fat.cache)
     fat.recipe(None)
-    fat.env |= {"FATSQSH_BASE": "ubuntu", "FATSQSH_TARBALL": URL, "FATSQSH_ARCH": "x86_64"}
+    fat.env |= STORED_REQUEST
 
 
 def test_a_cache_of_format_2_opens_whole(fat, format_2):
@@ -104,6 +109,9 @@ def test_an_image_of_format_2_is_stale_only_if_it_was_built_wrongly(
     web.put(*BACKEND)
     fat.env |= {"FATSQSH_BASE": real.base("dpkg"), "PIP_FIND_LINKS": real.WHEELS}
     fat.env["FATSQSH_LAYERED"] = "1"
+    # The indexes are the site's, since the earlier release had no variable in its keys.
+    lines = [f"{name}={fat.env.pop(name)}\n" for name in ("PIP_INDEX_URL", "PIP_FIND_LINKS")]
+    fat.env["ENROOT_SYSCONF_PATH"] = fat.write("site/environ.d/a.env", "".join(lines)).parents[1]
     url = f"{web.url}/left-1.0-py3-none-any.whl"
     Checkout(fat, {name: text.replace("URL", url) for name, text in files.items()}).use()
     fat.recipe(recipe)
