@@ -177,7 +177,7 @@ def test_a_short_outage_of_the_index_is_waited_out(fat, web):
 
 
 def test_a_failure_is_remembered_only_for_callers_with_the_same_variables(fat):
-    fat.recipe('[install]\npass-env = ["TOKEN"]\nfinish = ["test $TOKEN = correct"]')
+    fat.recipe('[install]\nsecrets = ["TOKEN"]\nfinish = ["test $TOKEN = correct"]')
     fat.fallback("recipe", TOKEN="mistaken")
     fat.fallback("remembered", TOKEN="mistaken")
     fat.built(TOKEN="correct")

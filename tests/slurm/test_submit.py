@@ -234,7 +234,7 @@ def test_a_builder_that_can_never_start_is_cancelled(fat, cluster):
 
 
 def test_a_builder_that_fails_for_one_caller_does_not_fail_who_joined_it(fat, cluster):
-    fat.recipe('[install]\npass-env = ["TOKEN"]\nfinish = ["test $TOKEN = right"]')
+    fat.recipe('[install]\nsecrets = ["TOKEN"]\nfinish = ["test $TOKEN = right"]')
     first = fat.start("submit", "--sbatch-arg=--hold", TOKEN="wrong").wait_for("is PENDING")
     second = fat.start("submit", TOKEN="right").wait_for("is PENDING")
     cluster.run("scontrol", "release", *builders(fat, cluster))
