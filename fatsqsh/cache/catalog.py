@@ -23,7 +23,7 @@ from fatsqsh.portable.errors import Cause
 _KEY_LENGTH = 16
 _IMAGE_NAME = r"fat-(?P<key>[0-9a-f]{16})\.sqsh"
 _STACK_NAME = r"(?P<key>[0-9a-f]{16})\.sqsh"
-_LOG_NAME = r"(?P<key>[0-9a-f]{16})\..*log"
+_OTHER_NAME = r"(?:stack-)?(?P<key>[0-9a-f]{16})[.-].*"
 _KEPT_NAME = r"(?P<key>[0-9a-f]{16})\.(?P<build>[0-9a-f-]+)\.json"
 _LONGEST_REASON = 1 << 13
 MANIFESTS_KEPT = 90 * DAY
@@ -41,7 +41,8 @@ def keys_in(cache: Cache, logs_too: bool = False) -> list[str]:
     matches += [re.fullmatch(_STACK_NAME, name) for name in names_in(cache.area(Area.STACKS))]
     if logs_too:
         matches += [re.fullmatch(_KEPT_NAME, name) for name in names_in(cache.area(Area.MANIFESTS))]
-        matches += [re.fullmatch(_LOG_NAME, name) for name in names_in(cache.area(Area.LOGS))]
+        for area in (Area.LOGS, Area.SNAPSHOTS, Area.HELD):
+            matches += [re.fullmatch(_OTHER_NAME, name) for name in names_in(cache.area(area))]
     return sorted({match["key"] for match in matches if match})
 
 

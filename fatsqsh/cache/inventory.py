@@ -49,6 +49,8 @@ _STUB = rf"(?P<name>{_SLOT}|{_ENTRY})\.[0-9a-f-]+\.sqsh"
 _LOG = rf"(?P<key>{_KEY})\.(?P<suffix>log|failed|[0-9a-f]+(?:\.sbatch)?\.log|[\w-]+\.job)"
 _UNFINISHED = rf"(?P<name>{_CLAIM}|file|clock)\.{_OWNER}"
 
+_KEY_IN_NAME = re.compile(rf"(?:{Kind.SNAPSHOT}-|{Area.LOGS}/)?(?P<key>{_KEY})(?:[.-].*)?")
+
 
 class Lease(NamedTuple):
     cluster: str
@@ -81,6 +83,17 @@ class Item:
     under_a_build: bool = False  # a build in progress may have it mounted
     uid: int | None = None  # of the user who made it
     saved_by_links: int = 0  # of a snapshot: the size of a whole one that it shares
+
+    @property
+    def key(self) -> str:
+        """The key that this belongs to. Empty for an item that keys may share, such as a layer."""
+        match = _KEY_IN_NAME.fullmatch(key_of(self.replaced_key or self.name))
+        return match["key"] if match else ""
+
+    @property
+    def keys_above(self) -> set[str]:
+        """The keys of the entries that lie on this."""
+        return {item.key for item in self.dependents if item.kind == Kind.IMAGE}
 
 
 class Inventory:
@@ -266,6 +279,7 @@ class Inventory:
             item.last_use = max(item.last_use, status.st_mtime)
             item.size = status.st_size
             item.uid = status.st_uid
+            item.inode = status.st_ino
             item.busy = key in self.builds
             # A job that holds a lease on the key may have been told to fall back.
             if key in self.items:

@@ -283,7 +283,7 @@ def _remove(cache: Cache, item: Item, reason: Reason) -> bool:
 
     if has_image and not take(cache, slot, still_unused):
         return False
-    if item.kind == Kind.IMAGE and reason is not Reason.ASKED:
+    if item.kind == Kind.IMAGE:
         keep_manifest(cache, item.name)
     # A builder may be writing a new manifest, so the other files too go through a trap. The mark
     # goes last, so that a prune which is killed leaves the rest with its true age.

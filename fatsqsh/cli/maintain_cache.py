@@ -152,8 +152,8 @@ def rm_command(
                 "dry_run": dry_run,
                 "freed": sum(outcome.size for outcome in removal.removed),
                 "still_shared": removal.still_shared,
-                "holders": removal.holders,
-                "unknown": removal.unknown,
+                "holders": list(removal.holders),
+                "unknown": list(removal.unknown),
                 "errors": removal.errors,
             }
         )
@@ -165,7 +165,7 @@ def rm_command(
             say(f"fatsqsh: {short_name(outcome)} was built by {outcome.owner}")
     for error in removal.errors:
         say(f"fatsqsh: {error}; check the cache directory's modes")
-    return int(bool(removal.spared))
+    return int(bool(removal.spared or removal.holders))
 
 
 def _removal_sentences(removal: Removal, dry_run: bool) -> list[str]:

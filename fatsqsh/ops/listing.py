@@ -20,7 +20,6 @@ from fatsqsh.cache.prune import ActiveJobs, lease_holds
 from fatsqsh.core.records import Json
 from fatsqsh.ops.describing import flatten
 from fatsqsh.ops.pruning import owner_of
-from fatsqsh.ops.removing import keys_lying_on, owning_key
 from fatsqsh.ops.statistics import Usage, usage_of
 from fatsqsh.slurm import control
 
@@ -116,7 +115,7 @@ def list_cache(cache: Cache) -> Listing:
         replaced_sizes[item.replaced_key] += item.size
     sizes: Counter[str] = Counter()
     for item in inventory.items.values():
-        keys = keys_lying_on(item) if is_whole_commit(item.name) else {owning_key(item)}
+        keys = item.keys_above if is_whole_commit(item.name) else {item.key}
         if len(keys) == 1:
             sizes[keys.pop()] += item.size
     images = []
@@ -128,7 +127,7 @@ def list_cache(cache: Cache) -> Listing:
     for item in sorted(inventory.images(Kind.SNAPSHOT), key=lambda item: -item.last_use):
         path = cache.slot(item.name).path
         leases = _active_leases(item, inventory.now, active_jobs)
-        snapshots.append(ListedSnapshot(owning_key(item), path, item.size, item.last_use, leases))
+        snapshots.append(ListedSnapshot(item.key, path, item.size, item.last_use, leases))
     failed = _failed_builds(inventory, images)
     return Listing(
         images,
@@ -148,7 +147,7 @@ def _failed_builds(inventory: Inventory, images: list[ListedImage]) -> list[Fail
     logs = [item for item in inventory.items.values() if _ATTEMPT_LOG.fullmatch(item.name)]
     failed: dict[str, FailedBuild] = {}
     for log in sorted(logs, key=lambda item: -item.last_use):
-        key = owning_key(log)
+        key = log.key
         if log.busy or key in failed or log.last_use <= last_built.get(key, 0):
             continue
         reason = why_failed(Path(log.files[0])) or "it was interrupted"
@@ -203,6 +202,6 @@ def _own_layers_size(entry: Item) -> int:
     size = 0
     for layer in entry.lower_images:
         is_of_a_step = layer.kind == Kind.LAYER and not is_whole_commit(layer.name)
-        if is_of_a_step and keys_lying_on(layer) == {key}:
+        if is_of_a_step and layer.keys_above == {key}:
             size += layer.size
     return size

@@ -21,7 +21,6 @@ from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.units import DAY, HOUR
 from fatsqsh.ops.describing import flatten
 from fatsqsh.ops.pruning import owner_of
-from fatsqsh.ops.removing import owning_key
 
 _UNKNOWN = "(unknown)"
 _SHARED = "(shared)"
@@ -131,7 +130,7 @@ def _sizes_by_project(cache: Cache, inventory: Inventory) -> Counter[str]:
                 users[used].add(project)
     sizes: Counter[str] = Counter()
     for item in inventory.items.values():
-        projects = users.get(item) or {of_key.get(owning_key(item), _UNKNOWN)}
+        projects = users.get(item) or {of_key.get(item.key, _UNKNOWN)}
         sizes[_SHARED if len(projects) > 1 else min(projects)] += item.size
     return sizes
 
