@@ -1,0 +1,123 @@
+"""After `rm --with-layers`, a key's content is in no file of the cache, or its holder is named."""
+
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkouts import Checkout
+from tests.support.driver import QUICK
+from tests.support.projects import BACKEND, static_project
+
+TOKEN = "hunter2-0123456789"
+LEAKY = QUICK + f'setup = ["echo {TOKEN} > /layer"]\n'
+NOISE = random.Random(0).randbytes(400_000)  # which makes a commit worth sharing
+
+
+def files_with_the_token(fat):
+    def has_it(path):
+        unpacked = subprocess.run(["unsquashfs", "-pf", "-", path], capture_output=True).stdout
+        return TOKEN.encode() in path.read_bytes() + unpacked
+
+    return [path for path in fat.cache.rglob("*") if path.is_file() and has_it(path)]
+
+
+@pytest.fixture
+def two_commits(fat, small_base):
+    """The keys of a commit with a token, and of the next, whose snapshot is a difference."""
+    fat.env["FATSQSH_LAYERED"] = "1"
+    files = {f"many/{number}": str(number) for number in range(250)}
+    checkout = Checkout(fat, {"App/note": "one", "token": TOKEN, **files}).use()
+    first = fat.built().key
+    (checkout.path / "token").unlink()
+    checkout.commit()
+    second = fat.built().key
+    assert any(path.suffix == ".whole" for path in files_with_the_token(fat))
+    return first, second
+
+
+@pytest.mark.parametrize("earlier_rm", [False, True])
+def test_a_snapshot_goes_from_under_the_next_commits_too(fat, two_commits, earlier_rm):
+    first, _ = two_commits
+    if earlier_rm:
+        fat("rm", first)
+    assert fat("rm", "--with-layers", first).code == 0
+    assert files_with_the_token(fat) == []
+    assert fat("lookup").status == "hit"
+
+
+def test_a_leased_snapshot_that_holds_it_is_named_and_goes_on_the_next_call(fat, two_commits):
+    first, second = two_commits
+    fat("lease", second, "--job=7", "--cluster=far")
+    removal = fat.text("rm", "--with-layers", first)
+    assert removal.code == 1
+    assert f"Spared snapshot {second}: leased" in removal.stdout
+    fat.age(31)
+    assert fat("rm", "--with-layers", first).code == 0
+    assert files_with_the_token(fat) == []
+
+
+def test_the_snapshot_of_a_key_that_was_never_built_can_be_removed(fat, small_base):
+    Checkout(fat, {"token": TOKEN}).use()
+    assert fat("rm", fat("lookup").key).code == 0
+    assert files_with_the_token(fat) == []
+
+
+@pytest.mark.parametrize("kind", ["--layered", "--no-layered"])
+def test_the_layers_are_found_after_a_plain_rm(fat, small_base, kind):
+    fat.recipe(LEAKY)
+    key = fat.built(kind).key
+    fat("rm", key)
+    assert any(path.parent.name == "deps" for path in files_with_the_token(fat))
+    assert fat("rm", "--with-layers", key).code == 0
+    assert files_with_the_token(fat) == []
+
+
+def test_the_layers_of_a_replaced_fat_image_go(fat, small_base, web):
+    fat.recipe(f'[[step]]\nrun = ["echo {TOKEN} > /layer"]\ninputs = ["App/note"]')
+    fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", {"App/note": "one"})
+    fat.built()
+    web.put("app.tar.gz", {"App/note": "two"})
+    key = fat.built().key
+    assert len(list(fat.cache.glob("deps/*"))) == 2
+    assert fat("rm", "--with-layers", key).code == 0
+    assert files_with_the_token(fat) == []
+
+
+def test_what_a_failed_and_a_killed_build_left_goes(fat, small_base):
+    fat.recipe(LEAKY)
+    fat.tarball({"App/other": "the recipe's last step fails on this"})
+    key = fat.fallback("recipe").key
+    assert "deps" in {path.parent.name for path in files_with_the_token(fat)}
+    fat("build", "--refresh", faults={"at": "^link tmp/deps", "do": "kill"})
+    assert "tmp" in {path.parent.name for path in files_with_the_token(fat)}
+    assert fat("rm", "--with-layers", key).code == 0
+    assert files_with_the_token(fat) == []
+
+
+def test_a_fat_image_that_was_grafted_on_the_commit_is_named(fat, small_base):
+    fat.tarball({"App/note": "one", "data": NOISE, "token": TOKEN})
+    first = fat.built("--layered").key
+    fat.tarball({"App/note": "two", "data": NOISE}, "next.tar.gz")
+    layered = fat.built("--layered")
+    second = fat.built().key
+    Path(layered.layers[-1]).unlink()
+    removal = fat("rm", "--with-layers", first)
+    assert (removal.code, removal.holders) == (1, [second])
+
+
+@pytest.mark.stress
+def test_its_compiled_wheels_go_and_other_packages_stay(fat, web):
+    web.put(*BACKEND)
+    fat.recipe(None)
+    keys = {}
+    for name, code in (("harmless", ""), ("leaky", f"# {TOKEN}")):
+        files = static_project(f"{name}-1.0", name=name) | {f"{name}-1.0/{name}.py": code}
+        web.put(f"{name}-1.0.tar.gz", files)
+        fat.tarball({"requirements.txt": name}, f"{name}.tar.gz")
+        keys[name] = fat.built("--layered").key
+    assert "wheels" in {path.parent.name for path in files_with_the_token(fat)}
+    assert fat("rm", "--with-layers", keys["leaky"]).code == 0
+    assert files_with_the_token(fat) == []
+    assert len(list(fat.cache.glob("wheels/*"))) == 1
