@@ -15,8 +15,9 @@ from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.directory import Cache, json_bytes
 from fatsqsh.cache.entry import Entry, format_of, peek, stamp_bytes
 from fatsqsh.cache.layout import Slot
+from fatsqsh.cache.lustre import create_striped
 from fatsqsh.cache.marks import mark
-from fatsqsh.core import process, tasks
+from fatsqsh.core import tasks
 from fatsqsh.core.errors import Failure, Superseded
 from fatsqsh.core.files import remove, unique
 from fatsqsh.core.manifest import Manifest, Part, Stamp
@@ -26,8 +27,6 @@ from fatsqsh.squashfs.copy import write_all
 from fatsqsh.squashfs.superblock import ImageError, Superblock, page_aligned, read_superblock
 
 _WORTH_A_SYNC = 32 * MIB
-# A progressive layout, so that only a large image spreads over several servers.
-_STRIPES = "-E 256M -c 1 -E 4G -c 4 -E -1 -c 16"
 _NO_HARD_LINKS = (errno.EPERM, errno.EXDEV, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
@@ -87,7 +86,7 @@ class Staged(NamedTuple):
 @contextmanager
 def staging(claim: Claim) -> Iterator[Staged]:
     path = claim.cache.temporary(claim.name)
-    descriptor = _create_striped(claim.cache, path)
+    descriptor = create_striped(claim.cache, path)
     try:
         yield Staged(path, descriptor, claim)
     except OSError as error:
@@ -100,18 +99,6 @@ def staging(claim: Claim) -> Iterator[Staged]:
         remove(path)
         with suppress(OSError):
             os.close(descriptor)
-
-
-def _create_striped(cache: Cache, path: Path) -> int:
-    """Lustre keeps a file on one server unless told otherwise before the first write."""
-    if process.which("lfs"):
-        cache.mkdir(path.parent)
-        # On any other file system this fails, and makes no file or a plain one.
-        process.capture(["lfs", "setstripe", *_STRIPES.split(), path])
-        with suppress(FileNotFoundError):
-            os.chmod(path, cache.file_mode)
-            return cache.open(path, flags=0)
-    return cache.open(path)
 
 
 def publish(staged: Staged, slot: Slot, replaces: Entry | None = None) -> Entry:

@@ -12,6 +12,8 @@ from fatsqsh.cache.checksum import hash_in_parallel
 from fatsqsh.core.files import remove_tree
 from fatsqsh.squashfs.superblock import PAGE
 
+ONE_STRIPE = "stripe_count:  1 stripe_size:   1048576 pattern:       raid0 stripe_offset: -1"
+
 
 def test_parts_that_are_hashed_in_parallel_cover_the_range(tmp_dir):
     data = random.Random(1).randbytes(1000) * 34_000
@@ -23,16 +25,40 @@ def test_parts_that_are_hashed_in_parallel_cover_the_range(tmp_dir):
     assert [part.sha256 for part in parts] == [hashlib.sha256(one).hexdigest() for one in pieces]
 
 
+def fake_lfs(fat, of_the_cache, of_tmp):
+    """Returns the file that gets a line for each `lfs setstripe`."""
+    asked = fat.write("asked", "")
+    script = f"""for last; do :; done
+    case $1:$last in
+        getstripe:*/tmp) echo '{of_tmp}' ;;
+        getstripe:*) echo '{of_the_cache}' ;;
+        *) echo "$@" >>{asked}; set -C; : >"$last" ;;
+    esac"""
+    fat.fake("lfs", script)
+    return asked
+
+
 def test_an_image_is_striped_before_it_is_written(fat, small_base):
-    fat.fake("lfs", f'for last; do :; done; echo "$@" >>{fat.tmp_dir}/asked; set -C; : >"$last"')
+    asked = fake_lfs(fat, ONE_STRIPE, "stripe_count:  0 stripe_size:   0 stripe_offset: -1")
     fat.cache.mkdir(0o750)
     image = fat.built().image
-    asked = (fat.tmp_dir / "asked").read_text()
-    assert asked.startswith("setstripe -E ")
-    assert f" {fat.cache}/tmp/" in asked
+    assert asked.read_text().startswith("setstripe -E ")
+    assert f" {fat.cache}/tmp/" in asked.read_text()
     assert os.stat(image).st_mode & 0o777 == 0o440
     fat.fake("lfs", "echo not Lustre >&2; exit 25")
     assert "Lustre" not in fat.built("--refresh").stderr
+
+
+@pytest.mark.parametrize(
+    "layout", [ONE_STRIPE.replace("1", "8", 1), f"{ONE_STRIPE} pool: flash", "lcm_entry_count: 2"]
+)
+def test_a_layout_that_the_admin_set_on_the_cache_is_kept(fat, small_base, layout):
+    asked = fake_lfs(fat, layout, of_tmp=layout)
+    fat.built()
+    assert asked.read_text() == ""
+    fake_lfs(fat, layout, of_tmp=ONE_STRIPE)
+    fat.built("--refresh")
+    assert asked.read_text().startswith(f"setstripe --copy={fat.cache} ")
 
 
 @pytest.mark.parametrize("kind", ["--method=auto", "--method=plain", "--layered"])
