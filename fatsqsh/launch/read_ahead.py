@@ -43,7 +43,6 @@ def reading_ahead(cache: Cache, images: Sequence[Path]) -> Iterator[None]:
 def _follow_job(cache: Cache, paths: Sequence[Path]) -> None:
     started = time.monotonic()
     with ExitStack() as opened:
-        nowhere = opened.enter_context(open(os.devnull, "wb")).fileno()
         images = [
             _Image(cache, opened.enter_context(open(path, "rb")).fileno()) for path in paths[::-1]
         ]
@@ -55,7 +54,8 @@ def _follow_job(cache: Cache, paths: Sequence[Path]) -> None:
         def read() -> None:
             for image, run in pending:
                 tasks.checkpoint()
-                os.sendfile(nowhere, image.descriptor, run.start * _BLOCK, len(run) * _BLOCK)
+                # sendfile would save the copy, but asks the storage for only 64 KiB at a time.
+                os.pread(image.descriptor, len(run) * _BLOCK, run.start * _BLOCK)
 
         for _ in reads[:_READERS]:
             opened.enter_context(tasks.Task(read, grace=0.1))
@@ -86,8 +86,9 @@ class _Image:
     def record(self, cache: Cache) -> None:
         if not self._is_ours:
             return
-        blocks = self.recorded | (_cached_blocks(self.descriptor) - self.cached - self.tables)
-        if not len(self.recorded) * 1.02 < len(blocks) <= _MOST_BLOCKS:
+        new = _cached_blocks(self.descriptor) - self.cached - self.tables - self.recorded
+        blocks = self.recorded.union(sorted(new)[: _MOST_BLOCKS - len(self.recorded)])
+        if len(blocks) <= len(self.recorded) * 1.02:
             return
         self.recorded = blocks
         with suppress(OSError):
