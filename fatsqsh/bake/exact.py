@@ -27,6 +27,7 @@ def exact_entry(values: Values) -> tuple[Request, Answer]:
     cache = Cache.of(settings)
     key, entry, start = _find(cache, values.key)
     recipe = Recipe(Install(source_dir=start.source_dir), start.job_env)
+    recipe = recipe._replace(job_cache=start.job_cache or {})
     if values.recipe:  # these two tables are no part of the key, so they may have changed
         given = load_recipe(values.recipe, ())
         recipe = recipe._replace(job_env=given.job_env, job_cache=given.job_cache)

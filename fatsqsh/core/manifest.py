@@ -6,6 +6,7 @@ The fields are in the order in which they are written. See core/records.py for t
 from collections.abc import Mapping, Sequence
 from typing import Annotated, NamedTuple
 
+from fatsqsh.core.recipe import CacheScope
 from fatsqsh.core.records import Json, JsonObject, Nullable, StoredAs, from_json, to_json
 from fatsqsh.core.request import FORMAT
 from fatsqsh.portable.records import Replacement, Resolved
@@ -63,6 +64,7 @@ class JobStart(NamedTuple):
     had_tarball: bool = False
     checkout: str | None = None  # its path
     is_live: bool = False
+    job_cache: Mapping[str, CacheScope] | None = None
 
 
 class ImageFacts(NamedTuple):

@@ -4,20 +4,26 @@
 
 Compilers work in directories of the container, which only the tasks of one node share. The store
 on shared storage holds zip files, each written once and renamed into place, so that any number of
-jobs can publish at once. This file imports nothing of ours, because it travels as text.
+jobs can publish at once. An archive has what one job added to one directory, and names the archives
+that the job started with. It is used only on top of those, so that no job gets half of a state.
+
+This file imports nothing of ours, because it travels as text.
 """
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import glob
 import hashlib
+import itertools
 import json
 import os
 import re
 import resource
 import shutil
 import signal
+import stat
 import sys
 import time
 import zipfile
@@ -27,138 +33,299 @@ from typing import Callable, Iterator, NamedTuple, NoReturn
 
 _LOCAL = Path("/.fatsqsh/kernels")  # the same in every job, since compilers store absolute paths
 _RUNNING = _LOCAL / ".running"  # a file for each task that has not succeeded
-_KNOWN = _LOCAL / ".known"  # the time of each file that is in the store already
+_STAGING = _LOCAL / ".staging"  # a directory gets its real name only once it is whole
+_INDEX = "index.json"  # the member of an archive that lists its files
 _SECONDS_TO_FETCH = 120
 _SECONDS_TO_PUBLISH = 60
-_NOT_A_KERNEL = re.compile(r"\.(lock|tmp|log)$|/tmp\.pid_")
+_SECONDS_TO_SETTLE = 0.3  # a file that stays the same for less may still be growing
+_DISK_BLOCK = 4096
+# Locks, logs, temporary files, and vLLM's record of which GPUs of one host reach each other.
+_NOT_A_KERNEL = re.compile(r".*\.(lock|log|tmp)|tmp\.pid_.*|gpu_p2p_access_cache_.*")
+# PyTorch keeps a file of this name in an extension's directory until it has built the extension.
+_BUILD_LOCK = "lock"
+_FLASHINFER = "FLASHINFER_WORKSPACE_BASE"
+_CUBINS = ".cache/flashinfer/cubins"  # under FlashInfer's variable, or else under the home
 _NOT_FORWARDED = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 
 
 class Settings(NamedTuple):
     store: str  # its directory, as the container sees it
-    scopes: dict[str, str]  # for each compiler's variable, which jobs share its cache
+    scopes: dict[str, str | None]  # for each compiler's variable, which jobs share its cache
     is_of_group: bool  # kernels of other users may be taken
     mode: int  # of a published file
+
+
+class File(NamedTuple):
+    """A plain file, a link or a directory. A directory has no size and no time."""
+
+    mode: int
+    size: int = 0
+    nanoseconds: int = 0  # ninja compares these
+
+
+class Index(NamedTuple):
+    """Describes one archive, or all that a directory has been fetched from and published to."""
+
+    below: list[str]  # the names of archives
+    files: dict[str, File]  # by their paths in the directory
+
+    @classmethod
+    def parse(cls, text: bytes) -> Index:
+        below, files = json.loads(text)
+        return cls(list(map(str, below)), {name: File(*map(int, files[name])) for name in files})
 
 
 def main(settings: Settings, command: list[str]) -> NoReturn:
     # Python may have added LC_CTYPE to os.environ.
     entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     env = dict(entry.split("=", 1) for entry in entries if entry.find("=") > 0)
-    scopes = {name: scope for name, scope in settings.scopes.items() if name not in env}
-    store = Store(settings._replace(scopes=scopes))
+    variables = [name for name in settings.scopes if name not in env]
+    machine = describe_machine()
+    caches = [CompilerCache(settings, name, machine) for name in variables if settings.scopes[name]]
     task = _RUNNING / os.urandom(8).hex()
     try:
-        for directory in (_RUNNING.name, *scopes):
-            (_LOCAL / directory).mkdir(parents=True, exist_ok=True)
+        _RUNNING.mkdir(parents=True, exist_ok=True)
         with _locked():
             task.touch()
-            if not _KNOWN.exists():
-                _KNOWN.write_text("{}")
-                _within(_SECONDS_TO_FETCH, "fetch", store.fetch)
+            _prepare(variables, caches)
     except OSError as error:
         _say(f"running without the kernel cache: {error}")
         _become(command, env)
-    env.update({name: str(_LOCAL / name) for name in scopes})
-    if "TORCHINDUCTOR_CACHE_DIR" in scopes:
+    env.update({name: str(_LOCAL / name) for name in variables})
+    if "TORCHINDUCTOR_CACHE_DIR" in variables:
         # Inductor keeps these outside its cache, and would compile them even if it needs no kernel.
         env.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
     status = _run(command, env)
+    with suppress(OSError), _locked():
+        if status == 0:
+            task.unlink()
+        # A task that runs, that failed or that was killed may have left half a kernel.
+        finish = CompilerCache.withdraw_removed if os.listdir(_RUNNING) else CompilerCache.publish
+        _within(_SECONDS_TO_PUBLISH, "publish", finish, caches)
     if os.WIFSIGNALED(status):
         _die_of(os.WTERMSIG(status))
-    if status == 0:
-        # A task that runs, or that was killed, may have left half a kernel.
-        with suppress(OSError), _locked():
-            task.unlink()
-            if not os.listdir(_RUNNING):
-                _within(_SECONDS_TO_PUBLISH, "publish", store.publish)
     os._exit(os.WEXITSTATUS(status))
 
 
-class Store:
-    """Its files are named MACHINE-SCOPE-CONTENT.zip, and their members VARIABLE/PATH."""
+def _prepare(variables: list[str], caches: list[CompilerCache]) -> None:
+    """Make the compilers' directories, unless another task of this container has."""
+    if missing := [cache for cache in caches if not cache.directory.exists()]:
+        reserve = shutil.disk_usage(_LOCAL).free // 2  # for what the job itself writes
+        _within(_SECONDS_TO_FETCH, "fetch", lambda cache: cache.fetch(reserve), missing)
+        shutil.rmtree(_STAGING, ignore_errors=True)
+    for name in variables:
+        (_LOCAL / name).mkdir(exist_ok=True)
+    link = _LOCAL / _FLASHINFER / _CUBINS
+    if _FLASHINFER in variables and (cubins := _own_cubins()) and not os.path.lexists(link):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(cubins)
 
-    def __init__(self, settings: Settings) -> None:
+
+def _own_cubins() -> str | None:
+    """The cubins that FlashInfer would find in the container if we left its variable unset."""
+    path = os.path.expanduser(f"~/{_CUBINS}")
+    return path if os.path.isdir(path) else None
+
+
+class CompilerCache:
+    """One compiler's directory, and its archives. Those are named SCOPE-SERIES-FILES.zip."""
+
+    def __init__(self, settings: Settings, variable: str, machine: list[str]) -> None:
+        self.directory = _LOCAL / variable
         self._settings = settings
-        self._directory = Path(settings.store)
-        self._machine = _short_hash(describe_machine())
+        self._store = Path(settings.store)
+        self._record = _LOCAL / f".{variable}.json"  # what the store has of the directory
+        series = _short_hash([machine, variable, variable == _FLASHINFER and _own_cubins()])
+        self._prefix = f"{settings.scopes[variable]}-{series}-"
 
-    def fetch(self) -> None:
-        known = {}
-        for scope in set(self._settings.scopes.values()):
-            for path in self._archives(scope):
-                try:
-                    with zipfile.ZipFile(path) as archive:
-                        for member in archive.infolist():
-                            if member.filename not in known and self._scope_of(member) == scope:
-                                known[member.filename] = _extract(archive, member)
-                except Exception as error:  # damage shows in many ways
-                    _say(f"leaving out the kernels of {path.name}: {error}")
-        _KNOWN.write_text(json.dumps(known))
+    def fetch(self, reserve: int) -> None:
+        """Make the directory, if that leaves `reserve` bytes free on its disk."""
+        indexes = {}
+        for path in self._archives():
+            with _leaving_out(path), zipfile.ZipFile(path) as archive:
+                indexes[path] = Index.parse(archive.read(_INDEX))
+        while chain := _chain(indexes):
+            shutil.rmtree(_STAGING, ignore_errors=True)
+            _require_room([indexes[path] for path in chain], reserve)
+            _STAGING.mkdir()
+            if damaged := next((path for path in chain if not _extract(path)), None):
+                del indexes[damaged]
+                continue
+            stored = Index([path.name for path in chain], _list_files(_STAGING))
+            _STAGING.rename(self.directory)
+            self._record.write_text(json.dumps(stored))
+            return
+
+    def withdraw_removed(self) -> Index:
+        """If the job removed a file, remove the archives that would bring it back.
+
+        Returns what the store still has of the directory.
+        """
+        nothing = Index([], {})
+        if not self._record.exists():
+            return nothing
+        stored = Index.parse(self._record.read_bytes())
+        if _kinds(stored.files) <= _kinds(_list_files(self.directory)):
+            return stored
+        for name in stored.below:
+            (self._store / name).unlink(missing_ok=True)
+        self._record.unlink()
+        return nothing
 
     def publish(self) -> None:
-        known = json.loads(_KNOWN.read_text())
-        for scope in set(self._settings.scopes.values()):
-            times = {name: time for name, time in self._files(scope) if known.get(name) != time}
-            if times:
-                self._write(scope, times)
-                known.update(times)
-        _KNOWN.write_text(json.dumps(known))
+        stored = self.withdraw_removed()
+        files = _list_files(self.directory)
+        new = {name: file for name, file in files.items() if file != stored.files.get(name)}
+        if not new:
+            return
+        unfinished = _unfinished(self.directory, files)
+        new = {name: file for name, file in new.items() if not f"{name}/".startswith(unfinished)}
+        if new:
+            name = self._write(Index(stored.below, new))
+            stored = Index([*stored.below, name], {**stored.files, **new})
+            self._record.write_text(json.dumps(stored))
 
-    def _archives(self, scope: str) -> list[Path]:
-        """Those that this user may trust, the newest first."""
+    def _archives(self) -> list[Path]:
+        """Those that this user may trust, the oldest first."""
         times = {}
-        for path in self._directory.glob(f"{self._machine}-{scope}-*.zip"):
+        for path in self._store.glob(f"{self._prefix}*.zip"):
             with suppress(OSError):  # prune may remove it
                 status = path.lstat()
                 if self._settings.is_of_group or status.st_uid == os.geteuid():
-                    times[path] = status.st_mtime
-        return sorted(times, key=lambda path: -times[path])
+                    times[path] = status.st_mtime_ns
+        return sorted(times, key=lambda path: times[path])
 
-    def _scope_of(self, member: zipfile.ZipInfo) -> str | None:
-        variable, *rest = member.filename.split("/")
-        return None if ".." in rest else self._settings.scopes.get(variable)
-
-    def _files(self, scope: str) -> Iterator[tuple[str, int]]:
-        for variable in self._settings.scopes:
-            for path in (_LOCAL / variable).rglob("*"):
-                name = str(path.relative_to(_LOCAL))
-                is_kernel = path.is_file() and not _NOT_A_KERNEL.search(name)
-                if is_kernel and self._settings.scopes[variable] == scope:
-                    yield name, path.stat().st_mtime_ns
-
-    def _write(self, scope: str, times: dict[str, int]) -> None:
+    def _write(self, index: Index) -> str:
         """Jobs that compiled the same kernels at once write the same name, so one copy stays."""
-        name = f"{self._machine}-{scope}-{_short_hash([os.geteuid(), *sorted(times)])}.zip"
-        unfinished = self._directory / f"{os.urandom(8).hex()}.part"
+        name = f"{self._prefix}{_short_hash([sorted(index.below), sorted(index.files)])}.zip"
+        unfinished = self._store / f"{os.urandom(8).hex()}.part"
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
-            with open(os.open(unfinished, flags, 0o400), "wb") as file:
+            with open(os.open(unfinished, flags, 0o400), "wb") as output:
                 with zipfile.ZipFile(
-                    file, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+                    output, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
                 ) as archive:
-                    for member, nanoseconds in times.items():
-                        archive.write(_LOCAL / member, member)
-                        archive.getinfo(member).comment = b"%d" % nanoseconds  # ninja compares them
-                file.flush()
-                os.fchmod(file.fileno(), self._settings.mode)
-                os.fsync(file.fileno())
-            unfinished.rename(self._directory / name)
+                    _pack(self.directory, index, archive)
+                output.flush()
+                os.fchmod(output.fileno(), self._settings.mode)
+                os.fsync(output.fileno())
+            unfinished.rename(self._store / name)
         finally:
             unfinished.unlink(missing_ok=True)
+        return name
 
 
-def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
-    """Returns the file's time. The file gets its name only once its checksum has matched."""
-    unfinished = _LOCAL / ".unfinished"
-    with archive.open(member) as source, open(unfinished, "wb") as target:
-        shutil.copyfileobj(source, target)
-    unfinished.chmod(member.external_attr >> 16 & 0o755 | 0o600)
-    os.utime(unfinished, ns=(int(member.comment), int(member.comment)))
-    path = _LOCAL / member.filename
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished.rename(path)
-    return path.stat().st_mtime_ns
+def _chain(indexes: dict[Path, Index]) -> list[Path]:
+    """The archives that have all of those below them, each after those."""
+    chain: dict[str, Path] = {}
+    for path in sorted(indexes, key=lambda path: len(indexes[path].below)):
+        if all(name in chain for name in indexes[path].below):
+            chain[path.name] = path
+    return list(chain.values())
+
+
+def _require_room(indexes: list[Index], reserve: int) -> None:
+    sizes = {name: file.size for index in indexes for name, file in index.files.items()}
+    needed = sum(sizes.values()) + len(sizes) * _DISK_BLOCK
+    if needed > shutil.disk_usage(_LOCAL).free - reserve:
+        raise OSError(f"{needed >> 20} MiB would leave the job too little of this node's disk")
+
+
+def _pack(directory: Path, index: Index, archive: zipfile.ZipFile) -> None:
+    for name, file in index.files.items():
+        if stat.S_ISLNK(file.mode):
+            archive.writestr(f"files/{name}", os.readlink(bytes(directory / name)))
+        elif stat.S_ISREG(file.mode):
+            archive.write(directory / name, f"files/{name}")
+        if _describe((directory / name).lstat()) != file:
+            raise OSError(f"{name} is still being written")
+    archive.writestr(_INDEX, json.dumps(index))
+
+
+def _extract(path: Path) -> bool:
+    """Add an archive's files to the staging directory. Returns whether the archive was whole."""
+    with _leaving_out(path), zipfile.ZipFile(path) as archive:
+        for name, file in sorted(Index.parse(archive.read(_INDEX)).files.items()):
+            _extract_file(archive, name, file)
+        return True
+    return False
+
+
+def _extract_file(archive: zipfile.ZipFile, name: str, file: File) -> None:
+    path = _STAGING / name
+    # Of two jobs that ran at once, one may have made a link where the other made a directory.
+    if _STAGING not in path.parents or path.name == ".." or path.parent.resolve() != path.parent:
+        raise ValueError(f"{name} lies outside its directory")
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+    if stat.S_ISDIR(file.mode):
+        path.mkdir(exist_ok=True)
+        path.chmod(file.mode & 0o777 | 0o700)
+        return
+    if stat.S_ISLNK(file.mode):
+        os.symlink(archive.read(f"files/{name}"), path)
+    else:
+        with archive.open(f"files/{name}") as source, open(path, "xb") as target:
+            shutil.copyfileobj(source, target)
+        path.chmod(file.mode & 0o777)
+    os.utime(path, ns=(file.nanoseconds, file.nanoseconds), follow_symlinks=False)
+
+
+@contextmanager
+def _leaving_out(archive: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # damage shows in many ways
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _say(f"leaving out the kernels of {archive.name}: {error}")
+
+
+def _list_files(directory: Path) -> dict[str, File]:
+    files = {}
+    for parent, directories, others in os.walk(directory):
+        for name in itertools.filterfalse(_NOT_A_KERNEL.fullmatch, directories + others):
+            path = os.path.join(parent, name)
+            with suppress(FileNotFoundError):  # a process that the job left may remove it
+                file = _describe(os.lstat(path))
+                if stat.S_IFMT(file.mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
+                    files[path[len(f"{directory}/") :]] = file
+        directories[:] = itertools.filterfalse(_NOT_A_KERNEL.fullmatch, directories)
+    return files
+
+
+def _describe(status: os.stat_result) -> File:
+    if stat.S_ISDIR(status.st_mode):
+        return File(status.st_mode)
+    return File(status.st_mode, status.st_size, status.st_mtime_ns)
+
+
+def _kinds(files: dict[str, File]) -> set[tuple[str, int]]:
+    return {(name, stat.S_IFMT(file.mode)) for name, file in files.items()}
+
+
+def _unfinished(directory: Path, files: dict[str, File]) -> tuple[str, ...]:
+    """The paths, each ending in a slash, where a compiler is at work or has died at work.
+
+    A kernel is often a directory of several files, so one unfinished file rules out its directory.
+    """
+    age = time.time() - max(file.nanoseconds for file in files.values()) / 1e9
+    time.sleep(max(0, _SECONDS_TO_SETTLE - abs(age)))
+    names = set(_open_for_writing(directory))
+    for name, file in _list_files(directory).items():
+        if file != files.get(name) or os.path.basename(name) == _BUILD_LOCK:
+            names.add(name)
+    return tuple(f"{os.path.dirname(name) or name}/" for name in names if name in files)
+
+
+def _open_for_writing(directory: Path) -> Iterator[str]:
+    for descriptor in glob.glob("/proc/[0-9]*/fd/*"):
+        with suppress(OSError, ValueError):  # it is closed by now, or is of another directory
+            name = Path(os.readlink(descriptor)).relative_to(directory)
+            is_writable = os.lstat(descriptor).st_mode & stat.S_IWUSR
+            # Other containers on this node have the same paths.
+            if is_writable and os.path.samefile(descriptor, directory / name):
+                yield str(name)
 
 
 def describe_machine() -> list[str]:
@@ -192,14 +359,18 @@ def _locked() -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_UN)  # a child that hangs on the store has the file open
 
 
-def _within(seconds: int, verb: str, work: Callable[[], None]) -> None:
-    """Work in a child, which can be left behind if shared storage hangs."""
+def _within(
+    seconds: int, verb: str, work: Callable[[CompilerCache], object], caches: list[CompilerCache]
+) -> None:
+    """Work on each cache in a child, which can be left behind if shared storage hangs."""
     pid = os.fork()
     if pid == 0:
         try:
-            work()
-        except Exception as error:
-            _say(f"cannot {verb} kernels: {error}")
+            for cache in caches:
+                try:
+                    work(cache)
+                except Exception as error:
+                    _say(f"cannot {verb} the kernels of {cache.directory.name}: {error}")
         finally:
             os._exit(0)
     deadline = time.monotonic() + seconds

@@ -12,17 +12,20 @@ from typing import NamedTuple
 
 from fatsqsh.cache.catalog import manifest_of
 from fatsqsh.cache.directory import Cache, time_limited
-from fatsqsh.cache.layout import Area
+from fatsqsh.cache.kernels import scope_of_build, store_of
 from fatsqsh.container.runtime import Mount
+from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.recipe import CacheScope
-from fatsqsh.core.request import Answer, Request, digest
+from fatsqsh.core.request import Answer, Request
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
 
 _COMPILERS = {
     "TRITON_CACHE_DIR": CacheScope.CONTENTS,
-    "TORCHINDUCTOR_CACHE_DIR": CacheScope.CONTENTS,
     "DG_JIT_CACHE_DIR": CacheScope.CONTENTS,  # DeepGEMM
+    "SGLANG_DG_CACHE_DIR": CacheScope.CONTENTS,  # SGLang overwrites DG_JIT_CACHE_DIR with this
     "CUDA_CACHE_PATH": CacheScope.CONTENTS,
+    # Inductor finds a backward graph by the forward one, whatever a custom op's code is now.
+    "TORCHINDUCTOR_CACHE_DIR": CacheScope.COMMIT,
     "FLASHINFER_WORKSPACE_BASE": CacheScope.COMMIT,
     "VLLM_CACHE_ROOT": CacheScope.COMMIT,  # vLLM moves the caches of Inductor and Triton here
 }
@@ -38,8 +41,7 @@ class KernelStore(NamedTuple):
 def kernel_store(request: Request, answer: Answer) -> KernelStore:
     cache = Cache.of(request.settings)
     directory, is_of_group = _make_directory(cache, request, answer)
-    checkout = request.checkout
-    commit = digest([request.key, answer.build, checkout and checkout.whole_content])
+    commit = _commit_scope(request, answer)
     scopes = {**_COMPILERS, **request.recipe.job_cache}
     settings = {
         "store": _IN_CONTAINER,
@@ -55,17 +57,28 @@ def kernel_store(request: Request, answer: Answer) -> KernelStore:
     return KernelStore(Mount(str(directory), _IN_CONTAINER, writable=True), script)
 
 
+def _commit_scope(request: Request, answer: Answer) -> str | None:
+    """None unless the job's code is that of one build.
+
+    A live checkout may be edited at any moment, and so may the directory that a job without a
+    source runs from. A fallback installs whatever the servers have today.
+    """
+    has_source = request.source or (request.exact and request.exact.had_tarball)
+    if answer.is_baked and has_source and not request.is_live:
+        return scope_of_build(request.key, answer.build)
+    return None
+
+
 @time_limited
 def _make_directory(cache: Cache, request: Request, answer: Answer) -> tuple[Path, bool]:
     """The store's directory, and whether the whole group shares it."""
     is_of_group = False
     with suppress(FileNotFoundError):
         is_of_group = (cache.root / _OPT_IN_FILE).lstat().st_uid == cache.root.stat().st_uid
-    layers = []
-    if answer.is_baked:
-        layers = [layer.name for layer in manifest_of(cache, answer.slot).layers]
-    key = digest([request.arch, layers or request.base.identity()])
-    directory = cache.area(Area.KERNELS) / f"{'group' if is_of_group else os.geteuid()}-{key}"
+    manifest = manifest_of(cache, answer.slot) if answer.is_baked else Manifest()
+    if not manifest.inputs:
+        manifest = Manifest(inputs=request.inputs())
+    directory = store_of(cache, manifest, is_of_group)
     cache.mkdir(directory)
     with suppress(OSError):  # prune goes by its time
         os.utime(directory)

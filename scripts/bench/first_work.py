@@ -54,6 +54,10 @@ def kernels(stage: Stage, cluster: Cluster, rounds: int) -> Samples:
     stage.run([BIN / "python", "-m", "compileall", "-q", "-j0", "-x", "py312", torch])
     step: Command = [FATSQSH, "srun", "--strict", "--layered", f"--cache-dir={cache}"]
     step = [*step, f"--base={compiler_base()}", "--package=click", f"--container-mounts={torch}"]
+    # Inductor's cache belongs to a commit, so the request needs a source.
+    (stage.work / "note").touch()
+    stage.run(["tar", "-cf", "note.tar", "note"])
+    step = [*step, f"--tarball={stage.work}/note.tar"]
     program = f"env PYTHONPATH={torch} python3 -c '{_COMPILING}'"
     twice = f"for turn in 1 2; do date +%s.%N; {program}; done; date +%s.%N"
     first, second = sorted(set(cluster.run("sinfo", "-hNo", "%N").split()))

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests.support.accounts import as_user
+from tests.support.checkouts import FILES, Checkout
 from tests.support.damage import flip_a_byte
 from tests.support.driver import QUICK
 from tests.support.marks import first_is_quick
@@ -45,14 +46,28 @@ def test_the_next_job_starts_with_the_kernels_and_publishes_only_new_ones(fat, r
 def test_only_caches_addressed_by_contents_reach_the_next_commit(fat):
     tables = '[job-cache]\nMINE = "contents"\nOURS = "commit"'
     fat.recipe(f'{QUICK}setup = ["echo 1 >/layer"]\n{tables}')
-    names = ["TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "MINE", "OURS"]
+    by_contents = ["TRITON_CACHE_DIR", "SGLANG_DG_CACHE_DIR", "MINE"]
+    names = [*by_contents, "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "OURS"]
     show = "; ".join(f'ls "${name}"' for name in names)
     job(fat, "; ".join(compiling(name, name) for name in names))
     assert job(fat, show).stdout.split() == names
     fat.tarball({"App/note": "two"})
-    assert job(fat, show).stdout.split() == ["TRITON_CACHE_DIR", "MINE"]
+    assert job(fat, show).stdout.split() == by_contents
     fat.recipe(f'{QUICK}setup = ["echo 2 >/layer"]\n{tables}')
     assert job(fat, show).stdout == ""
+
+
+def test_a_job_whose_code_may_change_shares_only_caches_addressed_by_contents(fat):
+    names = ["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"]
+    script = "; ".join(f'ls "${name}"; {compiling(name, name)}' for name in names)
+    fat.recipe('[install]\nsetup = ["echo 1 >/layer"]')
+    Checkout(fat, FILES).use()
+    assert job(fat, script, "--live").stdout == ""
+    assert job(fat, script, "--live").stdout == "TRITON_CACHE_DIR\n"
+    fat.env["FATSQSH_SOURCE"] = None  # the job then runs the caller's directory
+    fat.recipe('[install]\nneeds-source = false\nsetup = ["echo 1 >/layer"]')
+    job(fat, script)
+    assert job(fat, script).stdout == "TRITON_CACHE_DIR\n"
 
 
 @pytest.mark.parametrize("table", ['A = "always"', '"a b" = "commit"', "A = 1"])
@@ -131,8 +146,10 @@ def test_a_store_that_cannot_be_used_fails_no_job(fat):
 
 def test_a_fallback_has_a_kernel_cache_too(fat):
     fat.fake("mksquashfs", "exit 1")
-    assert "falling back" in job(fat, compiling("one")).stderr
-    assert job(fat, LIST).stdout == "one\n"
+    script = f"{compiling('one')}; {compiling('own', 'VLLM_CACHE_ROOT')}"
+    assert "falling back" in job(fat, script).stderr
+    # Two fallbacks of one key may install different code.
+    assert job(fat, f'{LIST}; ls "$VLLM_CACHE_ROOT"').stdout == "one\n"
 
 
 def test_a_user_takes_only_their_own_kernels_unless_the_owner_opts_in(fat, users):
