@@ -113,6 +113,7 @@ class _Build:
         ):
             fetched = base_source(self.request).fetch(work)
             self.base_validators = fetched.validators
+            self.cache.restrict(self.cache.readers_of([fetched.path]))
             with open_base(fetched) as base:
                 with suppress(ImageError):  # unsquashfs may read what we cannot
                     base.require_architecture(self.request.arch)
@@ -172,6 +173,7 @@ class _Build:
 
     def _graft_layers(self, layered: Entry) -> Entry:
         report.note("grafting its layers into a fat image; nothing is installed")
+        self.cache.restrict(self.cache.readers_of([*layered.below, layered.path]))
         self._require_space(sum(path.stat().st_size for path in layered.below))
         with staging(self.claim) as staged:
             checksum = graft_layered_entry(layered, staged)

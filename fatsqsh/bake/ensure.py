@@ -17,7 +17,7 @@ from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import Answer, Request, Status
 from fatsqsh.core.units import show_duration
 from fatsqsh.portable.errors import Cause
-from fatsqsh.sources.checkout import prepare_to_build
+from fatsqsh.sources.checkout import keep_snapshot, require_storable
 from fatsqsh.sources.staleness import change_since, why_stale
 
 if TYPE_CHECKING:
@@ -60,8 +60,18 @@ def _find_or_build(request: Request, cache: Cache, builder: Builder | None) -> t
             Cause.ARCHITECTURE,
             f"this {here} node cannot build for {request.arch}; use `fatsqsh submit`",
         )
-    cache.create()
     return one_at_a_time(cache, request.key, look, build)
+
+
+def prepare_to_build(request: Request, cache: Cache) -> None:
+    """Keep a checkout's snapshot, and decide who may read what `cache` stores from now on."""
+    from fatsqsh.sources.readers import readers_of_inputs  # no hit needs it
+
+    keep_snapshot(request)
+    cache.create()
+    if request.checkout:
+        require_storable(cache, request.checkout)
+    cache.restrict(readers_of_inputs(cache, request))
 
 
 class FreshnessCheck:

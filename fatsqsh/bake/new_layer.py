@@ -250,6 +250,8 @@ class KeptWheels:
         entry = newest_wheels(self._cache, self._key)
         if entry is None or not may_build_on(self._cache, [entry.path]):
             return
+        if not self._cache.is_as_readable([entry.path]):
+            return
         try:
             mksquashfs.unpack(entry.path, self._directory)
         except Failure:

@@ -54,7 +54,7 @@ def request_from(values: Values) -> Request:
         request = request._replace(checkout=_read_checkout(values, settings, handed))
     if handed:
         additions = handed.additions
-        request = request._replace(stale_build=handed.stale_build)
+        request = request._replace(stale_build=handed.stale_build, readers=handed.readers)
     else:
         additions = _with_timeout(settings, lambda: _read_additions(values, request))
     if not request.source and not additions.packages and request.recipe.install.needs_source:
@@ -105,6 +105,7 @@ def _read_references(values: Values, settings: Settings) -> Request:
     tarball = None
     if values.tarball:
         tarball = parse_tarball(values.tarball)
+    option_files = filter(None, [values.recipe, *(values.requirements or ())])
     return Request(
         base,
         tarball,
@@ -113,6 +114,7 @@ def _read_references(values: Values, settings: Settings) -> Request:
         values.arch or os.uname().machine,
         load_recipe(values.recipe, values.profile),
         settings,
+        option_files=list(filter(os.path.isfile, map(os.path.realpath, option_files))),
     )
 
 
@@ -123,7 +125,6 @@ def _read_checkout(values: Values, settings: Settings, handed: HandedOver | None
             path,
             handed.content,
             git=handed.git,
-            is_private=handed.is_private,
             is_live=values.live,
             whole_content=handed.whole_content,
             planned_content=handed.planned_content,
@@ -177,7 +178,7 @@ class HandedOver(NamedTuple):
     content: str = ""  # the checkout's hash, if its snapshot is in the cache
     additions: Additions = Additions()
     git: GitState | None = None
-    is_private: bool = False
+    readers: int = 0o777
     stale_build: str = ""
     whole_content: str = ""
     planned_content: str = ""

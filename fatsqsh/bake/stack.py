@@ -10,7 +10,6 @@ from typing import NamedTuple
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry, base_as_lower, layer_as_lower
-from fatsqsh.cache.layers import is_readable_enough
 from fatsqsh.cache.verify import may_build_on
 from fatsqsh.container import mksquashfs
 from fatsqsh.container.roots import Root
@@ -120,7 +119,7 @@ class Stack:
     def may_hold(self, layer: Layer) -> bool:
         """Whether a layer of the cache is fit to be built on."""
         files = [*layer.entry.below, layer.entry.path]
-        return may_build_on(self.cache, files) and is_readable_enough(self.cache, files)
+        return may_build_on(self.cache, files) and self.cache.is_as_readable(files)
 
     def lower_images(self) -> list[LowerImage]:
         """`images`, as the stamp of an entry on them lists them."""

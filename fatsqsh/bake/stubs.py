@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import re
-import stat
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -60,8 +59,8 @@ def stub_for(settings: Settings, slot: str, build: str, images: Sequence[Path]) 
         path = cache.stub(slot, build)
         with suppress(OSError, ImageError), Image(path):
             return path
-        cache.hides_from_others = not all(one.stat().st_mode & stat.S_IROTH for one in images)
-        replace_file(cache, path, _pack(StubRecord(settings.cache_dir, slot, build), images))
+        stub = _pack(StubRecord(settings.cache_dir, slot, build), images)
+        replace_file(cache.made_from(*images), path, stub)
         return path
 
     try:

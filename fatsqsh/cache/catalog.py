@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from fatsqsh.cache.directory import Cache, json_bytes, read_json, replace_file
+from fatsqsh.cache.directory import Cache, Readers, json_bytes, read_json, replace_file
 from fatsqsh.cache.entry import format_of, is_newer
 from fatsqsh.cache.layout import Area, Slot, key_of
 from fatsqsh.cache.pins import all_pins, find_pin, is_pin_name
@@ -99,7 +99,8 @@ def keep_manifest(cache: Cache, name: str) -> None:
     build = str(document.get("id"))
     if re.fullmatch(r"[0-9a-f-]+", build):
         with suppress(OSError):
-            replace_file(cache, cache.kept_manifest(key_of(name), build), json_bytes(document))
+            kept = cache.kept_manifest(key_of(name), build)
+            replace_file(cache.made_from(cache.manifest(name)), kept, json_bytes(document))
 
 
 def kept_manifests(cache: Cache, key: str) -> list[Path]:
@@ -125,6 +126,11 @@ def _readable_manifest(cache: Cache, name: str) -> JsonObject:
     return document
 
 
+def for_logs(cache: Cache) -> Cache:
+    """A log is begun before it is known whether the base needs a login."""
+    return cache.restricted(Readers.GROUP)
+
+
 class BuildLog:
     """The log of one build attempt. Every method times out if the file system hangs."""
 
@@ -135,7 +141,7 @@ class BuildLog:
     def open(self) -> int:
         """A descriptor for `report.recording`."""
         flags = os.O_EXCL | os.O_APPEND
-        return self._cache.with_timeout(lambda: self._cache.open(self.path, flags))
+        return self._cache.with_timeout(lambda: for_logs(self._cache).open(self.path, flags))
 
     def end_with(self, text: str) -> None:
         """Append a failed build's final message. Call this while the log is being recorded."""

@@ -5,12 +5,14 @@ Any of the JSON files may vanish or be damaged, and then reads as empty.
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from enum import IntEnum
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -35,6 +37,14 @@ class Space(NamedTuple):
 
     total: int
     free: int
+
+
+class Readers(IntEnum):
+    """Who may read a file, as a mask for its mode. A smaller one admits fewer."""
+
+    OWNER = 0o700
+    GROUP = 0o770  # the cache directory's
+    EVERYONE = 0o777
 
 
 class _Root(NamedTuple):
@@ -66,7 +76,7 @@ class Cache(Layout):
         self.timeout = timeout
         self.lock_timeout = lock_timeout
         self.takeover_after = takeover_after
-        self.hides_from_others = False  # set when the call stores files from a private checkout
+        self._readers = Readers.EVERYONE  # of the files that are made through this object
 
     @classmethod
     def of(cls, settings: Settings) -> Cache:
@@ -132,9 +142,7 @@ class Cache(Layout):
 
     @property
     def file_mode(self) -> int:
-        if self.hides_from_others:
-            return self.mode & 0o660
-        return self.mode & 0o666
+        return self.mode & self._readers & 0o666
 
     @cached_property
     def _root(self) -> _Root:
@@ -156,6 +164,51 @@ class Cache(Layout):
                 f"{private} is not a private directory of yours; choose another --cache-dir",
             )
         return _Root(private, status)
+
+    # Who may read a new file: nobody who could not read all that it was made from
+
+    def restrict(self, readers: Readers) -> None:
+        """A group that can write the cache stays in. It has to prune, and is trusted anyway."""
+        if self.mode & stat.S_IWGRP:
+            readers = max(readers, Readers.GROUP)
+        self._readers = min(self._readers, readers)
+
+    def restricted(self, readers: Readers) -> Cache:
+        """The same cache, for files that fewer may read."""
+        cache = copy.copy(self)
+        cache.restrict(readers)
+        return cache
+
+    def made_from(self, *paths: Path | str) -> Cache:
+        """The same cache, for files that are made from these."""
+        return self.restricted(self.readers_of(paths))
+
+    def readers_of(self, paths: Iterable[Path | str]) -> Readers:
+        """Who can both reach and read all of these. One that is missing does not count."""
+        names = set(map(str, paths))
+        directories = {os.path.realpath(parent) for parent in set(map(os.path.dirname, names))}
+        directories.update(*(map(str, Path(one).parents) for one in list(directories)))
+        root = self.root.resolve()  # whoever reads the cache has passed the directories above it
+        directories.difference_update(map(str, [root, *root.parents]))
+        readers = [self._permitted(name, stat.S_IROTH) for name in names]
+        readers += [self._permitted(directory, stat.S_IXOTH) for directory in directories]
+        return min(readers, default=Readers.EVERYONE)
+
+    def is_as_readable(self, files: Iterable[Path]) -> bool:
+        """Whether all who may read a new file can read these too, so that it may lie on them."""
+        wanted = self.file_mode & 0o044
+        return all(file.stat().st_mode & wanted == wanted for file in files)
+
+    def _permitted(self, path: str, bit_of_others: int) -> Readers:
+        try:
+            status = os.lstat(path)
+        except OSError:
+            return Readers.EVERYONE
+        if status.st_mode & bit_of_others:
+            return Readers.EVERYONE
+        if status.st_mode & (bit_of_others << 3) and status.st_gid == self._root.status.st_gid:
+            return Readers.GROUP
+        return Readers.OWNER
 
     # Making files and directories
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import stat
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry, peek
@@ -46,12 +44,6 @@ class Layers:
 
     def _slots(self) -> list[Slot]:
         return _newest_first(self.cache, lambda name: name.startswith(self.key))
-
-
-def is_readable_enough(cache: Cache, layers: Sequence[Path]) -> bool:
-    """False if other users could read a new entry but not its layers, as of a private checkout."""
-    wanted = cache.file_mode & stat.S_IROTH
-    return all(path.stat().st_mode & wanted == wanted for path in layers)
 
 
 def recent_layers(cache: Cache, step_identity: str) -> list[Entry]:

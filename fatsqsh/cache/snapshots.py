@@ -11,7 +11,6 @@ from pathlib import Path
 
 from fatsqsh.cache.directory import Cache, read_json, replace_file, time_limited
 from fatsqsh.cache.entry import file_id
-from fatsqsh.cache.layers import is_readable_enough
 from fatsqsh.cache.layout import Area
 from fatsqsh.cache.marks import lease_to_this_job, mark
 from fatsqsh.core.files import modified, remove
@@ -108,7 +107,7 @@ def link_nearest(cache: Cache, name: str, files: Mapping[str, str]) -> Mapping[s
         with suppress(OSError):
             status = path.stat()
             earlier = read_json(_list_path(cache, status))
-            if earlier and is_readable_enough(cache, [path]):
+            if earlier and cache.is_as_readable([path]):
                 lists[path] = earlier
         if len(lists) == _MOST_COMPARED:
             break

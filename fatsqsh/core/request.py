@@ -47,14 +47,13 @@ class Checkout(NamedTuple):
     files: Mapping[str, str] | None = None
     # Each file's size when hashed. A file that has only grown since, like a log, is cut to it.
     sizes: Mapping[str, int] = MappingProxyType({})
-    untracked: Sequence[str] = ()  # those of `files` that git does not track
+    private_files: Sequence[str] = ()  # untracked, and unlike the others for their owner alone
     git: GitState | None = None  # None unless the project's build reads git's state
-    is_private: bool = False  # for a builder job: "others" may not read all of its files
     is_live: bool = False  # jobs mount it, and `content` counts only what the install reads
     whole_content: str = ""  # of a live checkout: the hash of all of `files`
     # Of a live checkout whose build must observe the install: the hash of what the plan reads.
     planned_content: str = ""
-    left_out: Sequence[str] = ()  # of a live checkout: large untracked files, such as checkpoints
+    left_out: Sequence[str] = ()  # of a live checkout: untracked files that are large or private
 
     @property
     def origin(self) -> CheckoutOrigin:
@@ -132,6 +131,8 @@ class Request(NamedTuple):
     exact: ExactEntry | None = None
     chdir: str = ""  # the absolute path that --chdir names
     variables: Sequence[Variable] = ()  # those of the caller that decide what is installed
+    option_files: Sequence[str] = ()  # the real paths of --recipe and --requirements
+    readers: int = 0o777  # for a builder job: who may read the inputs that only its caller saw
 
     @property
     def source(self) -> LocalFile | Url | Checkout | None:

@@ -35,7 +35,7 @@ def carry(request: Request, answer: Answer) -> dict[str, str]:
         from fatsqsh.sources.checkout import keep_snapshot  # only `fatsqsh srun` needs this
 
         keep_snapshot(request)
-        unlisted = request.checkout._replace(files=None, sizes={}, untracked=(), left_out=())
+        unlisted = request.checkout._replace(files=None, sizes={}, left_out=())
         text = _encode(request._replace(checkout=unlisted), answer)
     return {f"{CARRIED}KEY": request.key, **in_parts(f"{CARRIED}PART", text)}
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import stat
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -103,9 +102,8 @@ def _copy_local_base(cache: Cache, lower: LowerImage, path: Path) -> None:
             staged.seal(slot, Stamp())
             return publish(staged, slot)
 
-    cache.hides_from_others = not path.stat().st_mode & stat.S_IROTH
+    cache = cache.made_from(path)
     one_at_a_time(cache, slot.name, lambda: marks.use(cache, slot), copy)
-    cache.hides_from_others = False
 
 
 def unpin(cache: Cache, prefix: str) -> Unpinned:

@@ -16,6 +16,7 @@ from subprocess import CompletedProcess
 from typing import NamedTuple
 
 from fatsqsh.bake.read_request import HANDED_OVER_VARIABLE, HandedOver
+from fatsqsh.cache.directory import Cache
 from fatsqsh.core import context, process
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.options import Values
@@ -26,7 +27,8 @@ from fatsqsh.portable.constants import HEADER_VARIABLE
 from fatsqsh.portable.errors import Cause
 from fatsqsh.slurm import control
 from fatsqsh.slurm.control import client_environment, value_in
-from fatsqsh.sources.checkout import is_private, keep_snapshot
+from fatsqsh.sources.checkout import keep_snapshot
+from fatsqsh.sources.readers import readers_of_inputs
 
 # The job's time limit exceeds --build-timeout by this much, so the builder can report a timeout.
 _SPARE_MINUTES = 10
@@ -181,6 +183,7 @@ def _handed_over(request: Request) -> HandedOver:
         additions=request.recipe.additions,
         stale_build=request.stale_build,
         variables={variable.name: variable.value for variable in request.variables},
+        readers=readers_of_inputs(Cache.of(request.settings), request),
     )
     checkout = request.checkout
     if not checkout or not keep_snapshot(request):
@@ -190,7 +193,6 @@ def _handed_over(request: Request) -> HandedOver:
         whole_content=checkout.whole_content,
         planned_content=checkout.planned_content,
         git=checkout.git,
-        is_private=is_private(checkout),
     )
 
 

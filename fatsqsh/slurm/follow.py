@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from fatsqsh.bake.ensure import FreshnessCheck
+from fatsqsh.cache.catalog import for_logs
 from fatsqsh.cache.directory import Cache, read_record, time_limited, write_record
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.marks import find
@@ -56,7 +57,7 @@ def recall_job(cache: Cache, key: str, cluster: str) -> BuilderJob | None:
 def create_job_log(cache: Cache, key: str) -> Path:
     """Create the job's log now: a file that Slurm created would lack the cache's permissions."""
     log = cache.new_job_log(key)
-    os.close(cache.open(log))
+    os.close(for_logs(cache).open(log))
     return log
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.bake.ensure import FreshnessCheck
+from fatsqsh.bake.ensure import FreshnessCheck, prepare_to_build
 from fatsqsh.bake.lookup import baked_answer, base_answer
 from fatsqsh.cache import marks
 from fatsqsh.cache.claim import Claim, one_at_a_time
@@ -36,7 +36,7 @@ from fatsqsh.slurm.follow import (
     recall_job,
     remember_job,
 )
-from fatsqsh.sources.checkout import prepare_to_build, snapshot_slot
+from fatsqsh.sources.checkout import snapshot_slot
 
 # Another caller's builder may fail because of that caller's login or time limit, so we try again.
 # The limit keeps many callers from waiting through one failing builder each.
@@ -215,7 +215,6 @@ def build_in_allocation(request: Request, job: str, builder_command: Sequence[st
         if entry:
             return baked_answer(request, cache, Status.HIT, entry)
         prepare_to_build(request, cache)
-        cache.create()
         log = create_job_log(cache, request.key)
         timeout = request.settings.lock_timeout + request.settings.build_timeout
         handover = hand_over(freshness.request_for_builder(), builder_command, log)

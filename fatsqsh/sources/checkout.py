@@ -1,10 +1,8 @@
-"""A checkout as a source: its snapshot, and who may read it. Also `NoSource`, for no source."""
+"""A checkout as a source: its snapshot in the cache. Also `NoSource`, for no source."""
 
 from __future__ import annotations
 
-import os
 import stat
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +15,7 @@ from fatsqsh.core.manifest import Validators
 from fatsqsh.core.request import Checkout, Request
 from fatsqsh.core.units import show_some
 from fatsqsh.portable.constants import CHECKOUT_VARIABLE, WHOLE_SNAPSHOT_VARIABLE
-from fatsqsh.portable.errors import InstallError
+from fatsqsh.portable.errors import Cause, InstallError
 from fatsqsh.sources.source import Fetched
 
 if TYPE_CHECKING:
@@ -51,12 +49,6 @@ def snapshot_slot(request: Request) -> str:
     """The name under which the request's snapshot is leased. Empty if it has none."""
     path = keep_snapshot(request)
     return Cache.of(request.settings).snapshot(path.stem).name if path else ""
-
-
-def prepare_to_build(request: Request, cache: Cache) -> None:
-    """Keep the snapshot. For a private checkout, hide what `cache` stores next from "others"."""
-    keep_snapshot(request)
-    cache.hides_from_others = is_private(request.checkout)
 
 
 def job_checkout(request: Request, is_mounted: bool, is_hit: bool = False) -> JobCheckout | None:
@@ -100,8 +92,8 @@ def _find_or_store(request: Request, checkout: Checkout, refresh: bool) -> Path 
         return found
     from fatsqsh.sources.scan import archive_of
 
-    name_private_files(checkout)
-    cache.hides_from_others = is_private(checkout)
+    require_storable(cache, checkout)
+    cache = cache.made_from(*paths_of(checkout))
     files = checkout.files or {}
     # Without --layered, a job's own `srun` line may mount just the one file that lookup names.
     is_shared = request.settings.layered and len(files) >= _FEWEST_FILES_SHARED
@@ -177,40 +169,14 @@ class NoSource:
         return {}
 
 
-def is_private(checkout: Checkout | None) -> bool:
-    """Whether the checkout has a file that "others" may not read, or may not reach."""
-    if checkout is None:
-        return False
-    if checkout.files is None:
-        return checkout.is_private
-    files = [f"{checkout.path}/{name}" for name in checkout.files]
-    parents = set(map(os.path.dirname, files))
-    directories = {ancestor for parent in parents for ancestor in _with_ancestors(parent)}
-    return not (_all_have(directories, stat.S_IXOTH) and _all_have(files, stat.S_IROTH))
+def paths_of(checkout: Checkout) -> list[str]:
+    return [f"{checkout.path}/{name}" for name in checkout.files or ()]
 
 
-def name_private_files(checkout: Checkout) -> None:
-    """Warn about untracked files that only their owner may read, as they may hold passwords."""
-    shared = stat.S_IRGRP | stat.S_IROTH
-    names = [name for name in checkout.untracked if not _mode(f"{checkout.path}/{name}") & shared]
-    if not names:
-        return
-    report.note(
-        f"storing {show_some(names)} in the cache, where its group can read what only you can "
-        "here; to leave an untracked file out, have git ignore it"
-    )
-
-
-def _with_ancestors(directory: str) -> list[str]:
-    return [directory, *map(str, Path(directory).parents)]
-
-
-def _all_have(paths: Iterable[str], permission: int) -> bool:
-    return all(_mode(path) & permission for path in paths)
-
-
-def _mode(path: str) -> int:
-    try:
-        return os.lstat(path).st_mode
-    except OSError:
-        return 0
+def require_storable(cache: Cache, checkout: Checkout) -> None:
+    """A group that can write the cache can read all of it, so it must not get private files."""
+    if checkout.private_files and cache.with_timeout(lambda: cache.mode) & stat.S_IWGRP:
+        names = show_some(checkout.private_files)
+        problem = f"only you can read {names}, and the cache's group could read a copy"
+        advice = "have git ignore such a file, or let the group read it"
+        raise Failure(Cause.TARBALL, f"{problem}; {advice}")

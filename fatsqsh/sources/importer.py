@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fatsqsh.cache.bases import Imports, Tag
 from fatsqsh.cache.claim import Claim, one_at_a_time
-from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.directory import Cache, Readers
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Slot
 from fatsqsh.cache.marks import use
@@ -106,7 +106,8 @@ class Importer:
 
         def make(claim: Claim) -> Entry:
             self._contact_registry()
-            cache.hides_from_others = self.registry.login is not None
+            if self.registry.login:
+                cache.restrict(Readers.GROUP)
             with staging(claim) as staged:
                 self.pull(staged.path, work)
                 staged.seal(slot, Stamp(imported=ImportFacts(str(self.image), digest)))

@@ -105,7 +105,8 @@ def record_reads(cache: Cache, request: Request, tree: Path, opened: set[str] | 
     else:
         builds.insert(0, reads_of(content, tree, opened))
     with suppress(OSError):
-        write_record(cache, _records_path(cache, request), _Records(builds[:_MOST_RECORDS]))
+        path = _records_path(cache, request)
+        write_record(cache.made_from(path), path, _Records(builds[:_MOST_RECORDS]))
 
 
 @time_limited
@@ -150,7 +151,8 @@ def _plan_reads(checkout: Checkout, install: Install) -> _PlanReads:
     if not plan.requirement_files <= files.keys():
         raise _ReadsIgnoredFile
     for name in read.intersection(checkout.left_out):
-        raise UsageError(f"--live leaves out {name}, which is large and untracked; `git add` it")
+        problem = f"--live leaves out {name}, which is untracked, and large or private"
+        raise UsageError(f"{problem}; `git add` it")
     content = digest([instructions, {name: files[name] for name in read if name in files}])
     return _PlanReads(content, is_all)
 

@@ -41,7 +41,11 @@ def scan_checkout(path: str, settings: Settings, is_live: bool = False) -> Check
     scan = _Scan(path, settings)
     try:
         scan.add_directory("")
-        left_out = scan.leave_out_outputs() if is_live else []
+        private_files = scan.private_files()
+        left_out = []
+        if is_live:  # the job sees these all the same
+            left_out = scan.leave_out([*scan.outputs(), *private_files])
+            private_files = []
         scan.read_files()
         git = scan.git_state()
     except OSError as error:
@@ -49,8 +53,7 @@ def scan_checkout(path: str, settings: Settings, is_live: bool = False) -> Check
         raise UsageError(f"cannot read {error.filename}: {error.strerror}; {advice}") from None
     lines = [f"{scan.files[name]} {name}" for name in sorted(scan.files)]
     content = hashlib.sha256(os.fsencode("\0".join(lines))).hexdigest()[:32]
-    untracked = sorted(scan.untracked & scan.files.keys())
-    return Checkout(path, content, scan.files, scan.sizes, untracked, git, left_out=left_out)
+    return Checkout(path, content, scan.files, scan.sizes, private_files, git, left_out=left_out)
 
 
 def kind_of(status: os.stat_result) -> str | None:
@@ -130,7 +133,22 @@ class _Scan:
             else:  # a submodule that was not checked out, or was copied without its repository
                 self._add_every_file(f"{nested}/")
 
-    def leave_out_outputs(self) -> list[str]:
+    def private_files(self) -> list[str]:
+        """Untracked files that only their owner may read, unless a umask has made all files so."""
+
+        def is_private(name: str) -> bool:
+            with suppress(OSError):
+                return not os.lstat(f"{self.top}/{name}").st_mode & (stat.S_IRGRP | stat.S_IROTH)
+            return False
+
+        names = sorted(filter(is_private, self.untracked))
+        return [] if names and all(map(is_private, [*self.files, *self._unread])) else names
+
+    def leave_out(self, names: list[str]) -> list[str]:
+        self._unread.difference_update(names)
+        return names
+
+    def outputs(self) -> list[str]:
         """Jobs write their results into a live checkout. Reading those would slow every call."""
         outputs = []
         for name in self.untracked:
@@ -138,7 +156,6 @@ class _Scan:
                 is_large = os.lstat(f"{self.top}/{name}").st_size > _LARGEST_UNTRACKED_SOURCE
                 if is_large and not name.endswith(_PACKAGE_SUFFIXES):
                     outputs.append(name)
-        self._unread.difference_update(outputs)
         return outputs
 
     def read_files(self) -> None:

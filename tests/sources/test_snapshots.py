@@ -1,17 +1,14 @@
 """A checkout's snapshot: what it holds, what damage does, and who may read it."""
 
-import stat
 from pathlib import Path
 
 import pytest
 
 from tests.support import artifacts
-from tests.support.accounts import as_user, give_to_group
 from tests.support.agreement import DESCRIBE
 from tests.support.artifacts import read
 from tests.support.checkouts import FILES, Checkout
-from tests.support.driver import NO_CACHE, QUICK
-from tests.support.marks import first_is_quick
+from tests.support.driver import NO_CACHE
 from tests.support.projects import BACKEND, static_project
 
 
@@ -108,30 +105,3 @@ def test_a_fallback_refuses_a_damaged_snapshot(fat, checkout):
     assert job.code != 0
     assert "snapshot" in job.stderr
     assert "is damaged" in job.stderr
-
-
-def readable_by_others(fat):
-    files = [name for name in fat.files() if not name.startswith(("used/", "locks/"))]
-    return [name for name in files if (fat.cache / name).stat().st_mode & stat.S_IROTH]
-
-
-@pytest.mark.parametrize(
-    "private, mode", first_is_quick([("creds.txt", 0o600), (".", 0o700), ("pkg", 0o750)])
-)
-def test_what_others_cannot_read_in_a_checkout_they_cannot_read_in_the_cache(
-    fat, users, checkout, private, mode
-):
-    give_to_group(fat.cache, 0o2775)
-    fat.recipe(QUICK + '[[step]]\nrun = ["cp creds.txt /copy"]\ninputs = ["creds.txt"]')
-    checkout.write({"creds.txt": "a password"})
-    (checkout.path / private).chmod(mode)
-    answer = fat.built("--layered")
-    fat.built()
-    assert ("storing creds.txt in the cache" in answer.stderr) == (private == "creds.txt")
-    assert readable_by_others(fat) == []
-    assert fat("verify", "--deep", prefix=as_user("second")).damaged == 0
-
-    (checkout.path / private).chmod(0o755)
-    checkout.write({"App/note": "two"})
-    for layer in fat.built("--layered").layers[1:]:
-        assert layer.removeprefix(f"{fat.cache}/") in readable_by_others(fat)

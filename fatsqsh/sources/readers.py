@@ -1,0 +1,67 @@
+"""Who may read what a build stores: nobody who could not read all of the request's inputs.
+
+cache/directory.py says what that means for a file's mode.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from fatsqsh.cache.directory import Cache, Readers, time_limited
+from fatsqsh.core import context
+from fatsqsh.core.references import LocalFile, Url
+from fatsqsh.core.request import Request
+from fatsqsh.portable.constants import HEADER_VARIABLE
+from fatsqsh.portable.http_settings import netrc_login
+from fatsqsh.portable.masking import mask_urls
+from fatsqsh.portable.variables import INDEXES, INDEXES_OF_UV, lend_paths
+from fatsqsh.sources.checkout import paths_of
+
+
+def readers_of_inputs(cache: Cache, request: Request) -> Readers:
+    """A base from a registry is left out: its import shows whether it needed a login."""
+    readers = min(Readers(request.readers), _readers_of_local_inputs(cache, request))
+    if request.checkout:  # a large one may take longer than the cache's time-out
+        readers = min(readers, cache.readers_of(paths_of(request.checkout)))
+    if _uses_a_login(request):
+        readers = min(readers, Readers.GROUP)
+    return readers
+
+
+@time_limited
+def _readers_of_local_inputs(cache: Cache, request: Request) -> Readers:
+    paths = [one.path for one in (request.base, request.tarball) if isinstance(one, LocalFile)]
+    paths += request.option_files
+
+    def add(path: str) -> str:
+        paths.append(path)
+        return path
+
+    lend_paths(_index_variables(), add)
+    return cache.readers_of(paths)
+
+
+def _uses_a_login(request: Request) -> bool:
+    environ = context.environ()
+    install = request.recipe.install
+    if isinstance(request.tarball, Url):
+        host = urlsplit(request.tarball.address).hostname or ""
+        if environ.get(HEADER_VARIABLE) or netrc_login(host, environ):
+            return True
+    if any(map(environ.get, install.secrets)) or "NETRC" in install.pass_env:
+        return True
+    return any(mask_urls(text) != text for text in _texts_with_urls(request))
+
+
+def _texts_with_urls(request: Request) -> Iterator[str]:
+    if request.tarball:
+        yield request.tarball.address
+    yield repr(request.recipe.install)
+    yield from _index_variables().values()
+
+
+def _index_variables() -> dict[str, str]:
+    """The caller's own. Every user of the site has the logins in Enroot's configuration."""
+    environ = context.environ()
+    return {name: environ[name] for name in (*INDEXES, *INDEXES_OF_UV) if name in environ}
