@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fatsqsh.bake.exact import exact_entry
-from fatsqsh.bake.lookup import lookup, take_over
+from fatsqsh.bake.lookup import lookup_for_step, take_over
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.runtime import Container, Launch, Mount
 from fatsqsh.container.site import host_uv, unshares_pids
@@ -34,7 +34,6 @@ from fatsqsh.launch.owner import NAMESPACES, Running, Started
 from fatsqsh.launch.root import job_root
 from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import keep_snapshot
-from fatsqsh.sources.staleness import Checking
 
 _READY_MARKER = "fatsqsh-container-is-ready"
 # The first process stops itself, so that its namespaces, variables and cwd can be read from /proc.
@@ -68,7 +67,7 @@ def answer_on_node(values: Values) -> Carried:
     request = request_from(values)
     warn_of_discarded_writes(request)
     layered = request._replace(settings=request.settings._replace(layered=True))
-    return Carried(request, lookup(layered, Checking.RECORDS))
+    return Carried(request, lookup_for_step(layered))
 
 
 def start_container(
