@@ -15,7 +15,7 @@ from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.options import Values
 from fatsqsh.core.recipe import Additions, load_recipe, read_pyproject
 from fatsqsh.core.records import from_json, parse_json, to_json
-from fatsqsh.core.references import parse_base, parse_tarball
+from fatsqsh.core.references import LocalFile, parse_base, parse_tarball
 from fatsqsh.core.request import Checkout, Launcher, Request, Settings
 from fatsqsh.core.variables import Variable, identify, keyed_values
 from fatsqsh.portable.constants import HEADER_VARIABLE
@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 # A builder job gets `HandedOver` as JSON, split over this name with the suffixes _1, _2 and so on.
 HANDED_OVER_VARIABLE = "FATSQSH_BUILDER_REQUEST"
+_LARGEST_STUB = 64 << 10  # bytes
 
 
 def settings_from(values: Values) -> Settings:
@@ -102,6 +103,10 @@ def _with_timeout(settings: Settings, read: Callable[[], T]) -> T:
 
 def _read_references(values: Values, settings: Settings) -> Request:
     base = parse_base(values.base)
+    if isinstance(base, LocalFile) and base.state and base.state.size <= _LARGEST_STUB:
+        from fatsqsh.bake.stubs import base_behind  # a hit on a real base does not load this
+
+        base = base_behind(base)
     tarball = None
     if values.tarball:
         tarball = parse_tarball(values.tarball)
