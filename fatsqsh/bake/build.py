@@ -23,6 +23,7 @@ from fatsqsh.cache import events, failures
 from fatsqsh.cache.catalog import BuildLog, keep_manifest, manifest_of
 from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.entry import Entry, fits_in_a_stamp, has_newer_format, peek
+from fatsqsh.cache.kernels import clear_kernels
 from fatsqsh.cache.layout import Slot
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
@@ -245,6 +246,8 @@ class _Build:
         keep_manifest(self.cache, entry.stamp.name or self.request.key)  # of the replaced build
         publish_manifest(self.claim, entry, manifest)
         failures.forget(self.cache, self.request.key)
+        if self.request.settings.refresh:
+            clear_kernels(self.cache, self.request.key)
         took = show_duration(seconds)
         if entry.below:
             size = show_size(entry.size)
@@ -262,6 +265,7 @@ def _job_start(request: Request) -> JobStart:
         had_tarball=request.tarball is not None,
         checkout=request.checkout and request.checkout.path,
         is_live=request.is_live,
+        job_cache=request.recipe.job_cache or None,
     )
 
 
