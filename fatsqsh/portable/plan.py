@@ -25,7 +25,7 @@ from fatsqsh.portable.actions import (
     without_projects,
 )
 from fatsqsh.portable.constants import LENT_TREE
-from fatsqsh.portable.defaults import Followed, unfollowed, with_defaults
+from fatsqsh.portable.defaults import is_detected, with_defaults
 from fatsqsh.portable.detect import find_requirement_files, find_wheels
 from fatsqsh.portable.errors import Cause, InstallError
 from fatsqsh.portable.inputs import (
@@ -50,6 +50,7 @@ from fatsqsh.portable.steps import (
     Stage,
     Step,
 )
+from fatsqsh.portable.unfollowed import Followed, require_all_followed, unfollowed
 from fatsqsh.portable.wheels import Wheel, read_wheel
 
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@")
@@ -64,8 +65,11 @@ class Plan:
         install: Install,
         passed: Mapping[str, str],
         checkout: CheckoutOrigin | None = None,
+        has_ignored_files: bool = False,
     ) -> None:
+        """With `has_ignored_files`, `tree` is a working directory, of which a build sees less."""
         self.tree = tree
+        must_follow_all = is_detected(install) and not has_ignored_files
         self.install = install = with_defaults(tree, install, is_checkout=checkout is not None)
         self.checkout = checkout
         self.git = checkout and checkout.git
@@ -76,6 +80,8 @@ class Plan:
         self.first = read_requirements(
             tree, StepTable("requirements", install.requirements, install.packages)
         )
+        if must_follow_all:
+            require_all_followed(tree, install, self.first.groups[0], self.wheels)
         self._require_work()
         trial = _PlanPass(self)
         for _ in trial.steps():

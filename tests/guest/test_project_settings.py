@@ -1,10 +1,7 @@
-"""What a source says to install is installed, or else it is named."""
+"""What a source says to install is installed."""
 
 import pytest
 
-from fatsqsh.core.recipe import parse_recipe
-from fatsqsh.portable.plan import Plan
-from fatsqsh.portable.records import CheckoutOrigin
 from tests.support.artifacts import PACKAGES, project, read, wheel
 from tests.support.bases import preinstalled, use_base
 from tests.support.checkouts import Checkout
@@ -14,8 +11,6 @@ from tests.support.projects import BACKEND, dynamic_project, static_project
 
 APP = static_project(".", requires=["left"])
 RUFF = {"pyproject.toml": "[tool.ruff]\nline-length = 100\n", "requirements.txt": "left"}
-GIT_SOURCE = '[tool.uv.sources]\nleft = { git = "https://git.example/left" }\n'
-STEP = '[[step]]\nproject = "."\n'
 
 
 def both_print(fat, code, expected, **env):
@@ -39,48 +34,6 @@ def test_a_pyproject_with_only_the_settings_of_tools_is_no_project(fat, web):
     fat.recipe(None)
     both_print(fat, "import left; print(left.VERSION)", "1.0")
     assert "train" not in fat.manifest(fat("build"))["packages"]
-
-
-def with_settings(text):
-    return APP | {"./pyproject.toml": APP["./pyproject.toml"] + text}
-
-
-@pytest.mark.parametrize(
-    "files, recipe, named",
-    [
-        (APP, "", []),
-        (RUFF, "", []),
-        (APP | {"poetry.lock": ""}, "", ["poetry.lock is not followed; run `poetry export"]),
-        (APP | {"pdm.lock": "", "environment.yml": ""}, "", ["pdm.lock", "environment.yml"]),
-        (APP | {"requirements.txt": "left"}, "", ["requirements.txt is not followed; pass it"]),
-        (APP | {"requirements.txt": "left", "setup.py": "open('requirements.txt')"}, "", []),
-        (with_settings(GIT_SOURCE), "", ["[tool.uv.sources] is not followed; run `uv lock`"]),
-        (with_settings('[[tool.poetry.source]]\nname = "x"'), "", ["[tool.poetry.source]"]),
-        (APP | {"uv.lock": ""}, '[install]\npackages = ["."]', ["uv.lock is not followed"]),
-        (APP, '[install]\npackages = ["left"]', ["the project at the top of the source is not"]),
-        (APP | {"poetry.lock": ""}, '[install]\nfinish = ["poetry install"]', []),
-        (
-            APP | {"poetry.lock": "", "requirements.txt": "left"},
-            f'[[step]]\nrequirements = ["requirements.txt"]\n{STEP}',
-            [],
-        ),
-    ],
-)
-def test_what_is_not_followed(tmp_dir, files, recipe, named):
-    for name, text in files.items():
-        (tmp_dir / name).write_text(text)
-    notes = Plan(tmp_dir, parse_recipe(recipe).install, {}, CheckoutOrigin("/work")).notes
-    assert len(notes) == len(named), notes
-    assert all(text in note for text, note in zip(named, notes, strict=True)), notes
-
-
-def test_a_build_and_a_fallback_both_name_it(fat, web):
-    web.put(*BACKEND)
-    Checkout(fat, with_settings(GIT_SOURCE) | {"poetry.lock": ""}).use()
-    fat.recipe(None)
-    for job in both_print(fat, "import left; print(left.VERSION)", "1.0"):
-        assert job.stderr.count("poetry.lock is not followed") == 1
-        assert job.stderr.count("[tool.uv.sources] is not followed") == 1
 
 
 def test_a_wheel_that_the_images_search_path_hides_is_named(fat, base):
