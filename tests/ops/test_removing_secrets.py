@@ -2,6 +2,7 @@
 
 import random
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,9 +17,12 @@ NOISE = random.Random(0).randbytes(400_000)  # which makes a commit worth sharin
 
 
 def files_with_the_token(fat):
+    """Images are unpacked for the search."""
+
     def has_it(path):
-        unpacked = subprocess.run(["unsquashfs", "-pf", "-", path], capture_output=True).stdout
-        return TOKEN.encode() in path.read_bytes() + unpacked
+        with tempfile.TemporaryDirectory() as directory:
+            subprocess.run(["unsquashfs", "-f", "-d", directory, path], capture_output=True)
+            return subprocess.run(["grep", "-rqF", TOKEN, path, directory]).returncode == 0
 
     return [path for path in fat.cache.rglob("*") if path.is_file() and has_it(path)]
 
