@@ -22,7 +22,7 @@ from fatsqsh.core import context, report
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.request import Checkout, Request, digest
 from fatsqsh.core.units import show_some
-from fatsqsh.portable.defaults import with_defaults
+from fatsqsh.portable.defaults import is_detected, with_defaults
 from fatsqsh.portable.detect import DETECTED_REQUIREMENTS
 from fatsqsh.portable.errors import InstallError
 from fatsqsh.portable.plan import Plan
@@ -38,6 +38,7 @@ from fatsqsh.portable.steps import (
     Step,
     Sync,
 )
+from fatsqsh.portable.unfollowed import DEPENDENCY_FILES
 from fatsqsh.portable.wheels import Wheel
 from fatsqsh.sources.install_reads import InstallReads, reads_of
 
@@ -127,10 +128,13 @@ def _records_path(cache: Cache, request: Request) -> Path:
 def _plan_reads(checkout: Checkout, install: Install) -> _PlanReads:
     files = checkout.files or {}
     tree = Path(checkout.path)
+    read: set[str] = set()
+    if is_detected(install):  # the build is refused unless it follows these
+        read.update(name for name in files if os.path.basename(name) in DEPENDENCY_FILES)
     install = _without_search(with_defaults(tree, install, is_checkout=True), files)
-    plan = Plan(tree, install, context.environ(), checkout.origin)
+    plan = Plan(tree, install, context.environ(), checkout.origin, has_ignored_files=True)
     instructions = []
-    read = {wheel.path for wheel in plan.wheels}
+    read.update(wheel.path for wheel in plan.wheels)
     read.update(os.path.normpath(f"{one}/{name}") for one in plan.projects for name in BUILD_FILES)
     is_all = True
     for step in plan.steps():

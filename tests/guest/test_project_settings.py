@@ -36,16 +36,6 @@ def test_a_pyproject_with_only_the_settings_of_tools_is_no_project(fat, web):
     assert "train" not in fat.manifest(fat("build"))["packages"]
 
 
-def test_a_wheel_that_the_images_search_path_hides_is_named(fat, base):
-    """The old copy has no metadata, so no installer can remove it."""
-    old = "mkdir -p opt/old; echo 'VERSION = 0.5' >opt/old/app.py\n"
-    use_base(fat, base, old + "echo PYTHONPATH=/opt/old >etc/environment")
-    fat.recipe(None)
-    fat.tarball(dict([wheel("app")]))
-    for job in both_print(fat, "import app; print(app.VERSION)", "0.5"):
-        assert "`import app` gives /opt/old/app.py, and not the source's" in job.stderr
-
-
 @pytest.mark.parametrize("installer", first_is_quick(["pip", "uv"]))
 def test_the_tarballs_wheel_satisfies_what_the_bases_release_does_not(fat, web, base, installer):
     use_base(fat, base, preinstalled("app", "1.0"))

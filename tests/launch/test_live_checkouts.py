@@ -79,6 +79,10 @@ def test_a_changed_dependency_costs_that_package(fat, live):
     assert fat("key").stdout == f"{first.key}\n"
     checkout.write({"more.txt": "right\nextra"})
     assert "only the difference, +extra 1.0" in fat.built().stderr
+    checkout.write({"environment.yml": "dependencies: [cudatoolkit]"})
+    assert "environment.yml would not be followed" in fat.fallback("recipe").reason
+    checkout.write({".gitignore": "environment.yml"})
+    assert fat("lookup").status == "hit"
 
 
 def test_only_what_a_command_opens_counts_in_the_key(fat, live):
