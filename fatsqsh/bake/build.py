@@ -22,7 +22,7 @@ from fatsqsh.bake.tarball import get_tarball
 from fatsqsh.cache import events, failures
 from fatsqsh.cache.catalog import BuildLog, keep_manifest, manifest_of
 from fatsqsh.cache.claim import Claim
-from fatsqsh.cache.entry import Entry, fits_in_a_stamp, has_newer_format, peek
+from fatsqsh.cache.entry import Entry, has_newer_format, peek
 from fatsqsh.cache.kernels import clear_kernels
 from fatsqsh.cache.layout import Slot
 from fatsqsh.cache.marks import use
@@ -48,7 +48,6 @@ from fatsqsh.sources.staleness import base_source, tarball_source, why_stale
 from fatsqsh.squashfs.superblock import ImageError
 
 _CLEAN_UP_SECONDS = 15
-_MAX_REPLACED = 400  # a stamp is at most 64 KiB
 
 
 def bake(request: Request, claim: Claim, replaces: Entry | None, builder: Builder | None) -> Entry:
@@ -205,18 +204,9 @@ class _Build:
         if replaced:
             report.note(describe_replacements(replaced))
         facts = ImageFacts(
-            self.validators,
-            replaced[:_MAX_REPLACED] or None,
-            INSTALL_RULES,
-            _job_start(self.request),
+            self.validators, replaced or None, INSTALL_RULES, _job_start(self.request)
         )
         stamp = Stamp(install_seconds=round(seconds, 1), below=output.below, built=facts)
-        if not fits_in_a_stamp(stamp):
-            report.note("the requirements have too many URLs to ask about them on a hit")
-            facts = facts._replace(validators=self.validators._replace(urls=None))
-            stamp = stamp._replace(built=facts)
-        if not fits_in_a_stamp(stamp):
-            stamp = stamp._replace(built=facts._replace(start=None))
         if self.request.is_observed:
             record_reads(self.cache, self.request, runner.plan.tree, runner.opened)
         entry = self._publish_image(staged, stamp, output.checksum)

@@ -21,7 +21,7 @@ from fatsqsh.portable.requirements import Flag, TargetKind, is_direct
 from fatsqsh.portable.steps import InstallRequirements, Step
 from fatsqsh.portable.variables import CONNECTION
 
-# A stamp is at most 64 KiB, which limits the number of inputs it lists and their names' length.
+# Each job reads its layers' stamps, so a stamp lists only so many inputs, by names so long.
 _MAX_PARTS = 250
 _MAX_NAME_LENGTH = 120
 _MAX_NAMES_SHOWN = 5

@@ -11,7 +11,7 @@ from fatsqsh.bake.layer_key import LayerKey, describe_changes, layer_key, projec
 from fatsqsh.bake.new_layer import NewLayer, make_layer
 from fatsqsh.bake.stack import Layer, Stack
 from fatsqsh.cache.claim import Claim, one_at_a_time
-from fatsqsh.cache.entry import Entry, fits_in_a_stamp
+from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layers import Layers, recent_layers
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
@@ -156,8 +156,6 @@ class _SharedStep:
             key = digest(unique())
             facts = facts._replace(install_options=None)
         stamp = made.stamp._replace(layer=facts)
-        if not fits_in_a_stamp(stamp):
-            stamp = stamp._replace(layer=facts._replace(resolved=None))
         slot = self.stack.cache.new_layer(key, self.key.name_prefix)
         with staging(claim) as staged, report.step("pack dependencies"):
             staged.require_ours()

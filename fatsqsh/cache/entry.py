@@ -17,13 +17,16 @@ from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache, read_json
 from fatsqsh.cache.layout import Area, Slot
+from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import LowerImage, Stamp
 from fatsqsh.core.records import JsonObject, parse_json
 from fatsqsh.core.request import FORMAT, LAYERED_FORMAT, digest
+from fatsqsh.core.units import MIB, show_size
+from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.superblock import PAGE, ImageError, page_aligned, read_superblock
 
 _MAGIC = b"fatsqsh\n"
-_LARGEST_STAMP = 1 << 16
+_LARGEST_STAMP = 16 * MIB
 
 # Stamps are read from the shared cache, so a slot name in one must not lead out of the cache.
 _SLOT_NAME = r"[0-9a-z-]+"
@@ -43,12 +46,10 @@ class NewerFormat(Exception):
 
 def stamp_bytes(stamp: Stamp) -> bytes:
     data = _MAGIC + json.dumps(stamp.as_json()).encode()
+    if len(data) > _LARGEST_STAMP:
+        problem = f"the record of the build's inputs would pass {show_size(_LARGEST_STAMP)}"
+        raise Failure(Cause.RECIPE, f"{problem}; use fewer requirements with URLs")
     return data.ljust(page_aligned(len(data)), b"\0")
-
-
-def fits_in_a_stamp(stamp: Stamp) -> bool:
-    """Whether `stamp` leaves room for the name, id and checksum that `Staged.seal` adds."""
-    return len(stamp_bytes(stamp)) + PAGE <= _LARGEST_STAMP
 
 
 def format_of(slot: Slot) -> int:
@@ -71,7 +72,8 @@ def file_id(status: os.stat_result) -> str:
 def read_stamp(descriptor: int, ours: int = FORMAT) -> Stamp:
     """The image's stamp, or a blank one if it has none. Raises ImageError or NewerFormat."""
     end_of_squashfs = page_aligned(read_superblock(descriptor).bytes_used)
-    tail = os.pread(descriptor, _LARGEST_STAMP, end_of_squashfs)
+    length = min(os.fstat(descriptor).st_size - end_of_squashfs, _LARGEST_STAMP)
+    tail = os.pread(descriptor, max(0, length), end_of_squashfs)
     if not tail:
         return Stamp()
     document = parse_json(tail.removeprefix(_MAGIC).rstrip(b"\0"))

@@ -11,6 +11,7 @@ import pytest
 from fatsqsh.cache.checksum import hash_in_parallel
 from fatsqsh.core.files import remove_tree
 from fatsqsh.squashfs.superblock import PAGE
+from tests.support.driver import WITH_A_LAYER
 
 ONE_STRIPE = "stripe_count:  1 stripe_size:   1048576 pattern:       raid0 stripe_offset: -1"
 
@@ -92,3 +93,10 @@ def test_without_hard_links_a_replaced_image_is_still_held_for_its_pin(fat, smal
     fat.age(8)
     fat("prune")
     assert Path(fat("lookup", "--key=paper").image).read_bytes() == content
+
+
+def test_a_large_stamp_loses_nothing_of_what_a_job_needs(fat, small_base):
+    fat.recipe(WITH_A_LAYER + f'[job-env]\nLONG = "{"x" * 70_000}"')
+    key = fat.built().key
+    script = fat("lookup", "--key", key, FATSQSH_RECIPE=None).env["FATSQSH_SCRIPT"]
+    assert "x" * 70_000 in script
