@@ -7,6 +7,7 @@ such an entry is an ordinary one that lies on one more layer.
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from contextlib import suppress
@@ -18,6 +19,7 @@ from fatsqsh.bake.tree_difference import (
     CannotDiffer,
     File,
     FileList,
+    changed_sources,
     list_files,
     shared_bytes,
     total_bytes,
@@ -51,6 +53,7 @@ class CommitLayers:
         self._stack = stack
         self._cache = stack.cache
         self._name_prefix = WHOLE_COMMIT + digest(stack.lower_images())
+        self._digest = functools.cache(digest)  # the commits' lists have mostly the same names
 
     def latest(self) -> Path | None:
         """One whose bytecode a build may take for the files that are the same."""
@@ -84,16 +87,17 @@ class CommitLayers:
 
     def _on_nearest(self, changes: Path, files: FileList) -> Split | None:
         """Many branches build side by side, so the nearest commit need not be the latest."""
-        shares = [(shared_bytes(files, self._files_of(one)), one) for one in self._recent()]
+        shares = [(shared_bytes(files, self._on_offer(one, files)), one) for one in self._recent()]
         for shared, entry in sorted(shares, key=lambda share: -share[0]):
             if shared < total_bytes(files) / 2:
                 break
             if layer := self._use(entry):
                 with suppress(CannotDiffer, OSError):
-                    top = self._difference(changes, files, self._files_of(entry))
+                    top = self._difference(changes, files, self._on_offer(entry, files))
                     report.note(f"an earlier commit has {show_size(shared)} of this one's files")
-                    with suppress(OSError):  # prune goes by the list's time
-                        os.utime(self._list_path(entry))
+                    for path in (self._list_path(entry), self._changes_path(entry)):
+                        with suppress(OSError):  # prune goes by the file's time
+                            os.utime(path)
                     return Split(top, layer)
         return None
 
@@ -121,6 +125,27 @@ class CommitLayers:
     def _list_path(self, entry: Entry) -> Path:
         """It lies among the checksums, so that every release prunes it."""
         return self._cache.checksum(digest(["files", entry.id]))
+
+    def _changes_path(self, entry: Entry) -> Path:
+        """The digests of the names that later commits have changed. The names may be private."""
+        return self._cache.checksum(digest(["changed files", entry.id]))
+
+    def _on_offer(self, entry: Entry, files: FileList) -> FileList:
+        """The whole commit's list, in which a source matches nothing once a commit has changed it.
+
+        A commit that undoes the change must store the file again. With the whole commit's time, it
+        would be older than what `ninja` has made from the changed file in the meantime.
+        """
+        earlier = self._files_of(entry)
+        known = read_json(self._changes_path(entry))
+        changed = known | {self._digest(name): True for name in changed_sources(files, earlier)}
+        if changed != known:
+            with suppress(OSError):
+                replace_file(self._cache, self._changes_path(entry), json.dumps(changed).encode())
+        return {
+            name: file._replace(signature="") if self._digest(name) in changed else file
+            for name, file in earlier.items()
+        }
 
     def _files_of(self, entry: Entry) -> FileList:
         try:

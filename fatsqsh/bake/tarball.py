@@ -19,7 +19,6 @@ from fatsqsh.portable.plan import Plan
 from fatsqsh.portable.unpack import require_sha256, unpack, unpack_snapshot
 from fatsqsh.sources.download import GrowingFile
 from fatsqsh.sources.files import LocalTarball, UrlTarball
-from fatsqsh.sources.scan import checkout_time
 from fatsqsh.sources.source import Fetched
 from fatsqsh.sources.staleness import tarball_source
 
@@ -67,10 +66,9 @@ class _Unpacker:
             self.on_fetched(fetched)
             self.tree.mkdir()
             return self._planned(None)
-        if checkout := self.request.checkout:
+        if self.request.checkout:
             whole = fetched.path.with_suffix(WHOLE_SNAPSHOT_SUFFIX)
-            time = checkout_time(checkout)
-            unpacking = partial(unpack_snapshot, fetched.path, whole, self.tree, time, self._unpack)
+            unpacking = partial(unpack_snapshot, fetched.path, whole, self.tree, self._unpack)
             return self._finish(fetched, unpacking)
         return self._finish(fetched, partial(self._unpack, fetched.path, self.tree))
 

@@ -1,7 +1,8 @@
 """The difference between two sets of an overlay's changes, which lie on the same images.
 
 Stacked on the earlier set, the difference shows the same tree as the later set alone. Only the
-times of equal files differ.
+times of equal files differ, since a layer cannot date a file anew without storing it. A file whose
+earlier time could keep `make` or `ninja` from rebuilding is therefore stored again.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _OPAQUE = "user.overlay.opaque"
 _OF_THE_BUILDER = ("user.overlay.", "security.selinux")
 _BUILD_RULES = ("Makefile", "makefile", "GNUmakefile", "build.ninja")
 _WORTH_A_THREAD = 1 << 20  # bytes
+_LARGEST_SOURCE = 1 << 18  # bytes. Larger files are products or data, and dear to store again
 
 
 class File(NamedTuple):
@@ -103,6 +105,17 @@ def shared_bytes(files: FileList, earlier: FileList) -> int:
     return sum(files[name].size for name in _equal_files(files, earlier))
 
 
+def changed_sources(files: FileList, earlier: FileList) -> set[str]:
+    """The files that differ between the sets, and that a compiler may read."""
+    return {
+        name
+        for name in files.keys() & earlier.keys()
+        if files[name].signature != earlier[name].signature
+        and earlier[name].size <= _LARGEST_SOURCE
+        and not name.endswith((".py", ".pyc"))  # Python notices any change, also to an older time
+    }
+
+
 def _equal_files(files: FileList, earlier: FileList) -> set[str]:
     """Those that the earlier set can supply, with the times that they have there."""
     equal = {
@@ -111,10 +124,21 @@ def _equal_files(files: FileList, earlier: FileList) -> set[str]:
         if not file.is_directory and name in earlier and earlier[name].signature == file.signature
     }
     # An installer gives its files times in no order, so those of packages cannot matter.
-    of_the_source = [name for name in files if "-packages/" not in name]
-    if any(os.path.basename(name) in _BUILD_RULES for name in of_the_source):
-        equal -= _out_of_order(files, earlier, of_the_source, equal)
-    return equal
+    dated = [name for name in files if "-packages/" not in name and not files[name].is_directory]
+    # A large file is worth storing again only where there are rules that may compare its time.
+    if not any(os.path.basename(name) in _BUILD_RULES for name in dated):
+        dated = [name for name in dated if files[name].size <= _LARGEST_SOURCE]
+    equal -= _touched(files, earlier, equal.intersection(dated))
+    return equal - _out_of_order(files, earlier, dated, equal)
+
+
+def _touched(files: FileList, earlier: FileList, equal: set[str]) -> set[str]:
+    """The equal files that have a new time on purpose. A fresh clone gives every file one."""
+    dated_anew = {name for name in equal if files[name].mtime != earlier[name].mtime}
+    if len(dated_anew) <= len(equal) / 2:
+        return dated_anew
+    # An empty file may be a stamp, whose time is all that it says.
+    return {name for name in dated_anew if not files[name].size}
 
 
 def _out_of_order(
@@ -124,7 +148,7 @@ def _out_of_order(
 
     With those stored again, a file that is newer than another in the later set stays newer.
     """
-    names = sorted((one for one in names if files[one].size), key=lambda one: files[one].mtime)
+    names = sorted(names, key=lambda one: files[one].mtime)
     groups = [(time, list(group)) for time, group in groupby(names, lambda one: files[one].mtime)]
     next_times = [*(time for time, _ in groups[1:]), 1 << 62]
     refused = set()

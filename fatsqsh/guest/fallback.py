@@ -36,7 +36,13 @@ from fatsqsh.portable.inputs import visible_tree
 from fatsqsh.portable.plan import Plan
 from fatsqsh.portable.records import describe_replacements
 from fatsqsh.portable.steps import Group, Stage, group_steps
-from fatsqsh.portable.unpack import require_sha256, require_whole_snapshot, unpack, unpack_snapshot
+from fatsqsh.portable.unpack import (
+    date_checkout,
+    require_sha256,
+    require_whole_snapshot,
+    unpack,
+    unpack_snapshot,
+)
 from fatsqsh.portable.variables import lend_paths, origin_headers, start_command
 
 _SCRATCH = Path(HOME_IN_IMAGE, "scratch")  # not /tmp, which is memory
@@ -113,7 +119,7 @@ class Fallback:
             else:
                 beside = Path(request.checkout.snapshot or place).with_suffix(WHOLE_SNAPSHOT_SUFFIX)
                 whole = Path(os.environ.get(WHOLE_SNAPSHOT_VARIABLE) or beside)
-                unpack_snapshot(place, whole, _TREE, request.checkout.time, self._check_and_unpack)
+                unpack_snapshot(place, whole, _TREE, self._check_and_unpack)
 
     def _check_and_unpack(self, snapshot: Path, tree: Path) -> None:
         require_whole_snapshot(snapshot)
@@ -241,9 +247,9 @@ def copy_checkout(checkout: JobCheckout, directory: Path, tree: Path) -> None:
         shutil.copyfile(source, target, follow_symlinks=False)
         if not target.is_symlink():
             target.chmod(0o755 if source.stat().st_mode & 0o100 else 0o644)
-        os.utime(target, (checkout.time, checkout.time), follow_symlinks=False)
     for path, _, _ in os.walk(tree):
         os.chmod(path, 0o755)
+    date_checkout(tree)
     if checkout.git and shutil.which("git"):
         git = ["git", f"--git-dir={directory}/.git"]
         try:

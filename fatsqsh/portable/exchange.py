@@ -37,7 +37,6 @@ class JobCheckout(NamedTuple):
     directory: str
     snapshot: str  # empty if there is none
     names: Sequence[str] | None  # the file names. None if the job is sure to have the snapshot
-    time: int  # the modification time given to every file
     git: GitState | None = None
     is_live: bool = False
 

@@ -12,6 +12,7 @@ import os
 import re
 import shutil
 import tarfile
+import time
 import zipfile
 from pathlib import Path
 from typing import IO, Callable, Iterable, Iterator
@@ -255,8 +256,8 @@ class TreeWriter:
             os.chmod(path, member.mode & 0o755 | 0o700)
         elif member.kind is not MemberKind.SYMLINK:
             os.chmod(path, member.mode & 0o755 | 0o600)
-        time = int(min(max(member.mtime, 0), _LATEST_TIME))
-        os.utime(path, (time, time), follow_symlinks=False)
+        mtime = int(min(max(member.mtime, 0), _LATEST_TIME))
+        os.utime(path, (mtime, mtime), follow_symlinks=False)
 
 
 def _relative(path: str, member: Member) -> str:
@@ -301,12 +302,30 @@ def require_whole_snapshot(path: Path) -> None:
 
 
 def unpack_snapshot(
-    snapshot: Path, whole: Path, tree: Path, time: int, unpack_into: Callable[[Path, Path], None]
+    snapshot: Path, whole: Path, tree: Path, unpack_into: Callable[[Path, Path], None]
 ) -> None:
     """Fill the new directory `tree`. `whole` is read only if the snapshot is a difference."""
     unpack_into(snapshot, tree)
-    if not (tree / OUTDATED_FILES).is_file():
-        return
+    if (tree / OUTDATED_FILES).is_file():
+        _add_unchanged_files(whole, tree, unpack_into)
+    date_checkout(tree)
+
+
+def date_checkout(tree: Path) -> None:
+    """Give every file the present time, as a fresh clone has.
+
+    make and ninja may keep their products on a mount, and rebuild only for a source that is newer.
+    All files get one time, so that no file of the checkout looks out of date beside another.
+    """
+    now = int(time.time())  # an image keeps only whole seconds
+    for directory, subdirectories, files in os.walk(tree):
+        for name in (*subdirectories, *files):
+            os.utime(f"{directory}/{name}", (now, now), follow_symlinks=False)
+
+
+def _add_unchanged_files(
+    whole: Path, tree: Path, unpack_into: Callable[[Path, Path], None]
+) -> None:
     outdated = set(os.fsdecode((tree / OUTDATED_FILES).read_bytes()).split("\0"))
     (tree / OUTDATED_FILES).unlink()
     if not whole.is_file():
@@ -323,7 +342,6 @@ def unpack_snapshot(
                 directories.append(f"{name}/")
             elif name not in outdated:
                 _make_directories(tree, directory)
-                os.utime(entry.path, (time, time), follow_symlinks=False)
                 os.rename(entry.path, tree / name)
     shutil.rmtree(earlier)
 

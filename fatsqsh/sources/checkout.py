@@ -60,7 +60,6 @@ def job_checkout(request: Request, is_mounted: bool, is_hit: bool = False) -> Jo
     if checkout is None:
         return None
     from fatsqsh.portable.exchange import JobCheckout
-    from fatsqsh.sources.scan import checkout_time
 
     snapshot = None
     if not is_hit:
@@ -68,14 +67,7 @@ def job_checkout(request: Request, is_mounted: bool, is_hit: bool = False) -> Jo
     names = None
     if not snapshot or not is_mounted:
         names = sorted(checkout.files or ())
-    return JobCheckout(
-        checkout.path,
-        str(snapshot or ""),
-        names,
-        checkout_time(checkout),
-        checkout.git,
-        checkout.is_live,
-    )
+    return JobCheckout(checkout.path, str(snapshot or ""), names, checkout.git, checkout.is_live)
 
 
 @context.once_per_call

@@ -33,7 +33,6 @@ _ASKS_GIT = re.compile(
     rb"""setuptools[-_](scm|git)|hatch-vcs|use_scm_version|["']scm["']|versioneer|versioningit"""
     rb"""|dynamic[-_]versioning|dunamai|\bpbr\b|["']git["' ]"""
 )
-_YEAR_2000 = 946_684_800
 _BATCH_SIZE = 8 << 20
 
 
@@ -301,14 +300,6 @@ def _history(checkout: Checkout) -> Iterator[bytes]:
             yield bytes(-header.size % tarfile.BLOCKSIZE)
 
 
-def checkout_time(checkout: Checkout) -> int:
-    """The mtime of every file. It is derived from the content, so that the key determines it.
-
-    It must differ between checkouts, or Python would trust an earlier one's bytecode in the base.
-    """
-    return _YEAR_2000 + int(checkout.content[:7], 16)
-
-
 def _member(checkout: Checkout, name: str, entry: str) -> Iterator[bytes]:
     path = f"{checkout.path}/{name}"
     kind, _, expected = entry.partition(" ")
@@ -318,7 +309,6 @@ def _member(checkout: Checkout, name: str, entry: str) -> Iterator[bytes]:
     size = checkout.sizes.get(name, status.st_size)
     blob = blob_hash(size)
     header = tarfile.TarInfo(name)
-    header.mtime = checkout_time(checkout)
     if kind == EXECUTABLE:
         header.mode = 0o755
     if kind == LINK:
