@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fatsqsh.portable.exchange import JobCheckout
 
 
+# An image sets PYTHONNOUSERSITE itself. The script does too, for a stored image that lacks it.
 _SCRIPT = """\
 # The install script of fatsqsh key {key}. Source it in the job's container.
 fatsqsh_install() {{
@@ -35,8 +36,8 @@ fatsqsh_install() {{
 {install}
     fi
     unset fatsqsh_baked fatsqsh_marker
-{job_env}{warning}
-}}
+    export PYTHONNOUSERSITE="${{PYTHONNOUSERSITE-1}}"
+{job_env}}}
 fatsqsh_install
 """
 _NOT_BAKED = '[ "$fatsqsh_baked" = 0 ]'
@@ -79,24 +80,6 @@ FATSQSH_PYTHON
         unset -f fatsqsh_guest
         unset fatsqsh_changes"""
 
-# A mounted home brings the packages in ~/.local, which shadow the image's. To save time, the check
-# starts Python only if that directory exists, and only in one task per node.
-_WARN_OF_SHADOWS = """\
-    if [ -d "${PYTHONUSERBASE:-${HOME:-}/.local}/lib" ] && [ "${SLURM_LOCALID:-0}" = 0 ]; then
-        (cd / && python3 -B -) >&2 <<'FATSQSH_PYTHON' || :
-import glob, os, site, sys
-def names(places):
-    paths = [path for place in places for path in glob.glob(glob.escape(place) + "/*.*-info")]
-    return {os.path.basename(path).split("-")[0].lower() for path in paths}
-if site.USER_SITE in sys.path:
-    later = sys.path[sys.path.index(site.USER_SITE) + 1:]
-    hidden = ", ".join(sorted(names([site.USER_SITE]) & names(later)))
-    if hidden:
-        print(f"fatsqsh: {site.USER_SITE} shadows the image's {hidden}; "
-              "set PYTHONNOUSERSITE=1, or pass --no-container-mount-home to srun")
-FATSQSH_PYTHON
-    fi"""
-
 # With these variables, `uv run` uses the baked packages, and neither makes nor changes a .venv.
 _LIVE = """\
     if [ -e {mark} ]; then
@@ -133,7 +116,6 @@ def _script(request: Request, condition: str, install: str) -> str:
         marker=MARKER,
         condition=condition,
         install=install,
-        warning=_WARN_OF_SHADOWS,
         job_env=_for_live_checkout(request) + _exports(request.recipe.job_env),
     )
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Sequence
 
 from fatsqsh.guest import hidden_source
+from fatsqsh.guest.job_variables import bake_job_variables
 from fatsqsh.guest.live import forget_files_of_base, prepare_for_mount
-from fatsqsh.guest.own_modules import check_own_modules
+from fatsqsh.guest.own_modules import put_own_modules_first
 from fatsqsh.guest.packages import (
     ask_python,
     exact_requirement,
@@ -87,7 +88,9 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
         perform(group.steps, workspace)
     if group.completes_image:
         take_git_back(workspace)
-        check_own_modules(workspace)
+        python = ask_python(workspace.env)
+        preferred = put_own_modules_first(python, workspace)
+        bake_job_variables(python)
         if request.is_live:
             prepare_for_mount(workspace)
     if source_is_hidden and group.works_in_source:
@@ -107,7 +110,7 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
         hidden_source.forget_source()
     Path(MARKER).parent.mkdir(exist_ok=True)
     Path(MARKER).write_text(request.key + "\n")
-    distributions = ask_python(workspace.env).distributions()
+    distributions = {**ask_python(workspace.env).distributions(), **preferred}
     packages = {name: distributions[name].version for name in sorted(distributions)}
     base_versions = take_base_versions()
     added = [

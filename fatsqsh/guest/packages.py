@@ -24,7 +24,7 @@ from fatsqsh.portable.wheels import holds
 
 # The blank line ends whatever a sitecustomize may have printed.
 _DESCRIBE_PYTHON = """
-import importlib.util, json, sys, sysconfig
+import importlib.util, json, site, sys, sysconfig
 print()
 print(json.dumps([
     sys.executable,
@@ -34,11 +34,15 @@ print(json.dumps([
     [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")],
     importlib.util.find_spec("pip") is not None,
     sysconfig.get_path("stdlib"),
+    site.getusersitepackages(),
 ]))
 """
 
 # The base's package versions. Kept in the image during the build, so later steps can read them.
 _BASE_VERSIONS = Path(HOME_IN_IMAGE, "base-packages.json")
+# When each of the base's packages was installed. It stays in the image, so that what fatsqsh has
+# installed is known as such also when that image is the base of another.
+_BASE_TIMES = Path(HOME_IN_IMAGE, "base-times.json")
 
 # Like pip, this script skips files that do not compile.
 # A commit's bytecode is checked by its source's hash and not by its time, which is new with every
@@ -77,6 +81,10 @@ class Distribution(NamedTuple):
     version: str
     path: Path  # its .dist-info or .egg-info
     metadata: Path
+
+    @property
+    def install_time(self) -> int:
+        return int(self.metadata.stat().st_mtime)
 
 
 class InstalledRecord(NamedTuple):
@@ -152,14 +160,17 @@ class Python(NamedTuple):
     site_directories: list[str]  # where packages are installed
     has_pip: bool
     standard_library: str
+    user_site: str  # where `pip install --user` would install
 
     def distributions(self) -> dict[str, Distribution]:
         """The installed distributions by name. Of two with one name, the one an import finds."""
         found: dict[str, Distribution] = {}
-        for path in self._metadata_paths():
-            if distribution := _read_distribution(path):
-                found.setdefault(distribution.name, distribution)
+        for distribution in self.every_distribution():
+            found.setdefault(distribution.name, distribution)
         return found
+
+    def every_distribution(self) -> list[Distribution]:
+        return list(filter(None, map(_read_distribution, self._metadata_paths())))
 
     def versions(self) -> dict[str, str]:
         return {name: found.version for name, found in self.distributions().items()}
@@ -225,9 +236,22 @@ def version_bounds_of(installed: Iterable[InstalledRecord], source_names: set[st
 
 def note_base_packages(env: Mapping[str, str]) -> None:
     """Call this before any step. Only the first call on a base has an effect."""
-    if not _BASE_VERSIONS.exists():
-        _BASE_VERSIONS.parent.mkdir(exist_ok=True)
-        _BASE_VERSIONS.write_text(json.dumps(ask_python(env).versions()))
+    if _BASE_VERSIONS.exists() and _BASE_TIMES.exists():
+        return
+    python = ask_python(env)
+    times = {str(one.path): one.install_time for one in python.every_distribution()}
+    for file, content in ((_BASE_VERSIONS, python.versions()), (_BASE_TIMES, times)):
+        if not file.exists():
+            file.parent.mkdir(exist_ok=True)
+            file.write_text(json.dumps(content))
+
+
+def installed_since_base(python: Python) -> list[Distribution]:
+    """What the steps have installed, even if another copy comes earlier on the search path."""
+    times = json.loads(_BASE_TIMES.read_text())
+    return [
+        one for one in python.every_distribution() if times.get(str(one.path)) != one.install_time
+    ]
 
 
 def take_base_versions() -> dict[str, str]:

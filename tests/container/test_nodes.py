@@ -91,7 +91,7 @@ def test_a_base_that_asks_for_gpus_and_swallows_commands(fat, base, tmp_dir, run
     image = fat.built("--base", changed_base(base, tmp_dir / "gpu.sqsh", script)).image
     assert read(image, "note") == "one"
     assert read(image, "etc/rc") == "exit 0\n"
-    assert read(image, "etc/environment") == "NVIDIA_VISIBLE_DEVICES=all\n"
+    assert read(image, "etc/environment").count("NVIDIA_VISIBLE_DEVICES=") == 1
 
 
 def test_an_install_that_never_ran_is_never_published(fat, base, tmp_dir, runtime):

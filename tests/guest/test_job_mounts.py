@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.artifacts import changed_base, read, unpack, wheel
+from tests.support.artifacts import changed_base, read, unpack
 from tests.support.driver import NO_CACHE
 from tests.support.marks import first_is_quick
 
@@ -105,16 +105,6 @@ def test_paths_with_spaces_can_be_mounted(fat, runtime, checkout):
     mount = f"--mount={checkout}:/my files/a\\b"
     job = fat("run", mount, "--", "cat", "/my files/a\\b/note")
     assert job.stdout == "mine", job
-
-
-def test_a_job_is_warned_when_its_home_shadows_a_package(fat):
-    fat.recipe(None)
-    fat.tarball(dict([wheel("app", "2.0")]))
-    for name in ("app", "unrelated"):
-        fat.write(f"home/.local/lib/python3.11/site-packages/{name}-1.0.dist-info/METADATA", "")
-    mount = f"--mount={fat.tmp_dir}/home:/root"
-    assert "shadows the image's app;" in fat("run", mount, "--", "true").stderr
-    assert "shadows" not in fat("run", mount, "--env=PYTHONNOUSERSITE=1", "--", "true").stderr
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,73 @@
+"""Bakes the variables that every job needs into /etc/environment.
+
+Enroot reads that file however the image is started, also by a plain pyxis line that runs nothing of
+ours. What the base or the recipe has set there stays.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from fatsqsh.guest.packages import Python
+
+_ENVIRONMENT = Path("/etc/environment")
+
+# Enroot's NVIDIA hook mounts the driver only if NVIDIA_VISIBLE_DEVICES is set, and fails on a node
+# that has none. So the value is "all" only in a step with GPUs. Slurm narrows that down by task.
+#
+# Enroot puts the step's value in place of each ${NAME}, drops every line that is then no
+# assignment, and takes the last value. So a line that begins with ${NAME} counts only if NAME is
+# empty. The `if` keeps those lines from a shell that sources the file.
+_VISIBLE_DEVICES = """\
+if false; then
+NVIDIA_VISIBLE_DEVICES=all
+${CUDA_VISIBLE_DEVICES}NVIDIA_VISIBLE_DEVICES=
+${SLURM_GPUS_ON_NODE}${SLURM_STEP_GPUS}${SLURM_JOB_GPUS}NVIDIA_VISIBLE_DEVICES=
+fi"""
+
+_DEFAULTS = {
+    # A mounted home brings the packages in ~/.local, which Python would put before the image's.
+    "PYTHONNOUSERSITE": "PYTHONNOUSERSITE=1",
+    # By default the hook mounts nvidia-smi, but not CUDA.
+    "NVIDIA_DRIVER_CAPABILITIES": "NVIDIA_DRIVER_CAPABILITIES=compute,utility",
+    "NVIDIA_VISIBLE_DEVICES": _VISIBLE_DEVICES,
+}
+
+# Slurm may set CUDA_VISIBLE_DEVICES for any vendor's GPUs, and the hook fails on a node without
+# NVIDIA's tool. The last place where the hook looks for that tool is this one, in the image.
+_STAND_IN = Path("/usr/local/bin/nvidia-container-cli")
+_STAND_IN_LINES = (
+    "#!/bin/sh",
+    "# Written by fatsqsh. Enroot's NVIDIA hook runs this on a node that lacks the real program.",
+    "[ -e /dev/nvidiactl ] || exit 0",
+    "echo 'fatsqsh: this node has NVIDIA GPUs, but no nvidia-container-cli; install it,' \\",
+    "    'or set NVIDIA_VISIBLE_DEVICES=void to run without the driver' >&2",
+    "exit 1",
+)
+
+
+def bake_job_variables(python: Python) -> None:
+    """After the last step."""
+    text = os.fsdecode(_ENVIRONMENT.read_bytes()) if _ENVIRONMENT.exists() else ""
+    missing = [name for name in _DEFAULTS if not re.search(rf"^\s*{name}=", text, re.MULTILINE)]
+    if not missing:
+        return
+    lines = [text.rstrip("\n"), *(_DEFAULTS[name] for name in missing)]
+    _ENVIRONMENT.write_bytes(os.fsencode("\n".join(lines).lstrip("\n") + "\n"))
+    if "PYTHONNOUSERSITE" in missing:
+        _keep_user_site_of_image(python)
+    if "NVIDIA_VISIBLE_DEVICES" in missing and not os.path.lexists(_STAND_IN):
+        _STAND_IN.parent.mkdir(parents=True, exist_ok=True)
+        _STAND_IN.write_text("\n".join(_STAND_IN_LINES) + "\n")
+        _STAND_IN.chmod(0o755)
+
+
+def _keep_user_site_of_image(python: Python) -> None:
+    """What the base got by `pip install --user` stays on the search path, after what is baked."""
+    if os.path.isdir(python.user_site):
+        site = Path(python.site_directories[0])
+        site.mkdir(parents=True, exist_ok=True)
+        line = f"import site; site.addsitedir({python.user_site!a})\n"
+        (site / "_fatsqsh_user_site.pth").write_text(line)
