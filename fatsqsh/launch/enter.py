@@ -18,6 +18,7 @@ from fatsqsh.core.process import environment_of
 from fatsqsh.core.request import digest
 from fatsqsh.launch.carried import CARRIED
 from fatsqsh.launch.container_options import ContainerOptions
+from fatsqsh.launch.gpus import GPU_VARIABLES
 from fatsqsh.launch.owner import (
     NAMESPACES,
     Reply,
@@ -104,7 +105,8 @@ def task_environment(
     """The task's variables, with the container's on top, as pyxis has it."""
     env = {name: value for name, value in task_env.items() if name not in _LOCALE_VARIABLES}
     env.update(running.env)
-    env.update({name: task_env[name] for name in options.env if name in task_env})
+    own_names = [*options.env, *GPU_VARIABLES]
+    env.update({name: task_env[name] for name in own_names if name in task_env})
     env.update(running.job_variables)
     if "PYTORCH_VERSION" in env and "SLURM_PROCID" in task_env:
         env["RANK"] = task_env["SLURM_PROCID"]

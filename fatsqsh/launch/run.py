@@ -15,6 +15,7 @@ from fatsqsh.container.site import host_uv, unshares_pids
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process, report
 from fatsqsh.core.request import Answer, Request
+from fatsqsh.launch.gpus import GPU_VARIABLES, require_driver
 from fatsqsh.launch.job import (
     START,
     TO_WORKING_DIRECTORY,
@@ -46,6 +47,7 @@ def run(
 ) -> int:
     """Start `result`'s image, run the install script and then `command`, and return its status."""
     runtime = choose_runtime(request.settings.runtime)
+    require_driver(runtime.name)
     with (
         work_directory(request.settings.work_dir) as work,
         job_root(request, result, runtime, work, strict) as (root, result),
@@ -92,6 +94,7 @@ def _name_discarded_writes(root: Root, source_dir: str) -> None:
 
 def _write_variables(exchange: Path, given: dict[str, str], ours: dict[str, str]) -> None:
     environ = context.environ()
+    given = {name: environ[name] for name in GPU_VARIABLES if name in environ} | given
     variables = {name: environ[name] for name in _INHERITED if name in environ} | given | ours
     # After a fallback, the image's new variables must not replace those that the caller gave.
     variables["FATSQSH_OWN_VARIABLES"] = ",".join(given)

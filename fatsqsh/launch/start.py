@@ -20,6 +20,7 @@ from fatsqsh.core.process import environment_of
 from fatsqsh.core.request import Answer, Request, RuntimeName
 from fatsqsh.launch.carried import Carried, carried_call
 from fatsqsh.launch.container_options import ContainerOptions
+from fatsqsh.launch.gpus import require_driver
 from fatsqsh.launch.job import (
     START,
     TO_WORKING_DIRECTORY,
@@ -81,6 +82,7 @@ def start_container(
     _require_mount_sources(options.mounts)
     strict = strict or bool(request.exact)
     runtime = choose_runtime(request.settings.runtime)
+    require_driver(runtime.name)
     if runtime.name is RuntimeName.ENROOT and unshares_pids():
         advice = "set it to n for this step"
         raise UsageError(f"tasks cannot join the namespace that ENROOT_UNSHARE_PID makes; {advice}")

@@ -23,6 +23,7 @@ from fatsqsh.launch.container_options import (
     read_container_options,
     split_container_options,
 )
+from fatsqsh.launch.gpus import GPU_VARIABLES
 from fatsqsh.launch.job import (
     JOB_RECORD,
     SCRIPT,
@@ -115,7 +116,7 @@ def pyxis_line(
     names = _pop_option(given, "--container-name", "PYXIS_CONTAINER_NAME")
 
     # These override the image's variables. Not the script: pyxis cannot take line breaks here.
-    container_env += [*result.variables(), *inherited]
+    container_env += [*result.variables(), *inherited, *GPU_VARIABLES]
     container_mounts[:0] = map(_for_pyxis, (*shared, *live_mounts(request)))
     container_mounts += map(_for_pyxis, mounts)
     added = [f"--container-image={result.image}", *_FIXED_OPTIONS]
