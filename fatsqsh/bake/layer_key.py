@@ -14,6 +14,7 @@ from fatsqsh.core import tasks
 from fatsqsh.core.context import mask
 from fatsqsh.core.request import INSTALL_RULES, Request, digest
 from fatsqsh.core.variables import identify
+from fatsqsh.portable.actions import options_of
 from fatsqsh.portable.inputs import Inputs
 from fatsqsh.portable.masking import mask_urls
 from fatsqsh.portable.plan import Plan
@@ -115,13 +116,17 @@ def _inputs_except_package_names(step: Step) -> object:
 
 
 def _build_settings(step: Step) -> object:
-    """The options that affect compiled wheels, which pip's wheel cache ignores."""
+    """The options that affect compiled wheels, which pip's wheel cache ignores.
+
+    An index is among them, since build requirements come from it.
+    """
     action = step.action
     if not isinstance(action, InstallRequirements):
         return None
     lines = [str(entry.directive) for entry in action.entries()]
-    with_settings = [mask_urls(line) for line in lines if _BUILD_SETTING.search(line)]
-    return [action.args, action.directory, with_settings]
+    with_settings = [line for line in lines if _BUILD_SETTING.search(line)]
+    options = [str(entry.directive) for entry in options_of(action)]
+    return [action.args, action.directory, list(map(mask_urls, [*with_settings, *options]))]
 
 
 def describe_changes(names: list[str]) -> str:

@@ -29,9 +29,9 @@ from fatsqsh.container.roots import Root, lower_view
 from fatsqsh.container.runtime import Mount
 from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.files import unique
+from fatsqsh.core.files import modified, unique
 from fatsqsh.core.manifest import LayerFacts, Stamp
-from fatsqsh.portable.constants import BELOW, PIP_CACHE
+from fatsqsh.portable.constants import BELOW, PIP_CACHE, WHEELS_HAVE_EXPIRED
 from fatsqsh.portable.exchange import BuildAnswer
 from fatsqsh.portable.records import Resolved
 from fatsqsh.portable.steps import (
@@ -224,7 +224,7 @@ class KeptWheels:
         self._directory = directory / "wheels"
         self._restore()
         self._drop_outdated(step_variables(runner.request, env))
-        self._restored = self._wheels()
+        self._restored = self._wheels_with_times()
 
     def save(self, claim: Claim, resolved: Sequence[Resolved]) -> None:
         """Keep the wheels of these packages, if any of them is new."""
@@ -232,7 +232,7 @@ class KeptWheels:
         for wheel in self._wheels():
             if wheel.exists() and not _is_worth_keeping(wheel, names):
                 shutil.rmtree(wheel.parent)
-        if self._wheels() <= self._restored:
+        if self._wheels_with_times() <= self._restored:
             return
         try:
             self._runner.leaks.require_clean(self._directory)
@@ -252,6 +252,9 @@ class KeptWheels:
             return
         if not self._cache.is_as_readable([entry.path]):
             return
+        age = self._cache.read_clock() - modified(entry.path)
+        if age >= self._runner.request.settings.deps_max_age:
+            self._directory.with_name(WHEELS_HAVE_EXPIRED).touch()
         try:
             mksquashfs.unpack(entry.path, self._directory)
         except Failure:
@@ -270,6 +273,10 @@ class KeptWheels:
 
     def _wheels(self) -> set[Path]:
         return set(self._directory.rglob("*.whl"))
+
+    def _wheels_with_times(self) -> set[tuple[Path, int]]:
+        """A wheel that is compiled again has its old path."""
+        return {(wheel, wheel.stat().st_ctime_ns) for wheel in self._wheels()}
 
 
 def _is_worth_keeping(wheel: Path, names: set[str]) -> bool:

@@ -39,6 +39,7 @@ _ENTRY_POINT = {
     "fatsqsh/__init__.py": b"",
 }
 _NOT_FOR_A_FALLBACK = (
+    "fatsqsh/guest/build_requirements.py",
     "fatsqsh/guest/by_difference.py",
     "fatsqsh/guest/kernel_cache.py",
     "fatsqsh/guest/opened_files.py",

@@ -15,6 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import Callable, Iterable, Mapping
 
+from fatsqsh.guest.build_requirements import (
+    drop_outdated_wheels,
+    observe_builds,
+    with_build_requirements,
+)
 from fatsqsh.guest.dependencies import install_requirements, plan_calls
 from fatsqsh.guest.installers import choose_installer
 from fatsqsh.guest.packages import (
@@ -51,11 +56,12 @@ def perform_for_layer(action: Resolve | InstallAndReport | Amend, workspace: Wor
         return
     workspace.env.pop("PIP_NO_CACHE_DIR", None)
     workspace.env["PIP_CACHE_DIR"] = PIP_CACHE
-    can_report = _can_report(action.requirements, workspace)
-    if can_report and isinstance(action, Resolve):
-        workspace.resolved = install_and_report(action.requirements, workspace, "--dry-run")
-    elif can_report:
-        workspace.resolved = install_and_report(action.requirements, workspace)
+    drop_outdated_wheels(action.requirements, workspace)
+    if _can_report(action.requirements, workspace):
+        observe_builds(workspace)
+        options = ["--dry-run"] if isinstance(action, Resolve) else []
+        packages = install_and_report(action.requirements, workspace, *options)
+        workspace.resolved = packages and with_build_requirements(packages, workspace)
     elif isinstance(action, InstallAndReport):
         install_requirements(action.requirements, workspace)
 

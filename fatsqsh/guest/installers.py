@@ -164,10 +164,7 @@ class Pip(Installer):
     def report(self, install: Callable[..., None]) -> list[Resolved] | None:
         report = self.workspace.scratch / "report.json"
         install("--report", str(report))
-        try:
-            return sorted(map(_from_pip_report, json.loads(report.read_text("utf-8"))["install"]))
-        except (OSError, ValueError, KeyError):
-            return None
+        return read_pip_report(report)
 
     def unzip_options(self, room: Path) -> list[str]:
         return []  # pip unzips each file into its place
@@ -266,6 +263,13 @@ def require_uv(workspace: Workspace, versions: str) -> Uv:
     if path is None:
         raise InstallError(Cause.BASE, "uv does not run in this image; add one to the base")
     return Uv(workspace, python, path)
+
+
+def read_pip_report(report: Path) -> list[Resolved] | None:
+    try:
+        return sorted(map(_from_pip_report, json.loads(report.read_text("utf-8"))["install"]))
+    except (OSError, ValueError, KeyError):
+        return None
 
 
 def _from_pip_report(item: Any) -> Resolved:

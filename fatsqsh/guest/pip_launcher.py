@@ -1,7 +1,8 @@
 """Runs pip with two patches. This is a script for the job's Python, and cannot import fatsqsh.
 
 To build a source package, pip starts another pip with the index URLs as arguments, which every user
-of the node can see. The first patch moves the URLs to the environment.
+of the node can see. The first patch moves the URLs to the environment, and has that
+pip report the build requirements that it installs.
 
 pip reports a missing package when an index is down or refuses it. The second patch prints why.
 """
@@ -15,6 +16,8 @@ import runpy
 import subprocess
 import sys
 from typing import Any
+
+BUILD_REPORTS_VARIABLE = "FATSQSH_BUILD_REPORTS"  # a directory, if a builder wants the reports
 
 _VARIABLES = {
     "-i": "PIP_INDEX_URL",
@@ -41,13 +44,25 @@ def move_urls(arguments: list[str], env: dict[str, str]) -> list[str]:
     return kept
 
 
-def _hide_urls_from_children() -> None:
+def _with_report(arguments: list[str]) -> list[str]:
+    """The requirements go to N.txt, and pip's report of them to N.json."""
+    directory = os.environ.get(BUILD_REPORTS_VARIABLE)
+    if not directory or "--" not in arguments:
+        return arguments
+    end = arguments.index("--")
+    stem = os.path.join(directory, str(len(os.listdir(directory))))
+    with open(f"{stem}.txt", "w", encoding="utf-8") as file:
+        file.write("\n".join(sorted(arguments[end + 1 :])))
+    return [*arguments[:end], f"--report={stem}.json", *arguments[end:]]
+
+
+def _patch_children() -> None:
     start = subprocess.Popen.__init__
 
     def start_without_urls(self: Any, args: Any, *more: Any, **options: Any) -> None:
         if isinstance(args, list) and "install" in args and "--prefix" in args:
             options["env"] = dict(options.get("env") or os.environ)
-            args = move_urls([str(word) for word in args], options["env"])
+            args = _with_report(move_urls([str(word) for word in args], options["env"]))
         start(self, args, *more, **options)
 
     subprocess.Popen.__init__ = start_without_urls  # type: ignore[method-assign]
@@ -78,7 +93,7 @@ def _watch_servers() -> set[str]:
 
 
 def main() -> None:
-    _hide_urls_from_children()
+    _patch_children()
     answers = _watch_servers()
     try:
         runpy.run_module("pip", run_name="__main__", alter_sys=True)

@@ -33,6 +33,7 @@ HEADER_VARIABLE = "FATSQSH_TARBALL_HEADER"
 CHECKOUT_VARIABLE = "FATSQSH_CHECKOUT"  # the snapshot or the directory, as the container sees it
 
 PIP_CACHE = f"{HOST_MOUNT_DIR}/pip-cache"
+WHEELS_HAVE_EXPIRED = "expired"  # a file in it: its wheels are older than --deps-max-age
 
 BELOW = f"{HOST_MOUNT_DIR}/below"  # the root without the layer that is being amended
 

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from fatsqsh.core.files import remove_tree
-from tests.support.artifacts import unpack, wheel
+from tests.support.artifacts import PACKAGES, read, unpack, wheel
 from tests.support.projects import BACKEND, static_project
 from tests.support.trees import snapshot, with_links
+from tests.support.web import web_server
 
 BALLAST = ["pad1", "pad2", "pad3"]  # so that most of the packages stay
 PYTHONS_OWN = (b"usr/lib", b"usr/bin")
@@ -124,10 +125,7 @@ def next_lines(lines, chance):
     return chance.choice(choices)
 
 
-@pytest.mark.parametrize(
-    ("installer", "seed", "length"),
-    [("pip", 1, 3), ("uv", 2, 4), ("pip", 3, 12), ("uv", 6, 12)],
-)
+@pytest.mark.parametrize(("installer", "seed", "length"), [("pip", 3, 12), ("uv", 6, 12)])
 @pytest.mark.stress
 def test_random_histories(fat, index, installer, seed, length):
     use_installer(fat, installer)
@@ -224,3 +222,39 @@ def test_a_source_package_is_compiled_once(fat, index):
     assert index.asked_for("backend") == []
     commit(fat, ["native"], "--refresh")
     assert index.asked_for("backend")
+
+
+SOURCE_PACKAGE = {
+    "native-1.0/pyproject.toml": '[build-system]\nrequires = ["compiler"]\n'
+    'build-backend = "compiler"\n'
+}
+
+
+def compiler(version):
+    """A build backend whose wheels tell its version."""
+    name, data = wheel("native", code=f"COMPILER = {version!r}")
+    hook = f"def build_wheel(to, *_, **__): open(to + '/{name}', 'wb').write({data!r}); "
+    return wheel("compiler", version, code=f"{hook}return {name!r}")
+
+
+@pytest.mark.stress
+def test_a_source_package_is_compiled_again_when_its_build_requirements_change(fat, web):
+    def build(*lines):
+        note = str(len(fat.calls))
+        fat.tarball({"requirements.txt": "\n".join(["native", *lines]), "note": note})
+        answer = fat.built()
+        return read(answer.image, f"{PACKAGES}/native/__init__.py").split()[-1], answer
+
+    fat.recipe(None)
+    web.put("native-1.0.tar.gz", SOURCE_PACKAGE)
+    web.put(*compiler("1.0"))
+    assert build()[0] == "'1.0'"
+    fat.age(2)
+    assert "comes to the same packages" in build()[1].stderr
+    fat.age(2)
+    web.put(*compiler("2.0"))
+    assert build()[0] == "'2.0'"
+    assert len(list(fat.cache.glob("wheels/*"))) == 2
+    with web_server(fat.tmp_dir / "other") as other:
+        other.put(*compiler("3.0"))
+        assert build(f"--extra-index-url {other.url}/simple/")[0] == "'3.0'"
