@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.utils import canonicalize_name, canonicalize_version, parse_wheel_filename
@@ -13,6 +14,7 @@ from fatsqsh.cache.catalog import kept_manifests, manifest_of
 from fatsqsh.cache.directory import Cache, read_record
 from fatsqsh.cache.entry import peek
 from fatsqsh.cache.inventory import Inventory, Item
+from fatsqsh.cache.kernels import store_of
 from fatsqsh.cache.layout import Kind, key_of
 from fatsqsh.core.manifest import LayerFacts, Manifest
 from fatsqsh.ops.describing import flatten
@@ -65,6 +67,7 @@ def copies_of(cache: Cache, inventory: Inventory, keys: set[str]) -> Copies:
     items = _layers_and_dependents(inventory, own_layers)
     items += [item for item in wheels if wheels[item]]
     items += _differences_from(inventory, keys)
+    items += _kernels_of_all_users(cache, inventory, own_manifests)
     # A killed build leaves files whose names do not tell its key.
     items += [one for one in inventory.items.values() if one.kind == Kind.LEFTOVER and not one.busy]
 
@@ -151,6 +154,19 @@ def _wheels_in(cache: Cache, item: Item) -> set[_Package]:
                 with suppress(ValueError):  # it is no wheel
                     packages.add(_Package.of(*parse_wheel_filename(os.fsdecode(name))[:2]))
     return packages
+
+
+def _kernels_of_all_users(
+    cache: Cache, inventory: Inventory, manifests: Iterable[Manifest]
+) -> list[Item]:
+    """A store's name is its user's id, and then what the jobs that share it have in common."""
+
+    def shared_part(store: Path) -> str:
+        return store.name.partition("-")[2]
+
+    stores = {shared_part(store_of(cache, one, is_of_group=True)) for one in manifests}
+    archives = [item for item in inventory.items.values() if item.kind == Kind.KERNELS]
+    return [item for item in archives if shared_part(Path(item.name).parent) in stores]
 
 
 def _differences_from(inventory: Inventory, keys: set[str]) -> list[Item]:

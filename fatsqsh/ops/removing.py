@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fatsqsh.cache.catalog import full_key, kept_manifests
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.inventory import Inventory, Item
+from fatsqsh.cache.kernels import kernels_of
 from fatsqsh.cache.layers import is_whole_commit
 from fatsqsh.cache.layout import Kind
 from fatsqsh.cache.prune import Reason, carry_out, plan_removal
@@ -56,6 +57,8 @@ def remove_keys(
     shared = {commit for commit in commits if not set(items).issuperset(commit.dependents)}
     copies = copies_of(cache, inventory, keys)
     items += commits - shared
+    kernels = {str(path.relative_to(cache.root)) for path in kernels_of(cache, keys)}
+    items += [item for item in inventory.items.values() if item.name in kernels]
     left = [item for item in copies.items if item not in items]
     if with_layers:
         items, left = items + left, []

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from fatsqsh.cache.catalog import manifest_of
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.kernels import store_of
 from tests.support.checkouts import Checkout
 from tests.support.driver import QUICK
 from tests.support.projects import BACKEND, static_project
@@ -98,6 +101,18 @@ def test_what_a_failed_and_a_killed_build_left_goes(fat, small_base):
     assert "tmp" in {path.parent.name for path in files_with_the_token(fat)}
     assert fat("rm", "--with-layers", key).code == 0
     assert files_with_the_token(fat) == []
+
+
+def test_the_kernels_that_any_user_compiled_on_it_go(fat, small_base):
+    fat.recipe(LEAKY)
+    key = fat.built().key
+    cache = Cache(fat.cache)
+    store = store_of(cache, manifest_of(cache, key), is_of_group=True)
+    fat.write(store.with_name(store.name.replace("group", "61002")) / "contents-a.zip", TOKEN)
+    unrelated = fat.write(f"cache/kernels/61002-{'0' * 16}/contents-a.zip", "")
+    assert fat("rm", "--with-layers", key).code == 0
+    assert files_with_the_token(fat) == []
+    assert unrelated.exists()
 
 
 def test_a_fat_image_that_was_grafted_on_the_commit_is_named(fat, small_base):
