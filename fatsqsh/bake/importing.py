@@ -10,7 +10,6 @@ from fatsqsh.bake.stubs import stub_for
 from fatsqsh.cache.bases import Imports
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.marks import lease_to_this_job
-from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import report, tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.options import Values
@@ -49,9 +48,7 @@ def _cached(request: Request, image: RegistryImage, as_stub: bool, for_step: boo
     cache.create()
     imports = Imports(cache, image, request.arch)
     is_cached = cache.with_timeout(imports.best) is not None
-    with work_directory(request.settings.work_dir) as work:
-        importer = Importer(request, image, is_patient=not is_cached)
-        entry = importer.imported(imports, work, for_step)
+    entry = Importer(request, image, is_patient=not is_cached).imported(imports, for_step)
     slot = cache.base(entry.path.stem).name
     lease_to_this_job(cache, slot)
     stub = as_stub and stub_for(request.settings, slot, entry.id, [entry.path])

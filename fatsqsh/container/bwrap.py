@@ -72,6 +72,9 @@ class Bwrap:
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
         _import_image(pull, output, private)
 
+    def downloads(self, private: Path) -> Path:
+        return private / "oci/blobs/sha256"
+
 
 def _user_options(user: tuple[int, int] | None) -> list[str]:
     if user is None:

@@ -71,6 +71,9 @@ class Enroot:
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
         _import_image(pull, output, private)
 
+    def downloads(self, private: Path) -> Path:
+        return private / "cache"
+
 
 def _as_user(user: tuple[int, int] | None) -> list[str]:
     """A prefix that runs Enroot as `user`, since we are root in the namespace of the mounts."""

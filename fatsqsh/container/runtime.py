@@ -62,6 +62,9 @@ class Runtime(Protocol):
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
         """Write a registry image to the file `output` as Enroot's squashfs."""
 
+    def downloads(self, private: Path) -> Path:
+        """Where `pull` puts each layer, under its SHA-256. It downloads none that is there."""
+
 
 class Namespaces(NamedTuple):
     """Command prefixes that make namespaces. A list is empty if the node forbids that kind."""

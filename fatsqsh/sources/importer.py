@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,13 +15,15 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layout import Slot
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
+from fatsqsh.cache.registry_layers import RegistryLayers
 from fatsqsh.cache.step_answers import once_per_step
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.runtime import Pull, Runtime
-from fatsqsh.container.site import ACCESS_TOKEN, IDENTITY_TOKEN
+from fatsqsh.container.site import ACCESS_TOKEN, IDENTITY_TOKEN, enroot_setting
+from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import report, tasks
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.files import remove_tree, unique
+from fatsqsh.core.files import unique
 from fatsqsh.core.manifest import ImportFacts, Stamp
 from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import Request, RuntimeName
@@ -58,10 +59,10 @@ class Importer:
     def runtime(self) -> Runtime:
         return choose_runtime(self.request.settings.runtime)
 
-    def imported(self, imports: Imports, work: Path, for_step: bool = False) -> Entry:
+    def imported(self, imports: Imports, for_step: bool = False) -> Entry:
         """With `for_step`, all the nodes of this job step get the same digest."""
         if self.image.pinned:
-            return self._import_into(imports.slot(self.image.version), imports.cache, work)
+            return self._import_into(imports.slot(self.image.version), imports.cache)
         ask = partial(self._follow_tag, imports)
         if for_step:
             seconds = self.registry.timeout + imports.cache.timeout
@@ -70,16 +71,16 @@ class Importer:
             answer = ask()
         self.digest, self.problem = answer
         if self.digest and not self.problem:
-            return self._import_into(imports.slot(self.digest), imports.cache, work)
+            return self._import_into(imports.slot(self.digest), imports.cache)
 
         earlier = imports.best(self.digest)
         if not earlier:
-            return self._import_into(imports.slot(self.digest), imports.cache, work)
+            return self._import_into(imports.slot(self.digest), imports.cache)
         if self.problem and self.request.settings.refresh:
             # The registry gave no digest, so only a new import shows whether the tag has moved.
             self.digest = None
             try:
-                entry = self._import_into(imports.slot(unique()), imports.cache, work)
+                entry = self._import_into(imports.slot(unique()), imports.cache)
                 imports.note(Tag(self.digest))
                 return entry
             except Failure as failure:
@@ -99,7 +100,7 @@ class Importer:
             self.registry.follow_tag(imports)
         return _TagAnswer(imports.last_seen().digest, self.problem)
 
-    def _import_into(self, slot: Slot, cache: Cache, work: Path) -> Entry:
+    def _import_into(self, slot: Slot, cache: Cache) -> Entry:
         digest = self.digest
         if self.image.pinned:
             digest = self.image.version
@@ -108,36 +109,51 @@ class Importer:
             self._contact_registry()
             if self.registry.login:
                 cache.restrict(Readers.GROUP)
-            with staging(claim) as staged:
-                self.pull(staged.path, work)
-                staged.seal(slot, Stamp(imported=ImportFacts(str(self.image), digest)))
-                return publish(staged, slot)
+            with self._scratch() as scratch:
+                layers = RegistryLayers(cache, self.runtime.name, self.runtime.downloads(scratch))
+                layers.lend()
+                with staging(claim) as staged:
+                    self._pull_with_retries(staged.path, scratch, layers)
+                    staged.seal(slot, Stamp(imported=ImportFacts(str(self.image), digest)))
+                    entry = publish(staged, slot)
+                layers.keep(slot)
+                return entry
 
         return use(cache, slot) or one_at_a_time(cache, slot.name, lambda: use(cache, slot), make)
 
-    def pull(self, output: Path, work: Path) -> None:
-        """Import the image in up to three tries, which share their downloaded layers."""
-        pull_dir = Path(tempfile.mkdtemp(prefix="import-", dir=work))
-        try:
-            with report.step("import"):
-                self._pull_with_retries(output, pull_dir)
-        finally:
-            remove_tree(pull_dir)
+    def pull(self, output: Path) -> None:
+        """Import the image without the cache."""
+        with self._scratch() as scratch:
+            self._pull_with_retries(output, scratch)
 
-    def _pull_with_retries(self, output: Path, pull_dir: Path) -> None:
-        for pause in (*_RETRY_PAUSES, None):
-            try:
-                self.runtime.pull(self._next_pull(), output, pull_dir)
-                return
-            except Failure as failure:
-                if failure.cause != Cause.IMPORT:
-                    raise
-                if pause is None:
-                    problem = self.problem or failure
-                    message = f"cannot import {self.image} in three tries: {problem}"
-                    raise Failure(Cause.IMPORT, message, failure.output) from None
+    def _scratch(self) -> AbstractContextManager[Path]:
+        """An import unpacks every layer, and sites name a disk that is large enough for that."""
+        return work_directory(self.request.settings.work_dir or enroot_setting("ENROOT_TEMP_PATH"))
+
+    def _pull_with_retries(
+        self, output: Path, scratch: Path, layers: RegistryLayers | None = None
+    ) -> None:
+        """Three tries, which share their downloads. The last one trusts none of the cache's."""
+        with report.step("import"):
+            for pause in _RETRY_PAUSES:
+                if not (failure := self._try_to_pull(output, scratch)):
+                    return
                 report.note(f"{failure}; trying again")
                 tasks.sleep(pause)
+            if layers:
+                layers.withdraw()
+            if failure := self._try_to_pull(output, scratch):
+                message = f"cannot import {self.image} in three tries: {self.problem or failure}"
+                raise Failure(Cause.IMPORT, message, failure.output)
+
+    def _try_to_pull(self, output: Path, scratch: Path) -> Failure | None:
+        try:
+            self.runtime.pull(self._next_pull(), output, scratch)
+        except Failure as failure:
+            if failure.cause != Cause.IMPORT:
+                raise
+            return failure
+        return None
 
     def _next_pull(self) -> Pull:
         """Pull by digest when it is known, in case the tag moves during the import."""

@@ -45,9 +45,9 @@ class RegistryBase(NamedTuple):
 
         importer = Importer(self.request, self.reference)
         if not use_cache:
-            importer.pull(work / "base.sqsh", work)
+            importer.pull(work / "base.sqsh")
             return Fetched(work / "base.sqsh", importer.digest)
-        entry = importer.imported(self._imports(), work)
+        entry = importer.imported(self._imports())
         digest = entry.stamp.imported.digest
         return Fetched(entry.path, digest or entry.id, Validators(base=digest))
 

@@ -1,18 +1,20 @@
-"""A tag that is pushed again, on a real registry with an image so small that it imports at once."""
+"""Tags that are pushed anew, to a real registry. The image is so small that it imports at once."""
 
 import hashlib
+import os
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.support.artifacts import read
+from tests.support.artifacts import read, unpack
 from tests.support.registry import LOGIN, registry_server, token_front
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("docker-registry"), reason="docker-registry is not installed"
 )
+LAYER_SIZE = 20_000  # more than any image's configuration
 
 
 @pytest.fixture
@@ -121,3 +123,46 @@ def test_the_nodes_of_a_step_share_one_head_and_one_digest(fat, registry):
     fat.age(400)
     fat("prune")
     assert not list(fat.cache.glob("sums/*"))
+
+
+def test_a_new_tag_downloads_only_its_new_layer_on_the_sites_scratch_disk(fat, registry, runtime):
+    def layers_downloaded_for(name):
+        before = len(registry.blobs_fetched())
+        answer = fat("import", "--strict", name, ENROOT_TEMP_PATH=scratch, FATSQSH_WORK_DIR=None)
+        assert answer.code == 0, answer
+        return sum(size >= LAYER_SIZE for size in registry.blobs_fetched()[before:]), answer.stdout
+
+    def push_with_a_layer(name):
+        registry.add_layer({name: os.urandom(LAYER_SIZE)})
+        return registry.push(f"app:{name}")
+
+    scratch = fat.tmp_dir / "raid"
+    packer = shutil.which("mksquashfs")
+    fat.fake("mksquashfs", f'echo "$@" >>{fat.tmp_dir}/packed; exec {packer} "$@"')
+    fat.cache.mkdir(0o755)
+    layers_downloaded_for(push_with_a_layer("one"))
+    count, image = layers_downloaded_for(push_with_a_layer("two"))
+    assert count == 1
+    assert {"one", "two"} <= set(os.listdir(unpack(image.strip(), fat.tmp_dir / "root")))
+    assert f"{scratch}/" in (fat.tmp_dir / "packed").read_text()
+    assert not list(scratch.iterdir())
+
+    layers = list(fat.cache.glob(f"base/*.{runtime}-*"))
+    assert {path.stat().st_mode & 0o044 for path in [*layers, Path(image.strip())]} == {0o040}
+    fat.age(400)
+    fat("prune")
+    assert not list(fat.cache.glob("base/*"))
+
+
+@pytest.mark.stress
+def test_a_damaged_layer_is_downloaded_again_and_replaced(fat, registry, runtime):
+    registry.add_layer({"large": os.urandom(1 << 20)})
+    fat("import", push(registry, "second"))
+    damaged = max(fat.cache.glob(f"base/*.{runtime}-*"), key=lambda path: path.stat().st_size)
+    with open(damaged, "r+b") as file:
+        file.seek(1 << 19)
+        file.write(b"damage")
+    mended = fat("import", push(registry, "third"))
+    assert which(mended.stdout) == "third"
+    assert mended.stderr.count("trying again") == 2
+    assert "trying again" not in fat("import", push(registry, "fourth")).stderr
