@@ -17,7 +17,7 @@ from fatsqsh.core.request import Answer, Request, Status
 from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import snapshot_slot
 from fatsqsh.sources.registry_base import RegistryBase
-from fatsqsh.sources.staleness import Checking, base_source, why_stale
+from fatsqsh.sources.staleness import base_source, why_stale
 
 _BOOKKEEPING_SECONDS = 2
 _QUESTION_SECONDS = 2
@@ -30,10 +30,8 @@ class _StepAnswer(NamedTuple):
     build: str = ""
 
 
-def lookup(request: Request, checking: Checking | None = None) -> Answer:
+def lookup(request: Request) -> Answer:
     """The cached image, or else the base. Never builds or locks, and asks servers only briefly."""
-    if checking:
-        return lookup_for_step(request)
     request = _in_a_hurry(request)
     cache = Cache.of(request.settings)
     try:

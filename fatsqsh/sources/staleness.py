@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from enum import Enum
 from pathlib import Path
 
 from fatsqsh.cache.directory import Cache
@@ -43,10 +42,6 @@ def tarball_source(request: Request) -> Source:
     if isinstance(request.tarball, Url):
         return UrlTarball(request.tarball, request)
     return LocalTarball(request.tarball, request)
-
-
-class Checking(Enum):
-    RECORDS = "for one node of a step"
 
 
 def why_stale(request: Request, entry: Entry) -> str:
