@@ -70,6 +70,26 @@ def test_a_job_whose_code_may_change_shares_only_caches_addressed_by_contents(fa
     assert job(fat, script).stdout == "TRITON_CACHE_DIR\n"
 
 
+def test_a_job_by_key_has_the_recipes_caches_and_the_requests_kernels(fat):
+    fat.recipe(QUICK + '[job-cache]\nMINE = "commit"')
+    key = job(fat, f"{compiling('one', 'MINE')}; echo $FATSQSH_KEY").stdout.strip()
+    fat.recipe(None)
+    fat.env |= {"FATSQSH_TARBALL": None, "FATSQSH_BASE": None}
+    assert job(fat, 'cat "$MINE/one/kernel"', "--key", key).stdout == "one\n"
+
+
+@pytest.mark.parametrize("command", first_is_quick(["rm", "refresh"]))
+def test_rm_and_refresh_clear_a_keys_kernels_and_spare_another_commits_own(fat, command):
+    job(fat, compiling("own", "VLLM_CACHE_ROOT"))
+    of_another_commit = set(fat.cache.glob("kernels/*/*"))
+    fat.tarball({"App/note": "two"})
+    script = f"{compiling('one')}; {compiling('own', 'VLLM_CACHE_ROOT')}; echo $FATSQSH_KEY"
+    key = job(fat, script).stdout.strip()
+    assert len(set(fat.cache.glob("kernels/*/*"))) == 3
+    assert (fat("rm", key) if command == "rm" else fat.built("--refresh")).code == 0
+    assert set(fat.cache.glob("kernels/*/*")) == of_another_commit
+
+
 @pytest.mark.parametrize("table", ['A = "always"', '"a b" = "commit"', "A = 1"])
 def test_a_wrong_job_cache_table_is_refused(fat, table):
     fat.recipe(f"[job-cache]\n{table}")
