@@ -81,7 +81,7 @@ class _Hidden(NamedTuple):
 
 
 def put_own_modules_first(python: Python, workspace: Workspace) -> dict[str, Distribution]:
-    """After the last step. Returns the distributions that this has put before others, by name."""
+    """Returns the distributions that this has put before others, by name."""
     site = Path(python.site_directories[0])
     for suffix in (".py", ".pth"):  # fatsqsh may have built the base, and left these files
         (site / f"{_REDIRECT}{suffix}").unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 from fatsqsh.guest.dependencies import install_requirements
 from fatsqsh.guest.installers import Pip, choose_installer
 from fatsqsh.guest.locks import install_pylock, sync_uv_lock
+from fatsqsh.guest.own_modules import put_own_modules_first
 from fatsqsh.guest.packages import ask_python, note_base_packages
 from fatsqsh.guest.programs import NetworkError, Program, run
 from fatsqsh.guest.trees import copy_tree
@@ -44,6 +45,9 @@ def perform(steps: Sequence[Step], workspace: Workspace) -> None:
         note_base_packages(common_env)
     for step in steps:
         print(step.announcement, flush=True)
+        if "PYTHONPATH" in common_env and _may_import_packages(step):
+            workspace.env = common_env
+            put_own_modules_first(ask_python(common_env), workspace)
         workspace.is_of_commit = step.stage is Stage.COMMIT
         label = step.name if step.name.startswith("step ") else f"step {step.name}"
         workspace.env = {**common_env, **step.env}
@@ -61,6 +65,13 @@ def perform(steps: Sequence[Step], workspace: Workspace) -> None:
             print(error, flush=True)
             raise InstallError(Cause.FILESYSTEM, f"{label}: {error}", failed_command) from None
     workspace.env = common_env
+
+
+def _may_import_packages(step: Step) -> bool:
+    """Commands and a project's build must get what earlier steps installed, as the job does."""
+    if step.stage is Stage.LAYER:
+        return isinstance(step.action, RunCommands)
+    return step.stage is Stage.COMMIT and not isinstance(step.action, (PlaceSource, InstallWheels))
 
 
 def _perform_action(action: Action, workspace: Workspace) -> None:

@@ -22,6 +22,7 @@ SHOW = """
 import importlib, importlib.metadata
 for name in "app left right space.part space.other tools patched".split():
     print(name, importlib.import_module(name).VERSION)
+print("finish", open("/seen").read().strip())
 print("metadata", importlib.metadata.version("right"))
 """
 
@@ -31,7 +32,8 @@ def test_wheels_and_requirements_beat_their_copies_on_the_images_path(fat, web, 
     use_base(fat, base, OLD_COPIES)
     web.put(*wheel("plain", more={"tools/__init__.py": "VERSION = 'of plain'"}))
     name, data = wheel("app", "2.0", ["right==2.0"], more={"space/part.py": "VERSION = '2.0'"})
-    fat.recipe(f'[install]\ninstaller = "{installer}"')
+    finish = "python3 -c 'import app, left; print(app.VERSION, left.VERSION)' >/seen"
+    fat.recipe(f'[install]\ninstaller = "{installer}"\nfinish = ["{finish}"]')
     fat.tarball(project("2.0", requirements="left\nplain\npatched") | {f"App/{name}": data})
     job = fat("run", "--strict", "--", "python3", "-c", SHOW)
     assert dict(line.split(maxsplit=1) for line in job.stdout.splitlines()) == {
@@ -39,6 +41,7 @@ def test_wheels_and_requirements_beat_their_copies_on_the_images_path(fat, web, 
         "left": "1.0",
         "right": "2.0",
         "metadata": "2.0",
+        "finish": "2.0 1.0",
         "space.part": "2.0",
         "space.other": "0.5",
         "tools": "0.5",
