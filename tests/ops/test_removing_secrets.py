@@ -3,7 +3,6 @@
 import random
 import subprocess
 import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -119,9 +118,11 @@ def test_a_fat_image_that_was_grafted_on_the_commit_is_named(fat, small_base):
     fat.tarball({"App/note": "one", "data": NOISE, "token": TOKEN})
     first = fat.built("--layered").key
     fat.tarball({"App/note": "two", "data": NOISE}, "next.tar.gz")
-    layered = fat.built("--layered")
+    fat.built("--layered")
     second = fat.built().key
-    Path(layered.layers[-1]).unlink()
+    fat.age(8, f"*stack-{second}*")
+    fat.age(8, f"stacks/{second}.*")
+    assert f"stack-{second}" in [item["name"] for item in fat("prune").removed]
     removal = fat("rm", "--with-layers", first)
     assert (removal.code, removal.holders) == (1, [second])
 
