@@ -23,6 +23,7 @@ STORED_REQUEST = {
     "FATSQSH_BASE": "ubuntu",
     "FATSQSH_TARBALL": "https://files.example/app.tar.gz",
     "FATSQSH_ARCH": "x86_64",
+    "FATSQSH_OFFLINE": "1",  # no test may turn to those two servers
     "PIP_NO_INDEX": None,
 }
 RELEASE_OF_FORMAT_2 = "f46a59c"
