@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import real
 from tests.support.artifacts import changed_base, wheel
 from tests.support.checkouts import Checkout
 from tests.support.cluster import PYXIS
@@ -20,18 +21,29 @@ RECIPE = """[install]
 installer = "{installer}"
 wheels = ["*.whl"]
 env = {{ FLAVOUR = "{flavour}" }}
-finish = ["test ! -e broken", "echo $FLAVOUR >/flavour"]
+pass-env = ["ARCH_LIST"]
+packages = {packages}
+finish = ["test ! -e broken", "echo $FLAVOUR $ARCH_LIST >/flavour"]
+"""
+SETUP = """
+import setuptools
+setuptools.setup(name="library", py_modules=[], install_requires=open("pins").read().split())
 """
 LOOK = """
-import glob, importlib.metadata, os, app, upstream
+import glob, importlib.metadata, os, app, framework, upstream
 print(os.environ["BASE"], open("/flavour").read(), open("/opt/src/note").read())
-print(app.MARK, upstream.MARK)
+print(app.MARK, framework.MARK, upstream.MARK)
 print(sorted(glob.glob("/opt/src/shape*") + glob.glob("/opt/src/shape/*")))
 print(sorted((one.name, one.version) for one in importlib.metadata.distributions()))
 """
 COMMAND = ["--", "python3", "-c", LOOK]
 REQUIREMENTS = ["right==1.0", "right==2.0", "right==1.0\nextra", ""]
-CHANGES = ["source", "wheel", "requirement", "upstream", "tag", "base", "variable", "breakage"]
+CHANGES = [
+    *("source", "wheel", "requirement", "upstream", "breakage"),
+    *("tag", "base", "variable", "passed_variable", "index"),
+]
+CHANGES_OF_A_CHECKOUT = ["file_of_setup_py"]
+LENGTH = 16  # enough for every move, and every way with both kinds of entry
 MISHAPS = ["damage", "purge"]
 WAYS = [
     "run",
@@ -57,10 +69,27 @@ class Walk:
         self.checkout = None
         if source == "checkout":
             self.checkout = Checkout(fat, self.files).use()
+            self.add_library()
         self.lines = None
+        self.pushed = None  # the tag's full name
         self.fresh_base = None  # the same base, under a name that has never meant another
-        for move in (self.upstream, self.requirement, self.wheel, self.variable, self.base):
-            move()
+        for move in ["upstream", "requirement", "wheel", "variable", "passed_variable", "index", "base"]:
+            getattr(self, move)()
+
+    def add_library(self):
+        """A project whose dependencies only its setup.py can tell."""
+        real.base("dpkg")  # which downloads the wheels
+        for path in real.WHEELS.glob("setuptools-*"):
+            self.web.put(path.name, path.read_bytes())
+        for version in ("1.0", "2.0"):
+            self.web.put(*wheel("pinned", version))
+        system = '[build-system]\nrequires = ["setuptools"]\n'
+        self.commit({"library/setup.py": SETUP, "library/pyproject.toml": system})
+        self.file_of_setup_py()
+
+    def file_of_setup_py(self):
+        pin = other_than(self.files.get("library/pins"), "pinned==1.0", "pinned==2.0")
+        self.commit({"library/pins": pin})
 
     def commit(self, files):
         """The tarball keeps its URL. A file that is None goes."""
@@ -96,9 +125,12 @@ class Walk:
         self.upstream_url = self.web.put(*wheel("upstream", code=f"MARK = {self.count}"))
 
     def tag_moves(self):
-        self.fat.env["FATSQSH_BASE"] = self.push(self.tag, self.count)
+        """The tag is pushed again, right after an image was built on it."""
+        if self.fat.env["FATSQSH_BASE"] != self.pushed:
+            self.fat.env["FATSQSH_BASE"] = self.push(self.tag, "earlier")
+            self.fat("build")
+        self.pushed = self.fat.env["FATSQSH_BASE"] = self.push(self.tag, self.count)
         self.fresh_base = self.local_base("fresh.sqsh")
-        self.fat.age(1, "base/*.json")  # a tag is asked about hourly
 
     def base(self):
         self.fresh_base = self.fat.env["FATSQSH_BASE"] = self.local_base("local.sqsh")
@@ -109,7 +141,20 @@ class Walk:
         return image.rename(self.fat.tmp_dir / name)
 
     def variable(self):
-        self.fat.recipe(RECIPE.format(installer=self.installer, flavour=self.count))
+        packages = ["framework", "./library"] if self.checkout else ["framework"]
+        recipe = RECIPE.format(installer=self.installer, flavour=self.count, packages=packages)
+        self.fat.recipe(recipe)
+
+    def passed_variable(self):
+        self.fat.env["ARCH_LIST"] = other_than(self.fat.env.get("ARCH_LIST"), "8.0", "9.0")
+
+    def index(self):
+        """Each index has its own build of one version."""
+        directory = self.fat.tmp_dir / f"index-{self.count}"
+        name, data = wheel("framework", code=f"MARK = {self.count}")
+        self.fat.write(directory / "framework" / name, data)
+        self.fat.write(directory / "framework/index.html", f'<a href="{name}">{name}</a>')
+        self.fat.env["PIP_EXTRA_INDEX_URL"] = directory.as_uri()
 
     def breakage(self):
         self.commit({"broken": ""})
@@ -155,32 +200,32 @@ class Walk:
         return self.fat.spawn("srun", "fatsqsh", "enter", *COMMAND).wait()
 
 
+def other_than(current, first, second):
+    return second if current == first else first
+
+
 def shuffled_rounds(choices, chance):
     """Each comes once before any comes again."""
     while True:
         yield from chance.sample(choices, len(choices))
 
 
-@pytest.mark.parametrize(
-    "seed, source, installer, length",
-    [(1, "tarball", "uv", 4), (2, "tarball", "pip", 20), (3, "checkout", "uv", 20)],
-)
+@pytest.mark.parametrize("seed, source, installer", [(2, "tarball", "pip"), (3, "checkout", "uv")])
 @pytest.mark.stress
-def test_a_job_sees_what_a_build_from_nothing_gives(
-    fat, web, push, hook, seed, source, installer, length
-):
+def test_a_job_sees_what_a_build_from_nothing_gives(fat, web, push, hook, seed, source, installer):
     fat.env["PATH"] += f":{Path(shutil.copy(BIN / 'uv', fat.tmp_dir)).parent}"
     walk = Walk(fat, web, push, seed, source, installer)
-    moves = shuffled_rounds(CHANGES + MISHAPS, walk.chance)
+    changes = CHANGES + (CHANGES_OF_A_CHECKOUT if walk.checkout else [])
+    moves = shuffled_rounds(changes + MISHAPS, walk.chance)
     kinds = ["--layered", "--no-layered"]
     ways = shuffled_rounds([(way, kind) for way in WAYS for kind in kinds], walk.chance)
     expected = walk.from_nothing()
     assert walk.ask("run", "--layered").stdout == expected
-    for _ in range(length):
+    for _ in range(LENGTH):
         was_broken = expected is None
         move = next(moves)
         walk.move(move)
-        if move in CHANGES or was_broken:
+        if move in changes or was_broken:
             before, expected = expected, walk.from_nothing()
             assert expected != before or expected is None
         job = walk.ask(*next(ways))
