@@ -73,8 +73,10 @@ class Walk:
         self.lines = None
         self.pushed = None  # the tag's full name
         self.fresh_base = None  # the same base, under a name that has never meant another
-        for move in ["upstream", "requirement", "wheel", "variable", "passed_variable", "index", "base"]:
-            getattr(self, move)()
+        for move in (self.upstream, self.requirement, self.wheel, self.variable, self.base):
+            move()
+        self.passed_variable()
+        self.index()
 
     def add_library(self):
         """A project whose dependencies only its setup.py can tell."""
