@@ -244,10 +244,14 @@ class Uv(Installer):
 
 
 def choose_installer(workspace: Workspace, may_fetch_uv: bool = True) -> Installer:
-    """uv if the recipe asks for it, or if the image has no pip."""
+    """uv if the recipe asks for it and it would give what pip gives, or if the image has no pip."""
     pip = Pip(workspace, ask_python(workspace.env))
-    if pip.is_available and workspace.install.installer is InstallerName.PIP:
-        return pip
+    if pip.is_available:
+        if workspace.install.installer is InstallerName.PIP:
+            return pip
+        for name in _unknown_to_uv(pip_settings(pip.python, workspace.env)):
+            workspace.notes.append(f"pip's setting {name} is not followed by uv, so pip installs")
+            return pip
     path = find_uv(workspace)
     if not path and (may_fetch_uv or not pip.is_available):
         path = pip.fetch_uv()
@@ -311,7 +315,6 @@ def find_uv(workspace: Workspace, versions: str = "") -> str | None:
 def uv_pip_install(uv: str, python: Python, workspace: Workspace) -> Program:
     env = workspace.env
     settings = pip_settings(python, env)
-    name_unfollowed(settings, workspace, as_options=[*_UV_SWITCHES, *_PACKAGE_LISTS])
     command = [uv, "pip", "install", "--python", python.executable, *_config_option(env)]
     command += [option for name, option in _UV_SWITCHES.items() if is_on(settings, name)]
     for name in _PACKAGE_LISTS:
@@ -321,14 +324,10 @@ def uv_pip_install(uv: str, python: Python, workspace: Workspace) -> Program:
     return Program("uv", command, variables)
 
 
-def name_unfollowed(
-    settings: Mapping[str, str], workspace: Workspace, as_options: Sequence[str]
-) -> None:
-    """Warn of pip settings that uv ignores. The caller passes `as_options` on uv's command line."""
-    for name in sorted(settings.keys() - {*_UV_VARIABLES, "proxy", *as_options}):
-        if not _WITHOUT_EFFECT.fullmatch(name):
-            advice = "give uv its own setting, in the recipe's env or args"
-            workspace.notes.append(f"pip's setting {name} is not followed by uv; {advice}")
+def _unknown_to_uv(settings: Mapping[str, str]) -> list[str]:
+    """pip's settings that may affect the result, and that `uv_pip_install` does not translate."""
+    names = settings.keys() - {*_UV_VARIABLES, *_UV_SWITCHES, *_PACKAGE_LISTS, "proxy"}
+    return sorted(name for name in names if not _WITHOUT_EFFECT.fullmatch(name))
 
 
 def is_on(settings: Mapping[str, str], name: str) -> bool:

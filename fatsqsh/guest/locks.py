@@ -22,7 +22,6 @@ from packaging.utils import canonicalize_name
 
 from fatsqsh.guest.installers import (
     is_on,
-    name_unfollowed,
     pip_settings,
     require_uv,
     split_index,
@@ -66,7 +65,6 @@ class LockedUv:
         self.installer = require_uv(workspace, versions)
         self.path = self.installer.path
         self.pip_settings = pip_settings(self.installer.python, workspace.env)
-        name_unfollowed(self.pip_settings, workspace, as_options=["no-index"])
         self.env = {
             **uv_variables(self.pip_settings),
             **workspace.env,

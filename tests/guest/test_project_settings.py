@@ -78,14 +78,17 @@ def test_a_fork_with_the_bases_version_is_installed(fat, web, base, line):
     both_print(fat, "import right; print(right.FORK)", "True")
 
 
-def test_uv_follows_the_images_pip_settings_or_names_them(fat, web, base):
-    settings = f"only-binary = :all:\\nproxy = {web.url}\\nprefer-binary = 1\\ntimeout = 9"
+@pytest.mark.parametrize(
+    "setting, installer", [("only-binary = :all:", "uv"), ("prefer-binary = 1", "pip")]
+)
+def test_uv_follows_the_images_pip_settings_or_leaves_the_install_to_pip(
+    fat, web, base, setting, installer
+):
+    settings = f"{setting}\\nproxy = {web.url}\\ntimeout = 9"
     use_base(fat, base, f"printf '[global]\\n{settings}\\n' >etc/pip.conf")
     web.put(*BACKEND)
     web.put("left-9.0.tar.gz", static_project("left-9.0", "9.0", name="left"))
     fat.recipe('[install]\ninstaller = "uv"\npackages = ["left"]')
     # Only through the proxy does this name lead anywhere. The server answers as one too.
     answer = fat.built(PIP_INDEX_URL="http://index.invalid/simple/")
-    assert "1.0" in read(answer.image, f"{PACKAGES}/left/__init__.py")
-    assert answer.stderr.count("is not followed by uv") == 1
-    assert "pip's setting prefer-binary is not followed by uv" in answer.stderr
+    assert read(answer.image, f"{PACKAGES}/left-1.0.dist-info/INSTALLER").strip() == installer
