@@ -88,7 +88,7 @@ def release(commit, tmp_dir):
     return released
 
 
-APP = static_project(".", name="not_in_the_base") | {"requirements.txt": "left"}
+APP = static_project(".", name="not_in_the_base")
 RUFF = {"pyproject.toml": "[tool.ruff]", "requirements.txt": "left"}
 
 

@@ -84,7 +84,7 @@ def test_a_fork_with_the_bases_version_is_installed(fat, web, base, line):
 def test_uv_follows_the_images_pip_settings_or_leaves_the_install_to_pip(
     fat, web, base, setting, installer
 ):
-    settings = f"{setting}\\nproxy = {web.url}\\ntimeout = 9"
+    settings = f"{setting}\\nproxy = {web.url}\\ntrusted-host = index.invalid\\ntimeout = 9"
     use_base(fat, base, f"printf '[global]\\n{settings}\\n' >etc/pip.conf")
     web.put(*BACKEND)
     web.put("left-9.0.tar.gz", static_project("left-9.0", "9.0", name="left"))
