@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -63,6 +64,11 @@ class Imports:
                     write_record(self.cache, path, tag)
 
         self.cache.with_timeout(write)
+
+    def keep_record(self) -> None:
+        """Spare the record from prune, while it alone says that an image is outdated."""
+        with suppress(OSError):
+            self.cache.with_timeout(lambda: os.utime(self.cache.tag(self.name)))
 
     def exist(self) -> bool:
         return bool(self._slots())

@@ -59,11 +59,16 @@ def once_per_step(
 
 
 def _is_one_of_several_nodes() -> bool:
-    """A step with a terminal is a person's shell, where each command is a new question."""
     environ = context.environ()
-    if "SLURM_STEP_ID" not in environ or "SLURM_PTY_PORT" in environ:
-        return False
-    return environ.get("SLURM_STEP_NUM_NODES") != "1"
+    is_large_step = "SLURM_STEP_ID" in environ and environ.get("SLURM_STEP_NUM_NODES") != "1"
+    return is_large_step and not _is_interactive(environ.get("SLURM_TASK_PID", ""))
+
+
+def _is_interactive(task: str) -> bool:
+    """A task with a terminal is a person's shell, where each command is a new question."""
+    with suppress(OSError):
+        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    return False
 
 
 @time_limited

@@ -5,6 +5,7 @@ Losing a record is safe: the tarball is read again, or a silent server counts as
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -31,23 +32,30 @@ class ChangeRecord(NamedTuple):
 
 
 @time_limited
-def _recall_change(cache: Cache, key: str, built: TarballValidators | Validators) -> ChangeRecord:
+def _recall_change(cache: Cache, name: str) -> ChangeRecord:
+    change = ChangeRecord()
     with suppress(OSError):
-        return read_record(ChangeRecord, cache.checksum(_record_name(key, built)))
-    return ChangeRecord()
+        change = read_record(ChangeRecord, cache.checksum(name))
+        if change.has_changed:  # prune must not take the record while the old image is asked for
+            os.utime(cache.checksum(name))
+    return change
 
 
 @time_limited
-def _record_change(
-    cache: Cache, key: str, built: TarballValidators | Validators, change: ChangeRecord
-) -> None:
+def _record_change(cache: Cache, name: str, change: ChangeRecord) -> None:
     with suppress(OSError):
-        write_record(cache, cache.checksum(_record_name(key, built)), change)
+        write_record(cache, cache.checksum(name), change)
 
 
-def _record_name(key: str, built: TarballValidators | Validators) -> str:
+def _record_name(subject: object, built: TarballValidators | Validators) -> str:
     """The record is stored and named like a checksum, so that every release prunes it."""
-    return digest(["sighting", key, to_json(built)])
+    return digest(["sighting", subject, to_json(built)])
+
+
+def _tarball_record_name(request: Request, built: TarballValidators) -> str:
+    """All the images of one tarball share it, whatever their bases and recipes."""
+    subject = request.tarball_id or (request.tarball and request.tarball.identity())
+    return _record_name(subject, built)
 
 
 class Question:
@@ -82,11 +90,12 @@ def tarball_change(
     request: Request,
     built: TarballValidators,
     now: TarballValidators,
-    read_sha256: Callable[[], str | None],
+    read_sha256: Callable[[], str | None] = lambda: None,
 ) -> str:
     """Describe the change since the build, or return "". `now` is empty if the server is silent."""
     cache = Cache.of(request.settings)
-    change = last = _recall_change(cache, request.key, built)
+    name = _tarball_record_name(request, built)
+    change = last = _recall_change(cache, name)
     is_same_place = now.location is not None and now.location == built.location
     sha256 = None
     if _known_to_match(built, now):
@@ -102,7 +111,7 @@ def tarball_change(
             change = ChangeRecord(has_changed=True)
 
     if change != last:
-        _record_change(cache, request.key, built, change)
+        _record_change(cache, name, change)
     if sha256 == UNFINISHED:
         return "the tarball, which cannot be read in time, may have changed"
     if change.has_changed:
@@ -115,15 +124,15 @@ def urls_change(
 ) -> str:
     """Describe which requirement's URL has changed, or return "". `now` lacks the silent ones."""
     cache = Cache.of(request.settings)
-    record = Validators(urls=built)
-    change = last = _recall_change(cache, request.key, record)
+    name = _record_name(request.key, Validators(urls=built))
+    change = last = _recall_change(cache, name)
     answered = {old: version for old, version in now.items() if version != UNFINISHED}
     changed = [old.url for old, version in answered.items() if version != old.version]
     # Only a full set of answers can clear a change. Some URLs have never given one.
     if changed or (answered and all(old in answered for old in built if old.version)):
         change = ChangeRecord(has_changed=bool(changed))
     if change != last:
-        _record_change(cache, request.key, record, change)
+        _record_change(cache, name, change)
     if change.has_changed:
         return f"{changed[0] if changed else 'the URL of a requirement'} has changed"
     if unread := [old.url for old in now if old not in answered]:
@@ -140,8 +149,9 @@ def note_fetched(request: Request, built: Validators | None, fetched: Validators
     else:
         has_changed = differ(built.tarball, fetched.tarball)
     cache = Cache.of(request.settings)
-    if has_changed != _recall_change(cache, request.key, built.tarball).has_changed:
-        _record_change(cache, request.key, built.tarball, ChangeRecord(has_changed))
+    name = _tarball_record_name(request, built.tarball)
+    if has_changed != _recall_change(cache, name).has_changed:
+        _record_change(cache, name, ChangeRecord(has_changed))
 
 
 def _is_settled(validators: TarballValidators) -> bool:

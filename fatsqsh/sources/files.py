@@ -97,10 +97,13 @@ class UrlTarball(NamedTuple):
     def change_since(self, validators: Validators, may_ask: bool) -> str:
         if self.request.sha256 or validators.tarball is None:
             return ""
+        if not may_ask:
+            return tarball_change(self.request, validators.tarball, TarballValidators())
+        from fatsqsh.sources.download import probe_url
+
         question = Question(self.request.settings)
-        now = TarballValidators()
-        if may_ask:
-            now = question.ask(self.reference, lambda: self._probe(question.seconds)) or now
+        probe = partial(probe_url, self.reference, question.seconds)
+        now = question.ask(self.reference, probe) or TarballValidators()
 
         def read_sha256() -> str | None:
             if not now.etag and not now.modified:
@@ -144,11 +147,6 @@ class UrlTarball(NamedTuple):
             CERTIFICATES_VARIABLE: "\n".join(mount_path(path, mounts) for path in certificates),
             TIMEOUT_VARIABLE: str(self.request.settings.network_timeout),
         }
-
-    def _probe(self, seconds: float) -> TarballValidators | None:
-        from fatsqsh.sources.download import probe_url
-
-        return probe_url(self.reference, seconds)
 
     def _sha256(self) -> str:
         from fatsqsh.sources.download import download_url

@@ -30,6 +30,7 @@ class RegistryBase(NamedTuple):
             self._ask()
         if self._imports().last_seen().digest in (None, validators.base):
             return ""
+        self._imports().keep_record()
         return f"the tag {self.reference} has moved"
 
     def check_import(self) -> None:
@@ -73,13 +74,13 @@ class RegistryBase(NamedTuple):
 
     def _ask(self) -> None:
         """Bring the tag's record up to date, as far as the registry answers in time."""
+        from fatsqsh.sources.registry import Registry  # first, so that it takes none of the time
+
         question = Question(self.request.settings)
         imports = self._imports()
         imports.begin_question()
 
         def ask() -> str | None:
-            from fatsqsh.sources.registry import Registry
-
             return Registry(self.reference, self.request.arch, question.seconds).follow_tag(imports)
 
         question.ask(self.reference, ask)

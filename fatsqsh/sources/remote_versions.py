@@ -20,6 +20,7 @@ from fatsqsh.core.manifest import UrlVersion
 from fatsqsh.core.request import Request, digest
 from fatsqsh.core.units import MIB, show_duration
 from fatsqsh.core.version import __version__
+from fatsqsh.portable.errors import Cause
 from fatsqsh.portable.git import GitLogins
 from fatsqsh.portable.http import RemoteFile, Unreachable, login_in
 from fatsqsh.portable.http_settings import trusted_certificates
@@ -31,7 +32,10 @@ from fatsqsh.sources.changes import UNFINISHED, Question, note_silence
 
 _MAX_PARALLEL_QUERIES = 8
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@")
-_HARMLESS = re.compile(r"(?<=://)([\w.-]+:)?\$\{\w+\}:?@|(?<=ssh://)[\w.-]+@|[?&][\w-]+=\$\{\w+\}")
+_HARMLESS = re.compile(
+    r"(?<=://)([\w.-]+:)?\$\{\w+\}:?@|(?<=ssh://)[\w.-]+@|[?&][\w-]+=\$\{\w+\}"
+    r"|[?&][\w-]+=\w{1,7}(?![^&#\s])"  # too short for a token, as in ?raw=true
+)
 _REF_LINE = re.compile(r"[0-9a-f]{40,64}\t\S+")
 _SHORT_COMMIT = re.compile(r"[0-9a-f]{7,}")
 _NO_HOME = "/nonexistent"  # a step does not have the caller's ~/.netrc or ~/.gitconfig either
@@ -81,6 +85,13 @@ class RequiredUrls:
             # Without an answer the version stays empty, so any later answer makes the image stale.
             seen = digest(answer) if isinstance(answer, str) else ""
             version = UrlVersion(_masked_url(url), step.name, seen, _without_secret(line))
+            if _query_for(self._request, version) is None:
+                raise Failure(
+                    Cause.RECIPE,
+                    f"a file of the source spells out what may be a secret in {version.url}, so no "
+                    "later call could ask whether that has changed. Write the secret as ${NAME}, "
+                    "or pin the URL by a commit or a hash",
+                )
             self._first_versions.setdefault((step.name, url), version)
         versions: dict[str, str] = {}
         for url, answer in zip(lines, answers, strict=True):
@@ -157,7 +168,7 @@ def _by_url(lines: Sequence[str], variables: Mapping[str, str]) -> dict[str, str
 
 
 def _without_secret(line: str) -> str | None:
-    """The line if it is safe to store (its login and query hold only variables), else None."""
+    """The line if it is safe to store (its login and query hold no secret), else None."""
     bare = _HARMLESS.sub("", line)
     return line if mask(bare) == bare else None
 

@@ -1,5 +1,8 @@
-"""`enter` asks the tarball's server, once for all the nodes of a step."""
+"""`enter` and the importer ask their servers once for all the nodes of a step."""
 
+import pytest
+
+from tests.support.cluster import PYXIS
 from tests.support.job_steps import ENTER, SHOW, srun
 
 
@@ -25,3 +28,28 @@ def test_a_late_node_gets_the_build_that_the_first_one_got(fat, web, layered):
     fat.built()
     fat.write("rebuilt", "")
     assert step.wait().stdout == "1 one\n" * 2, step
+
+
+@pytest.mark.stress
+def test_each_command_of_an_interactive_step_asks_anew(fat, web, layered):
+    show = "fatsqsh enter -- sh -c 'echo note $(cat /note)'"
+    shell = f"{show}; until [ -e replaced ]; do sleep 0.1; done; {show}"
+    on_a_terminal = ["python3", "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    task = f'[ "$SLURM_PROCID" != 0 ] || {{ {shell}; }}'
+    step = fat.spawn(*on_a_terminal, "srun", "-N2", "--pty", "sh", "-c", task).wait_for("note one")
+    web.put("note.tar.gz", {"App/note": "two"})
+    fat.write("replaced", "")
+    assert "note two" in step.wait().stdout, step
+
+
+def test_pyxis_sends_one_head_for_a_step(fat, cluster, push, registry_on_cluster, installed):
+    if not PYXIS or b"importer" not in PYXIS.read_bytes():
+        pytest.skip("pyxis 0.21 or later is not installed")
+    name = push("one-head:1", "one")
+    fat("import", name)
+    before = registry_on_cluster.manifest_requests()
+    with cluster.pyxis_options(f"importer={installed}/fatsqsh-importer"):
+        image = f"--container-image={name.replace('/', '#', 1)}"
+        step = srun(fat, "-N2", image, "sh", "-c", "echo $BASE")
+    assert step.stdout == "one\n" * 2, step
+    assert registry_on_cluster.manifest_requests() == [*before, "HEAD"]

@@ -8,6 +8,7 @@ from email.utils import formatdate
 import pytest
 
 from tests.support.artifacts import read, tarball
+from tests.support.driver import QUICK, WITH_A_LAYER
 
 
 @pytest.fixture
@@ -45,6 +46,22 @@ def test_lookup_asks_about_the_url_unless_it_is_offline(fat, small_base, web, ur
     answer = fat("lookup")
     assert (answer.status, answer.image) == ("miss", fat.env["FATSQSH_BASE"])
     assert "the tarball has changed" in answer.stderr
+
+
+def test_a_seen_change_counts_for_every_image_and_outlasts_prune(fat, small_base, web, url):
+    fat.built()
+    fat.recipe(WITH_A_LAYER)
+    fat.built()
+    web.put("app.tar", {"App/note": "two"})
+    assert fat("lookup").status == "miss"
+
+    web.tricks["app.tar"] = lambda handler: handler.send(404, b"")
+    fat.recipe(QUICK)
+    fat.age(400)
+    assert fat("lookup").status == "miss"
+    fat("prune")
+    assert list(fat.cache.glob("fat-*.sqsh"))
+    assert fat("lookup").status == "miss"
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from fatsqsh.core.references import docker_arch
 from tests.support.artifacts import read, unpack
 from tests.support.registry import LOGIN, registry_server, token_front
 
@@ -47,6 +48,19 @@ def test_each_call_sends_a_head_and_sees_a_push_at_once(fat, registry):
     assert stale.status == "miss"
     assert "has moved" in stale.stderr
     assert which(fat.built().image) == "second"
+
+
+def test_an_index_takes_a_head_too_and_moves_only_with_our_architecture(fat, registry):
+    ours = docker_arch(os.uname().machine)
+    registry.push("app:other", "--config.env", "WHICH=other")
+    fat.env["FATSQSH_BASE"] = registry.push_index("app", "all", {ours: "1"})
+    fat.built()
+    registry.push_index("app", "all", {ours: "1", "s390x": "other"})
+    before = registry.manifest_requests()
+    assert [fat("lookup").status for _ in range(2)] == ["hit", "hit"]
+    assert registry.manifest_requests() == [*before, "HEAD", "GET", "HEAD"]
+    registry.push_index("app", "all", {ours: "other"})
+    assert fat("lookup").status == "miss"
 
 
 def test_a_miss_does_not_give_the_import_of_a_tag_that_has_moved(fat, registry):
@@ -92,7 +106,10 @@ def test_a_registry_that_is_down_gives_the_image_until_a_move_has_shown(fat, reg
         refuse("GET")  # as Docker Hub does at its limit
         assert fat("lookup").status == "miss"
         refuse("HEAD", "GET")
+        fat.age(400)
         assert fat("lookup").image == f"{front.host}#app:1"
+        fat("prune")
+        assert fat("lookup").status == "miss"
 
 
 def test_a_registry_without_head_is_asked_with_get(fat, registry):

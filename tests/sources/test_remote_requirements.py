@@ -139,6 +139,20 @@ def test_a_url_without_an_etag_or_a_date_counts_by_its_contents(fat, web):
     assert f"{name} has changed" in answer.stderr
 
 
+def test_a_url_in_the_source_is_asked_again_unless_it_spells_out_a_secret(fat, web):
+    url = web.put(*wheel("lib"))
+    fat.recipe(None)
+    fat.tarball({"requirements.txt": f"{url}?token=CANARY-literal"})
+    refusal = fat.fallback("recipe")
+    assert "${NAME}" in refusal.reason
+    assert "CANARY" not in refusal.stderr
+
+    fat.tarball({"requirements.txt": f"{url}?raw=true"})
+    fat.built()
+    web.put(*wheel("lib", code="FIXED = True"))
+    assert fat("lookup").status == "miss"
+
+
 SHOW_LIB = ["python3", "-c", "import lib; print(lib.VERSION)"]
 
 

@@ -16,6 +16,8 @@ from tests.support.driver import wait_until
 
 LOGIN = ("reader", "registry-password")
 _HTPASSWD = "reader:$2y$04$CxKHkGlJKHWk0w5Uo24bVe8h0gWlXV.rnkoIj7i.snGJiq8JR2Z3G\n"
+_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+_INDEX = "application/vnd.docker.distribution.manifest.list.v2+json"
 _CONFIG = """version: 0.1
 storage: {{filesystem: {{rootdirectory: {0}/data}}}}
 http: {{addr: "{1}"}}
@@ -67,6 +69,32 @@ class Registry:
         login = ["--dest-tls-verify=false", "--dest-creds", ":".join(LOGIN)]
         _run(*copy, *login, f"oci:{self.directory}/oci:next", f"docker://{self.host}/{name}")
         return f"{self.host}/{name}"
+
+    def push_index(self, repository, tag, tags_by_architecture):
+        """Make `tag` an index of images that the repository has under other tags."""
+        login = "Basic " + base64.b64encode(":".join(LOGIN).encode()).decode()
+
+        def send(method, name, kind, body=None):
+            headers = {"Authorization": login, "Accept": kind, "Content-Type": kind}
+            with closing(HTTPConnection(self.host)) as connection:
+                connection.request(method, f"/v2/{repository}/manifests/{name}", body, headers)
+                answer = connection.getresponse()
+                assert answer.status < 300, answer.read()
+                return answer.headers
+
+        manifests = []
+        for architecture, name in tags_by_architecture.items():
+            headers = send("HEAD", name, _MANIFEST)
+            manifest = {
+                "mediaType": _MANIFEST,
+                "digest": headers["Docker-Content-Digest"],
+                "size": int(headers["Content-Length"]),
+                "platform": {"os": "linux", "architecture": architecture},
+            }
+            manifests.append(manifest)
+        index = {"schemaVersion": 2, "mediaType": _INDEX, "manifests": manifests}
+        send("PUT", tag, _INDEX, json.dumps(index))
+        return f"{self.host}/{repository}:{tag}"
 
 
 @contextmanager
@@ -152,7 +180,7 @@ def token_front(registry):
 
         def forward(self):
             accepted = ", ".join(self.headers.get_all("Accept", []))
-            accepted += ", application/vnd.docker.distribution.manifest.v2+json"
+            accepted += f", {_MANIFEST}"
             headers = {"Authorization": login, "Accept": accepted}
             with closing(HTTPConnection(registry.host)) as connection:
                 connection.request(self.command, self.path, headers=headers)
