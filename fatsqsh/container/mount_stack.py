@@ -15,6 +15,8 @@ import stat
 import sys
 import time
 
+_NOSUID_AND_NODEV = ctypes.c_ulong(0x6)  # as Enroot mounts any root
+
 
 def main(directory: str, count: str, *words: str) -> None:
     # The mount points are named 1, 2 and so on, which keeps commas and colons out of the options.
@@ -37,7 +39,7 @@ def main(directory: str, count: str, *words: str) -> None:
     # `volatile` keeps the unmount from syncing the whole file system.
     options = f"lowerdir={':'.join(lower)},upperdir=upper,workdir=work,userxattr,volatile"
     libc = ctypes.CDLL(None, use_errno=True)
-    if libc.mount(b"overlay", b"root", b"overlay", ctypes.c_ulong(0), options.encode()):
+    if libc.mount(b"overlay", b"root", b"overlay", _NOSUID_AND_NODEV, options.encode()):
         sys.exit(f"mount: {os.strerror(ctypes.get_errno())}")
     # The kernel makes these with no permissions, and then Enroot 3's `enroot remove` fails.
     for parent, names, _ in os.walk("work"):

@@ -178,7 +178,7 @@ def _mount(images: Sequence[Path], container: _Container) -> Root:
         signal.signal(number, signal.SIG_IGN)
     stub = container.root / STUB_DIRECTORY
     with ExitStack() as held:
-        if is_local(stub) and not file_system(stub)[0].startswith(("overlay", "fuse")):
+        if not container.is_mounted_by_enroot and _can_hold_writes(stub):
             work = stub  # pyxis removes it with the container
         else:
             wanted = read_options(_HookOptions, {}).work_dir
@@ -192,6 +192,12 @@ def _mount(images: Sequence[Path], container: _Container) -> Root:
     with container.visit():
         kernel.attach_clone(clone, container.root)
     return stack
+
+
+def _can_hold_writes(directory: Path) -> bool:
+    """Whether its file system is fit for an overlay's upper directory."""
+    kind, _ = file_system(directory)
+    return is_local(directory) and not kind.startswith(("overlay", "fuse"))
 
 
 def _unpack(images: Sequence[Path], container: _Container) -> None:

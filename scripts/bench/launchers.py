@@ -50,13 +50,10 @@ def _image(stage: Stage, *request: str) -> str:
 
 
 def _plain_start(stage: Stage, cluster: Cluster, image: str, *variables: str) -> float:
-    """A named container stays on the node, so it is removed afterwards."""
-    options = [f"--container-image={image}", "--container-name=x"]
+    command = ["env", *variables, "srun", f"--container-image={image}", "date", "+%s.%N"]
     began = time.time()
-    seconds = float(stage.run(["env", *variables, "srun", *options, "date", "+%s.%N"])) - began
+    seconds = float(stage.run(command)) - began
     _wait_for_jobs(cluster)
-    for container in (stage.work / "share/enroot").glob("pyxis_*"):
-        remove_tree(container)
     return seconds
 
 

@@ -136,11 +136,12 @@ def test_a_container_that_is_to_be_saved_is_unpacked(fat, start):
     assert (fat.tmp_dir / UNNAMED / "note").read_text() == "one"
 
 
-def test_a_stub_that_enroot_has_mounted_is_unpacked_into_the_work_directory(fat, begin):
-    """Enroot keeps that root's writes in memory."""
-    job = begin("cat /note; exec sleep 600", ROOT="runtime/overlay", FATSQSH_UNPACK=1)
-    job.wait_for("one")
-    assert list(fat.work.glob("*/*/root/note"))
+def test_writes_and_an_unpacked_tree_stay_off_enroots_tmpfs(fat, begin):
+    """That is where Enroot mounts a stub, under pyxis's use_squashfuse=1."""
+    script = "cat /note >/copy; echo ready; exec sleep 600"
+    for unpack_it in "01":
+        begin(script, ROOT="runtime/overlay", FATSQSH_UNPACK=unpack_it).wait_for("ready")
+    assert sorted(path.parent.name for path in fat.work.glob("*/*/*/copy")) == ["root", "upper"]
 
 
 def test_enroot_3_can_remove_the_container(fat, start):
