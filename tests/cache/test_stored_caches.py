@@ -96,7 +96,12 @@ RUFF = {"pyproject.toml": "[tool.ruff]", "requirements.txt": "left"}
     "files, recipe, is_stale",
     [
         pytest.param(APP, None, False, id="a project"),
-        pytest.param(APP, '[job-env]\nA = "1"', True, id="a recipe that names nothing"),
+        pytest.param(
+            APP | {"requirements.txt": "left"},
+            '[job-env]\nA = "1"',
+            True,
+            id="a recipe that names nothing",
+        ),
         pytest.param(RUFF, None, True, id="only the settings of tools"),
         pytest.param({"requirements.txt": "URL"}, None, True, id="a URL in a file"),
         pytest.param({"requirements.txt": "left"}, None, False, id="requirements"),
