@@ -1,6 +1,6 @@
 """Detects that a tarball or a requirement's URL has new content, and records the change.
 
-Losing a record is safe: the tarball is read again, or a silent server counts as unchanged.
+A record decides only while the server is silent, and otherwise saves reading the tarball again.
 """
 
 from __future__ import annotations

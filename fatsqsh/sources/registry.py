@@ -140,12 +140,14 @@ class Registry:
         return response
 
     def _authorized(self, method: str, path: str) -> requests.Response:
+        response = None
         try:
             response = self._request(method, path)
         except requests.exceptions.SSLError:
             # Like Docker, allow plain HTTP for a registry on this machine.
             if self.plain_http or not _LOOPBACK.fullmatch(self.image.host):
                 raise
+        if response is None:  # outside the handler, or a failure here would be blamed on TLS
             self.plain_http = True
             response = self._request(method, path)
         if response.status_code == 401:

@@ -1,5 +1,6 @@
 """Options, variables, output and exit codes."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -129,8 +130,10 @@ def test_a_foreign_architecture_hits_or_falls_back(fat, small_base):
     assert fat("build", "--arch", "s390x").status == "hit"
 
 
-def test_lookup_imports_nothing_heavy_and_makes_few_calls_on_the_cache(fat, web):
+def test_a_pinned_lookup_imports_nothing_heavy_and_makes_few_calls_on_the_cache(fat, web):
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", {"App/note": "one"})
+    content = (web.directory / "app.tar.gz").read_bytes()
+    fat.env["FATSQSH_SHA256"] = hashlib.sha256(content).hexdigest()
     fat.built()
     web.requests.clear()
     imports = fat.spawn(

@@ -21,7 +21,7 @@ os.write(1, (json.dumps([view, os.environ["SLURM_PROCID"]]) + "\\n").encode())
 """
 
 
-def test_sixteen_tasks_share_a_container_on_each_node_and_ask_no_server(fat, cluster, web):
+def test_sixteen_tasks_share_a_container_on_each_node_and_one_question(fat, cluster, web):
     fat.built("--layered")
     web.requests.clear()
     done = srun(fat, "-N2", "-n16", *ENTER, "--strict", "--", "python3", "-c", WHERE)
@@ -30,7 +30,7 @@ def test_sixteen_tasks_share_a_container_on_each_node_and_ask_no_server(fat, clu
     lines = [json.loads(line) for line in done.stdout.splitlines()]
     assert sorted(int(rank) for _, rank in lines) == list(range(16))
     assert len({tuple(view) for view, _ in lines}) == 2
-    assert web.requests == []
+    assert len(web.requests) == 1
     assert fat("stats").hits == 2
 
 
