@@ -29,6 +29,7 @@ from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import Staged, publish, publish_manifest, staging
 from fatsqsh.cache.verify import may_build_on
 from fatsqsh.container.choose import choose_runtime
+from fatsqsh.container.site import require_all_in_the_key
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, report, tasks
 from fatsqsh.core.context import mask
@@ -102,6 +103,7 @@ class _Build:
             _refuse_newer_format(self.layered_slot)
             # The caller rejected any fat image or layered entry, so the build may replace either.
             self._rejected = {slot: peek(slot) for slot in (self.fat_slot, self.layered_slot)}
+        require_all_in_the_key(self.request.recipe.install.pass_env, self.request.variables)
         events.expire(self.cache)
         if layered := self._layers_to_graft():
             with suppress(ImageError):  # if the graft fails, go on to a full build

@@ -13,6 +13,7 @@ from fatsqsh.container.site import installer_variables, uses_login_shell
 from fatsqsh.core import tasks
 from fatsqsh.core.context import mask
 from fatsqsh.core.request import INSTALL_RULES, Request, digest
+from fatsqsh.core.units import show_some
 from fatsqsh.core.variables import identify
 from fatsqsh.portable.actions import options_of
 from fatsqsh.portable.inputs import Inputs
@@ -25,7 +26,6 @@ from fatsqsh.portable.variables import CONNECTION
 # Each job reads its layers' stamps, so a stamp lists only so many inputs, by names so long.
 _MAX_PARTS = 250
 _MAX_NAME_LENGTH = 120
-_MAX_NAMES_SHOWN = 5
 _BUILD_SETTING = re.compile(f"{Flag.CONFIG_SETTINGS.value}|{Flag.GLOBAL_OPTION.value}")
 _COMMIT_OR_NUMBER = re.compile(r"[0-9a-f]{7,}|[0-9.]*[0-9]")
 
@@ -130,10 +130,7 @@ def _build_settings(step: Step) -> object:
 
 
 def describe_changes(names: list[str]) -> str:
-    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
-    if len(names) > _MAX_NAMES_SHOWN:
-        shown += f" and {len(names) - _MAX_NAMES_SHOWN} more"
-    return f"{shown} changed"
+    return f"{show_some(names)} changed"
 
 
 def _hash_file(path: Path) -> object:

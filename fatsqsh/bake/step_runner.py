@@ -56,7 +56,11 @@ class StepRunner:
     def groups(self) -> Iterator[Group]:
         """Report the plan's notes, then yield its groups of steps."""
         self._note_once(self.plan.notes)
-        yield from group_steps(self.plan.steps())
+        for group in group_steps(self.plan.steps()):
+            if self.opened is not None:
+                # The key's own plan may be misled by a file that git ignores, such as a lock.
+                self.opened.update(self.plan.requirement_files, group.visible_files or ())
+            yield group
 
     def check(self, root: Root, checks: Iterable[Group]) -> None:
         for check in checks:

@@ -31,11 +31,10 @@ class RegistryLayers:
     def lend(self) -> None:
         """Link each layer that all the new import's readers can read into `downloads`."""
         self._downloads.mkdir(parents=True, exist_ok=True)
-        readers = self._cache.file_mode & 0o044
         for file in self._cache.area(Area.BASES).glob(f"*.{self._runtime}-*"):
             sha256 = file.name.rpartition("-")[2]
             with suppress(OSError):
-                is_readable = file.stat().st_mode & readers == readers and os.access(file, os.R_OK)
+                is_readable = self._cache.is_as_readable([file]) and os.access(file, os.R_OK)
                 if is_readable and _SHA256.fullmatch(sha256):
                     (self._downloads / sha256).symlink_to(file)
                     self._lent[sha256] = file

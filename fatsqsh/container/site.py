@@ -11,9 +11,18 @@ from pathlib import Path
 from fatsqsh.container.runtime import Mount
 from fatsqsh.core import context, process
 from fatsqsh.core.context import hide_passwords
+from fatsqsh.core.errors import Failure
 from fatsqsh.core.variables import Variable, environ_d
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
-from fatsqsh.portable.variables import CERTIFICATES, PROXIES, lend_paths, passed_variables
+from fatsqsh.portable.errors import Cause
+from fatsqsh.portable.variables import (
+    CERTIFICATES,
+    CHOOSE_PACKAGES,
+    CONNECTION,
+    PROXIES,
+    lend_paths,
+    passed_variables,
+)
 
 # User names that mark a login's password as a token. The first is Docker's own convention.
 IDENTITY_TOKEN = "<token>"  # long-lived; exchanged for an access token
@@ -104,11 +113,20 @@ def network_variables() -> dict[str, str]:
 
 
 def installer_variables(names: Collection[str], keyed: Sequence[Variable] = ()) -> dict[str, str]:
-    """The site's variables, overridden by the caller's, and those by the values in the key."""
-    variables = passed_variables(site_variables(), names)
-    variables |= passed_variables(context.environ(), names)
-    variables |= {variable.name: variable.value for variable in keyed}
-    return passed_variables(variables, names)
+    """The site's variables, overridden by the caller's. Of those in the key, its values count."""
+    callers = {**context.environ(), **{variable.name: variable.value for variable in keyed}}
+    return passed_variables(site_variables(), names) | passed_variables(callers, names)
+
+
+def require_all_in_the_key(names: Collection[str], keyed: Sequence[Variable]) -> None:
+    """A key does not read enroot.conf, and so misses a user's environ.d that only it names."""
+    directory = enroot_setting("ENROOT_CONFIG_PATH")
+    given = environ_d(Path(directory)) if directory else {}
+    in_the_key = {variable.name for variable in keyed if variable.value}
+    for name in {*CHOOSE_PACKAGES, *names}.difference(CONNECTION, in_the_key):
+        if given.get(name):
+            problem = f"{directory}/environ.d sets {name}, where the key cannot see it"
+            raise Failure(Cause.RUNTIME, f"{problem}; export ENROOT_CONFIG_PATH={directory}")
 
 
 def mount_variables(

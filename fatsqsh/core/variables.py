@@ -42,6 +42,11 @@ class Variable(NamedTuple):
             return text
         return f"{text} (hash {_short_hash(self.identity)})"
 
+    @property
+    def may_hold_a_login(self) -> bool:
+        urls = re.findall(r"(?i)https?://\S+", self.value)
+        return any(mask_urls(url) != url or re.search(_POSSIBLE_TOKEN, url) for url in urls)
+
     def __repr__(self) -> str:
         return f"Variable({self.name!r})"
 

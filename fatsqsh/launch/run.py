@@ -15,6 +15,7 @@ from fatsqsh.container.site import host_uv, unshares_pids
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process, report
 from fatsqsh.core.request import Answer, Request
+from fatsqsh.core.units import show_some
 from fatsqsh.launch.gpus import GPU_VARIABLES, require_driver
 from fatsqsh.launch.job import (
     START,
@@ -86,9 +87,7 @@ def _name_discarded_writes(root: Root, source_dir: str) -> None:
     names = sorted(str(path.relative_to(top)) for path in written)
     names = [name for name in names if not _CACHE_OF_A_TOOL.search(name)]
     if names:
-        shown = ", ".join(names[:_MOST_NAMED])
-        if names[_MOST_NAMED:]:
-            shown += f" and {len(names) - _MOST_NAMED} more"
+        shown = show_some(names, _MOST_NAMED)
         report.note(f"discarding what the job wrote under {source_dir}: {shown}; --live keeps it")
 
 

@@ -49,7 +49,7 @@ class Secrets:
         for query in _QUERY.findall(text):
             for parameter in re.split("[&#,]", query):
                 name, _, value = parameter.partition("=")
-                if _SECRET_NAME.search(name) or len(value or name) >= _SHORTEST_TOKEN:
+                if may_be_a_token(name, value):
                     self.add(value or name)
 
     def add_variables(self, variables: Mapping[str, str], secret_names: Collection[str]) -> None:
@@ -148,6 +148,11 @@ def _spellings_of(secret: str) -> Iterator[str]:
         encoded = binascii.b2a_base64(bytes(shift) + data).decode()
         yield encoded[(4 * shift + 2) // 3 : 4 * (shift + len(data)) // 3]
     yield binascii.b2a_base64(data, newline=False).decode()
+
+
+def may_be_a_token(name: str, value: str) -> bool:
+    """Whether a parameter of a URL's query looks like a secret."""
+    return bool(_SECRET_NAME.search(name)) or len(value or name) >= _SHORTEST_TOKEN
 
 
 def mask_urls(text: str) -> str:

@@ -129,11 +129,13 @@ def urls_change(
     answered = {old: version for old, version in now.items() if version != UNFINISHED}
     changed = [old.url for old, version in answered.items() if version != old.version]
     # Only a full set of answers can clear a change. Some URLs have never given one.
-    if changed or (answered and all(old in answered for old in built if old.version)):
-        change = ChangeRecord(has_changed=bool(changed))
+    # Those are no change for the record, which would condemn the next such build too.
+    has_changed = any(old.version not in ("", version) for old, version in answered.items())
+    if has_changed or (answered and all(old in answered for old in built if old.version)):
+        change = ChangeRecord(has_changed)
     if change != last:
         _record_change(cache, name, change)
-    if change.has_changed:
+    if changed or change.has_changed:
         return f"{changed[0] if changed else 'the URL of a requirement'} has changed"
     if unread := [old.url for old in now if old not in answered]:
         return f"{unread[0]}, which cannot be read in time, may have changed"

@@ -107,7 +107,7 @@ class Importer:
 
         def make(claim: Claim) -> Entry:
             self._contact_registry()
-            if self.registry.login:
+            if self.registry.needs_a_login():
                 cache.restrict(Readers.GROUP)
             with self._scratch() as scratch:
                 layers = RegistryLayers(cache, self.runtime.name, self.runtime.downloads(scratch))

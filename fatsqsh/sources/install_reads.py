@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import re
+import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -33,7 +34,8 @@ class InstallReads(NamedTuple):
     # For each directory, the endings of the files that the install takes from it.
     # None for a directory that it did not list.
     endings: Mapping[str, Sequence[str] | None]
-    words: Sequence[str]  # in the install's scripts and build files: any may be a file's name
+    # Any word of the install's scripts may be a file's name, or a secret. So these are hashes.
+    words: Sequence[int]
     picked: Sequence[str] = ()  # what `picks` gave for the checkout of that build
 
     def changes(self, files: Mapping[str, str]) -> list[str]:
@@ -50,7 +52,7 @@ class InstallReads(NamedTuple):
             directory, _, file = name.rpartition("/")
             ending = os.path.splitext(file)[1]
             endings = self._endings_taken_from(directory)
-            if file in words and file != "__init__.py":
+            if _hash(file) in words and file != "__init__.py":
                 picked.add(name)
             elif endings is None:
                 continue
@@ -90,7 +92,7 @@ def reads_of(content: str, tree: Path, opened: Collection[str]) -> InstallReads:
             if os.path.basename(directory) in taken_whole:
                 taken.add(_ANY_ENDING)
             endings[directory] = sorted(taken)
-    words = {word for text in texts.values() for word in _WORD.findall(text)}
+    words = {_hash(word) for text in texts.values() for word in _WORD.findall(text)}
     reads = InstallReads(content, files, endings, sorted(words))
     return reads._replace(picked=sorted(reads.picks(names)))
 
@@ -134,3 +136,7 @@ def _endings(names: Iterable[str]) -> set[str]:
 def _above(directory: str) -> Iterable[str]:
     while directory := os.path.dirname(directory):
         yield directory
+
+
+def _hash(word: str) -> int:
+    return zlib.crc32(os.fsencode(word))

@@ -135,7 +135,8 @@ def _plan_reads(checkout: Checkout, install: Install) -> _PlanReads:
     plan = Plan(tree, install, context.environ(), checkout.origin, has_ignored_files=True)
     instructions = []
     read.update(wheel.path for wheel in plan.wheels)
-    read.update(os.path.normpath(f"{one}/{name}") for one in plan.projects for name in BUILD_FILES)
+    of_a_project = (*BUILD_FILES, "requirements.txt")
+    read.update(os.path.normpath(f"{one}/{name}") for one in plan.projects for name in of_a_project)
     is_all = True
     for step in plan.steps():
         action = step.action

@@ -5,7 +5,6 @@ cache/directory.py says what that means for a file's mode.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from fatsqsh.cache.directory import Cache, Readers, time_limited
@@ -15,7 +14,7 @@ from fatsqsh.core.request import Request
 from fatsqsh.portable.constants import HEADER_VARIABLE
 from fatsqsh.portable.http_settings import netrc_login
 from fatsqsh.portable.masking import mask_urls
-from fatsqsh.portable.variables import INDEXES, INDEXES_OF_UV, lend_paths
+from fatsqsh.portable.variables import lend_paths
 from fatsqsh.sources.checkout import paths_of
 
 
@@ -38,7 +37,7 @@ def _readers_of_local_inputs(cache: Cache, request: Request) -> Readers:
         paths.append(path)
         return path
 
-    lend_paths(_index_variables(), add)
+    lend_paths({variable.name: variable.value for variable in request.variables}, add)
     return cache.readers_of(paths)
 
 
@@ -51,17 +50,8 @@ def _uses_a_login(request: Request) -> bool:
             return True
     if any(map(environ.get, install.secrets)) or "NETRC" in install.pass_env:
         return True
-    return any(mask_urls(text) != text for text in _texts_with_urls(request))
-
-
-def _texts_with_urls(request: Request) -> Iterator[str]:
-    if request.tarball:
-        yield request.tarball.address
-    yield repr(request.recipe.install)
-    yield from _index_variables().values()
-
-
-def _index_variables() -> dict[str, str]:
-    """The caller's own. Every user of the site has the logins in Enroot's configuration."""
-    environ = context.environ()
-    return {name: environ[name] for name in (*INDEXES, *INDEXES_OF_UV) if name in environ}
+    # The site's own variables are not among the request's. All its users have those logins.
+    if any(variable.may_hold_a_login for variable in request.variables):
+        return True
+    text = f"{request.tarball and request.tarball.address} {install!r}"
+    return mask_urls(text) != text

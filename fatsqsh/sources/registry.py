@@ -93,6 +93,20 @@ class Registry:
             )
         return Tag(offered[wanted], listed)
 
+    def needs_a_login(self) -> bool:
+        """Whether the image is refused to a caller who has none. True if that is not known."""
+        if self.login is None:
+            return False
+        authorization = self._authorization
+        try:
+            with self._asking():
+                self._authorization = self._authorization_for(None)
+                return not self._request("HEAD", f"manifests/{self.image.version}").ok
+        except Failure:
+            return True
+        finally:
+            self._authorization = authorization
+
     def access_token(self) -> str:
         """Get a fresh token for the login, since tokens last only minutes. "" on failure."""
         with suppress(OSError, Unreachable), self._session:

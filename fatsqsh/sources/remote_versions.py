@@ -25,6 +25,7 @@ from fatsqsh.portable.git import GitLogins
 from fatsqsh.portable.http import RemoteFile, Unreachable, login_in
 from fatsqsh.portable.http_settings import trusted_certificates
 from fatsqsh.portable.inputs import changing_url
+from fatsqsh.portable.masking import mask_urls, may_be_a_token
 from fatsqsh.portable.requirements import logical_lines, parse_line
 from fatsqsh.portable.steps import InstallRequirements, Step
 from fatsqsh.portable.variables import CERTIFICATES, INDEXES, PROXIES
@@ -34,8 +35,9 @@ _MAX_PARALLEL_QUERIES = 8
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _HARMLESS = re.compile(
     r"(?<=://)([\w.-]+:)?\$\{\w+\}:?@|(?<=ssh://)[\w.-]+@|[?&][\w-]+=\$\{\w+\}"
-    r"|[?&][\w-]+=\w{1,7}(?![^&#\s])"  # too short for a token, as in ?raw=true
+    r"|(?<=://)[\w.-]{1,15}@"  # a user's name without a password, too short for a token
 )
+_PARAMETER = re.compile(r"[?&]([\w-]+)=([^&#\s]*)")
 _REF_LINE = re.compile(r"[0-9a-f]{40,64}\t\S+")
 _SHORT_COMMIT = re.compile(r"[0-9a-f]{7,}")
 _NO_HOME = "/nonexistent"  # a step does not have the caller's ~/.netrc or ~/.gitconfig either
@@ -133,8 +135,11 @@ def _query_for(request: Request, version: UrlVersion) -> _UrlQuery | None:
     install = request.recipe.install
     step_envs = [step.env for step in install.steps if step.name == version.step]
     variables = step_variables(request, dict(sum(step_envs, install.env)))
-    lines = [version.line] if version.line else install.package_lines
-    urls = [url for url in _by_url(lines, variables) if _masked_url(url) == version.url]
+    if version.line:
+        urls = list(_by_url([version.line], variables))
+    else:
+        urls = list(_by_url(install.package_lines, variables))
+        urls = [url for url in urls if _masked_url(url) == version.url]
     return _UrlQuery(urls[0], variables) if len(urls) == 1 else None
 
 
@@ -154,7 +159,7 @@ def sha256_at(url: str, variables: Mapping[str, str], seconds: float) -> str | N
 
 
 def step_variables(request: Request, env: Mapping[str, str]) -> dict[str, str]:
-    return {**installer_variables(request.recipe.install.passed_names), **env}
+    return {**installer_variables(request.recipe.install.passed_names, request.variables), **env}
 
 
 def _by_url(lines: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:
@@ -170,7 +175,8 @@ def _by_url(lines: Sequence[str], variables: Mapping[str, str]) -> dict[str, str
 def _without_secret(line: str) -> str | None:
     """The line if it is safe to store (its login and query hold no secret), else None."""
     bare = _HARMLESS.sub("", line)
-    return line if mask(bare) == bare else None
+    bare = _PARAMETER.sub(lambda one: one[0] if may_be_a_token(*one.groups()) else "", bare)
+    return line if mask_urls(bare) == bare else None
 
 
 def _ask_all(

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from fatsqsh.bake.read_request import request_from
+from fatsqsh.container.site import installer_variables
 from fatsqsh.core import context
 from fatsqsh.core.options import RequestOptions, read_options
 from fatsqsh.portable.variables import CHOOSE_PACKAGES, CONNECTION
@@ -88,6 +89,7 @@ def test_explain_names_the_variables_that_differ(fat, small_base):
 
 
 def test_a_builder_job_builds_with_its_submitters_values(fat, request_with):
+    fat.cache.mkdir()
     finish = '["echo $ARCH_LIST,$OF_THE_NODE,$PIP_INDEX_URL >/note"]'
     fat.recipe(f'[install]\npass-env = ["ARCH_LIST", "OF_THE_NODE"]\nfinish = {finish}')
     only_on_the_login_node = fat.write(".config/enroot/environ.d/a.env", f"PIP_INDEX_URL={INDEX}")
@@ -115,3 +117,17 @@ def test_a_directory_of_wheels_counts_by_the_packages_in_it(fat):
     second = fat.built(PIP_FIND_LINKS="wheels")
     assert "cu130" in read(second.image, f"{PACKAGES}/framework/__init__.py")
     assert "PIP_FIND_LINKS changed" in second.stderr
+
+
+def test_a_passed_variable_that_the_caller_lacks_is_the_sites(fat, request_with):
+    site = fat.write("site/environ.d/a.env", "ARCH_LIST=9.0\n").parents[1]
+    request = request_with(ENROOT_SYSCONF_PATH=str(site))
+    assert installer_variables(["ARCH_LIST"], request.variables)["ARCH_LIST"] == "9.0"
+
+
+def test_an_index_that_only_enroots_configuration_leads_to_builds_nothing(fat, small_base):
+    mine = fat.write("elsewhere/environ.d/a.env", f"PIP_INDEX_URL={INDEX}\n").parents[1]
+    configuration = fat.write("enroot.conf", f"ENROOT_CONFIG_PATH {mine}\n")
+    fat.fake("enroot", f'config::init "{configuration}"')
+    assert f"export ENROOT_CONFIG_PATH={mine}" in fat.fallback("runtime").reason
+    fat.built(ENROOT_CONFIG_PATH=mine)

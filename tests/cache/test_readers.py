@@ -70,6 +70,9 @@ FOR_THE_GROUP = {
     "header": download(header="Authorization: Bearer open-sesame"),
     "netrc": download(netrc="machine 127.0.0.1 login me password open-sesame"),
     "index": lambda fat, web: fat.env.update(PIP_INDEX_URL="http://me:open-sesame@127.0.0.1:9"),
+    "index in environ.d": lambda fat, web: fat.write(
+        ".config/enroot/environ.d/a.env", "UV_INDEX=http://127.0.0.1:9/a-token-in-the-path/"
+    ),
     "secret": with_secret,
 }
 

@@ -181,3 +181,18 @@ def test_pyproject_gives_the_base_and_the_recipe_unless_the_call_does(fat, base)
     inputs = fat.manifest(fat.built())["inputs"]
     assert inputs["base"]["path"] == str(base)
     assert inputs["install"]["finish"] == ["cat App/note > /note"]
+
+
+def test_a_lock_that_git_ignores_hides_no_requirement_and_no_word_of_a_script_is_kept(fat, live):
+    files = static_project(".") | {"requirements.txt": "-r more.txt", "more.txt": "right==1.0"}
+    files["./pyproject.toml"] += "# CANARY"
+    checkout = Checkout(fat, files | {".gitignore": "uv.lock"}).use()
+    lock = 'version = 1\n[[package]]\nname = "app"\nversion = "1.0"\nsource = { editable = "." }'
+    checkout.write({"uv.lock": lock})
+    fat.built()
+    checkout.write({"app.py": "edited"})
+    assert fat("lookup").status == "hit"
+    checkout.write({"more.txt": "right==2.0"})
+    assert fat("lookup").status == "miss"
+    (record,) = fat.cache.glob("reads/*")
+    assert "CANARY" not in record.read_text()

@@ -230,10 +230,17 @@ def test_import_survives_a_registry_that_is_down_and_a_cache_that_fails(fat, reg
     assert fat("import", image, "--cache-dir=/proc/no", "--strict").code == 1
 
 
-def test_an_image_that_needed_a_login_is_closed_to_those_outside_the_group(fat, registry):
+@pytest.mark.parametrize("is_public", [False, True])
+def test_only_an_image_that_needs_a_login_is_closed_to_those_outside_the_group(
+    fat, no_container, front, is_public
+):
+    front.is_public = is_public
+    docker_login(fat, front.host, ":".join(LOGIN))
     fat.cache.mkdir()
     fat.cache.chmod(0o2775)
     script = "import fatsqsh, sys; print(fatsqsh.import_image(sys.argv[1], launcher='hook'))"
-    stub = fat.spawn(sys.executable, "-c", script, registry.push("private:1")).wait().stdout
-    (image,) = fat.cache.glob("base/*.sqsh")
-    assert [path.stat().st_mode & 0o044 for path in (image, Path(stub.strip()))] == [0o040] * 2
+    stub = fat.spawn(sys.executable, "-c", script, fat.env["FATSQSH_BASE"]).wait().stdout
+    (imported,) = fat.cache.glob("base/*.sqsh")
+    image = Path(fat.built().image)
+    files = [imported, Path(stub.strip()), image, image.with_suffix(".json")]
+    assert {path.stat().st_mode & 0o044 for path in files} == {0o044 if is_public else 0o040}

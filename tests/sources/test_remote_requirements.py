@@ -122,6 +122,7 @@ def test_a_url_that_gave_the_build_no_answer_is_asked_again(fat, web):
     web.tricks.clear()
     web.put(*wheel("lib", code="FIXED = True"))
     assert fat("lookup").status == "miss"
+    assert fat("lookup", "--offline").status == "hit"  # nobody has seen two versions of it
 
 
 def test_a_url_without_an_etag_or_a_date_counts_by_its_contents(fat, web):
@@ -147,7 +148,9 @@ def test_a_url_in_the_source_is_asked_again_unless_it_spells_out_a_secret(fat, w
     assert "${NAME}" in refusal.reason
     assert "CANARY" not in refusal.stderr
 
-    fat.tarball({"requirements.txt": f"{url}?raw=true"})
+    fat.recipe('[install]\npass-env = ["BRANCH"]')
+    fat.env["BRANCH"] = "release-1.2"
+    fat.tarball({"requirements.txt": f"{url.replace('//', '//reader@')}?ref=release-1.2"})
     fat.built()
     web.put(*wheel("lib", code="FIXED = True"))
     assert fat("lookup").status == "miss"

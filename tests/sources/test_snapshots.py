@@ -16,7 +16,7 @@ from tests.support.projects import BACKEND, static_project
 def test_a_project_and_packages_are_the_same_on_a_hit_and_on_a_fallback(fat, web):
     web.put(*BACKEND)
     fat.recipe(None)
-    files = static_project(".", requires=["left"]) | FILES | {"requirements.txt": "absent"}
+    files = static_project(".", requires=["left"]) | FILES | {"requirements.txt": "right"}
     checkout = Checkout(fat, files).use()
     checkout.write({"secret.log": "", "run.sh": "", "é " + "long" * 40: ""})
     (checkout.path / "run.sh").chmod(0o700)
@@ -25,7 +25,7 @@ def test_a_project_and_packages_are_the_same_on_a_hit_and_on_a_fallback(fat, web
     hit = fat("run", "--strict", *words)
     assert hit.code == 0, hit
     assert fat("run", NO_CACHE, *words).json == hit.json
-    assert {"app", "left", "extra"} <= dict(hit.packages).keys()
+    assert {"app", "left", "right", "extra"} <= dict(hit.packages).keys()
     assert "App/note" in hit.files
     assert "secret.log" not in hit.files
 
