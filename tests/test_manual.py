@@ -10,7 +10,11 @@ from scripts.debian import debian_base
 from tests.support import artifacts
 from tests.support.driver import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+PAGES = [
+    REPOSITORY / "README.md",
+    REPOSITORY / "CHANGELOG.md",
+    *sorted((REPOSITORY / "docs").rglob("*.md")),
+]
 TUTORIAL_DIRECTORY = "/tmp/tutorial"
 NEXT_COMMAND = "=== next command ==="
 MASKS = [
