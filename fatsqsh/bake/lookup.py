@@ -58,7 +58,7 @@ def lookup_for_step(request: Request) -> Answer:
         seconds = _QUESTION_SECONDS + cache.timeout
         slot, build = once_per_step(cache, request.key, _StepAnswer, ask, seconds)
     except Failure as failure:
-        return own_answer or base_answer(_offline(request), cache, failure)
+        return own_answer or base_answer(request.taken_offline(), cache, failure)
     status = Status.HIT if build else Status.MISS
     return own_answer or take_over(request, Answer(status, request.key, "", slot=slot, build=build))
 
@@ -68,7 +68,7 @@ def take_over(request: Request, decided: Answer) -> Answer:
 
     The result is that same build or else the base, never another image.
     """
-    request = _offline(request)
+    request = request.taken_offline()
     cache = Cache.of(request.settings)
     try:
         if not decided.is_baked:
@@ -85,14 +85,10 @@ def take_over(request: Request, decided: Answer) -> Answer:
 def _in_a_hurry(request: Request) -> Request:
     """A job waits for a lookup, so its questions get little time, and none with --sha256."""
     if request.sha256:
-        return _offline(request)
+        return request.taken_offline()
     seconds = min(_QUESTION_SECONDS, request.settings.network_timeout)
     settings = request.settings._replace(network_timeout=seconds, build_timeout=seconds)
     return request._replace(settings=settings)
-
-
-def _offline(request: Request) -> Request:
-    return request._replace(settings=request.settings._replace(offline=True))
 
 
 def _current_entry(request: Request, cache: Cache) -> Entry | None:

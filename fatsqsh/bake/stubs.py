@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache, json_bytes, replace_file
+from fatsqsh.cache.entry import SLOT_NAME
 from fatsqsh.cache.marks import find_build
 from fatsqsh.container import mksquashfs
 from fatsqsh.core import report
@@ -74,7 +75,7 @@ def images_of(record: StubRecord) -> list[Path]:
     """The images of a stub's entry, the lowest first. They are marked as used."""
     cache = Cache(record.cache)
     entry = None
-    if re.fullmatch(r"[0-9a-z-]+", record.slot) and cache.exists():
+    if re.fullmatch(SLOT_NAME, record.slot) and cache.exists():
         entry = find_build(cache, record.slot, record.build)
     if entry is None:
         problem = f"the image of this stub is gone from {record.cache}, or has lost a layer"

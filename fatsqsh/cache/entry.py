@@ -28,8 +28,8 @@ from fatsqsh.squashfs.superblock import PAGE, ImageError, page_aligned, read_sup
 _MAGIC = b"fatsqsh\n"
 _LARGEST_STAMP = 16 * MIB
 
-# Stamps are read from the shared cache, so a slot name in one must not lead out of the cache.
-_SLOT_NAME = r"[0-9a-z-]+"
+# Others may have written a stamp or a stub, so a slot name in one must not lead out of the cache.
+SLOT_NAME = r"[0-9a-z-]+"
 
 
 class Entry(NamedTuple):
@@ -145,7 +145,7 @@ def layer_as_lower(entry: Entry) -> LowerImage:
 
 def lower_slots(entry: Entry) -> list[str]:
     names = [lower.slot or "" for lower in entry.stamp.below or ()]
-    return [name for name in names if re.fullmatch(_SLOT_NAME, name)]
+    return [name for name in names if re.fullmatch(SLOT_NAME, name)]
 
 
 def images_below(cache: Cache, entry: Entry) -> list[Path]:
@@ -168,7 +168,7 @@ def replaced_build(cache: Cache, slot: Slot, build: str) -> Entry | None:
 
 
 def _locate(cache: Cache, lower: LowerImage) -> Path:
-    if re.fullmatch(_SLOT_NAME, lower.slot or ""):
+    if re.fullmatch(SLOT_NAME, lower.slot or ""):
         slot = cache.slot(lower.slot or "")
         path = slot.path
         current = peek(slot)

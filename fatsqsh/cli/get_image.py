@@ -127,7 +127,6 @@ def install_script_command(strict: Strict = False, **options: Unpack[RequestOpti
 def _is_cached(request: Request) -> bool:
     try:
         entry = find(Cache.of(request.settings), request.key)
-        offline = request._replace(settings=request.settings._replace(offline=True))
-        return entry is not None and not why_stale(offline, entry)
+        return entry is not None and not why_stale(request.taken_offline(), entry)
     except (Failure, OSError):
         return False

@@ -12,7 +12,7 @@ from fatsqsh.container.runtime import Mount
 from fatsqsh.core import context, process
 from fatsqsh.core.context import hide_passwords
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.variables import Variable, environ_d
+from fatsqsh.core.variables import Variable, default_user_directory, environ_d
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
 from fatsqsh.portable.errors import Cause
 from fatsqsh.portable.variables import (
@@ -64,15 +64,13 @@ def site_variables() -> dict[str, str]:
 
 
 def configuration_directories() -> list[Path]:
-    environ = context.environ()
     files = _configuration_files()
     site = enroot_setting("ENROOT_SYSCONF_PATH")
     if files and not site:
         site = str(files[0].parent)
     user = enroot_setting("ENROOT_CONFIG_PATH")
     if files and not user:
-        home = environ.get("XDG_CONFIG_HOME") or f"{environ.get('HOME', '')}/.config"
-        user = f"{home}/enroot"
+        user = default_user_directory()
     return [Path(path) for path in (site, user) if path and os.access(path, os.X_OK)]
 
 

@@ -138,6 +138,10 @@ class Request(NamedTuple):
     def source(self) -> LocalFile | Url | Checkout | None:
         return self.tarball or self.checkout
 
+    def taken_offline(self) -> Request:
+        """The same request, for which no server is asked."""
+        return self._replace(settings=self.settings._replace(offline=True))
+
     def missing_files(self) -> list[Reference]:
         """The local inputs that the key identifies by size and times, but that do not exist."""
         keyed: list[Reference] = [self.base]

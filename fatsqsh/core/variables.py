@@ -53,7 +53,8 @@ class Variable(NamedTuple):
 
 def keyed_values(install: Install) -> dict[str, str]:
     """The caller's variables that count. One of `pass-env` is here even if it is not set."""
-    given = {**environ_d(_user_directory()), **_only_set(context.environ())}
+    user_directory = context.environ().get("ENROOT_CONFIG_PATH") or default_user_directory()
+    given = {**environ_d(Path(user_directory)), **_only_set(context.environ())}
     values = {name: given.get(name, "") for name in install.pass_env if name not in CONNECTION}
     for name in (*CHOOSE_PACKAGES, "ENROOT_LOGIN_SHELL"):
         if given.get(name):
@@ -129,10 +130,11 @@ def _read_variables(file: Path) -> dict[str, str]:
     return variables
 
 
-def _user_directory() -> Path:
+def default_user_directory() -> str:
+    """Where Enroot reads a user's configuration, unless ENROOT_CONFIG_PATH is set."""
     environ = context.environ()
     home = environ.get("XDG_CONFIG_HOME") or f"{environ.get('HOME', '')}/.config"
-    return Path(environ.get("ENROOT_CONFIG_PATH") or f"{home}/enroot")
+    return f"{home}/enroot"
 
 
 def _only_set(variables: Mapping[str, str]) -> dict[str, str]:

@@ -64,7 +64,8 @@ def require_all_followed(
             ignored += _ignored_locks(directory)
             if has_project or wheels:
                 ignored += _ignored_settings(directory)
-        for name, advice in ignored:
+        if ignored:
+            name, advice = ignored[0]
             choice = 'a [[step]] with project = "."' if has_project else "requirements or wheels"
             raise InstallError(
                 Cause.RECIPE,

@@ -104,7 +104,7 @@ class CheckoutSource(NamedTuple):
     checkout: Checkout
     request: Request
 
-    def change_since(self, validators: Validators, may_ask: bool) -> str:
+    def change_since(self, validators: Validators) -> str:
         return ""  # a changed checkout has a new key
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
@@ -148,7 +148,7 @@ class CheckoutSource(NamedTuple):
 
 
 class NoSource:
-    def change_since(self, validators: Validators, may_ask: bool) -> str:
+    def change_since(self, validators: Validators) -> str:
         return ""
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:

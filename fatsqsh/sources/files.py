@@ -25,7 +25,7 @@ from fatsqsh.sources.source import Fetched
 class LocalBase(NamedTuple):
     reference: LocalFile
 
-    def change_since(self, validators: Validators, may_ask: bool) -> str:
+    def change_since(self, validators: Validators) -> str:
         return ""  # a changed file has a new key
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
@@ -42,7 +42,7 @@ class LocalTarball(NamedTuple):
     reference: LocalFile
     request: Request
 
-    def change_since(self, validators: Validators, may_ask: bool) -> str:
+    def change_since(self, validators: Validators) -> str:
         """Needed only with --tarball-id. Otherwise a changed file has a new key."""
         if self.request.sha256 or validators.tarball is None:
             return ""
@@ -94,10 +94,10 @@ class UrlTarball(NamedTuple):
     reference: Url
     request: Request
 
-    def change_since(self, validators: Validators, may_ask: bool) -> str:
+    def change_since(self, validators: Validators) -> str:
         if self.request.sha256 or validators.tarball is None:
             return ""
-        if not may_ask:
+        if self.request.settings.offline:
             return tarball_change(self.request, validators.tarball, TarballValidators())
         from fatsqsh.sources.download import probe_url
 

@@ -23,10 +23,10 @@ class RegistryBase(NamedTuple):
     reference: RegistryImage
     request: Request
 
-    def change_since(self, validators: Validators, may_ask: bool) -> str:
+    def change_since(self, validators: Validators) -> str:
         if self.reference.pinned:
             return ""
-        if may_ask:
+        if not self.request.settings.offline:
             self._ask()
         if self._imports().last_seen().digest in (None, validators.base):
             return ""

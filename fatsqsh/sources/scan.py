@@ -43,7 +43,8 @@ def scan_checkout(path: str, settings: Settings, is_live: bool = False) -> Check
         private_files = scan.private_files()
         left_out = []
         if is_live:  # the job sees these all the same
-            left_out = scan.leave_out([*scan.outputs(), *private_files])
+            left_out = [*scan.outputs(), *private_files]
+            scan.leave_out(left_out)
             private_files = []
         scan.read_files()
         git = scan.git_state()
@@ -143,9 +144,8 @@ class _Scan:
         names = sorted(filter(is_private, self.untracked))
         return [] if names and all(map(is_private, [*self.files, *self._unread])) else names
 
-    def leave_out(self, names: list[str]) -> list[str]:
+    def leave_out(self, names: list[str]) -> None:
         self._unread.difference_update(names)
-        return names
 
     def outputs(self) -> list[str]:
         """Jobs write their results into a live checkout. Reading those would slow every call."""

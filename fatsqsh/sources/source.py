@@ -17,10 +17,10 @@ class Fetched(NamedTuple):
 
 
 class Source(Protocol):
-    def change_since(self, validators: Validators, may_ask: bool) -> str:
+    def change_since(self, validators: Validators) -> str:
         """Describe what has changed since a build saw `validators`, or return "".
 
-        Without `may_ask`, no server is contacted and only changes recorded earlier count.
+        Offline, no server is contacted and only changes recorded earlier count.
         """
 
     def fetch(self, work: Path, use_cache: bool = True) -> Fetched:

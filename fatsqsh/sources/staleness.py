@@ -57,13 +57,12 @@ def change_since(request: Request, validators: Validators | None) -> str:
         return ""
     if validators.git != request.git_state:
         return "the checkout's commit or tag has changed"
-    may_ask = not request.settings.offline
     # All servers are asked at once, so that several silent ones take no longer than one.
     with (
-        tasks.Task(lambda: base_source(request).change_since(validators, may_ask)) as base,
+        tasks.Task(lambda: base_source(request).change_since(validators)) as base,
         tasks.Task(lambda: _requirements_change(request, validators.urls)) as urls,
     ):
-        changes = [tarball_source(request).change_since(validators, may_ask)]
+        changes = [tarball_source(request).change_since(validators)]
         changes += [base.result(), urls.result()]
     return next(filter(None, changes), "")
 

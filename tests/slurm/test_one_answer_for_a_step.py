@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cluster import PYXIS
+from tests.support.cluster import NEEDS_IMPORTER
 from tests.support.job_steps import ENTER, SHOW, srun
 
 
@@ -38,9 +38,8 @@ def test_each_command_of_an_interactive_step_asks_anew(fat, web, layered):
     assert "note two" in step.wait().stdout, step
 
 
+@NEEDS_IMPORTER
 def test_pyxis_sends_one_head_for_a_step(fat, cluster, push, registry_on_cluster, installed):
-    if not PYXIS or b"importer" not in PYXIS.read_bytes():
-        pytest.skip("pyxis 0.21 or later is not installed")
     name = push("one-head:1", "one")
     fat("import", name)
     before = registry_on_cluster.manifest_requests()

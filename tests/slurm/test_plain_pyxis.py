@@ -3,15 +3,12 @@
 import pytest
 
 from tests.support import artifacts
-from tests.support.cluster import NEEDS_PYXIS, PYXIS
+from tests.support.cluster import NEEDS_IMPORTER, NEEDS_PYXIS, PYXIS
 from tests.support.driver import QUICK, wait_until
 from tests.support.job_steps import DESCRIBE, IMAGE, srun, view_of
 from tests.support.marks import first_is_quick
 
 pytestmark = NEEDS_PYXIS
-NEEDS_IMPORTER = pytest.mark.skipif(
-    not PYXIS or b"importer" not in PYXIS.read_bytes(), reason="pyxis 0.21 is not installed"
-)
 IS_MOUNTED = '$(case $(cat /proc/mounts) in *"overlay / overlay"*) echo mounted;; esac)'
 LIST_FILES = """
 view["files"] = sorted(

@@ -1,4 +1,4 @@
-"""A checkout's snapshot: what it holds, what damage does, and who may read it."""
+"""A checkout's snapshot: what it holds, and what damage does."""
 
 from pathlib import Path
 

@@ -40,6 +40,9 @@ def enroots_extra_hook(name):
 
 PYXIS = _find_pyxis()
 NEEDS_PYXIS = pytest.mark.skipif(not PYXIS, reason="pyxis is not installed")
+NEEDS_IMPORTER = pytest.mark.skipif(
+    not PYXIS or b"importer" not in PYXIS.read_bytes(), reason="pyxis 0.21 is not installed"
+)
 _ENROOT_SETTINGS = _find_enroot_settings()
 _SETTINGS = """
 ClusterName=tests
