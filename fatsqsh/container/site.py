@@ -110,7 +110,7 @@ def network_variables() -> dict[str, str]:
     return {name: value for name, value in variables.items() if value}
 
 
-def installer_variables(names: Collection[str], keyed: Sequence[Variable] = ()) -> dict[str, str]:
+def installer_variables(names: Collection[str], keyed: Sequence[Variable]) -> dict[str, str]:
     """The site's variables, overridden by the caller's. Of those in the key, its values count."""
     callers = {**context.environ(), **{variable.name: variable.value for variable in keyed}}
     return passed_variables(site_variables(), names) | passed_variables(callers, names)
@@ -128,7 +128,7 @@ def require_all_in_the_key(names: Collection[str], keyed: Sequence[Variable]) ->
 
 
 def mount_variables(
-    names: Collection[str], keyed: Sequence[Variable] = ()
+    names: Collection[str], keyed: Sequence[Variable]
 ) -> tuple[dict[str, str], list[Mount]]:
     """The installer's variables, with host paths as the container sees them, and those mounts."""
     variables = installer_variables(names, keyed)

@@ -73,7 +73,7 @@ def _can_report(requirements: InstallRequirements, workspace: Workspace) -> bool
     has_hashes = any(entry.directive.has_hash for entry in requirements.entries())
     if has_hashes and (requirements.wanted or len(plan_calls(requirements.groups)) > 1):
         return False
-    return choose_installer(workspace).can_report(options, has_hashes)
+    return choose_installer(workspace, requirements.entries()).can_report(options, has_hashes)
 
 
 def install_and_report(
@@ -81,7 +81,7 @@ def install_and_report(
 ) -> list[Resolved] | None:
     """The packages that the installer adds. None if its report cannot be read."""
     install = partial(install_requirements, requirements, workspace, *options)
-    return choose_installer(workspace).report(install)
+    return choose_installer(workspace, requirements.entries()).report(install)
 
 
 class Inexact(Exception):

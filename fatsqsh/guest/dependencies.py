@@ -44,7 +44,7 @@ def install_requirements(action: InstallRequirements, workspace: Workspace, *opt
     logins = GitLogins(workspace.env)
     groups = [_without_git_logins(group, logins) for group in groups]
     workspace.env = logins.env
-    installer = choose_installer(workspace)
+    installer = choose_installer(workspace, action.entries())
     for call in plan_calls(groups):
         installed = _call_installer(action, installer, call, wheels, options)
         if installer.keeps_equal_versions and "--dry-run" not in options:

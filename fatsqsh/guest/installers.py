@@ -36,7 +36,7 @@ from fatsqsh.portable.constants import HOST_MOUNT_DIR
 from fatsqsh.portable.errors import Cause, InstallError
 from fatsqsh.portable.recipe import InstallerName
 from fatsqsh.portable.records import Resolved
-from fatsqsh.portable.requirements import Flag
+from fatsqsh.portable.requirements import Flag, RequirementLine
 from fatsqsh.portable.wheels import Wheel
 
 # Where a venv's base Python may have a pip: installed, or bundled for `ensurepip`.
@@ -196,7 +196,7 @@ class Pip(Installer):
 
 
 class Uv(Installer):
-    # Leaving these lines out changes little, since uv prefers wheels in any case.
+    # A step with such a line goes to pip. Only in an image without pip is the line left out.
     refused_flags = (Flag.PREFER_BINARY, Flag.USE_FEATURE)
     keeps_equal_versions = False
     sees_whole_search_path = False
@@ -243,13 +243,15 @@ class Uv(Installer):
         return ["--link-mode=hardlink", f"--cache-dir={room}"]
 
 
-def choose_installer(workspace: Workspace, may_fetch_uv: bool = True) -> Installer:
+def choose_installer(
+    workspace: Workspace, lines: Sequence[RequirementLine] = (), may_fetch_uv: bool = True
+) -> Installer:
     """uv if the recipe asks for it and it would give what pip gives, or if the image has no pip."""
     pip = Pip(workspace, ask_python(workspace.env))
     if pip.is_available:
         if workspace.install.installer is InstallerName.PIP:
             return pip
-        for name in _unknown_to_uv(pip_settings(pip.python, workspace.env)):
+        for name in _unknown_to_uv(pip_settings(pip.python, workspace.env), lines):
             workspace.notes.append(f"pip's setting {name} is not followed by uv, so pip installs")
             return pip
     path = find_uv(workspace)
@@ -324,9 +326,11 @@ def uv_pip_install(uv: str, python: Python, workspace: Workspace) -> Program:
     return Program("uv", command, variables)
 
 
-def _unknown_to_uv(settings: Mapping[str, str]) -> list[str]:
+def _unknown_to_uv(settings: Mapping[str, str], lines: Sequence[RequirementLine]) -> list[str]:
     """pip's settings that may affect the result, and that `uv_pip_install` does not translate."""
     names = settings.keys() - {*_UV_VARIABLES, *_UV_SWITCHES, *_PACKAGE_LISTS, "proxy"}
+    flags = {line.directive.flag for line in lines}.intersection(Uv.refused_flags)
+    names |= {flag.value.lstrip("-") for flag in flags}
     return sorted(name for name in names if not _WITHOUT_EFFECT.fullmatch(name))
 
 

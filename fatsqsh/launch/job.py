@@ -132,7 +132,7 @@ def _installer_inputs(request: Request) -> tuple[dict[str, str], list[Mount]]:
     from fatsqsh.container.site import mount_variables
     from fatsqsh.sources.staleness import tarball_source
 
-    variables, mounts = mount_variables(request.recipe.install.passed_names)
+    variables, mounts = mount_variables(request.recipe.install.passed_names, request.variables)
     variables |= tarball_source(request).for_fallback(mounts)
     return variables, mounts
 

@@ -103,6 +103,12 @@ def test_a_builder_job_builds_with_its_submitters_values(fat, request_with):
     assert read(hit.image, "note").strip() == f"9.0,,{INDEX}"
 
 
+def test_a_fallback_gets_the_values_in_the_key_on_a_node_without_enroot(fat):
+    fat.write(".config/enroot/environ.d/mine.env", f"PIP_INDEX_URL={INDEX}\n")
+    answer = fat("lookup", PATH="/nowhere")
+    assert json.loads(answer.env["FATSQSH_INSTALLER_ENV"])["PIP_INDEX_URL"] == INDEX
+
+
 def test_a_directory_of_wheels_counts_by_the_packages_in_it(fat):
     def offer(mark):
         name, data = wheel("framework", code=f"MARK = {mark!r}")

@@ -79,16 +79,22 @@ def test_a_fork_with_the_bases_version_is_installed(fat, web, base, line):
 
 
 @pytest.mark.parametrize(
-    "setting, installer", [("only-binary = :all:", "uv"), ("prefer-binary = 1", "pip")]
+    "setting, line, installer",
+    [
+        ("only-binary = :all:", "", "uv"),
+        ("prefer-binary = 1", "", "pip"),
+        ("", "--prefer-binary", "pip"),
+    ],
 )
-def test_uv_follows_the_images_pip_settings_or_leaves_the_install_to_pip(
-    fat, web, base, setting, installer
+def test_uv_follows_pips_settings_or_leaves_the_install_to_pip(
+    fat, web, base, setting, line, installer
 ):
     settings = f"{setting}\\nproxy = {web.url}\\ntrusted-host = index.invalid\\ntimeout = 9"
     use_base(fat, base, f"printf '[global]\\n{settings}\\n' >etc/pip.conf")
     web.put(*BACKEND)
     web.put("left-9.0.tar.gz", static_project("left-9.0", "9.0", name="left"))
-    fat.recipe('[install]\ninstaller = "uv"\npackages = ["left"]')
+    fat.tarball({"requirements.txt": f"{line}\nleft"})
+    fat.recipe('[install]\ninstaller = "uv"')
     # Only through the proxy does this name lead anywhere. The server answers as one too.
     answer = fat.built(PIP_INDEX_URL="http://index.invalid/simple/")
     assert read(answer.image, f"{PACKAGES}/left-1.0.dist-info/INSTALLER").strip() == installer
