@@ -22,6 +22,7 @@ from fatsqsh.portable.requirements import (
     TargetKind,
     parse_line,
 )
+from fatsqsh.portable.unfollowed import ignored_settings
 
 _URL = re.compile(r"[A-Za-z][\w+.-]*:")
 _INCLUDE_FLAGS = (Flag.INCLUDE, Flag.CONSTRAIN)
@@ -70,6 +71,9 @@ def _read_project(pyproject: Path) -> list[RequirementLine]:
     if not isinstance(lines, list):
         advice = "pass the project's directory as --source"
         raise UsageError(f"--requirements: {pyproject} lists no [project] dependencies; {advice}")
+    for setting, _ in ignored_settings(pyproject.parent):
+        advice = "pass the project's directory as --source, or export its requirements"
+        raise UsageError(f"--requirements: {setting} would not be followed; {advice}")
     return RequirementsReader(Path("/")).read_lines(map(str, lines))
 
 

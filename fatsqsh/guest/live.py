@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import filecmp
 import os
+import re
 import shutil
 from pathlib import Path
-from typing import Dict, Iterator, List, Sequence, Tuple
+from typing import Dict, Iterable, Iterator, List, Sequence, Tuple
 
 from fatsqsh.guest.locks import write_stand_in_environment
-from fatsqsh.guest.packages import ask_python
+from fatsqsh.guest.packages import Python, ask_python, installed_since_base, read_record
 from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.constants import HOME_IN_IMAGE, UNMOUNTED_MARK, UV_ENVIRONMENT
+from fatsqsh.portable.constants import HOME_IN_IMAGE, PLACEHOLDER, UNMOUNTED_MARK, UV_ENVIRONMENT
 from fatsqsh.portable.detect import is_project
 from fatsqsh.portable.errors import Cause, InstallError
 
@@ -23,8 +24,13 @@ from fatsqsh.portable.errors import Cause, InstallError
 Places = Dict[str, List[Tuple[str, bool]]]
 
 _GENERATED = Path(HOME_IN_IMAGE, "generated")
-_NOT_NEEDED_BY_JOBS = ("__pycache__", "build", ".eggs", ".git", ".pdm-build", "Cargo.lock")
-_FOR_COMPILERS_AND_EDITORS = (".c", ".cpp", ".o", ".pyi")
+# The second part is setuptools' own places under `build`. Anything else there may be a product.
+_NOT_NEEDED_BY_JOBS = re.compile(
+    r".*/(__pycache__|\.eggs|\.git|\.pdm-build|Cargo\.lock"
+    r"|build/(lib|temp|bdist|scripts)([.-][^/]*)?)"
+)
+_OF_A_BUILD_SYSTEM = ("CMakeCache.txt", "meson-private")
+_FOR_COMPILERS_AND_EDITORS = (".a", ".c", ".cpp", ".o", ".pyi")
 _MOST_NAMED = 10
 # The finder comes first, since the checkout may have old modules and metadata that git ignores.
 _FINDER = """# Written by fatsqsh: finds what the project's install generated in its source.
@@ -76,7 +82,7 @@ def prepare_for_mount(workspace: Workspace) -> None:
     modules = []
     egg_infos = []
     hidden = []
-    for path in _written_by_install(workspace.source_dir, workspace.tree):
+    for path in _written_by_install(workspace.source_dir, workspace.tree, python):
         name = path.relative_to(workspace.source_dir)
         if path.suffix == ".egg-info":
             egg_infos.append(str(name))
@@ -101,18 +107,45 @@ def prepare_for_mount(workspace: Workspace) -> None:
     (workspace.source_dir / UNMOUNTED_MARK).touch()
 
 
-def _written_by_install(directory: Path, original: Path) -> Iterator[Path]:
+def _written_by_install(directory: Path, original: Path, python: Python) -> Iterator[Path]:
     for path in directory.iterdir():
         before = original / path.name
-        if path.name in _NOT_NEEDED_BY_JOBS or os.path.exists(path / "CACHEDIR.TAG"):
+        if _NOT_NEEDED_BY_JOBS.fullmatch(str(path)):
             continue
         if path.is_symlink():
             if not before.is_symlink():
                 yield path
+        elif not before.exists() and any((path / one).exists() for one in _OF_A_BUILD_SYSTEM):
+            yield from _libraries_only_in(path, python)
         elif path.is_dir() and path.suffix != ".egg-info":
-            yield from _written_by_install(path, before)
+            if not (path / "CACHEDIR.TAG").exists():
+                yield from _written_by_install(path, before, python)
         elif not (before.is_file() and filecmp.cmp(path, before)):
             yield path
+
+
+def _libraries_only_in(build_directory: Path, python: Python) -> list[Path]:
+    """Of CMake's or Meson's files, a job needs only the libraries that no package has a copy of."""
+    installed = {
+        os.path.basename(row[0])
+        for one in installed_since_base(python)
+        if (one.path / "RECORD").exists()
+        for row in read_record(one.path)
+    }
+    return [path for path in build_directory.rglob("*.so") if path.name not in installed]
+
+
+def require_no_placeholder(opened: Iterable[str], workspace: Workspace) -> None:
+    """A live checkout's large, untracked files are not stored, so the install must not read one."""
+    for name in opened:
+        path = workspace.tree / name
+        if (
+            path.is_file()
+            and path.stat().st_size == len(PLACEHOLDER)
+            and path.read_bytes() == PLACEHOLDER
+        ):
+            problem = f"the install reads {name}, which is untracked and too large for --live"
+            raise InstallError(Cause.USAGE, f"{problem}; `git add` it, or have git ignore it")
 
 
 def _is_module(path: Path) -> bool:

@@ -10,7 +10,7 @@ from typing import Sequence
 
 from fatsqsh.guest import hidden_source
 from fatsqsh.guest.job_variables import bake_job_variables
-from fatsqsh.guest.live import forget_files_of_base, prepare_for_mount
+from fatsqsh.guest.live import forget_files_of_base, prepare_for_mount, require_no_placeholder
 from fatsqsh.guest.own_modules import put_own_modules_first
 from fatsqsh.guest.packages import (
     ask_python,
@@ -137,6 +137,10 @@ def _perform_and_observe(steps: Sequence[Step], workspace: Workspace) -> Sequenc
         perform(steps[:1], workspace)
         steps = steps[1:]
     opened_files = OpenedFiles(workspace.source_dir)
-    if steps:
-        perform(steps, workspace)
-    return opened_files.stop()
+    try:
+        if steps:
+            perform(steps, workspace)
+    finally:  # a step may have failed for reading a placeholder
+        opened = opened_files.stop()
+        require_no_placeholder(opened or (), workspace)
+    return opened

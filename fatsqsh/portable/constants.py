@@ -8,6 +8,8 @@ HOME_IN_IMAGE = "/.fatsqsh"
 MARKER = HOME_IN_IMAGE + "/key"
 UV_ENVIRONMENT = HOME_IN_IMAGE + "/environment"  # of a live image: what `uv run` takes for a venv
 UNMOUNTED_MARK = ".fatsqsh-live"  # in the source-dir of a live image, until a mount covers it
+# What a build sees of a live checkout's large, untracked file.
+PLACEHOLDER = b"fatsqsh --live does not store this file, because it is large and untracked\n"
 BAKED_SOURCE = HOME_IN_IMAGE + "/source"
 LINKED_WHEELS = HOME_IN_IMAGE + "/wheels"  # links to the source's wheels, for the installer
 # Files that the host provides to a container are mounted under this directory.

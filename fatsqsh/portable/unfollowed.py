@@ -63,7 +63,7 @@ def require_all_followed(
         if not (has_project and has_lock(directory)) and not _is_export(lines, directory):
             ignored += _ignored_locks(directory)
             if has_project or wheels:
-                ignored += _ignored_settings(directory)
+                ignored += ignored_settings(directory)
         if ignored:
             name, advice = ignored[0]
             choice = 'a [[step]] with project = "."' if has_project else "requirements or wheels"
@@ -161,14 +161,14 @@ def _ignored_files(directory: Path, is_installed: bool) -> Iterator[tuple[str, s
     if is_installed:
         if has_separate_requirements(directory):
             yield "requirements.txt", "name it in a [[step]]'s requirements"
-        yield from _ignored_settings(directory)
+        yield from ignored_settings(directory)
 
 
 def _ignored_locks(directory: Path) -> list[tuple[str, str]]:
     return [(name, _ADVICE_FOR_LOCKS[name]) for name in _existing(directory, _ADVICE_FOR_LOCKS)]
 
 
-def _ignored_settings(directory: Path) -> Iterator[tuple[str, str]]:
+def ignored_settings(directory: Path) -> Iterator[tuple[str, str]]:
     for tool, (keys, advice) in _ADVICE_FOR_SETTINGS.items():
         for key in keys.split():
             if tool_settings(directory, tool).get(key):

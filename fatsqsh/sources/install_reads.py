@@ -1,8 +1,8 @@
 """What the install of a live checkout has read, and whether another checkout has the same.
 
-A build observes the files that its steps open, and the directories that they list. A listing does
-not show which names the program was looking for. Nearly every install lists the top of its project,
-where jobs also leave their results, so not every new name can count. `picks` says which do.
+A build observes the files that its steps open, and the directories that they list. Neither shows
+which names the program looked for in vain. Nearly every install lists the top of its project, where
+jobs also leave their results, so not every new name can count. `picks` says which do.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from fatsqsh.sources.scan import entry_of
 
 _SCRIPT = re.compile(r".*(\.(py|sh|cmake|mk)|CMakeLists\.txt|Makefile|meson\.build|build\.rs)")
 _WORD = re.compile(r"[\w.+-]+")
-_SPELLED_ENDING = re.compile(r"""(?:["']|\*[\w-]*)(\.\w+)\b(?![./])""")  # ".cu" or *.cu
+_SPELLED_ENDING = re.compile(r"""(?:["'}]|%s|\*[\w-]*)(\.\w+)\b(?![./])""")  # ".cu", *.cu
 _LISTS_FILES = re.compile(r"(glob|listdir|scandir|iterdir|walk|read_dir)\(|GLOB|wildcard|\w/\*")
 _END_OF_A_PATH = re.compile(r"""(?<=["'/])[\w.+-]+(?=/?["'])|[\w.+-]+(?=/\*)""")  # "a/b" or b/*
 _ANY_ENDING = "*"
@@ -32,7 +32,7 @@ class InstallReads(NamedTuple):
     content: str  # the `Checkout.content` in the key of that build
     files: Mapping[str, str]  # those that were read, as in `Checkout.files`
     # For each directory, the endings of the files that the install takes from it.
-    # None for a directory that it did not list.
+    # None for a directory that it neither listed nor read a file of.
     endings: Mapping[str, Sequence[str] | None]
     # Any word of the install's scripts may be a file's name, or a secret. So these are hashes.
     words: Sequence[int]
@@ -44,15 +44,19 @@ class InstallReads(NamedTuple):
         return sorted(edited | (self.picks(files) ^ set(self.picked)))
 
     def picks(self, names: Collection[str]) -> set[str]:
-        """The files that count by being there, and the directories that count as packages."""
+        """The files and the directories that count by being there."""
         words = set(self.words)
+        read_names = {os.path.basename(name) for name in self.files}
         packages = {os.path.dirname(name) for name in names if name.endswith("/__init__.py")}
-        picked = set()
+        named = self._named_directories(names, words)
+        picked = {f"{directory}/" for directory in named}
         for name in names:
             directory, _, file = name.rpartition("/")
             ending = os.path.splitext(file)[1]
             endings = self._endings_taken_from(directory)
-            if _hash(file) in words and file != "__init__.py":
+            # A directory that a script names may be on a search path, as one of headers is.
+            may_shadow = file in read_names and not named.isdisjoint(_above(name))
+            if (_hash(file) in words or may_shadow) and file != "__init__.py":
                 picked.add(name)
             elif endings is None:
                 continue
@@ -62,6 +66,18 @@ class InstallReads(NamedTuple):
                 # An editable install lists the outermost packages. Python finds the inner ones.
                 picked.add(name if file == "__init__.py" else f"{directory}/")
         return picked
+
+    def _named_directories(self, names: Iterable[str], words: set[int]) -> set[str]:
+        """Those that a script names. Nothing in a new one that it does not name can be meant."""
+        directories = set(map(os.path.dirname, names))
+        directories.update(*map(_above, list(directories)))
+        named = set()
+        for directory in sorted(directories - {""}):
+            parent, name = os.path.split(directory)
+            is_reached = parent in self.endings or parent in named
+            if is_reached and _hash(name) in words and not name.isdecimal():
+                named.add(directory)
+        return named
 
     def _endings_taken_from(self, directory: str) -> Sequence[str] | None:
         """A directory that is new since the build is treated as the nearest one above it."""
@@ -87,7 +103,7 @@ def reads_of(content: str, tree: Path, opened: Collection[str]) -> InstallReads:
     taken_whole = {name for script in scripts for name in _directories_taken_whole(script)}
     endings: dict[str, list[str] | None] = dict.fromkeys(listings)
     for directory, listing in listings.items():
-        if (directory or ".") in opened:
+        if (directory or ".") in opened or not read.isdisjoint(listing):
             taken = spelled | _endings_read_in_full(listing, read)
             if os.path.basename(directory) in taken_whole:
                 taken.add(_ANY_ENDING)

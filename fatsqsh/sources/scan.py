@@ -8,14 +8,15 @@ import re
 import stat
 import tarfile
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from fatsqsh.core import tasks
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.request import EXECUTABLE, LINK, PLAIN, Checkout, Settings
-from fatsqsh.portable.constants import OUTDATED_FILES
+from fatsqsh.portable.constants import OUTDATED_FILES, PLACEHOLDER
 from fatsqsh.portable.errors import Cause
 from fatsqsh.portable.records import GitState
 from fatsqsh.portable.unpack import snapshot_ending
@@ -23,6 +24,7 @@ from fatsqsh.sources.git import Repository
 
 # sbatch writes job output to the submit directory. If it were in the key, no job would ever hit.
 _JOB_OUTPUT = re.compile(r"slurm-[0-9_]+\.out")
+_FOR_OTHERS = stat.S_IRGRP | stat.S_IXGRP | stat.S_IROTH | stat.S_IXOTH
 _READ_SIZE = 1 << 20
 _LARGEST_UNTRACKED_SOURCE = 1 << 18
 _PACKAGE_SUFFIXES = (".whl", ".tar.gz", ".lock", ".toml")
@@ -43,8 +45,11 @@ def scan_checkout(path: str, settings: Settings, is_live: bool = False) -> Check
         private_files = scan.private_files()
         left_out = []
         if is_live:  # the job sees these all the same
-            left_out = [*scan.outputs(), *private_files]
+            outputs = scan.outputs()
+            left_out = [*outputs, *private_files]
             scan.leave_out(left_out)
+            # Only by opening a placeholder can an install show that it needs such a file.
+            scan.files.update(dict.fromkeys({*outputs} - {*private_files}, PLACEHOLDER_ENTRY))
             private_files = []
         scan.read_files()
         git = scan.git_state()
@@ -91,10 +96,17 @@ def entry_of(path: Path) -> str:
 
 
 def _entry(path: str, kind: str, size: int) -> str:
+    return _entry_of_pieces(kind, size, pieces_of(path, kind, size))
+
+
+def _entry_of_pieces(kind: str, size: int, pieces: Iterable[bytes]) -> str:
     blob = blob_hash(size)
-    for piece in pieces_of(path, kind, size):
+    for piece in pieces:
         blob.update(piece)
     return f"{kind} {blob.hexdigest()}"
+
+
+PLACEHOLDER_ENTRY = _entry_of_pieces(PLAIN, len(PLACEHOLDER), [PLACEHOLDER])
 
 
 class _Scan:
@@ -136,10 +148,13 @@ class _Scan:
     def private_files(self) -> list[str]:
         """Untracked files that only their owner may read, unless a umask has made all files so."""
 
+        @cache
         def is_private(name: str) -> bool:
+            """A file in a private directory is private too, whatever its own mode."""
             with suppress(OSError):
-                return not os.lstat(f"{self.top}/{name}").st_mode & (stat.S_IRGRP | stat.S_IROTH)
-            return False
+                if not os.lstat(f"{self.top}/{name}").st_mode & _FOR_OTHERS:
+                    return True
+            return "/" in name and is_private(os.path.dirname(name))
 
         names = sorted(filter(is_private, self.untracked))
         return [] if names and all(map(is_private, [*self.files, *self._unread])) else names
@@ -268,16 +283,23 @@ def _pieces(
 ) -> Iterator[bytes]:
     if earlier:
         outdated = os.fsencode("\0".join(one for one in earlier if files.get(one) != earlier[one]))
-        header = tarfile.TarInfo(OUTDATED_FILES)
-        header.size = len(outdated)
-        yield header.tobuf(tarfile.GNU_FORMAT) + outdated + bytes(-header.size % tarfile.BLOCKSIZE)
+        yield _member_with(OUTDATED_FILES, outdated)
     for name, entry in sorted(files.items() - earlier.items()):
+        if entry == PLACEHOLDER_ENTRY:
+            yield _member_with(name, PLACEHOLDER)
+            continue
         try:
             yield from _member(checkout, name, entry)
         except (FileNotFoundError, NotADirectoryError):
             raise _changed(checkout, name) from None
     yield from _history(checkout)
     yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _member_with(name: str, content: bytes) -> bytes:
+    header = tarfile.TarInfo(name)
+    header.size = len(content)
+    return header.tobuf(tarfile.GNU_FORMAT) + content + bytes(-header.size % tarfile.BLOCKSIZE)
 
 
 def _history(checkout: Checkout) -> Iterator[bytes]:

@@ -17,9 +17,12 @@ for proto in map(pathlib.Path, glob.glob("protos/*.proto")):
     pathlib.Path(f"app/{proto.stem}_pb2.py").write_text(f"TEXT = {proto.read_text()!r}")
 os.makedirs("app/made", exist_ok=True)
 pathlib.Path("app/made/__init__.py").write_text("MADE = 1")
+extras = [pathlib.Path(f"extras/{name}.txt") for name in ("cpu", "cuda")]
 setuptools.setup(
     install_requires=deps.PINS,
-    ext_modules=[setuptools.Extension("app._C", ["csrc/c.c"])],
+    extras_require={path.stem: path.read_text().split() for path in extras if path.exists()},
+    ext_modules=[setuptools.Extension("app._C", ["csrc/c.c"], include_dirs=["mine", "include"])],
+    keywords=["vendored"] if os.path.isdir("third_party/cutlass") else [],
     entry_points={"plugins": [f"{name} = app" for name in sorted(os.listdir("plugins"))]},
     description="local" if os.path.exists("local.cfg") else "plain",
 )
@@ -27,7 +30,8 @@ setuptools.setup(
 PYPROJECT = """
 [project]
 name = "app"
-dynamic = ["version", "dependencies", "entry-points", "description"]
+dynamic = ["version", "dependencies", "optional-dependencies", "entry-points", "description",
+    "keywords"]
 [tool.setuptools]
 dynamic.version.attr = "app.about.VERSION"
 packages.find.include = ["app*", "recipes*"]
@@ -44,7 +48,10 @@ FILES = {
     "protos/msg.proto": "first",
     "plugins/one": "",
     "csrc/c.c": EXTENSION,
-    "csrc/doc.h": '#define DOC "first"',
+    "include/doc.h": '#define DOC "first"',
+    "mine/other.h": "",
+    "extras/cpu.txt": "",
+    "extras/docs.txt": "",
     "csrc/unused.c": "",
     "app/__init__.py": "",
     "app/about.py": "VERSION = '1.0'",
@@ -65,7 +72,10 @@ READ = {
     "a new globbed file": {"protos/more.proto": "more"},
     "the version": {"app/about.py": "VERSION = '2.0'"},
     "a new package": {"recipes/c.py": ""},
-    "a header": {"csrc/doc.h": '#define DOC "second"'},
+    "a header": {"include/doc.h": '#define DOC "second"'},
+    "a header that comes first": {"mine/doc.h": '#define DOC "mine"'},
+    "a file whose name is computed": {"extras/cuda.txt": "tabulate"},
+    "a directory that is looked for": {"third_party/cutlass/gemm.h": ""},
     "a listed name": {"plugins/two": ""},
     "a file that is looked for": {"local.cfg": ""},
 }
@@ -75,11 +85,12 @@ UNREAD = {
     "a new inner package": {"app/layers/__init__.py": "", "app/layers/norm.py": ""},
     "an unused source": {"csrc/unused.c": "// edited"},
     "settings": {"configs/small.yaml": "edited", "configs/large.yaml": ""},
-    "results": {"loss.json": "", "runs/1/loss.json": ""},
+    "results": {"loss.json": "", "runs/1/loss.json": "", "runs/1/model.pt": bytes(1 << 20)},
 }
 LOOK = """
 import importlib, importlib.metadata as metadata, os, sys
-print(metadata.version("app"), metadata.metadata("app")["Summary"], metadata.requires("app"))
+print(metadata.version("app"), metadata.requires("app") or [])
+print(metadata.metadata("app")["Summary"], metadata.metadata("app")["Keywords"])
 print([point.name for point in metadata.entry_points(group="plugins")].count("two") > 0)
 os.chdir("/")
 for name in sys.argv[1:]:
@@ -151,6 +162,11 @@ def test_what_the_backend_copies_is_read(fat):
     fat.built()
     assert status_with(fat, checkout, {"app/__init__.py": "V = 2"}) == "hit"
     assert status_with(fat, checkout, {"vendor/table.bin": ""}) == "miss"
+    checkout.write({"vendor/vocabulary": bytes(1 << 20), "model.pt": bytes(1 << 20)})
+    refused = fat("run", "--", "echo", "ran")
+    assert (refused.code != 0, refused.stdout) == (True, ""), refused
+    assert "the install reads vendor/vocabulary, which is untracked" in refused.stderr
+    (checkout.path / "vendor/vocabulary").unlink()
     checkout.write({"vendor/tool.py": "V = 2"})
     job = fat("run", "--", "python3", "-Bc", "import vendored.tool; print(vendored.tool.V)")
     assert job.stdout == "2\n", job

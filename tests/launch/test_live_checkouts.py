@@ -132,6 +132,21 @@ def test_a_generated_module_reaches_the_job_and_any_other_file_is_refused(fat, l
     assert [path.name for path in (checkout.path / "pkg").iterdir()] == ["__init__.py"]
 
 
+def test_a_product_in_the_build_directory_is_refused_and_a_build_systems_files_are_not(fat, live):
+    Checkout(fat, {"train.py": ""}).use()
+    scratch = "lib.linux/a.so temp.linux/a.txt cmake/CMakeCache.txt cmake/rules.ninja"
+
+    def make(files):
+        script = f"mkdir -p build/lib.linux build/temp.linux build/cmake; cd build; touch {files}"
+        fat.recipe(f'[install]\nfinish = ["{script}"]')
+        return fat("run", "--", "true")
+
+    assert make(scratch).code == 0
+    refused = make(f"{scratch} table.bin cmake/libk.so")
+    assert refused.code != 0
+    assert "wrote into the source: build/cmake/libk.so, build/table.bin;" in refused.stderr
+
+
 def test_a_live_image_does_not_run_without_the_checkout(fat, live):
     Checkout(fat, {"requirements.txt": "left"}).use()
     files = subprocess.check_output(["unsquashfs", "-l", fat.built().layers[-1]], text=True)
@@ -167,6 +182,8 @@ def test_requirements_takes_a_projects_dependencies(fat, web):
     fat.recipe(None)
     file = fat.write("pyproject.toml", SETUPTOOLS)
     assert fat("key", "--requirements", file).stdout == fat("key", "--package=left").stdout
+    file.write_text(SETUPTOOLS + '[tool.uv.sources]\nleft = { path = "fork" }')
+    assert "[tool.uv.sources] would not be followed" in fat("key", "--requirements", file).stderr
     file.write_text('[project]\ndynamic = ["dependencies"]')
     assert "lists no [project] dependencies" in fat("key", "--requirements", file).stderr
 
