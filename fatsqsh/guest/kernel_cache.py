@@ -39,6 +39,7 @@ _SECONDS_TO_FETCH = 120
 _SECONDS_TO_PUBLISH = 60
 _SECONDS_TO_SETTLE = 0.3  # a file that stays the same for less may still be growing
 _DISK_BLOCK = 4096
+_BY_CONTENTS = "contents"  # the scope of a cache that any code may share
 # Locks, logs, temporary files, and vLLM's record of which GPUs of one host reach each other.
 _NOT_A_KERNEL = re.compile(r".*\.(lock|log|tmp)|tmp\.pid_.*|gpu_p2p_access_cache_.*")
 # PyTorch keeps a file of this name in an extension's directory until it has built the extension.
@@ -53,6 +54,7 @@ class Settings(NamedTuple):
     scopes: dict[str, str | None]  # for each compiler's variable, which jobs share its cache
     is_of_group: bool  # kernels of other users may be taken
     mode: int  # of a published file
+    source_dir: str
 
 
 class File(NamedTuple):
@@ -81,7 +83,10 @@ def main(settings: Settings, command: list[str]) -> NoReturn:
     env = dict(entry.split("=", 1) for entry in entries if entry.find("=") > 0)
     variables = [name for name in settings.scopes if name not in env]
     machine = describe_machine()
-    caches = [CompilerCache(settings, name, machine) for name in variables if settings.scopes[name]]
+    shared = [name for name in variables if settings.scopes[name]]
+    if _runs_mounted_code(settings.source_dir, command, env):
+        shared = [name for name in shared if settings.scopes[name] == _BY_CONTENTS]
+    caches = [CompilerCache(settings, name, machine) for name in shared]
     task = _RUNNING / os.urandom(8).hex()
     try:
         _RUNNING.mkdir(parents=True, exist_ok=True)
@@ -105,6 +110,23 @@ def main(settings: Settings, command: list[str]) -> NoReturn:
     if os.WIFSIGNALED(status):
         _die_of(os.WTERMSIG(status))
     os._exit(os.WEXITSTATUS(status))
+
+
+def _runs_mounted_code(source_dir: str, command: list[str], env: dict[str, str]) -> bool:
+    """Whether Python may find code on a mount, where it can be edited without a new build."""
+    scripts = re.findall(r"[^\s'\"=]+\.py\b", " ".join(command))
+    places = [source_dir, ".", *env.get("PYTHONPATH", "").split(":"), *scripts]
+    points = []
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        origin, point = (re.sub(rb"\\(\d{3})", _unescape, word) for word in line.split()[3:5])
+        # A source-dir under /tmp is mounted from the image's own /.fatsqsh.
+        if point not in (b"/", b"/tmp") and b"/.fatsqsh/" not in origin:
+            points.append(os.fsdecode(point) + "/")
+    return any(f"{os.path.realpath(place)}/".startswith(tuple(points)) for place in places)
+
+
+def _unescape(octal: re.Match[bytes]) -> bytes:
+    return bytes([int(octal[1], 8)])
 
 
 def _prepare(variables: list[str], caches: list[CompilerCache]) -> None:
@@ -231,12 +253,17 @@ def _require_room(indexes: list[Index], reserve: int) -> None:
         raise OSError(f"{needed >> 20} MiB would leave the job too little of this node's disk")
 
 
+def _member(name: str) -> str:
+    """A zip's names are UTF-8, and a file's name need not be."""
+    return "files/" + os.fsencode(name).decode(errors="backslashreplace")
+
+
 def _pack(directory: Path, index: Index, archive: zipfile.ZipFile) -> None:
     for name, file in index.files.items():
         if stat.S_ISLNK(file.mode):
-            archive.writestr(f"files/{name}", os.readlink(bytes(directory / name)))
+            archive.writestr(_member(name), os.readlink(bytes(directory / name)))
         elif stat.S_ISREG(file.mode):
-            archive.write(directory / name, f"files/{name}")
+            archive.write(directory / name, _member(name))
         if _describe((directory / name).lstat()) != file:
             raise OSError(f"{name} is still being written")
     archive.writestr(_INDEX, json.dumps(index))
@@ -263,9 +290,9 @@ def _extract_file(archive: zipfile.ZipFile, name: str, file: File) -> None:
         path.chmod(file.mode & 0o777 | 0o700)
         return
     if stat.S_ISLNK(file.mode):
-        os.symlink(archive.read(f"files/{name}"), path)
+        os.symlink(archive.read(_member(name)), path)
     else:
-        with archive.open(f"files/{name}") as source, open(path, "xb") as target:
+        with archive.open(_member(name)) as source, open(path, "xb") as target:
             shutil.copyfileobj(source, target)
         path.chmod(file.mode & 0o777)
     os.utime(path, ns=(file.nanoseconds, file.nanoseconds), follow_symlinks=False)

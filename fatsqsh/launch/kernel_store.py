@@ -50,6 +50,7 @@ def kernel_store(request: Request, answer: Answer) -> KernelStore:
         },
         "is_of_group": is_of_group,
         "mode": cache.file_mode & 0o440 if is_of_group else 0o400,
+        "source_dir": request.recipe.install.source_dir,
     }
     program = files("fatsqsh.guest").joinpath("kernel_cache.py").read_text()
     words = f"python3 -I -S -B -c {quote(program)} {quote(json.dumps(settings))}"

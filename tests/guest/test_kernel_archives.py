@@ -30,13 +30,15 @@ class Jobs:
         """Run `script` in the variable's directory, on a node that has seen no job."""
         shutil.rmtree(self.disk / "kernels", ignore_errors=True)
         program = Path(kernel_cache.__file__).read_text().replace("/.fatsqsh", str(self.disk))
-        settings = kernel_cache.Settings(str(self.store), {variable: "contents"}, False, 0o400)
+        settings = kernel_cache.Settings(
+            str(self.store), {variable: "contents"}, False, 0o400, "/opt/src"
+        )
         wrapper = [sys.executable, "-I", "-S", "-c", program, json.dumps(settings._asdict())]
         done = subprocess.run(
             [*self.prefix, *wrapper, "sh", "-ec", f'cd "${variable}"; {script}'],
             env={"PATH": "/usr/bin:/bin", "HOME": str(self.home)},
             capture_output=True,
-            text=True,
+            errors="surrogateescape",
         )
         assert done.returncode == code, done.stderr
         self.stderr = done.stderr
@@ -51,7 +53,7 @@ def job(tmp_dir):
 def test_a_job_finds_the_directory_as_the_last_one_left_it(job):
     for change in (
         "mkdir -m 700 empty bad; echo 1 >bad/a; ln -s bad near; ln -s /usr far; ln -s no dangling",
-        "echo 2 >two; ln -sfn two near",
+        "echo 2 >two; ln -sfn two near; echo 3 >$(printf 'latin-\\351')",
         "rm -r bad far; mkdir far",
         "rm two; ln -s empty two",
     ):

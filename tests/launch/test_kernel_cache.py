@@ -70,6 +70,23 @@ def test_a_job_whose_code_may_change_shares_only_caches_addressed_by_contents(fa
     assert job(fat, script).stdout == "TRITON_CACHE_DIR\n"
 
 
+@pytest.mark.parametrize("source_dir", first_is_quick(["/opt/src", "/tmp/src"]))
+def test_code_on_a_mount_gets_no_kernels_of_the_commit_and_data_does(fat, runtime, source_dir):
+    fat.recipe(f'{QUICK}source-dir = "{source_dir}"')
+    mine = fat.write("my code/train.py", "").parent
+    show = 'ls "$TORCHINDUCTOR_CACHE_DIR"'
+    job(fat, compiling("one", "TORCHINDUCTOR_CACHE_DIR"))
+    with_data = job(fat, f"{show} # {source_dir}/App/train.py", f"--mount={mine}:/data")
+    assert with_data.stdout == "one\n", with_data
+    for script, options in [
+        (f"{show} # /work/train.py", []),
+        (show, ["--env=PYTHONPATH=/work"]),
+        (show, [f"--mount={mine}:{source_dir}"]),
+    ]:
+        edited = job(fat, script, f"--mount={mine}:/work", *options)
+        assert (edited.code, edited.stdout) == (0, ""), edited
+
+
 def test_a_job_by_key_has_the_recipes_caches_and_the_requests_kernels(fat):
     fat.recipe(QUICK + '[job-cache]\nMINE = "commit"')
     key = job(fat, f"{compiling('one', 'MINE')}; echo $FATSQSH_KEY").stdout.strip()
