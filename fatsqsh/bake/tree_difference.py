@@ -24,6 +24,8 @@ _OF_THE_BUILDER = ("user.overlay.", "security.selinux")
 _BUILD_RULES = ("Makefile", "makefile", "GNUmakefile", "build.ninja")
 _WORTH_A_THREAD = 1 << 20  # bytes
 _LARGEST_SOURCE = 1 << 18  # bytes. Larger files are products or data, and dear to store again
+# These are sources at any size.
+_FOR_A_COMPILER = (".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".h", ".hpp", ".cuh", ".inc", ".inl")
 
 
 class File(NamedTuple):
@@ -111,9 +113,13 @@ def changed_sources(files: FileList, earlier: FileList) -> set[str]:
         name
         for name in files.keys() & earlier.keys()
         if files[name].signature != earlier[name].signature
-        and earlier[name].size <= _LARGEST_SOURCE
+        and _may_be_source(name, earlier[name])
         and not name.endswith((".py", ".pyc"))  # Python notices any change, also to an older time
     }
+
+
+def _may_be_source(name: str, file: File) -> bool:
+    return file.size <= _LARGEST_SOURCE or name.endswith(_FOR_A_COMPILER)
 
 
 def _equal_files(files: FileList, earlier: FileList) -> set[str]:
@@ -127,7 +133,7 @@ def _equal_files(files: FileList, earlier: FileList) -> set[str]:
     dated = [name for name in files if "-packages/" not in name and not files[name].is_directory]
     # A large file is worth storing again only where there are rules that may compare its time.
     if not any(os.path.basename(name) in _BUILD_RULES for name in dated):
-        dated = [name for name in dated if files[name].size <= _LARGEST_SOURCE]
+        dated = [name for name in dated if _may_be_source(name, files[name])]
     equal -= _touched(files, earlier, equal.intersection(dated))
     return equal - _out_of_order(files, earlier, dated, equal)
 

@@ -21,9 +21,10 @@ def own_files(fat, answer):
 
 @pytest.mark.parametrize("data", [b"", NOISE], ids=["whole", "difference"])
 def test_a_changed_file_is_as_new_as_its_build_also_when_changed_back(fat, small_base, data):
-    checkout = Checkout(fat, {"App/note": "one", "k.cu": "first", "data": data}).use()
+    first, second = data[:300_000] + b"first", b"second"
+    checkout = Checkout(fat, {"App/note": "one", "k.cu": first, "data": data}).use()
     fat.built("--layered")
-    for edit in ({"k.cu": "second"}, {"k.cu": "first", "other": "new"}):
+    for edit in ({"k.cu": second}, {"k.cu": first, "other": "new"}):
         checkout.write(edit)
         began = int(time.time())
         stored = own_files(fat, fat.built("--layered"))
