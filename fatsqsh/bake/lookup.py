@@ -44,7 +44,7 @@ def lookup(request: Request) -> Answer:
 
 def lookup_for_step(request: Request) -> Answer:
     """Like `lookup`, but all the nodes of a job step get what the first of them has found."""
-    from fatsqsh.cache.step_answers import once_per_step
+    from fatsqsh.cache.step_answers import numbered, once_per_step
 
     cache = Cache.of(request.settings)
     own_answer = None
@@ -56,7 +56,8 @@ def lookup_for_step(request: Request) -> Answer:
 
     try:
         seconds = _QUESTION_SECONDS + cache.timeout
-        slot, build = once_per_step(cache, request.key, _StepAnswer, ask, seconds)
+        question = numbered(cache, request.key)
+        slot, build = once_per_step(cache, question, _StepAnswer, ask, seconds)
     except Failure as failure:
         return own_answer or base_answer(request.taken_offline(), cache, failure)
     status = Status.HIT if build else Status.MISS

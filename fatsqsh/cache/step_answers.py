@@ -11,11 +11,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from fatsqsh.cache.directory import Cache, json_bytes, read_json, time_limited
+from fatsqsh.cache.directory import (
+    Cache,
+    json_bytes,
+    read_json,
+    read_record,
+    time_limited,
+    write_record,
+)
 from fatsqsh.core import context, tasks
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.files import remove
+from fatsqsh.core.files import modified, remove
 from fatsqsh.core.records import JsonObject, Record, from_json, to_json
 from fatsqsh.core.request import digest
 
@@ -28,6 +36,11 @@ _STEP_VARIABLES = (
     "SLURM_SRUN_COMM_PORT",
 )
 _PAUSE_SECONDS = 0.2
+_LATEST_NODE_SECONDS = 60  # a node that asks later than this did not start with the others
+
+
+class _Calls(NamedTuple):
+    number: int = 0
 
 
 def once_per_step(
@@ -35,14 +48,12 @@ def once_per_step(
 ) -> Record:
     """The first node calls `ask`, and the others wait up to `seconds` for its answer.
 
-    A node asks by itself if the answer does not come, or if the cache cannot be written.
+    A node asks by itself if the answer is old or does not come, or if the cache cannot be written.
     """
     if not _is_one_of_several_nodes():
         return ask()
-    step = [context.environ().get(name) for name in _STEP_VARIABLES]
-    name = digest(["step", step, os.geteuid(), question])
     try:
-        path, is_first = _enrol(cache, name)
+        path, is_first = _enrol(cache, _name_in_step(question))
     except OSError:
         return ask()
     if not is_first:
@@ -58,17 +69,35 @@ def once_per_step(
     return answer
 
 
+@time_limited
+def numbered(cache: Cache, question: str) -> str:
+    """A step's script may ask again. Each node's second question then gets a second answer."""
+    if not _is_one_of_several_nodes():
+        return question
+    earlier = 0
+    with suppress(OSError):
+        node = context.environ().get("SLURM_NODEID")
+        path = cache.checksum(_name_in_step(f"{question} on {node}"))
+        earlier = read_record(_Calls, path).number
+        if not _is_the_task_itself():  # that cannot ask again, so a large step leaves no counts
+            write_record(cache, path, _Calls(earlier + 1))
+    return f"{question} {earlier}"
+
+
+def _name_in_step(question: str) -> str:
+    step = [context.environ().get(name) for name in _STEP_VARIABLES]
+    return digest(["step", step, os.geteuid(), question])
+
+
 def _is_one_of_several_nodes() -> bool:
     environ = context.environ()
-    is_large_step = "SLURM_STEP_ID" in environ and environ.get("SLURM_STEP_NUM_NODES") != "1"
-    return is_large_step and not _is_interactive(environ.get("SLURM_TASK_PID", ""))
+    return "SLURM_STEP_ID" in environ and environ.get("SLURM_STEP_NUM_NODES") != "1"
 
 
-def _is_interactive(task: str) -> bool:
-    """A task with a terminal is a person's shell, where each command is a new question."""
-    with suppress(OSError):
-        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
-    return False
+def _is_the_task_itself() -> bool:
+    """As in `srun fatsqsh enter`. This process may be a fork of the task's."""
+    task = context.environ().get("SLURM_TASK_PID", "self")
+    return Path(f"/proc/{task}/cmdline").read_bytes() == Path("/proc/self/cmdline").read_bytes()
 
 
 @time_limited
@@ -93,7 +122,9 @@ def _announce(cache: Cache, path: Path, answer: bytes) -> None:
 
 
 def _wait_for(cache: Cache, path: Path, seconds: float) -> JsonObject:
-    """The first node's answer. Empty if that node has withdrawn its file, or is late."""
+    """The first node's answer. Empty if it is old, withdrawn or late."""
+    if time.time() - cache.with_timeout(lambda: modified(path)) > _LATEST_NODE_SECONDS:
+        return {}
     deadline = time.monotonic() + seconds
     while True:
         document = cache.with_timeout(lambda: read_json(path))

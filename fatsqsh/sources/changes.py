@@ -21,7 +21,6 @@ from fatsqsh.portable.errors import Cause
 
 T = TypeVar("T")
 
-PROBE_SECONDS = 5
 UNFINISHED = "unfinished"  # in place of the checksum of a file that was not read in time
 _SETTLED_SECONDS = 60
 
@@ -62,11 +61,11 @@ class Question:
     """The time that one check has for a server's answer, and for reading a file if it must."""
 
     def __init__(self, settings: Settings) -> None:
-        self.seconds = min(PROBE_SECONDS, settings.network_timeout)
+        self.seconds = settings.network_timeout
         self._reading_ends = time.monotonic() + settings.build_timeout
 
     def ask(self, subject: object, ask: Callable[[], T | None]) -> T | None:
-        """Return `ask()`, or None on failure or timeout: a server's outage must not stall a hit."""
+        """Return `ask()`, or None on failure or timeout: a server's outage must not break a hit."""
         with suppress(Failure):
             if answer := tasks.within(self.seconds, Failure(Cause.TIMEOUT, "no answer"), ask):
                 return answer

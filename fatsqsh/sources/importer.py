@@ -29,7 +29,6 @@ from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import Request, RuntimeName
 from fatsqsh.portable.download import Patience
 from fatsqsh.portable.errors import Cause
-from fatsqsh.sources.changes import PROBE_SECONDS
 from fatsqsh.sources.credentials import Login
 from fatsqsh.sources.registry import Registry
 
@@ -43,14 +42,11 @@ class _TagAnswer(NamedTuple):
 
 class Importer:
     def __init__(self, request: Request, image: RegistryImage, is_patient: bool = True) -> None:
-        """A caller that has an earlier import need not wait for a registry that is slow or busy."""
+        """A caller that has an earlier import does not retry a registry that is down or busy."""
         self.request = request
         self.image = image
-        if is_patient:
-            timeout = request.settings.network_timeout
-            self.registry = Registry(image, request.arch, timeout, Patience())
-        else:
-            self.registry = Registry(image, request.arch, PROBE_SECONDS)
+        patience = Patience() if is_patient else None
+        self.registry = Registry(image, request.arch, request.settings.network_timeout, patience)
         self.digest: str | None = None
         self.problem = ""
         self._has_contact = False

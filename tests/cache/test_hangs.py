@@ -25,7 +25,7 @@ def test_a_server_that_stalls(fat, small_base, web, stall):
     fat.env["FATSQSH_TARBALL"] = web.put("app.tar.gz", {"App/note": "one"})
     fat.built()
     web.tricks["app.tar.gz"] = stall
-    cached = fat.start("build")
+    cached = fat.start("build", "--network-timeout", "0.2s")
     new = fat.start("build", "--tarball-id", "new", "--network-timeout", "0.2s")
     assert cached.wait().status == "hit"
     assert new.wait().cause == "download"

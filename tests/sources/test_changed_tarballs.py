@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import threading
+import time
 from email.utils import formatdate
 
 import pytest
@@ -82,6 +83,19 @@ def test_a_server_that_hangs_or_shows_a_portal_leaves_the_hit(fat, small_base, w
         answer = fat("lookup")
         assert answer.status == "hit"
         assert "no answer about http://" in answer.stderr
+
+
+@pytest.mark.stress
+def test_build_waits_for_a_slow_server_as_long_as_a_download_would(fat, small_base, web, url):
+    def slow_once(handler):
+        web.tricks.clear()
+        time.sleep(6)
+        handler.do_GET()
+
+    fat.built()
+    web.put("app.tar", {"App/note": "two"})
+    web.tricks["app.tar"] = slow_once
+    assert read(fat.built().image, "note") == "two"
 
 
 @pytest.mark.parametrize("label", ["application/x-tar", "text/html"])
