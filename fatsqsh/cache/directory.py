@@ -168,10 +168,16 @@ class Cache(Layout):
     # Who may read a new file: nobody who could not read all that it was made from
 
     def restrict(self, readers: Readers) -> None:
-        """A group that can write the cache stays in. It has to prune, and is trusted anyway."""
-        if self.mode & stat.S_IWGRP:
+        if self.mode & stat.S_IWGRP:  # this group has to prune, and is trusted anyway
             readers = max(readers, Readers.GROUP)
+        elif readers is Readers.GROUP and not self._has_chosen_group:
+            readers = Readers.OWNER
         self._readers = min(self._readers, readers)
+
+    @property
+    def _has_chosen_group(self) -> bool:
+        """A plain `mkdir` gives its maker's group, which may be all of a site's users."""
+        return bool(self.mode & stat.S_ISGID) or self._root.status.st_gid != os.getegid()
 
     def restricted(self, readers: Readers) -> Cache:
         """The same cache, for files that fewer may read."""

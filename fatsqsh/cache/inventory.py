@@ -243,18 +243,19 @@ class Inventory:
 
     def _stamped_below(self, item: Item) -> Sequence[LowerImage]:
         if item.replaced_key.startswith(STACK_PREFIX):
-            entry = peek(Slot(item.replaced_key, Path(item.files[0])))
-        elif item.name.startswith(STACK_PREFIX):
-            entry = peek(self._cache.slot(item.name))
-        elif item.kind == Kind.LAYER:
-            entry = None
-            with suppress(OSError):  # an unreadable layer must not stop a listing or a prune
-                entry = peek(self._cache.slot(item.name))
+            slot = Slot(item.replaced_key, Path(item.files[0]))
+        elif item.name.startswith(STACK_PREFIX) or item.kind == Kind.LAYER:
+            slot = self._cache.slot(item.name)
         else:
             return []
-        if entry is None:
+        try:
+            entry = peek(slot)
+        except OSError:
+            # Whoever may prune must know what an entry lies on. A reader may be shut out of some.
+            if item.kind != Kind.LAYER and os.access(self._root, os.W_OK):
+                raise
             return []
-        return entry.stamp.below or ()
+        return (entry and entry.stamp.below) or ()
 
     def _scan_bases_and_layers(self) -> None:
         areas = {Kind.BASE: Area.BASES, Kind.LAYER: Area.LAYERS, Kind.WHEELS: Area.WHEELS}

@@ -12,7 +12,8 @@ from tests.support.driver import WITH_A_LAYER
 
 @pytest.fixture(autouse=True)
 def open_cache(fat, no_container, small_image):
-    fat.cache.mkdir(0o755)
+    fat.cache.mkdir()
+    fat.cache.chmod(0o2755)
     fat.recipe(WITH_A_LAYER)
     base = fat.write("bases/base.sqsh", small_image.read_bytes())
     fat.env["FATSQSH_BASE"] = str(base)
@@ -88,6 +89,24 @@ def test_what_is_made_from_a_private_input_is_private(fat, web, private):
     assert bool(for_group) == (private in FOR_THE_GROUP)
 
 
+def test_a_login_lets_in_no_group_that_the_cache_merely_happens_to_have(fat, web):
+    fat.cache.chmod(0o755)
+    FOR_THE_GROUP["password"](fat, web)
+    make_every_kind_of_file(fat)
+    assert [name for name in readable(fat, stat.S_IRGRP) if not name.startswith("base/")] == []
+
+
+def test_a_private_entry_keeps_no_other_reader_from_looking_at_the_cache(fat, users):
+    fat.cache.chmod(0o2755)
+    fat.env["FATSQSH_BASE"] = str(artifacts.slim_base())
+    (fat.tmp_dir / "app.tar.gz").chmod(0o600)
+    private = fat.built("--layered")
+    fat.prefix = as_user("second")
+    assert private.key in fat("list").stdout
+    assert fat("stats").code == 0
+    assert fat("explain", "--tarball-id=another").state == "absent"
+
+
 def test_a_private_recipe_counts_and_its_layers_serve_no_open_image(fat):
     (fat.tmp_dir / "recipe.toml").chmod(0o600)
     fat.built("--layered")
@@ -111,11 +130,13 @@ def test_a_group_that_writes_the_cache_reads_all_of_it(fat, users):
     assert fat("verify", "--deep", prefix=as_user("second")).damaged == 0
 
 
-def test_an_untracked_file_for_its_owner_alone_never_reaches_that_group(fat):
+@pytest.mark.parametrize("private", ["keys/creds.txt", "keys"])
+def test_an_untracked_file_for_its_owner_alone_never_reaches_that_group(fat, private):
     fat.cache.chmod(0o2775)
     checkout = Checkout(fat, FILES).use()
-    fat.write("checkout/creds.txt", "open-sesame").chmod(0o600)
-    assert "only you can read creds.txt" in fat.fallback("tarball").reason
+    checkout.write({"keys/creds.txt": "open-sesame"})
+    (checkout.path / private).chmod(0o700)
+    assert "only you can read keys/creds.txt" in fat.fallback("tarball").reason
     fat.built("--live", "--layered")
     assert not any(b"open-sesame" in (fat.cache / name).read_bytes() for name in fat.files())
     checkout.write({".gitignore": "creds.txt"})
