@@ -4,8 +4,8 @@ What has Enroot mount the driver is baked into the image: see guest/job_variable
 """
 
 import os
+from collections.abc import Mapping
 
-from fatsqsh.core import context
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import RuntimeName
 from fatsqsh.portable.errors import Cause
@@ -25,9 +25,8 @@ GPU_VARIABLES = (
 )
 
 
-def require_driver(runtime: RuntimeName) -> None:
+def require_driver(runtime: RuntimeName, environ: Mapping[str, str]) -> None:
     """bubblewrap has no hook for NVIDIA's driver, so a step's program would run on the CPU."""
-    environ = context.environ()
     has_gpus = environ.get("SLURM_JOB_ID") and environ.get("CUDA_VISIBLE_DEVICES")
     wants_driver = has_gpus and environ.get("NVIDIA_VISIBLE_DEVICES") != "void"
     if runtime is RuntimeName.BWRAP and wants_driver and os.path.exists("/dev/nvidiactl"):

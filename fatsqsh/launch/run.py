@@ -48,7 +48,9 @@ def run(
 ) -> int:
     """Start `result`'s image, run the install script and then `command`, and return its status."""
     runtime = choose_runtime(request.settings.runtime)
-    require_driver(runtime.name)
+    # Enroot's hook for the driver runs before the job has its variables.
+    for_hooks = {name: variables[name] for name in variables if name.startswith("NVIDIA_")}
+    require_driver(runtime.name, {**context.environ(), **for_hooks})
     with (
         work_directory(request.settings.work_dir) as work,
         job_root(request, result, runtime, work, strict) as (root, result),
@@ -75,7 +77,7 @@ def run(
         is_visible = root.changes != root.path and result.is_baked and not is_hidden(source_dir)
         if not is_visible:
             warn_of_discarded_writes(request)
-        status = process.foreground(launch.command, launch.env, signal_target)
+        status = process.foreground(launch.command, {**launch.env, **for_hooks}, signal_target)
         if is_visible and request.checkout and not request.is_live:
             _name_discarded_writes(root, source_dir)
         return status

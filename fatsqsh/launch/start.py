@@ -82,7 +82,7 @@ def start_container(
     _require_mount_sources(options.mounts)
     strict = strict or bool(request.exact)
     runtime = choose_runtime(request.settings.runtime)
-    require_driver(runtime.name)
+    require_driver(runtime.name, context.environ())
     if runtime.name is RuntimeName.ENROOT and unshares_pids():
         advice = "set it to n for this step"
         raise UsageError(f"tasks cannot join the namespace that ENROOT_UNSHARE_PID makes; {advice}")

@@ -52,6 +52,9 @@ def test_a_step_with_gpus_gets_the_driver_and_any_other_does_not(fat, cluster, h
         assert step(fat, way, [], SHOW, CUDA_VISIBLE_DEVICES="0").stdout.endswith(":\n")
         declined = step(fat, way, ["--gres=gpu:1"], SHOW, NVIDIA_VISIBLE_DEVICES="void")
         assert declined.stdout == "0:\n"
+        if way == "run":
+            run = ["fatsqsh", "run", "--env=NVIDIA_VISIBLE_DEVICES=void", "--", *SHOW]
+            assert srun(fat, "--gres=gpu:1", *run).stdout == "0:\n"
 
 
 @pytest.mark.parametrize("way", ["run", "enter", pytest.param("pyxis", marks=NEEDS_PYXIS)])
