@@ -40,8 +40,9 @@ def _get(uri: str) -> int:
     try:
         output.parent.mkdir(0o700, parents=True, exist_ok=True)
         output.unlink(missing_ok=True)
-        subprocess.run(command, env=env, stdout=sys.stderr, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
+        if subprocess.run(command, env=env, stdout=sys.stderr).returncode:
+            return 1  # Enroot has said why
+    except OSError as error:
         say(f"fatsqsh: error: {error}")
         return 1
     print(output)
