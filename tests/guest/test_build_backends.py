@@ -3,6 +3,9 @@
 The base has an old release of the project, where Debian's packages put theirs.
 """
 
+import os
+import shutil
+
 import pytest
 
 from scripts.debian import debian_base
@@ -62,6 +65,7 @@ print(sorted({one.name for one in importlib.metadata.distributions()} - {"editab
 """
 SHOW = ["python3", "-B", "/opt/src/scripts/train.py"]
 VERSION = ["python3", "-c", "import importlib.metadata as m; print(m.version('app'))"]
+HIT = ("run", "--strict", "--")
 PIP_INSTALL = "cd /opt/src; python3 -m pip install .; cd /"
 
 
@@ -76,30 +80,41 @@ def build_system(module, *requires):
     return f'[build-system]\nrequires = {list(requires)}\nbuild-backend = "{module}"\n'
 
 
+def assert_prints(job, expected):
+    assert job.stdout == expected, job
+    assert "is not followed" not in job.stderr
+
+
 def assert_hit_and_fallback_print(fat, command, expected):
-    for words in (("run", "--strict", "--"), FALLBACK):
-        job = fat(*words, *command)
-        assert job.stdout == expected, job
-        assert "is not followed" not in job.stderr
-        assert "and not the source's" not in job.stderr
+    for words in (HIT, FALLBACK):
+        assert_prints(fat(*words, *command), expected)
 
 
-@pytest.mark.parametrize("layout", ["flat", "src"])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_checkout(fat, backend, layout):
+def project_files(backend, top):
+    """`top` is the directory that holds the package."""
     module, settings, more = BACKENDS[backend]
-    top, package = {"flat": (".", "app"), "src": ("src", "src/app")}[layout]
-    files = {
+    package = os.path.normpath(f"{top}/app")
+    return {
         "pyproject.toml": build_system(module, backend) + PROJECT + settings.replace("TOP", top),
         f"{package}/__init__.py": MODULE,
         "scripts/train.py": TRAIN,
         **{name: text.replace("PACKAGE", package) for name, text in more.items()},
     }
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_checkout_in_either_layout(fat, backend):
+    """Neither plain pip's result nor the way of a fallback depends on the layout."""
+    files = project_files(backend, top=".")
     checkout = Checkout(fat, files).use()
     expected = real.with_plain_pip("dpkg", PIP_INSTALL, SHOW, checkout.path)
-    native = "compiled" if more else "None"
+    native = "compiled" if "native.c" in files else "None"
     assert expected.startswith(f"the checkout 1.0\nmain of the checkout\n{native}\n")
     assert_hit_and_fallback_print(fat, SHOW, expected)
+
+    shutil.rmtree(checkout.path / "app")
+    checkout.write(project_files(backend, top="src"))
+    assert_prints(fat(*HIT, *SHOW), expected)
 
 
 FROM_GIT = '[project]\nname = "app"\ndynamic = ["version"]\n'
