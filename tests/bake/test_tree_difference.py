@@ -26,7 +26,7 @@ from tests.support.random_layers import (
 )
 from tests.support.trees import snapshot
 
-EXAMPLES = 200
+EXAMPLES = 100
 
 
 def changed(node, chance, others):

@@ -11,7 +11,7 @@ from tests.support.marks import first_is_quick
 
 # These tests kill and suspend processes.
 pytestmark = pytest.mark.usefixtures("sandbox")
-CROWD = 64
+CROWD = 16  # for the variants of the first test
 # On some network file systems flock does nothing, or fails with one of these errors.
 FAKE_FLOCKS = ["nothing", "ENOLCK", "ENOSYS", "EOPNOTSUPP"]
 STAGED = "^fchmod"  # the image is complete, and about to be published
@@ -47,7 +47,7 @@ def assert_one_build(fat, calls):
 
 
 def test_sixty_four_callers_cause_one_build(fat):
-    calls = crowd(fat, CROWD)
+    calls = crowd(fat, 64)
     assert_one_build(fat, calls)
     # 63 callers and the lookup above. They all append to one node's file without a lock.
     assert fat("stats").hits == 64

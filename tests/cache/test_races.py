@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -22,10 +23,10 @@ READS = {"reads": True}
 
 
 def number_of_calls(fat, about, *words, until=None):
-    """How many calls of the command mention `about`, up to the first that begins with `until`."""
+    """How many calls of the command match `about`, up to the first that begins with `until`."""
     count = 0
     for line in fat.calls_on_cache(*words, reads=True):
-        if about not in line or line.startswith("write logs"):
+        if not re.search(about, line) or line.startswith("write logs"):
             continue
         count += 1
         if until and line.startswith(until):
@@ -104,10 +105,11 @@ def test_a_build_that_races_the_prune_of_its_earlier_commit_is_whole(fat):
     fat.built()
     fat.tarball({"App/note": "one", "data": bytes(300_000)})
     restore = save_old_cache(fat)
-    for place in range(number_of_calls(fat, "", "build")):
+    on_layers = " (deps|stacks|sums|used)"  # between two such calls, a prune finds the same
+    for place in range(number_of_calls(fat, on_layers, "build")):
         restore()
         faults = {"nth": place, **READS}
-        build = fat.paused("^(?!write logs)", "build", "--cache-timeout=1m", faults=faults)
+        build = fat.paused(on_layers, "build", "--cache-timeout=1m", faults=faults)
         assert fat("prune").code == 0
         assert build.resume().status == "built", place
         job = fat("run", "--", "sh", "-c", "test -s /opt/src/data && cat /note")

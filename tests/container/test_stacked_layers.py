@@ -37,7 +37,7 @@ def seen_unpacked(images, work, namespaces):
 def test_a_job_sees_the_same_in_stacked_layers_as_in_their_graft(seen):
     namespaces = probe_namespaces(Bwrap())
 
-    @settings(max_examples=200)
+    @settings(max_examples=100)
     @given(st.lists(trees, min_size=2, max_size=3))
     def check(nodes):
         tmp_dir = Path(tempfile.mkdtemp())

@@ -50,8 +50,9 @@ def test_other_versions_of_the_bases_packages(fat, installed_by, lines):
     assert expected.startswith(f"{numpy} {pandas} 3\n{pip}\n")
     hit = fat("run", "--strict", "--layered", "--", *SHOW)
     assert hit.stdout == expected, hit
-    fallback = fat(*FALLBACK, *SHOW)
-    assert fallback.stdout == expected, fallback
+    if lines == UP:  # a fallback differs in how it removes the base's files, not in the version
+        fallback = fat(*FALLBACK, *SHOW)
+        assert fallback.stdout == expected, fallback
 
 
 def test_uv_upgrades_them_too(fat):

@@ -57,11 +57,11 @@ def test_an_edit_is_a_hit_and_results_stay(fat, web, live, layout):
     checkout.write({"data/settings": "ignored"})
     before = files_in(checkout)
     first = fat.built()
-    assert fat("run", NO_CACHE, "--", "python3", "-B", "-c", "import left").code == 0
     assert files_in(checkout) == before
 
     stored = fat.files()
     checkout.write({module: "VERSION = 'edited'", "checkpoint": bytes(1 << 20), "new.py": ""})
+    before = files_in(checkout)
     answer = fat("lookup", "--format=sh", "--strict")
     assert (answer.code, first.key in answer.stdout) == (0, True), answer
     for cache in ("--strict", NO_CACHE):
@@ -69,6 +69,7 @@ def test_an_edit_is_a_hit_and_results_stay(fat, web, live, layout):
         assert job.stdout == f"edited ignored {checkout.path}\n", job
         assert (checkout.path / "result").read_text() == "saved"
         (checkout.path / "result").unlink()
+        assert files_in(checkout) == before
     assert fat.files() == stored
 
 

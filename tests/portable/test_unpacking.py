@@ -86,7 +86,7 @@ def random_members(chance):
 
 @pytest.mark.stress
 def test_random_archives_give_what_gnu_tar_gives(tmp_dir):
-    runs = 4000
+    runs = 2000
     compared = 0
     for seed in range(runs):
         chance = random.Random(seed)

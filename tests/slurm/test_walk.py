@@ -43,7 +43,6 @@ CHANGES = [
     *("tag", "base", "variable", "passed_variable", "index"),
 ]
 CHANGES_OF_A_CHECKOUT = ["file_of_setup_py"]
-LENGTH = 16  # enough for every move, and every way with both kinds of entry
 MISHAPS = ["damage", "purge"]
 WAYS = [
     "run",
@@ -218,14 +217,13 @@ def test_a_job_sees_what_a_build_from_nothing_gives(fat, web, push, hook, seed, 
     fat.env["PATH"] += f":{Path(shutil.copy(BIN / 'uv', fat.tmp_dir)).parent}"
     walk = Walk(fat, web, push, seed, source, installer)
     changes = CHANGES + (CHANGES_OF_A_CHECKOUT if walk.checkout else [])
-    moves = shuffled_rounds(changes + MISHAPS, walk.chance)
+    moves = walk.chance.sample(changes + MISHAPS, len(changes + MISHAPS))
     kinds = ["--layered", "--no-layered"]
     ways = shuffled_rounds([(way, kind) for way in WAYS for kind in kinds], walk.chance)
     expected = walk.from_nothing()
     assert walk.ask("run", "--layered").stdout == expected
-    for _ in range(LENGTH):
+    for move in moves:  # they are enough for every way with both kinds of entry
         was_broken = expected is None
-        move = next(moves)
         walk.move(move)
         if move in changes or was_broken:
             before, expected = expected, walk.from_nothing()

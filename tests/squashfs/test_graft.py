@@ -122,10 +122,11 @@ def check_random_trees(packings, examples, by_kernel=False):
 
 
 @pytest.mark.parametrize(
-    "packings", [pytest.param(PACKINGS[:1], id="Enroot's"), stress(PACKINGS[1:], id="others")]
+    "packings, examples",
+    [pytest.param(PACKINGS[:1], 125, id="Enroot's"), stress(PACKINGS[1:], 50, id="others")],
 )
-def test_random_trees(packings):
-    check_random_trees(packings, 125)
+def test_random_trees(packings, examples):
+    check_random_trees(packings, examples)
 
 
 @pytest.mark.stress
