@@ -1,5 +1,7 @@
 BIN := .venv/bin
-.PHONY: setup setup-tests demo test stress coverage lint bench
+.PHONY: setup demo test stress coverage lint bench
+# Two runs of apt cannot go side by side.
+.NOTPARALLEL:
 
 # Each stamp records a part of the set-up, which runs again only when its inputs change.
 TOOLS := .venv/tools.stamp
@@ -21,12 +23,10 @@ SELECT := $(if $(filter all,$(CASES)),,-m 'not stress')
 
 setup: $(TOOLS) $(BASE)
 
-setup-tests: $(FOR_TESTS) $(if $(SELECT),,$(FOR_STRESS))
-
 demo: $(TOOLS) $(BASE)
 	$(BIN)/python -m scripts.demo
 
-test: setup-tests
+test: $(FOR_TESTS) $(if $(SELECT),,$(FOR_STRESS))
 	$(PYTEST) $(SELECT) $(ARGS)
 
 stress: $(FOR_TESTS) $(FOR_STRESS)
@@ -53,15 +53,12 @@ $(TOOLS): pyproject.toml scripts/setup.sh
 	scripts/setup.sh
 	touch $@
 
-# Two runs of the host's apt cannot go side by side.
 $(SERVERS): pyproject.toml scripts/setup.sh | $(TOOLS)
 	scripts/setup.sh --servers-only
 	touch $@
 
 build/%.sqsh: | $(TOOLS)
 	$(BIN)/python -m scripts.debian $*
-
-build/developer.sqsh build/scientific.sqsh: | $(BASE)
 
 $(REAL_PACKAGES): build/scientific.sqsh tests/support/real.py
 	$(BIN)/python -m tests.support.real
