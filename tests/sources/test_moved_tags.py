@@ -156,7 +156,8 @@ def test_a_new_tag_downloads_only_its_new_layer_on_the_sites_scratch_disk(fat, r
     scratch = fat.tmp_dir / "raid"
     packer = shutil.which("mksquashfs")
     fat.fake("mksquashfs", f'echo "$@" >>{fat.tmp_dir}/packed; exec {packer} "$@"')
-    fat.cache.mkdir(0o755)
+    fat.cache.mkdir()
+    fat.cache.chmod(0o2755)  # its group may read what needed the registry's login
     layers_downloaded_for(push_with_a_layer("one"))
     count, image = layers_downloaded_for(push_with_a_layer("two"))
     assert count == 1
