@@ -4,20 +4,19 @@ import io
 import os
 import random
 import struct
-import subprocess
 import zipfile
 from pathlib import Path
 
 import pytest
 
 from fatsqsh.core.files import remove_tree
-from tests.support.artifacts import PACKAGES, read, wheel
+from tests.support.artifacts import PACKAGES, read, unpack, wheel
 from tests.support.projects import BACKEND, static_project
 from tests.support.trees import snapshot, with_links
 from tests.support.web import web_server
 
 BALLAST = ["pad1", "pad2", "pad3"]  # so that most of the packages stay
-PYTHONS_OWN = ["usr/lib", "usr/bin"]
+PYTHONS_OWN = (b"usr/lib", b"usr/bin")
 ONLY_THE_DIFFERENCE = "installing only the difference"
 EVERYTHING = "installing everything"
 
@@ -71,16 +70,15 @@ def commit(fat, lines, *options):
 
 
 def installed(answer, directory):
-    """The whole image. No install touches Python's own files, so their listing has to agree.
+    """The whole image. No install touches Python's own files, so even their times must agree.
 
     Other bytecode holds its source's time, so it counts by whether that is right.
     """
-    listing = subprocess.check_output(["unsquashfs", "-llc", answer.image, *PYTHONS_OWN])
-    tree = {"Python's own": listing.splitlines()}
-    unpack_the_rest = ["unsquashfs", "-quiet", "-no-progress", "-d", directory, "-excludes"]
-    subprocess.run([*unpack_the_rest, answer.image, *PYTHONS_OWN], check=True)
-    for name, facts in with_links(snapshot(directory)).items():
-        if name.endswith(b".pyc"):
+    tree = {}
+    for name, facts in with_links(snapshot(unpack(answer.image, directory))).items():
+        if name.startswith(PYTHONS_OWN):
+            tree[name] = facts
+        elif name.endswith(b".pyc"):
             tree[name] = (facts.mode, is_up_to_date(directory / os.fsdecode(name)))
         else:
             tree[name] = (facts.mode, facts.content)
