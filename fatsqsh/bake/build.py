@@ -36,7 +36,7 @@ from fatsqsh.core.context import mask
 from fatsqsh.core.errors import Failure, NeedsPlainBuild, Superseded
 from fatsqsh.core.files import user_name
 from fatsqsh.core.manifest import ImageFacts, JobStart, Manifest, Part, Stamp, Validators
-from fatsqsh.core.request import INSTALL_RULES, Method, Request
+from fatsqsh.core.request import Method, Request
 from fatsqsh.core.units import MIB, show_duration, show_size, show_time
 from fatsqsh.core.version import __version__
 from fatsqsh.portable.errors import Cause
@@ -205,9 +205,7 @@ class _Build:
         replaced = list(runner.answer.replaced)
         if replaced:
             report.note(describe_replacements(replaced))
-        facts = ImageFacts(
-            self.validators, replaced or None, INSTALL_RULES, _job_start(self.request)
-        )
+        facts = ImageFacts(self.validators, replaced or None, _job_start(self.request))
         stamp = Stamp(install_seconds=round(seconds, 1), below=output.below, built=facts)
         if self.request.is_observed:
             record_reads(self.cache, self.request, runner.plan.tree, runner.opened)

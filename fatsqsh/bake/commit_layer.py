@@ -1,8 +1,8 @@
 """Stores a commit's changes as their difference from an earlier commit's.
 
 A commit that is worth sharing is stored whole as a layer, with a list of its files. A later commit
-on the same layers then stores only what differs, with whiteouts for what went. To every release,
-such an entry is an ordinary one that lies on one more layer.
+on the same layers then stores only what differs, with whiteouts for what went. Such an entry is an
+ordinary one that lies on one more layer.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.directory import read_json, replace_file
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layers import WHOLE_COMMIT, recent_layers
+from fatsqsh.cache.layout import Area
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.core import report
@@ -123,12 +124,11 @@ class CommitLayers:
         return Layer("commit", entry, reused=False)
 
     def _list_path(self, entry: Entry) -> Path:
-        """It lies among the checksums, so that every release prunes it."""
-        return self._cache.checksum(digest(["files", entry.id]))
+        return self._cache.record(Area.FILE_LISTS, digest(["files", entry.id]))
 
     def _changes_path(self, entry: Entry) -> Path:
         """The digests of the names that later commits have changed. The names may be private."""
-        return self._cache.checksum(digest(["changed files", entry.id]))
+        return self._cache.record(Area.FILE_LISTS, digest(["changed files", entry.id]))
 
     def _on_offer(self, entry: Entry, files: FileList) -> FileList:
         """The whole commit's list, in which a source matches nothing once a commit has changed it.

@@ -12,14 +12,14 @@ from typing import NamedTuple
 from fatsqsh.container.site import installer_variables, uses_login_shell
 from fatsqsh.core import tasks
 from fatsqsh.core.context import mask
-from fatsqsh.core.request import INSTALL_RULES, Request, digest
+from fatsqsh.core.request import Request, digest
 from fatsqsh.core.units import show_some
 from fatsqsh.core.variables import identify
 from fatsqsh.portable.actions import options_of
 from fatsqsh.portable.inputs import Inputs
 from fatsqsh.portable.masking import mask_urls
 from fatsqsh.portable.plan import Plan
-from fatsqsh.portable.requirements import Flag, TargetKind, is_direct
+from fatsqsh.portable.requirements import Flag, TargetKind
 from fatsqsh.portable.steps import InstallRequirements, Step
 from fatsqsh.portable.variables import CONNECTION
 
@@ -70,8 +70,6 @@ def layer_key(
         if variable.name not in CONNECTION:
             common[variable.name] = variable.identity
     common.update(step.env)
-    if _has_direct_line(step, {**environ, **step.env}):
-        common["how URLs and wheel files are installed"] = INSTALL_RULES
     common = {name: value for name, value in common.items() if value is not None}
     files = {file: _hash_file(tree / file) for file in inputs.files}
     shared_inputs = [common, step.env, versions, files]
@@ -93,14 +91,6 @@ def project_identity(request: Request, plan: Plan) -> str:
     elif request.tarball:
         place = _COMMIT_OR_NUMBER.sub("", str(request.tarball))
     return digest([place, sorted({wheel.name for wheel in plan.wheels})])
-
-
-def _has_direct_line(step: Step, variables: Mapping[str, str]) -> bool:
-    """Whether a URL or wheel file is required. Old releases might skip it or use an old wheel."""
-    action = step.action
-    if not isinstance(action, InstallRequirements):
-        return False
-    return any(is_direct(entry, variables) for entry in action.possible_entries())
 
 
 def _inputs_except_package_names(step: Step) -> object:

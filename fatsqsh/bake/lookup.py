@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fatsqsh.cache import events
 from fatsqsh.cache.directory import Cache
-from fatsqsh.cache.entry import Entry, lower_slots
+from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.marks import find, find_build, lease_to_this_job, use
 from fatsqsh.core import context, report, tasks
@@ -108,9 +108,7 @@ def baked_answer(
     """The answer for a hit or a build. `waited` is subtracted from the time that a hit saved."""
 
     def lease_and_record() -> None:
-        # Lease each layer too: releases older than layered entries would otherwise prune it.
-        for name in [request.key, *lower_slots(entry)]:
-            lease_to_this_job(cache, name)
+        lease_to_this_job(cache, request.key)
         saved = 0.0
         if status is Status.HIT:
             saved = round(max(0, (entry.stamp.install_seconds or 0) - waited), 1)

@@ -58,7 +58,7 @@ class Imports:
 
         def write() -> None:
             with suppress(OSError):
-                path = self.cache.tag(self.name)
+                path = self.cache.record(Area.BASES, self.name)
                 # Prune goes by the record's date, so an unchanged record is renewed at times.
                 if read_record(Tag, path) != tag or abs(time.time() - modified(path)) > HOUR:
                     write_record(self.cache, path, tag)
@@ -68,7 +68,7 @@ class Imports:
     def keep_record(self) -> None:
         """Spare the record from prune, while it alone says that an image is outdated."""
         with suppress(OSError):
-            self.cache.with_timeout(lambda: os.utime(self.cache.tag(self.name)))
+            self.cache.with_timeout(lambda: os.utime(self.cache.record(Area.BASES, self.name)))
 
     def exist(self) -> bool:
         return bool(self._slots())
@@ -94,7 +94,7 @@ class Imports:
         return [self.cache.base(name.stem) for name in ours]
 
     def _read_tag(self) -> Tag:
-        return self._answer or read_record(Tag, self.cache.tag(self.name))
+        return self._answer or read_record(Tag, self.cache.record(Area.BASES, self.name))
 
 
 @once_per_call

@@ -157,7 +157,7 @@ class BuildLog:
 
 
 def text_of_log(path: Path) -> str:
-    """A log's text, without the middle if it is too long. Earlier releases had no size limit."""
+    """A log's text, without the middle if it is too long. Format 1 had no size limit."""
     with open(path, "rb") as file:
         middle = os.fstat(file.fileno()).st_size - START_KEPT - END_KEPT
         data = file.read(START_KEPT)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from fatsqsh.cache.directory import Cache, read_json, write_record
 from fatsqsh.cache.entry import NewerFormat, read_stamp
+from fatsqsh.cache.layout import Area
 from fatsqsh.core import allocation, tasks
 from fatsqsh.core.manifest import Part
 from fatsqsh.core.records import WrongKind, from_json
@@ -81,7 +82,7 @@ def remembered(cache: Cache, source: Path, descriptor: int, offset: int, length:
                 return part
     status = os.fstat(descriptor)
     version = [str(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    path = cache.checksum(digest([*version, offset, length]))
+    path = cache.record(Area.SUMS, digest([*version, offset, length]))
     try:
         part = Part(offset, length, from_json(Part, read_json(path)).sha256)
     except WrongKind:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.cache.directory import Cache, read_json
+from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.layout import Area, Slot
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import LowerImage, Stamp
@@ -88,8 +88,6 @@ def inspect(slot: Slot) -> Entry:
     """The slot's entry. Raises OSError, ImageError or NewerFormat if it is not a usable image."""
     descriptor = os.open(slot.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
-        if _manifest_is_newer(slot):
-            raise NewerFormat
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise ImageError("it is not a file")
@@ -121,14 +119,8 @@ def has_newer_format(slot: Slot) -> bool:
     except NewerFormat:
         return True
     except (OSError, ImageError):
-        return _manifest_is_newer(slot)
+        pass
     return False
-
-
-def _manifest_is_newer(slot: Slot) -> bool:
-    if not slot.path.name.startswith("fat-"):  # bases and layers have no manifest
-        return False
-    return is_newer(read_json(slot.path.with_suffix(".json")))
 
 
 def base_as_lower(cache: Cache, path: Path) -> LowerImage:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from fatsqsh.cache.claim import Holder
 from fatsqsh.cache.directory import Cache, read_record
 from fatsqsh.cache.entry import peek
-from fatsqsh.cache.layout import SLOT_KINDS, STACK_PREFIX, Area, Kind, Slot, key_of
+from fatsqsh.cache.layout import RECORD_AREAS, SLOT_KINDS, STACK_PREFIX, Area, Kind, Slot, key_of
 from fatsqsh.cache.pins import Pin, all_pins
 from fatsqsh.core.files import has_ended, modified
 from fatsqsh.core.manifest import LowerImage
@@ -37,7 +37,7 @@ _AT_THE_TOP = rf"fat-(?P<key>{_KEY})\.(?P<suffix>sqsh|json)|directory\.{_OWNER}"
 _BASE_OR_LAYER = rf"(?P<name>{_KEY}-[0-9a-f]+)\.sqsh"
 _REGISTRY_LAYER = rf"(?P<name>{_KEY}-[0-9a-f]+)\.[a-z]+-[0-9a-f]{{64}}"
 _SNAPSHOT = rf"(?P<name>(?P<key>{_KEY})(?:-[0-9a-f]+)?)\.tar"
-_TAG_OR_SUM = rf"{_KEY}\.json"
+_RECORD = rf"{_KEY}\.json"
 _STACK = rf"(?P<key>{_KEY})\.(?P<suffix>sqsh|json|log)"
 _HELD = rf"(?P<key>{_ENTRY})\.[0-9a-f]+"
 _LOCK = r"claim\.(?P<number>\d+)|flock"
@@ -122,7 +122,7 @@ class Inventory:
         self._scan_logs()
         self._scan_stubs()
         self._scan_kernels()
-        self._scan_tags_and_sums()
+        self._scan_records()
         self._scan_unfinished_files()
         for item in self.items.values():
             if key_of(item.name) in self.builds:
@@ -394,9 +394,9 @@ class Inventory:
             item.size += status.st_size
             item.files.append(path)
 
-    def _scan_tags_and_sums(self) -> None:
-        for area in (Area.BASES, Area.SUMS, Area.READS):
-            for _, path, status in self._files(area, _TAG_OR_SUM):
+    def _scan_records(self) -> None:
+        for area in RECORD_AREAS:
+            for _, path, status in self._files(area, _RECORD):
                 self._lone_file(Kind.LOG, path, status)
 
     def _scan_unfinished_files(self) -> None:

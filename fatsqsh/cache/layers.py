@@ -53,9 +53,7 @@ def recent_layers(cache: Cache, step_identity: str) -> list[Entry]:
 
 
 def newest_wheels(cache: Cache, key: str) -> Entry | None:
-    """The compiled wheels of that key. Earlier releases kept them among the layers."""
     slots = [cache.wheels(path.stem) for path in cache.area(Area.WHEELS).glob(f"{key}-*")]
-    slots += _newest_first(cache, lambda name: name.startswith(key))
     for slot in sorted(slots, key=lambda slot: -modified(slot.path)):
         if entry := use(cache, slot):
             return entry

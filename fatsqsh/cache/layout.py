@@ -22,8 +22,8 @@ class Area(StrEnum):
     HELD = "held"  # a second link to each image, which outlives its replacement
     LOCKS = "locks"
     LOGS = "logs"  # also remembered failures and builder jobs
-    SNAPSHOTS = "sources"  # of checkouts; releases without snapshots do not look here
-    STACKS = "stacks"  # layered entries, where releases that know only format 1 do not look
+    SNAPSHOTS = "sources"  # of checkouts
+    STACKS = "stacks"  # layered entries
     EVENTS = "stats"
     SUMS = "sums"  # the checksums of users' own bases
     UNFINISHED = "tmp"
@@ -31,9 +31,25 @@ class Area(StrEnum):
     STUBS = "stubs"
     KERNELS = "kernels"
     READS = "reads"  # what the installs of live checkouts have read
+    FILE_LISTS = "files"  # of whole commits, and which of their files later commits have changed
+    READ_AHEAD = "read-ahead"  # the blocks of each image that jobs have read
+    CHANGES = "changes"  # the tarballs and URLs that were seen to differ from a build's
+    STEP_ANSWERS = "steps"  # the answers that the nodes of a job step share
     PINS = "pins"  # which build each pin holds
     MANIFESTS = "manifests"  # of builds that were removed, replaced or pinned
     MARKS = "used"  # also pins, leases and traps
+
+
+# These hold small JSON records, each named by a digest. Prune goes by a record's own time.
+RECORD_AREAS = (
+    Area.BASES,
+    Area.SUMS,
+    Area.READS,
+    Area.FILE_LISTS,
+    Area.READ_AHEAD,
+    Area.CHANGES,
+    Area.STEP_ANSWERS,
+)
 
 
 class Kind(StrEnum):
@@ -138,18 +154,12 @@ class Layout(ABC):
     def new_held_link(self, name: str) -> Path:
         return self.area(Area.HELD) / f"{name}.{unique()}"
 
-    def tag(self, name: str) -> Path:
-        return self.area(Area.BASES) / f"{name}.json"
-
     def registry_layer(self, base: Slot, runtime: str, sha256: str) -> Path:
         """A download of the import `base`, in the form in which `runtime` keeps it."""
         return base.path.with_suffix(f".{runtime}-{sha256}")
 
-    def checksum(self, name: str) -> Path:
-        return self.area(Area.SUMS) / f"{name}.json"
-
-    def install_reads(self, name: str) -> Path:
-        return self.area(Area.READS) / f"{name}.json"
+    def record(self, area: Area, name: str) -> Path:
+        return self.area(area) / f"{name}.json"
 
     def log(self, name: str) -> Path:
         """The log of the build that made the published fat image or layered entry."""

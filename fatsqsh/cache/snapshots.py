@@ -130,4 +130,4 @@ def link_nearest(cache: Cache, name: str, files: Mapping[str, str]) -> Mapping[s
 
 def _list_path(cache: Cache, snapshot: os.stat_result) -> Path:
     """It lies among the checksums, so that every release prunes it."""
-    return cache.checksum(digest(["files", file_id(snapshot)]))
+    return cache.record(Area.FILE_LISTS, digest(["files", file_id(snapshot)]))

@@ -21,6 +21,7 @@ from fatsqsh.cache.directory import (
     time_limited,
     write_record,
 )
+from fatsqsh.cache.layout import Area
 from fatsqsh.core import context, tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import modified, remove
@@ -77,7 +78,7 @@ def numbered(cache: Cache, question: str) -> str:
     earlier = 0
     with suppress(OSError):
         node = context.environ().get("SLURM_NODEID")
-        path = cache.checksum(_name_in_step(f"{question} on {node}"))
+        path = cache.record(Area.STEP_ANSWERS, _name_in_step(f"{question} on {node}"))
         earlier = read_record(_Calls, path).number
         if not _is_the_task_itself():  # that cannot ask again, so a large step leaves no counts
             write_record(cache, path, _Calls(earlier + 1))
@@ -86,7 +87,7 @@ def numbered(cache: Cache, question: str) -> str:
 
 def _name_in_step(question: str) -> str:
     step = [context.environ().get(name) for name in _STEP_VARIABLES]
-    return digest(["step", step, os.geteuid(), question])
+    return digest([step, os.geteuid(), question])
 
 
 def _is_one_of_several_nodes() -> bool:
@@ -103,7 +104,7 @@ def _is_the_task_itself() -> bool:
 @time_limited
 def _enrol(cache: Cache, name: str) -> tuple[Path, bool]:
     """The file for the answer, and whether this node has created it."""
-    path = cache.checksum(name)
+    path = cache.record(Area.STEP_ANSWERS, name)
     try:
         os.close(cache.open(path))
     except FileExistsError:

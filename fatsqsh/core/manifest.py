@@ -72,7 +72,6 @@ class ImageFacts(NamedTuple):
 
     validators: Validators | None = None
     replaced: Sequence[Replacement] | None = None  # packages of the base
-    rules: int | None = None  # the INSTALL_RULES of the release that built it
     start: JobStart | None = None
 
 

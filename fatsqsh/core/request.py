@@ -24,8 +24,6 @@ from fatsqsh.portable.records import CheckoutOrigin, GitState, Replacement
 
 FORMAT = 1
 LAYERED_FORMAT = 2  # of a layered entry's files; the key still uses FORMAT
-# Incremented when a fix changes what some requests install. See sources/staleness.py.
-INSTALL_RULES = 1
 
 # The kinds of file, in git's spelling.
 PLAIN = "100644"

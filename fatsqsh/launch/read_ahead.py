@@ -20,6 +20,7 @@ from pathlib import Path
 
 from fatsqsh.cache.directory import Cache, read_json, replace_file
 from fatsqsh.cache.entry import file_id
+from fatsqsh.cache.layout import Area
 from fatsqsh.core import tasks
 from fatsqsh.core.request import digest
 from fatsqsh.core.units import MIB
@@ -79,8 +80,7 @@ class _Image:
         self.cached = _cached_blocks(descriptor) if self._is_ours else set()
         superblock = read_superblock(descriptor)
         self.tables = set(_blocks_of(superblock.inode_table, superblock.bytes_used))
-        # A record lies among the checksums, so that every release prunes it.
-        self._record = cache.checksum(digest(["read", file_id(status)]))
+        self._record = cache.record(Area.READ_AHEAD, digest(file_id(status)))
         self.recorded = _read_record(self._record, _blocks_of(0, status.st_size))
 
     def record(self, cache: Cache) -> None:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from fatsqsh.cache.directory import Cache, read_record, time_limited, write_record
+from fatsqsh.cache.layout import Area
 from fatsqsh.core import report, tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import TarballValidators, UrlVersion, Validators
@@ -34,21 +35,20 @@ class ChangeRecord(NamedTuple):
 def _recall_change(cache: Cache, name: str) -> ChangeRecord:
     change = ChangeRecord()
     with suppress(OSError):
-        change = read_record(ChangeRecord, cache.checksum(name))
+        change = read_record(ChangeRecord, cache.record(Area.CHANGES, name))
         if change.has_changed:  # prune must not take the record while the old image is asked for
-            os.utime(cache.checksum(name))
+            os.utime(cache.record(Area.CHANGES, name))
     return change
 
 
 @time_limited
 def _record_change(cache: Cache, name: str, change: ChangeRecord) -> None:
     with suppress(OSError):
-        write_record(cache, cache.checksum(name), change)
+        write_record(cache, cache.record(Area.CHANGES, name), change)
 
 
 def _record_name(subject: object, built: TarballValidators | Validators) -> str:
-    """The record is stored and named like a checksum, so that every release prunes it."""
-    return digest(["sighting", subject, to_json(built)])
+    return digest([subject, to_json(built)])
 
 
 def _tarball_record_name(request: Request, built: TarballValidators) -> str:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache, read_record, time_limited, write_record
+from fatsqsh.cache.layout import Area
 from fatsqsh.core import context, report
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.request import Checkout, Request, digest
@@ -122,7 +123,7 @@ def _records_path(cache: Cache, request: Request) -> Path:
     """One file serves all the requests that differ only in files that the plan does not read."""
     assert request.checkout
     planned = request.checkout._replace(content=request.checkout.planned_content)
-    return cache.install_reads(request._replace(checkout=planned).key)
+    return cache.record(Area.READS, request._replace(checkout=planned).key)
 
 
 def _plan_reads(checkout: Checkout, install: Install) -> _PlanReads:

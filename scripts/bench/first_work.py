@@ -31,14 +31,14 @@ def storage(stage: Stage, rounds: int) -> Samples:
     python = ["--", "python3", "-c", _TIMED.format(imports)]
     job: Command = [FATSQSH, "run", *request, *python]
     slow: Command = ["unshare", "-Urm", BIN / "python", Path(__file__).with_name("slow_storage.py")]
-    before = set(cache.glob("sums/*"))
+    before = set(cache.glob("read-ahead/*"))
     stage.run(job)
     for _ in range(rounds):
         yield "imports, unpacked", float(stage.run([FATSQSH, "run", "--unpack", *request, *python]))
         stage.settle(seconds=3)
         yield "imports, warm mount", float(stage.run(job))
         for delay in ("2", "10"):
-            for record in set(cache.glob("sums/*")) - before:
+            for record in set(cache.glob("read-ahead/*")) - before:
                 record.unlink()
             for turn in ("first", "second"):
                 seconds = float(stage.run([*slow, delay, *layers, "--", *job]))

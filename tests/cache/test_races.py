@@ -105,7 +105,7 @@ def test_a_build_that_races_the_prune_of_its_earlier_commit_is_whole(fat):
     fat.built()
     fat.tarball({"App/note": "one", "data": bytes(300_000)})
     restore = save_old_cache(fat)
-    on_layers = " (deps|stacks|sums|used)"  # between two such calls, a prune finds the same
+    on_layers = " (deps|stacks|files|used)"  # between two such calls, a prune finds the same
     for place in range(number_of_calls(fat, on_layers, "build")):
         restore()
         faults = {"nth": place, **READS}

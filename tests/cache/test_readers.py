@@ -23,7 +23,11 @@ def readable(fat, by):
     """The files with contents, less the statistics, which hold only keys and times."""
     paths = [path for path in fat.cache.rglob("*") if path.is_file() and path.stat().st_size]
     names = [str(path.relative_to(fat.cache)) for path in paths if path.stat().st_mode & by]
-    return [name for name in names if not name.startswith(("stats/", "locks/", "pins/", "sums/"))]
+    return [
+        name
+        for name in names
+        if not name.startswith(("stats/", "locks/", "pins/", "sums/", "files/", "read-ahead/"))
+    ]
 
 
 def make_every_kind_of_file(fat):

@@ -1,11 +1,11 @@
 """Caches that a release has written stay valid. tests/data only ever grows.
 
 Each cache there was published by its format's own code, with tiny images in place of real ones.
+Commit 01d555c wrote format-2-checkout.tar.gz: two commits of a checkout, the second of which is a
+difference that has a stub and the pin `paper`, and was then built again with --refresh.
 """
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,11 +13,8 @@ import pytest
 from fatsqsh.cache import events
 from fatsqsh.cache.directory import Cache
 from fatsqsh.ops.statistics import add_up
-from tests.support import real
 from tests.support.artifacts import read
-from tests.support.checkouts import Checkout
-from tests.support.driver import DATA, REPOSITORY
-from tests.support.projects import BACKEND, static_project
+from tests.support.driver import DATA
 
 STORED_REQUEST = {
     "FATSQSH_BASE": "ubuntu",
@@ -26,7 +23,6 @@ STORED_REQUEST = {
     "FATSQSH_OFFLINE": "1",  # no test may turn to those two servers
     "PIP_NO_INDEX": None,
 }
-RELEASE_OF_FORMAT_2 = "f46a59c"
 
 
 def test_a_cache_of_format_1_opens_whole(fat):
@@ -76,69 +72,54 @@ def test_a_cache_of_format_2_opens_whole(fat, format_2):
     assert fat.files() == []
 
 
-def release(commit, tmp_dir):
-    """A directory for PYTHONPATH, with the package as it was at that commit."""
-    export = ["git", "-C", REPOSITORY, "archive", commit, "fatsqsh"]
-    archive = subprocess.run(export, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout lacks the history of the project")
-    released = tmp_dir / "released"
-    released.mkdir()
-    subprocess.run(["tar", "-x", "-C", released], input=archive.stdout, check=True)
-    return released
+FIRST_COMMIT = "1cb5939ec79078de"
+SECOND_COMMIT = "c8a21e52a03e1687"
 
 
-APP = static_project(".", name="not_in_the_base")
-RUFF = {"pyproject.toml": "[tool.ruff]", "requirements.txt": "left"}
+@pytest.fixture
+def stored_checkout(fat, base):
+    """The tiny base gives way to a real one with the same stamp, so that jobs can start."""
+    shutil.unpack_archive(DATA / "format-2-checkout.tar.gz", fat.cache)
+    (imported,) = fat.cache.glob("base/*.sqsh")
+    stamp = b"".join(imported.read_bytes().rpartition(b"fatsqsh\n")[1:])
+    imported.unlink()
+    imported.write_bytes(base.read_bytes() + stamp)
+    fat.recipe(None)
 
 
-@pytest.mark.parametrize(
-    "files, recipe, is_stale",
-    [
-        pytest.param(APP, None, False, id="a project"),
-        pytest.param(
-            APP | {"requirements.txt": "left"},
-            '[job-env]\nA = "1"',
-            True,
-            id="a recipe that names nothing",
-        ),
-        pytest.param(RUFF, None, True, id="only the settings of tools"),
-        pytest.param({"requirements.txt": "URL"}, None, True, id="a URL in a file"),
-        pytest.param({"requirements.txt": "left"}, None, False, id="requirements"),
-    ],
-)
-@pytest.mark.stress
-def test_an_image_of_format_2_is_stale_only_if_it_was_built_wrongly(
-    fat, web, files, recipe, is_stale
-):
-    # The earlier release takes the settings of tools for a project of setuptools.
-    web.put(*BACKEND)
-    fat.env |= {"FATSQSH_BASE": real.base("dpkg"), "PIP_FIND_LINKS": real.WHEELS}
-    fat.env["FATSQSH_LAYERED"] = "1"
-    # The indexes are the site's, since the earlier release had no variable in its keys.
-    lines = [f"{name}={fat.env.pop(name)}\n" for name in ("PIP_INDEX_URL", "PIP_FIND_LINKS")]
-    fat.env["ENROOT_SYSCONF_PATH"] = fat.write("site/environ.d/a.env", "".join(lines)).parents[1]
-    url = f"{web.url}/left-1.0-py3-none-any.whl"
-    Checkout(fat, {name: text.replace("URL", url) for name, text in files.items()}).use()
-    fat.recipe(recipe)
-    released = release(RELEASE_OF_FORMAT_2, fat.tmp_dir)
-
-    earlier_build = [sys.executable, "-m", "fatsqsh", "build", "--format=json"]
-    first = fat.spawn(*earlier_build, PYTHONPATH=released).wait()
-    assert first.status == "built", first
-    assert fat("lookup").status == ("miss" if is_stale else "hit"), fat("explain")
-    answer = fat("build")
-    assert (answer.key, answer.status) == (first.key, "built" if is_stale else "hit")
-    assert fat("build").status == "hit"
+def test_the_entries_and_the_pin_of_a_stored_checkout_start(fat, stored_checkout):
+    show = ["--", "sh", "-c", "echo $STORED $(cat /layer /note m7.py) $(ls *.txt)"]
+    first = fat("run", "--key", FIRST_COMMIT, *show)
+    assert first.stdout == "yes layer one N = 7 data.txt old.txt\n", first
+    for name in ("paper", SECOND_COMMIT):
+        assert fat("run", "--key", name, *show).stdout == "yes layer two N = 7 data.txt\n"
+    assert fat("lookup", "--key=paper").layers != fat("lookup", "--key", SECOND_COMMIT).layers
 
 
-@pytest.mark.parametrize("suffix", [".json", ".sqsh"], ids=["manifest", "stamp"])
-def test_an_entry_of_a_newer_format_is_a_miss_and_is_left_alone(fat, small_base, suffix):
+def test_prune_keeps_the_pin_of_a_stored_checkout_and_knows_all_its_files(fat, stored_checkout):
+    (stub,) = fat.cache.glob("stubs/*")
+    pinned = fat("lookup", "--key=paper").layers
+    fat.age(31)
+    fat("prune", "--max-size=0")
+    assert fat("lookup", "--key", FIRST_COMMIT).code == 1
+    assert fat("lookup", "--key=paper").layers == pinned
+    assert fat("lookup", "--key=paper", "--launcher=hook").image == str(stub)
+    fat("unpin", "paper")
+    fat.age(31)
+    assert fat("prune").code == 0
+    assert fat.files() == []
+
+
+def test_rm_takes_a_stored_snapshot_out_from_under_its_differences(fat, stored_checkout):
+    fat("rm", "--with-layers", FIRST_COMMIT)
+    assert not [path for path in fat.cache.glob("sources/*") if b"gone\n" in path.read_bytes()]
+
+
+def test_an_entry_of_a_newer_format_is_a_miss_and_is_left_alone(fat, small_base):
     image = Path(fat.built().image)
-    changed = image.with_suffix(suffix)
-    changed.chmod(0o644)
-    start, _, end = changed.read_bytes().rpartition(b'"format": 1')
-    changed.write_bytes(start + b'"format": 2' + end)
+    image.chmod(0o644)
+    start, _, end = image.read_bytes().rpartition(b'"format": 1')
+    image.write_bytes(start + b'"format": 2' + end)
     before = image.read_bytes()
     assert fat("lookup").status == "miss"
     assert "upgrade" in fat.fallback("format").reason

@@ -65,7 +65,7 @@ def layer(fat):
 
 
 def records(fat):
-    documents = {path: json.loads(path.read_text()) for path in fat.cache.glob("sums/*.json")}
+    documents = {path: json.loads(path.read_text()) for path in fat.cache.glob("read-ahead/*.json")}
     return {path: one["blocks"] for path, one in documents.items() if "blocks" in one}
 
 

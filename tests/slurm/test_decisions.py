@@ -47,7 +47,7 @@ def test_a_builder_replaces_what_its_caller_turned_down(fat, web):
     web.put("note.tar.gz", {"App/note": "two"})
     fat.fake(
         "builder",
-        '[ $1 = build ] && rm -r cache/sums && touch silent; exec fatsqsh "$@"',
+        '[ $1 = build ] && rm -r cache/changes && touch silent; exec fatsqsh "$@"',
     )
 
     def answer(handler):

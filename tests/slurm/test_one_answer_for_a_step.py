@@ -40,7 +40,7 @@ def test_a_node_that_asks_much_later_gets_no_old_answer(fat, web, layered):
     late = 'while [ "$SLURM_NODEID" = 1 ] && [ ! -e aged ]; do sleep 0.1; done; exec "$@"'
     step = fat.spawn("srun", "-N2", "sh", "-c", late, "-", *ENTER, "--", *SHOW).wait_for("1 one")
     web.put("note.tar.gz", {"App/note": "two"})
-    fat.age(1 / 24, "sums/*")
+    fat.age(1 / 24, "steps/*")
     fat.write("aged", "")
     assert step.wait().stdout == "1 one\n0 two\n", step
 

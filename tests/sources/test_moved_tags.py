@@ -139,7 +139,7 @@ def test_the_nodes_of_a_step_share_one_head_and_one_digest(fat, registry):
 
     fat.age(400)
     fat("prune")
-    assert not list(fat.cache.glob("sums/*"))
+    assert not list(fat.cache.glob("steps/*"))
 
 
 def test_a_new_tag_downloads_only_its_new_layer_on_the_sites_scratch_disk(fat, registry, runtime):
