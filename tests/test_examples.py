@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.artifacts import PACKAGES, developer_base, wheel
-from tests.support.driver import FALLBACK, REPOSITORY
+from tests.support.driver import BUILDS_ON_NODE, FALLBACK, REPOSITORY
 from tests.support.git import Repository
 from tests.support.projects import BACKEND
 
@@ -22,7 +22,7 @@ def on_hit_and_fallback(fat, script):
     hit = fat("run", "--strict", "--", "sh", "-ec", script)
     assert hit.code == 0, hit
     fallback = fat(*FALLBACK, "sh", "-ec", script)
-    assert "installing" in fallback.stderr
+    assert BUILDS_ON_NODE in fallback.stderr
     assert fallback.stdout == hit.stdout, fallback
     return hit.stdout.splitlines()
 

@@ -103,7 +103,8 @@ class _Build:
             _refuse_newer_format(self.layered_slot)
             # The caller rejected any fat image or layered entry, so the build may replace either.
             self._rejected = {slot: peek(slot) for slot in (self.fat_slot, self.layered_slot)}
-        require_all_in_the_key(self.request.recipe.install.pass_env, self.request.variables)
+        if not self.request.settings.is_private:
+            require_all_in_the_key(self.request.recipe.install.pass_env, self.request.variables)
         events.expire(self.cache)
         if layered := self._layers_to_graft():
             with suppress(ImageError):  # if the graft fails, go on to a full build
@@ -130,7 +131,7 @@ class _Build:
             ending = traceback.format_exc()
         with suppress(Failure):  # the cache itself may be what fails
             log.end_with(ending)
-            if failure.cause is Cause.RECIPE:
+            if failure.cause in (Cause.RECIPE, Cause.SECRET):
                 failures.remember(self.cache, self.request, failure, self.validators)
         return failure
 
@@ -196,8 +197,9 @@ class _Build:
             )
 
     def _publish(self, staged: Staged, output: BuildOutput, runner: StepRunner) -> Entry:
-        base_source(self.request).require_unchanged()
-        tarball_source(self.request).require_unchanged()
+        if not self.request.settings.is_private:  # nobody else will look for it by its key
+            base_source(self.request).require_unchanged()
+            tarball_source(self.request).require_unchanged()
         # Add up the time that a job on the base image would spend, which each hit saves.
         getting_source = ("download", "unpack tarball", "unpack checkout")
         seconds = report.seconds_in(*getting_source, *runner.performed)
@@ -239,7 +241,9 @@ class _Build:
         if self.request.settings.refresh:
             clear_kernels(self.cache, self.request.key)
         took = show_duration(seconds)
-        if entry.below:
+        if self.request.settings.is_private:
+            report.note(f"built in {took}")
+        elif entry.below:
             size = show_size(entry.size)
             starters = "`fatsqsh run`, `srun` and `enter` start it with --layered"
             report.note(f"built {self.request.key} in {took} ({size} of its own); {starters}")

@@ -64,6 +64,8 @@ class CommitLayers:
         return None
 
     def split(self, changes: Path, claim: Claim) -> Split:
+        if self._stack.runner.request.settings.is_private:  # no later commit will share it
+            return Split(changes, None)
         try:
             with report.step("compare"):
                 files = list_files(changes)

@@ -32,13 +32,15 @@ def ensure(request: Request, builder: Builder | None = None) -> Answer:
     cache = Cache.of(request.settings)
     began = time.monotonic()
     try:
-        status, entry = _find_or_build(request, cache, builder)
+        status, entry = find_or_build(request, cache, builder)
         return baked_answer(request, cache, status, entry, waited=time.monotonic() - began)
     except Exception as error:
         return base_answer(request, cache, Failure.of(error))
 
 
-def _find_or_build(request: Request, cache: Cache, builder: Builder | None) -> tuple[Status, Entry]:
+def find_or_build(
+    request: Request, cache: Cache, builder: Builder | None = None
+) -> tuple[Status, Entry]:
     freshness = FreshnessCheck(request, cache)
 
     def look() -> tuple[Status, Entry] | None:
@@ -87,7 +89,7 @@ class FreshnessCheck:
         try:
             if entry := self._current_image():
                 return entry
-            self._raise_remembered_failure()
+            self.raise_remembered_failure()
             return None
         finally:
             self._first_look = False
@@ -109,7 +111,7 @@ class FreshnessCheck:
         self.outdated = entry
         return None
 
-    def _raise_remembered_failure(self) -> None:
+    def raise_remembered_failure(self) -> None:
         record = failures.recall(self.cache, self.request.key)
         if not record or record.id == self._dismissed_failure:
             return
@@ -123,7 +125,7 @@ class FreshnessCheck:
         if change_since(self.request, record.validators):
             return
         failure = Failure(
-            Cause.REMEMBERED,
+            Cause.REMEMBERED if record.cause is Cause.RECIPE else record.cause,
             f"this build failed {show_duration(age)} ago: {record.reason}. It is tried again after "
             f"--retry-after ({show_duration(settings.retry_after)}), or now with --refresh",
             record.output,

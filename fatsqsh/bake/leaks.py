@@ -81,7 +81,7 @@ class LeakSearch:
         for spelling, name in self._variable_of.items():
             if spelling in data:
                 raise Failure(
-                    Cause.RECIPE,
+                    Cause.SECRET,
                     f"{part}{self._shown(path)} holds the value of the secret {name}, "
                     "so it is not published; keep it out, or remove it in the step that writes it",
                 )

@@ -44,7 +44,8 @@ class StepRunner:
         self._variables, self._host_mounts = mount_variables(
             request.recipe.install.passed_names, request.variables
         )
-        self.leaks = LeakSearch(request.recipe.install.secrets, self._variables)
+        secrets = () if request.settings.is_private else request.recipe.install.secrets
+        self.leaks = LeakSearch(secrets, self._variables)
         self.urls = urls
         self._noted: set[str] = set()
 

@@ -45,8 +45,7 @@ def with_stub(request: Request, answer: Answer) -> Answer:
     """The same answer with a stub for its image. Unchanged if it is not baked, or none is made."""
     if not answer.is_baked:
         return answer
-    images = [Path(image) for image in answer.layers or [answer.image]]
-    stub = stub_for(request.settings, answer.slot, answer.build, images)
+    stub = stub_for(request.settings, answer.slot, answer.build, answer.images)
     if stub is None:
         return answer
     return answer._replace(image=str(stub), layers=())

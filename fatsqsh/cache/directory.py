@@ -17,10 +17,10 @@ from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from fatsqsh.cache.layout import Layout
+from fatsqsh.cache.layout import Area, Layout, Slot
 from fatsqsh.core import tasks
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.files import remove
+from fatsqsh.core.files import names_in, remove
 from fatsqsh.core.records import JsonObject, Record, from_json, parse_json, to_json
 from fatsqsh.core.request import Settings
 from fatsqsh.portable.errors import Cause
@@ -71,21 +71,50 @@ class Cache(Layout):
         timeout: float = _DEFAULTS.cache_timeout,
         lock_timeout: float = _DEFAULTS.lock_timeout,
         takeover_after: float = _DEFAULTS.takeover_after,
+        shared: Cache | None = None,
     ) -> None:
         self.directory = Path(directory)
         self.timeout = timeout
         self.lock_timeout = lock_timeout
         self.takeover_after = takeover_after
+        self.shared = shared  # set in a private cache, which reuses this one's layers and wheels
         self._readers = Readers.EVERYONE  # of the files that are made through this object
 
     @classmethod
     def of(cls, settings: Settings) -> Cache:
+        shared = None
+        if settings.shared_cache_dir:
+            shared = cls(settings.shared_cache_dir, settings.cache_timeout)
         return cls(
             settings.cache_dir,
             settings.cache_timeout,
             settings.lock_timeout,
             settings.takeover_after,
+            shared,
         )
+
+    # Layers and wheels have unique names, so a private cache can list the shared ones as its own
+
+    def names_in(self, area: Area) -> list[str]:
+        shared_names = self.shared.names_in(area) if self.shared else []
+        return [*names_in(self.area(area)), *shared_names]
+
+    def layer(self, name: str) -> Slot:
+        return self._own_or_shared(super().layer(name))
+
+    def wheels(self, name: str) -> Slot:
+        return self._own_or_shared(super().wheels(name))
+
+    def holder_of(self, name: str) -> Cache:
+        """The cache in which the slot `name` lies, and so where its mark and leases belong."""
+        if self.shared and not self.slot(name).path.is_relative_to(self.root):
+            return self.shared
+        return self
+
+    def _own_or_shared(self, own: Slot) -> Slot:
+        if self.shared and os.access(self.shared.slot(own.name).path, os.R_OK):
+            return self.shared.slot(own.name)
+        return own
 
     # The file system
 

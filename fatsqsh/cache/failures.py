@@ -14,6 +14,7 @@ from fatsqsh.core.files import modified, read_small_file, remove, unique
 from fatsqsh.core.manifest import Validators
 from fatsqsh.core.records import WrongKind, from_json
 from fatsqsh.core.request import Request
+from fatsqsh.portable.errors import Cause
 
 
 class RememberedFailure(NamedTuple):
@@ -23,6 +24,7 @@ class RememberedFailure(NamedTuple):
     log: str = ""
     validators: Validators = Validators()
     caller: str = ""  # a hash of the variables and logins that the failed build had
+    cause: Cause = Cause.RECIPE
     time: float | None = None  # not written: `recall` takes it from the file's own time
 
     def is_for(self, request: Request) -> bool:
@@ -34,7 +36,9 @@ class RememberedFailure(NamedTuple):
 def remember(cache: Cache, request: Request, failure: Failure, validators: Validators) -> None:
     id = unique()
     caller = _caller_hash(request, salt=id)
-    record = RememberedFailure(id, str(failure), failure.output, failure.log, validators, caller)
+    record = RememberedFailure(
+        id, str(failure), failure.output, failure.log, validators, caller, failure.cause
+    )
     with suppress(OSError):
         write_record(cache, cache.failure(request.key), record)
 

@@ -8,7 +8,7 @@ from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry, peek
 from fatsqsh.cache.layout import Area, Kind, Slot
 from fatsqsh.cache.marks import use
-from fatsqsh.core.files import modified, names_in
+from fatsqsh.core.files import modified
 
 _MOST_RECENT = 30
 WHOLE_COMMIT = "c0c0c0c0"  # stands in the name of a whole commit's layer, for its step's identity
@@ -53,7 +53,8 @@ def recent_layers(cache: Cache, step_identity: str) -> list[Entry]:
 
 
 def newest_wheels(cache: Cache, key: str) -> Entry | None:
-    slots = [cache.wheels(path.stem) for path in cache.area(Area.WHEELS).glob(f"{key}-*")]
+    names = [name for name in cache.names_in(Area.WHEELS) if name.startswith(f"{key}-")]
+    slots = [cache.wheels(name.removesuffix(".sqsh")) for name in names]
     for slot in sorted(slots, key=lambda slot: -modified(slot.path)):
         if entry := use(cache, slot):
             return entry
@@ -61,7 +62,7 @@ def newest_wheels(cache: Cache, key: str) -> Entry | None:
 
 
 def _newest_first(cache: Cache, is_wanted: Callable[[str], bool]) -> list[Slot]:
-    names = filter(is_wanted, names_in(cache.area(Area.LAYERS)))
+    names = filter(is_wanted, cache.names_in(Area.LAYERS))
     slots = [cache.layer(name.removesuffix(".sqsh")) for name in names]
     return sorted(slots, key=lambda slot: -modified(slot.path))
 

@@ -101,6 +101,7 @@ def keep(cache: Cache, name: str, build: str) -> None:
 
 
 def mark(cache: Cache, name: str) -> None:
+    cache = cache.holder_of(name)
     with suppress(OSError):  # a cache that is read-only or full still serves hits
         if abs(time.time() - modified(cache.mark(name))) > FRESH_SECONDS:
             replace_file(cache, cache.mark(name))
@@ -173,4 +174,5 @@ def lease_to_this_job(cache: Cache, name: str) -> None:
     job = context.environ().get("SLURM_JOB_ID", "")
     if job.isdecimal():
         with suppress(OSError):
-            lease(cache, name, context.environ().get("SLURM_CLUSTER_NAME", ""), job)
+            cluster = context.environ().get("SLURM_CLUSTER_NAME", "")
+            lease(cache.holder_of(name), name, cluster, job)

@@ -33,8 +33,8 @@ def enter_command(
 ) -> int:
     """Run one task of a job step in its node's container.
 
-    It mounts what one `lookup` finds for the whole step, and on a miss installs
-    on the base. It takes --container-mounts, -workdir, -env, -name, -mount-home,
+    It mounts what one `lookup` finds for the whole step, and on a miss builds
+    on each node. It takes --container-mounts, -workdir, -env, -name, -mount-home,
     -remap-root and -entrypoint, as pyxis does.
 
     Example:

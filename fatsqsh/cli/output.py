@@ -51,16 +51,25 @@ def print_result(result: Result, output: Format, strict: bool, with_job: bool = 
     return status
 
 
-def report_fallback(result: Result | Answer, strict: bool) -> int:
-    """Explain a fallback on standard error, and return the exit status."""
+def report_fallback(result: Result | Answer, strict: bool, for_job: bool = False) -> int:
+    """Explain a fallback on standard error, and return the exit status.
+
+    With `for_job`, we are about to start the job ourselves, which a failed recipe rules out.
+    """
     context.listener().close()
-    if result.failure and result.failure.cause is Cause.USAGE:  # the job would refuse too
-        raise UsageError(str(result.failure))
-    if result.failure:
-        say_failure(result.failure, "falling back to the base image")
-        if result.failure.cause in (Cause.RECIPE, Cause.REMEMBERED):
-            say("fatsqsh: for a shell in the failed build, give `fatsqsh debug` the same request")
-    return int(strict and not result.is_baked)
+    failure = result.failure
+    if failure is None:
+        return int(strict and not result.is_baked)
+    if failure.cause is Cause.USAGE:
+        raise UsageError(str(failure))
+    is_fatal = for_job and failure.is_of_the_recipe
+    if is_fatal:
+        say_failure(failure, "error")
+    else:
+        say_failure(failure, "falling back" if for_job else "falling back to the base image")
+    if failure.is_of_the_recipe or failure.cause is Cause.SECRET:
+        say("fatsqsh: for a shell in the failed build, give `fatsqsh debug` the same request")
+    return int(strict or is_fatal)
 
 
 def print_refusal(output: str, reason: str, status: int) -> None:

@@ -91,7 +91,7 @@ def run_command(
 ) -> int:
     """Build, then run CMD in the image on this machine.
 
-    The install script runs first. The exit status is CMD's.
+    If the cache fails, it builds for this run alone. The exit status is CMD's.
 
     Example:
       fatsqsh run --base base.sqsh --tarball app.tar.gz -- pytest /opt/src
@@ -106,7 +106,7 @@ def run_command(
         live_mounts(request)  # refuse a checkout that cannot be mounted before building
         result = ensure(request)
     request = request._replace(chdir=values.chdir or "")
-    status = report_fallback(result, strict)
+    status = report_fallback(result, strict, for_job=True)
     if status:
         return status
     for slot in result.slots:

@@ -28,7 +28,7 @@ _SCRIPT = """\
 # The install script of fatsqsh key {key}. Source it in the job's container.
 fatsqsh_install() {{
     fatsqsh_baked=0
-    if [ "${{SKIP_INSTALL:-0}}" = 1 ] && [ -r {marker} ] && read -r fatsqsh_marker <{marker} &&
+    if [ -r {marker} ] && read -r fatsqsh_marker <{marker} &&
         [ "$fatsqsh_marker" = {key} ]; then
         fatsqsh_baked=1
     fi

@@ -14,7 +14,7 @@ class UsageError(Exception):
 
 
 class Failure(Exception):
-    """An error after which a job falls back to the base image.
+    """An error that is no mistake in the call. After one in the cache, a job falls back.
 
     `cause` is one word, for scripts and statistics.
     `output` is the end of what the failing program printed.
@@ -26,6 +26,11 @@ class Failure(Exception):
         self.cause = cause
         self.output = mask(output)
         self.log = ""
+
+    @property
+    def is_of_the_recipe(self) -> bool:
+        """Whether the build would fail on any node, so that a job should not try it again."""
+        return self.cause in (Cause.RECIPE, Cause.REMEMBERED)
 
     @classmethod
     def of(cls, error: Exception) -> Failure:

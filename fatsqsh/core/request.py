@@ -9,6 +9,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -105,6 +106,9 @@ class Settings(NamedTuple):
     deps_max_age: float = DAY
     max_unpacked_size: int = MAX_UNPACKED_SIZE
     max_members: int = MAX_MEMBERS
+    # No option sets these two. See bake/fallback.py.
+    is_private: bool = False  # `cache_dir` serves one job on one node
+    shared_cache_dir: str | None = None  # the cache whose layers a private one reuses
 
 
 class ExactEntry(NamedTuple):
@@ -236,6 +240,11 @@ class Answer(NamedTuple):
     def slots(self) -> list[str]:
         """The slots that prune must spare until the job has started."""
         return [slot for slot in (self.slot, self.snapshot_slot) if slot]
+
+    @property
+    def images(self) -> list[Path]:
+        """Of a hit or a build: the files to stack, the lowest first."""
+        return [Path(image) for image in self.layers or [self.image]]
 
     @property
     def is_baked(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import signal
 import sys
 from pathlib import Path
 from typing import Sequence
@@ -39,6 +40,7 @@ from fatsqsh.portable.steps import PlaceSource, Stage, Step
 
 def main() -> None:
     mounted = Path(HOST_MOUNT_DIR)
+    _restore_signals()
     if not _make_root_writable():
         (mounted / READ_ONLY_FILE).touch()
         sys.exit(1)
@@ -55,6 +57,13 @@ def main() -> None:
         answer = BuildAnswer(cause=Cause.FILESYSTEM, error=str(error))
     (mounted / ANSWER_FILE).write_text(answer.dumps())
     sys.exit(answer.cause is not None)
+
+
+def _restore_signals() -> None:
+    """A builder may ignore signals, as a container's owner does. Steps must not inherit that."""
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _make_root_writable() -> bool:

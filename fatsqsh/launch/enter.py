@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from fatsqsh.container.seccomp import pretend_filter
-from fatsqsh.core import context, report
+from fatsqsh.core import context
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.process import environment_of
 from fatsqsh.core.request import digest
@@ -44,8 +44,6 @@ def enter(
 ) -> NoReturn:
     """Tasks of a step with equal `call`s share a container, so only one task's `start` runs."""
     reply, namespaces = _connect_to_owner(_container_name(call, options), start)
-    for note in reply.notes:
-        report.note(note)
     context.listener().close()
     if reply.running is None:
         if reply.status == 2:

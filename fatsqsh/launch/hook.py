@@ -219,7 +219,7 @@ def _start_reading_ahead(cache: Cache, images: Sequence[Path], stack: Root) -> N
     if os.fork():
         return
     try:
-        detach(keeping=-1)
+        detach()
         with reading_ahead(cache, images):
             while stack.is_mounted:
                 time.sleep(_SECONDS_BETWEEN_LOOKS)

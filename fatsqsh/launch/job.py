@@ -54,12 +54,14 @@ _SYSTEM_DIRECTORY = re.compile(r"/(opt|var|tmp|run)?|/(usr|etc|s?bin|lib\w*|proc
 _UNMOUNTABLE = re.compile(r'[,:$`"\\\n]')
 
 
-def job_inputs(request: Request, result: Answer) -> tuple[dict[str, str], list[Mount]]:
+def job_inputs(
+    request: Request, result: Answer, is_built: bool = False
+) -> tuple[dict[str, str], list[Mount]]:
     """The job's variables and mounts. A hit mounts no input, since a node may lack its path."""
     variables = result.variables()
-    script = _install_script(request, result)
+    script = job_script(request, baked=True) if is_built else _install_script(request, result)
     mounts: list[Mount] = []
-    if not result.skip_install:
+    if not result.skip_install and not is_built:
         installer, mounts = _installer_inputs(request)
         variables[_INSTALLER_ENV] = json.dumps(installer)
     if request.settings.kernel_cache and (store := _kernel_store(request, result)):

@@ -15,8 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fatsqsh.container.roots import Root, unpacked
-from fatsqsh.container.runtime import Namespaces
+from fatsqsh.container.roots import Root
 from fatsqsh.core import context
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import remove_tree
@@ -33,17 +32,14 @@ _MAX_IDLE_SECONDS = 7 * DAY
 
 
 @contextmanager
-def named_root(
-    name: str, key: str, images: Sequence[Path], work: Path, namespaces: Namespaces
-) -> Iterator[Root]:
-    """The job's first step unpacks the root beside `work`. Changed images get a separate root."""
-    versions = [(image.stat().st_ino, image.stat().st_mtime_ns) for image in images]
-    with _container_directory(work.parent, [name, key, versions]) as directory:
+def named_root(identity: object, work: Path, unpack: Callable[[], Root]) -> Iterator[Path]:
+    """The job's first step with this `identity` calls `unpack`. The root lies beside `work`."""
+    with _container_directory(work.parent, identity) as directory:
         path = directory / "root"
         with _locked(directory):
             if not path.exists():
-                unpacked(images, work, namespaces).path.rename(path)
-        yield Root(path, namespaces.as_root, changes=path, work=work)
+                unpack().path.rename(path)
+        yield path
 
 
 @contextmanager

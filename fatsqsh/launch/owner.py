@@ -17,13 +17,14 @@ import signal
 import socket
 import struct
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from fatsqsh.core import context, tasks
-from fatsqsh.core.context import Listener, mask
+from fatsqsh.core.context import mask
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.portable.errors import Cause
 
@@ -35,6 +36,7 @@ _CREDENTIALS = struct.Struct("3i")  # pid, uid and gid
 # Slurm signals every process of a step. The owner, and squashfuse by inheritance, ignore these
 # signals, so that the tasks can still read the image while they handle one.
 _IGNORED_SIGNALS = "HUP INT QUIT TERM USR1 USR2 ALRM TSTP TTIN TTOU XCPU"
+_STDERR = 2
 _POLL_SECONDS = 0.1
 _SECONDS_TO_STOP = 15
 
@@ -55,7 +57,6 @@ class Reply(NamedTuple):
     running: Running | None
     error: str = ""  # why there is no container
     status: int = 0  # the task's exit status after an error
-    notes: Sequence[str] = ()  # for the user. Only the first task gets them
 
 
 def listen(name: str) -> socket.socket | None:
@@ -118,16 +119,6 @@ class Started(NamedTuple):
 StartContainer = Callable[[ExitStack], Started]
 
 
-class _NoteCollector(Listener):
-    """Collects notes for a task to print, since the container's owner has no stderr."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-
-    def note(self, text: str) -> None:
-        self.lines.append(text)
-
-
 def start_owner(server: socket.socket, start: StartContainer, first: TaskHello) -> None:
     """Fork the container's owner. The calling process must have no threads."""
     peers = Peers()
@@ -138,19 +129,26 @@ def start_owner(server: socket.socket, start: StartContainer, first: TaskHello) 
             os.waitpid(child, 0)
         return
     try:
-        detach(keeping=server.fileno())
-        notes = _NoteCollector()
-        with context.using(context.Context(notes)):
-            _serve(server, start, peers, notes.lines)
+        detach(keeping=[server.fileno(), _STDERR])
+        _serve(server, partial(_start_and_fall_silent, start), peers)
     finally:
         _exit_child()
+
+
+def _start_and_fall_silent(start: StartContainer, cleanup: ExitStack) -> Started:
+    """Until the container runs, the owner reports to the first task's standard error."""
+    try:
+        return start(cleanup)
+    finally:
+        context.listener().close()
+        _to_null(_STDERR)
 
 
 def _exit_child() -> NoReturn:
     os._exit(0)  # a child must never return into its parent's code
 
 
-def detach(keeping: int) -> None:
+def detach(keeping: Collection[int] = ()) -> None:
     """Drop the task's session and descriptors: Slurm waits for stdout to close, MPI for PMI_FD."""
     for name in _IGNORED_SIGNALS.split():
         signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
@@ -158,16 +156,20 @@ def detach(keeping: int) -> None:
     os.setsid()
     if os.fork():
         _exit_child()
-    null = os.open(os.devnull, os.O_RDWR)
-    for stream in range(3):
-        os.dup2(null, stream)
-    for name in os.listdir("/proc/self/fd"):
-        if int(name) > 2 and int(name) != keeping:
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))).difference(keeping):
+        if descriptor <= _STDERR:
+            _to_null(descriptor)
+        else:
             with suppress(OSError):  # the listing's own descriptor is closed already
-                os.close(int(name))
+                os.close(descriptor)
 
 
-def _serve(server: socket.socket, start: StartContainer, peers: Peers, notes: list[str]) -> None:
+def _to_null(stream: int) -> None:
+    with open(os.devnull, "r+b") as null:
+        os.dup2(null.fileno(), stream)
+
+
+def _serve(server: socket.socket, start: StartContainer, peers: Peers) -> None:
     """Answer the tasks. `start` runs in a thread, to be abandoned if every task is cancelled."""
     waiting: list[socket.socket] = []
     # The socket closes first, so a task that connects during the clean-up starts a new owner.
@@ -181,9 +183,7 @@ def _serve(server: socket.socket, start: StartContainer, peers: Peers, notes: li
                 waiting += _accept_task(server, peers)
             while waiting and starting.wait(0):
                 with suppress(OSError), waiting.pop(0) as connection:
-                    reply, namespaces = _start_result(starting)
-                    send(connection, reply._replace(notes=list(notes)), namespaces)
-                    notes.clear()
+                    send(connection, *_start_result(starting))
 
 
 def _has_connection(server: socket.socket, seconds: float) -> bool:
@@ -213,6 +213,8 @@ def _start_result(starting: tasks.Task[Started]) -> tuple[Reply, Sequence[int]]:
     except Exception as error:
         failure = Failure.of(error)
         lines = [str(failure), *(f"  | {line}" for line in failure.output.splitlines())]
+        if failure.log:
+            lines.append(f"fatsqsh: full log: {failure.log}")
         return Reply(None, "\n".join(lines), status=1), ()
     return Reply(started.running), started.namespaces
 

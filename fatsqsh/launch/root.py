@@ -16,7 +16,6 @@ from fatsqsh.core.errors import Failure, NeedsPlainBuild
 from fatsqsh.core.request import Answer, Request
 from fatsqsh.launch.named import named_root
 from fatsqsh.launch.read_ahead import reading_ahead
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.staleness import base_source
 
 
@@ -24,37 +23,48 @@ from fatsqsh.sources.staleness import base_source
 def job_root(
     request: Request, answer: Answer, runtime: Runtime, work: Path, strict: bool, name: str = ""
 ) -> Iterator[tuple[Root, Answer]]:
-    """Yields the root and its answer, which is the base's if the baked images cannot be read.
+    """Yields the root and its answer, which is a fallback if the baked images cannot be read.
 
     A container with a `name` keeps its root for the job's other steps.
     """
     namespaces = probe_namespaces(runtime)
     with ExitStack() as mounts:
 
-        def open_root(images: Sequence[Path]) -> Root:
+        def open_root() -> Root:
             if name:
-                return mounts.enter_context(named_root(name, request.key, images, work, namespaces))
+                identity = [name, request.key, answer.build]
+                opening = named_root(identity, work, lambda: unpacked(images(), work, namespaces))
+                path = mounts.enter_context(opening)
+                return Root(path, namespaces.as_root, changes=path, work=work)
+            stack = images()
             if not request.settings.unpack:
                 if request.settings.read_ahead:
-                    mounts.enter_context(reading_ahead(Cache.of(request.settings), images))
+                    shared = [image for image in stack if not image.is_relative_to(work)]
+                    mounts.enter_context(reading_ahead(Cache.of(request.settings), shared))
                 try:
-                    return mounts.enter_context(overlay(images, work, namespaces))
+                    return mounts.enter_context(overlay(stack, work, namespaces))
                 except NeedsPlainBuild as why:
                     report.note(f"unpacking the image: {why}")
-            return unpacked(images, work, namespaces)
+            return unpacked(stack, work, namespaces)
+
+        def images() -> Sequence[Path]:
+            if answer.is_baked:
+                return answer.images
+            from fatsqsh.bake.fallback import build_on_node  # a hit does not load the builder
+
+            return build_on_node(request, work)
 
         if answer.is_baked:
-            images = [Path(image) for image in answer.layers or [answer.image]]
             try:
-                check_small_layers(images[1:])
-                root = open_root(images)
+                check_small_layers(answer.images[1:])
+                root = open_root()
                 if answer.layers:  # a base that was replaced just now would give a mixed stack
                     base_source(request).require_unchanged()
             except (Failure, OSError) as error:
                 mounts.close()
-                answer = _fall_back(request, images, Failure.of(error), strict)
+                answer = _fall_back(request, answer.images, Failure.of(error), strict)
         if not answer.is_baked:
-            root = open_root([_base_file(request, answer, work)])
+            root = open_root()
         yield root, answer.stacked()
 
 
@@ -65,14 +75,5 @@ def _fall_back(request: Request, images: Sequence[Path], failure: Failure, stric
         retire_damaged(cache, images[1:])
     if strict:
         raise Failure(failure.cause, f"{failure}, and --strict is set", failure.output)
-    report.note(f"falling back to the base image: {failure}")
+    report.note(f"falling back: {failure}")
     return base_answer(request, cache, failure)
-
-
-def _base_file(request: Request, answer: Answer, work: Path) -> Path:
-    image = Path(answer.image)
-    if not image.is_absolute():  # it names a registry image that the cache could not hold
-        return base_source(request).fetch(work, use_cache=False).path
-    if not image.is_file():
-        raise Failure(Cause.BASE, f"there is no image to run: {image} does not exist")
-    return image

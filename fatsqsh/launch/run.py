@@ -11,7 +11,7 @@ from pathlib import Path
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.roots import Root
 from fatsqsh.container.runtime import Container, Mount
-from fatsqsh.container.site import host_uv, unshares_pids
+from fatsqsh.container.site import unshares_pids
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process, report
 from fatsqsh.core.request import Answer, Request
@@ -55,13 +55,12 @@ def run(
         work_directory(request.settings.work_dir) as work,
         job_root(request, result, runtime, work, strict) as (root, result),
     ):
-        ours, host_mounts = job_inputs(request, result)
+        ours, host_mounts = job_inputs(request, result, is_built=True)
         exchange = work / "exchange"
         _write_variables(exchange, variables, ours)
         mounts = [
             Mount(str(exchange), HOST_MOUNT_DIR, writable=True),
             *host_mounts,
-            *host_uv(),
             *live_mounts(request),
             *mounts,
         ]
@@ -72,9 +71,9 @@ def run(
                 return None
             return command_pid(exchange)
 
-        # Only an overlay on a baked image has the job's writes apart from all other files.
+        # Only an overlay has the job's writes apart from all other files.
         source_dir = request.recipe.install.source_dir
-        is_visible = root.changes != root.path and result.is_baked and not is_hidden(source_dir)
+        is_visible = root.changes != root.path and not is_hidden(source_dir)
         if not is_visible:
             warn_of_discarded_writes(request)
         status = process.foreground(launch.command, {**launch.env, **for_hooks}, signal_target)
@@ -97,8 +96,6 @@ def _write_variables(exchange: Path, given: dict[str, str], ours: dict[str, str]
     environ = context.environ()
     given = {name: environ[name] for name in GPU_VARIABLES if name in environ} | given
     variables = {name: environ[name] for name in _INHERITED if name in environ} | given | ours
-    # After a fallback, the image's new variables must not replace those that the caller gave.
-    variables["FATSQSH_OWN_VARIABLES"] = ",".join(given)
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
     exchange.mkdir()
     (exchange / "variables").write_bytes(os.fsencode(exports))

@@ -11,7 +11,7 @@ from fatsqsh.bake.exact import exact_entry
 from fatsqsh.bake.lookup import lookup_for_step, take_over
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.runtime import Container, Launch, Mount
-from fatsqsh.container.site import host_uv, unshares_pids
+from fatsqsh.container.site import unshares_pids
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process, report
 from fatsqsh.core.errors import Failure, UsageError
@@ -34,7 +34,6 @@ from fatsqsh.launch.named import JobHasEnded, shared_namespaces, sweep_named_roo
 from fatsqsh.launch.owner import NAMESPACES, Running, Started
 from fatsqsh.launch.root import job_root
 from fatsqsh.portable.errors import Cause
-from fatsqsh.sources.checkout import keep_snapshot
 
 _READY_MARKER = "fatsqsh-container-is-ready"
 # The first process stops itself, so that its namespaces, variables and cwd can be read from /proc.
@@ -90,17 +89,12 @@ def start_container(
         why = answer.failure or f"there is no image for {answer.key}"
         raise Failure(Cause.MISSING, f"{why}, and --strict is set")
     if answer.failure:
-        report.note(f"falling back to the base image: {answer.failure}")
+        report.note(f"falling back: {answer.failure}")
     work = cleanup.enter_context(work_directory(request.settings.work_dir))
     sweep_named_roots(work.parent, job_has_ended)
     opening = job_root(request, answer, runtime, work, strict, options.name)
     root, answer = cleanup.enter_context(opening)
-    if not answer.skip_install:
-        request = _with_file_list(request)
-    variables, host_mounts = job_inputs(request, answer)
-    if not answer.skip_install:
-        variables["FATSQSH_OWN_VARIABLES"] = ",".join(options.env)
-        host_mounts += host_uv()
+    variables, host_mounts = job_inputs(request, answer, is_built=True)
     start = WorkingDirectory()
     if not options.workdir:
         start = working_directory_of(request)
@@ -122,17 +116,6 @@ def start_container(
         prefix = ["/bin/sh", "-c", START, "fatsqsh", *start.command([])]
         running = Running(environment_of(proc), variables, os.readlink(proc / "cwd"), prefix)
         return Started(running, namespaces)
-
-
-def _with_file_list(request: Request) -> Request:
-    """A large checkout is carried without its file list. Scan it again if there is no snapshot."""
-    checkout = request.checkout
-    if checkout is None or checkout.files is not None or keep_snapshot(request):
-        return request
-    from fatsqsh.sources.scan import scan_checkout  # imported here to keep a hit fast
-
-    scanned = scan_checkout(checkout.path, request.settings, checkout.is_live)
-    return request._replace(checkout=checkout._replace(files=scanned.files))
 
 
 def _require_mount_sources(mounts: Sequence[Mount]) -> None:

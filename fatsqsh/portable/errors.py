@@ -22,6 +22,7 @@ class Cause(str, Enum):
     RECIPE = "recipe"
     REMEMBERED = "remembered"
     RUNTIME = "runtime"
+    SECRET = "secret"
     SIGNAL = "signal"
     SLURM = "slurm"
     SPACE = "space"

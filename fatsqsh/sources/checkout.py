@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,6 +34,8 @@ def keep_snapshot(request: Request) -> Path | None:
     """
     if request.checkout is None or request.exact:
         return None
+    if request.settings.is_private:
+        return _shared_snapshot(request)
     earlier = _snapshots_by_key()
     if request.key in earlier and earlier[request.key] is None:
         return None
@@ -68,6 +71,13 @@ def job_checkout(request: Request, is_mounted: bool, is_hit: bool = False) -> Jo
     if not snapshot or not is_mounted:
         names = sorted(checkout.files or ())
     return JobCheckout(checkout.path, str(snapshot or ""), names, checkout.git, checkout.is_live)
+
+
+def _shared_snapshot(request: Request) -> Path | None:
+    shared = Cache.of(request.settings).shared
+    with suppress(Failure, OSError):
+        return snapshots.find(shared, request.snapshot_name) if shared else None
+    return None
 
 
 @context.once_per_call
@@ -107,7 +117,7 @@ class CheckoutSource(NamedTuple):
     def change_since(self, validators: Validators) -> str:
         return ""  # a changed checkout has a new key
 
-    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+    def fetch(self, work: Path) -> Fetched:
         from fatsqsh.sources.scan import archive_of
 
         path = self._verified_snapshot()
@@ -151,7 +161,7 @@ class NoSource:
     def change_since(self, validators: Validators) -> str:
         return ""
 
-    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+    def fetch(self, work: Path) -> Fetched:
         return Fetched(work, None)
 
     def require_unchanged(self) -> None:

@@ -28,8 +28,9 @@ class LocalBase(NamedTuple):
     def change_since(self, validators: Validators) -> str:
         return ""  # a changed file has a new key
 
-    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
-        return Fetched(Path(self.reference.path), self.reference.identity())
+    def fetch(self, work: Path) -> Fetched:
+        # A fallback's node may see another file than the caller did, and that has other layers.
+        return Fetched(Path(self.reference.path), LocalFile.at(self.reference.path).identity())
 
     def require_unchanged(self) -> None:
         _require_unchanged(self.reference)
@@ -49,7 +50,7 @@ class LocalTarball(NamedTuple):
         read = partial(Question(self.request.settings).read, self._sha256)
         return tarball_change(self.request, validators.tarball, self._validators(), read)
 
-    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+    def fetch(self, work: Path) -> Fetched:
         sha256 = self._sha256()
         validators = self._validators()._replace(sha256=sha256)
         return Fetched(Path(self.reference.path), sha256, Validators(tarball=validators))
@@ -113,7 +114,7 @@ class UrlTarball(NamedTuple):
 
         return tarball_change(self.request, validators.tarball, now, read_sha256)
 
-    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+    def fetch(self, work: Path) -> Fetched:
         path = work / "tarball"
         return self.download(path, path.open("wb"))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.bases import Imports, imports_of
+from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.marks import lease_to_this_job
 from fatsqsh.container.runtime import Mount
 from fatsqsh.core import tasks
@@ -41,16 +42,22 @@ class RegistryBase(NamedTuple):
             if not self._imports().was_asked_about and self._has_imports():
                 self._ask()
 
-    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+    def fetch(self, work: Path) -> Fetched:
         from fatsqsh.sources.importer import Importer
 
-        importer = Importer(self.request, self.reference)
-        if not use_cache:
-            importer.pull(work / "base.sqsh")
-            return Fetched(work / "base.sqsh", importer.digest)
-        entry = importer.imported(self._imports())
+        entry = self._shared_import()
+        if entry is None:
+            entry = Importer(self.request, self.reference).imported(self._imports())
         digest = entry.stamp.imported.digest
         return Fetched(entry.path, digest or entry.id, Validators(base=digest))
+
+    def _shared_import(self) -> Entry | None:
+        """For a private cache: the import that the shared one has of the tag's latest digest."""
+        shared = self._imports().cache.shared
+        with suppress(Failure, OSError):
+            if shared and (best := Imports(shared, self.reference, self.request.arch).best()):
+                return best.entry
+        return None
 
     def require_unchanged(self) -> None:
         """An import is named by its digest, and is never replaced."""

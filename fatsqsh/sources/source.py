@@ -23,7 +23,7 @@ class Source(Protocol):
         Offline, no server is contacted and only changes recorded earlier count.
         """
 
-    def fetch(self, work: Path, use_cache: bool = True) -> Fetched:
+    def fetch(self, work: Path) -> Fetched:
         """Make the content available as a file on this node, in `work` if it has no other place."""
 
     def require_unchanged(self) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from tests.support.agreement import CASES, Trial
+from tests.support.driver import BUILDS_ON_NODE
 from tests.support.marks import first_is_quick
 
 
@@ -63,8 +64,8 @@ def test_a_hit_and_a_fallback_give_the_job_the_same(fat, app, runtime, source_di
     fat.env |= {"FATSQSH_PROFILE": "more", "SLURM_JOB_ID": "7", "SLURM_PROCID": "3"}
     hit = fat("run", "--strict", "--", "python3", "-c", DESCRIBE, source_dir)
     fallback = fat("run", "--cache-dir", "/proc/none", "--", "python3", "-c", DESCRIBE, source_dir)
-    assert "installing" in fallback.stderr
-    assert "installing" not in hit.stderr
+    assert BUILDS_ON_NODE in fallback.stderr
+    assert BUILDS_ON_NODE not in hit.stderr
     assert hit.json == fallback.json
     assert ["extra", "1.0"] in hit.packages
     assert hit.made

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.support.driver import BUILDS_ON_NODE
 from tests.support.old_python import base_with, find_python38
 
 VERSIONS = """
@@ -29,11 +30,11 @@ def test_a_build_installs_a_project(fat, app, old_base):
     assert packages.items() >= {"app": "1.0", "left": "1.0", "right": "2.0"}.items()
     job = fat("run", "--strict", "--", "python3", "-c", VERSIONS)
     assert job.stdout == "3 8 1.0 1.0 2.0\n", job
-    assert "installing" not in job.stderr
+    assert BUILDS_ON_NODE not in job.stderr
 
 
 @pytest.mark.stress
 def test_a_fallback_installs_a_project(fat, app, old_base):
     job = fat("run", "--cache-dir", "/proc/none", "--", "python3", "-c", VERSIONS)
     assert job.stdout == "3 8 1.0 1.0 2.0\n", job
-    assert "installing" in job.stderr
+    assert BUILDS_ON_NODE in job.stderr

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkouts import Checkout
-from tests.support.driver import wait_until
+from tests.support.driver import BUILDS_ON_NODE, wait_until
 from tests.support.job_steps import ENTER, SHOW, srun
 from tests.support.marks import first_is_quick
 
@@ -53,7 +53,7 @@ def test_submitted_layers_serve_a_later_step(fat, cluster):
 def test_a_miss_installs_once_on_each_node(fat, cluster, runtime):
     done = srun(fat, "-N2", "-n4", *ENTER, "--", *SHOW)
     assert done.stdout == "0 one\n" * 4, done
-    assert done.stderr.count("is not baked") == 2
+    assert done.stderr.count(BUILDS_ON_NODE) == 2
 
 
 @pytest.mark.parametrize("cache", ["--strict", "--cache-dir=/proc/none"])

@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from tests.support.cluster import NEEDS_PYXIS
-from tests.support.driver import QUICK, REPOSITORY
+from tests.support.driver import BUILDS_ON_NODE, QUICK, REPOSITORY
 
 pytestmark = NEEDS_PYXIS
 
@@ -56,7 +56,7 @@ def test_every_task_sees_the_same_on_a_hit_and_on_a_fallback(fat, cluster, app, 
         installs = 0
         if skip == "0":
             installs = len(set(nodes))
-        assert done.stderr.count("is not baked") == installs
+        assert done.stderr.count(BUILDS_ON_NODE) == installs
         seen += views
     for view in seen:
         assert view == seen[0]
@@ -113,7 +113,7 @@ def test_a_container_of_the_same_name_is_never_reused(fat, cluster):
         fatsqsh srun --container-name=ci -- cat /note"""
     done = fat.spawn("salloc", "-Q", "sh", "-ec", script).wait()
     assert done.stdout == "one"
-    assert "not baked" not in done.stderr
+    assert BUILDS_ON_NODE not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_under_salloc_a_node_of_the_job_builds(fat, cluster):
     note_node = f"""sh -c 'echo $SLURMD_NODENAME >{fat.tmp_dir}/node; exec fatsqsh "$@"' sh"""
     done = in_a_job(fat, "--builder-command", note_node, "-N1", "-n1", "--", "cat", "/note")
     assert done.stdout == "one", done
-    assert "not baked" not in done.stderr
+    assert BUILDS_ON_NODE not in done.stderr
     assert (fat.tmp_dir / "node").read_text().strip() in ("n1", "n2")
     assert fat("stats").builds == 1
 

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from tests.support.artifacts import PACKAGES, project, wheel
+from tests.support.driver import BUILDS_ON_NODE
 
 # Prints what a job sees, as one line: the packages, the variables, and the trees in its arguments.
 # Bytecode holds the time of its source, so only its name counts.
@@ -158,7 +159,7 @@ class Trial:
         """What a job sees. It must have left the host's files as they were."""
         job = self.launch(self.mounts, flags, ["python3", "-B", "-c", DESCRIBE, *self.case.trees])
         assert job.code == 0, job
-        assert ("is not baked" in job.stderr) == installs, job
+        assert (BUILDS_ON_NODE in job.stderr) == installs, job
         for directory, target in self.mounts.items():
             files = [path for path in directory.rglob("*") if path.is_file()]
             found = {str(path.relative_to(directory)): path.read_text() for path in files}

@@ -24,7 +24,8 @@ PATIENCE = 180  # seconds, after which a test takes any wait for a hang
 QUICK = '[install]\nfinish = ["cat App/note > /note"]\n'
 WITH_A_LAYER = QUICK + 'setup = ["echo 1 > /layer"]\n'
 NO_CACHE = "--cache-dir=/proc/none"
-FALLBACK = ("run", NO_CACHE, "--")  # before the command of a job that has to install
+FALLBACK = ("run", NO_CACHE, "--")  # before the command of a job that has to build
+BUILDS_ON_NODE = "building on this node"  # a fallback says this, once for each node
 # Under `make coverage`, these have every Python on the host count its branches.
 COVERAGE = {name: os.environ[name] for name in os.environ if name.startswith("COVERAGE_")}
 _COMMANDS_WITHOUT_JSON = (
