@@ -67,7 +67,7 @@ class Result:
 
     @property
     def srun_args(self) -> list[str]:
-        """srun's options for pyxis. Prune then spares the image while this result exists."""
+        """srun's options. Prune then spares the image while this result exists."""
         from fatsqsh.slurm.keepalive import keep_in_use_with
 
         if self._request and not self._is_kept:
@@ -82,7 +82,7 @@ class Result:
         return dict(self.step().variables)
 
     def command(self, words: Sequence[str] = ()) -> list[str]:
-        """A command for the container that installs on a fallback, and then execs `words`."""
+        """The step's command: it builds on a fallback, applies [job-env], and execs `words`."""
         if isinstance(words, str):
             raise UsageError("command() takes a list of words, such as ['pytest', '-x']")
         return [*self.step().command, *words]
@@ -93,7 +93,7 @@ class Result:
 
     def step(self, with_secrets: bool = True) -> SrunLine:
         """`srun_args`, `env` and `command()` in one record. Without secrets it may be printed."""
-        from fatsqsh.slurm.srun import pyxis_line
+        from fatsqsh.slurm.srun import own_line
 
         request = self._request
         if request is None:
@@ -105,7 +105,7 @@ class Result:
                 self._steps[with_secrets] = tasks.within(
                     seconds,
                     Failure(Cause.TIMEOUT, late),
-                    lambda: pyxis_line(request, self._answer, with_secrets=with_secrets),
+                    lambda: own_line(request, self._answer, with_secrets),
                 )
         return self._steps[with_secrets]
 

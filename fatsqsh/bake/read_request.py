@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 from fatsqsh.core import context, tasks
-from fatsqsh.core.context import hide, hide_variables
+from fatsqsh.core.context import hide, hide_passwords, hide_variables
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.options import Values
 from fatsqsh.core.recipe import Additions, load_recipe, read_pyproject
@@ -60,9 +60,7 @@ def request_from(values: Values) -> Request:
         additions = _with_timeout(settings, lambda: _read_additions(values, request))
     if not request.source and not additions.packages and request.recipe.install.needs_source:
         raise _nothing_to_install(values)
-    if request.tarball:
-        _hide_header()
-    hide_variables(*request.recipe.install.passed_names)
+    hide_secrets(request)
     variables = _with_timeout(settings, lambda: _read_variables(request, handed))
     request = request._replace(recipe=request.recipe.with_additions(additions), variables=variables)
     if request.checkout and request.checkout.files is not None and values.live:
@@ -165,6 +163,17 @@ def _read_variables(request: Request, handed: HandedOver | None) -> tuple[Variab
     """A builder job takes its submitter's values: Slurm and the node's files may give others."""
     install = request.recipe.install
     return identify(handed.variables if handed else keyed_values(install), install)
+
+
+def hide_secrets(request: Request) -> None:
+    """Mask the request's tokens and logins for the rest of this call."""
+    install = request.recipe.install
+    hide_variables(*install.passed_names)
+    for line in install.package_lines:
+        hide_passwords(line)
+    if request.tarball:
+        hide_passwords(request.tarball.address)
+        _hide_header()
 
 
 def _hide_header() -> None:

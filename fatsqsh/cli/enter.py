@@ -1,16 +1,20 @@
 """`fatsqsh enter`, which runs one task of a job step in its node's container."""
 
 from contextlib import ExitStack
-from typing import Annotated, Unpack
+from typing import Annotated, NoReturn, Unpack
 
 import typer
 
 from fatsqsh.cli.parameters import Strict, WrappingCommand, wrapped_command
 from fatsqsh.core import context
 from fatsqsh.core.errors import UsageError
-from fatsqsh.core.options import LaunchOptions, read_options
-from fatsqsh.launch.carried import CARRIED
-from fatsqsh.launch.container_options import read_container_options, split_container_options
+from fatsqsh.core.options import LaunchOptions, Values, read_options
+from fatsqsh.launch.carried import CARRIED, LINK_VARIABLE, carried_call
+from fatsqsh.launch.container_options import (
+    options_of_own_line,
+    read_container_options,
+    split_container_options,
+)
 from fatsqsh.launch.enter import enter, join_running_container
 from fatsqsh.launch.owner import Started
 
@@ -30,7 +34,7 @@ def enter_command(
     strict: Strict = False,
     join: Annotated[bool, typer.Option("--join", help="Join the job's running container.")] = False,
     **options: Unpack[LaunchOptions],
-) -> int:
+) -> NoReturn:
     """Run one task of a job step in its node's container.
 
     It mounts what one `lookup` finds for the whole step, and on a miss builds
@@ -43,10 +47,12 @@ def enter_command(
     if join:
         join_running_container(wrapped_command(call))
     values = read_options(LaunchOptions, options)
+    if link := context.environ().get(LINK_VARIABLE):
+        _build_for_pyxis(values, link)
     words, unknown = split_container_options(call.args)
     if unknown:
         raise UsageError(f"unknown argument {unknown[0]}; see `fatsqsh enter --help`")
-    container = read_container_options(words)
+    container = read_container_options([*words, *options_of_own_line()])
 
     def start(cleanup: ExitStack) -> Started:
         # Imported here because only the container's owner needs them, not every task.
@@ -58,3 +64,12 @@ def enter_command(
 
     identity = [repr(values), context.environ().get(f"{CARRIED}KEY")]
     enter(identity, container, start, wrapped_command(call))
+
+
+def _build_for_pyxis(values: Values, link: str) -> NoReturn:
+    from fatsqsh.slurm.node_images import build_and_keep  # no ordinary task needs it
+
+    carried = carried_call(values)
+    assert carried
+    build_and_keep(carried[0], link)
+    raise typer.Exit

@@ -29,6 +29,7 @@ from fatsqsh.core.options import (
     read_options,
 )
 from fatsqsh.core.request import Answer, Launcher, Request
+from fatsqsh.launch.container_options import for_pyxis_alone, split_container_options
 from fatsqsh.launch.job import (
     WorkingDirectory,
     live_mounts,
@@ -39,6 +40,7 @@ from fatsqsh.portable.errors import Cause
 from fatsqsh.slurm.builder_job import builder_from, timeout_from
 from fatsqsh.slurm.control import value_in
 from fatsqsh.slurm.keepalive import keep_in_use
+from fatsqsh.slurm.node_images import build_on_each_node
 from fatsqsh.slurm.srun import (
     SrunLine,
     check_options,
@@ -136,7 +138,7 @@ def _become_srun(values: Values, strict: bool, srun_options: list[str], command:
         live_mounts(request)
         _find_srun()
         result = _get_image(request, values, srun_options)
-    if status := report_fallback(result, strict):
+    if status := report_fallback(result, strict, for_job=True):
         return status
     if launcher is Launcher.HOOK:
         result = with_stub(request, result)
@@ -147,9 +149,15 @@ def _become_srun(values: Values, strict: bool, srun_options: list[str], command:
     is_new_job = not context.environ().get("SLURM_JOB_ID")
     for slot in result.slots if is_new_job else ():
         keep_in_use(request.settings.cache_dir, slot)
-    if launcher is Launcher.ENROOT:
-        program = builder_from(values).builder_command
+    program = builder_from(values).builder_command
+    pyxis_flag = for_pyxis_alone(split_container_options(srun_options)[0])
+    if launcher is Launcher.ENROOT or not (result.skip_install or pyxis_flag):
         return _execute(enter_line(request, result, strict, srun_options, program), command)
+    if pyxis_flag and not result.skip_install:
+        if request.exact:
+            problem = f"{request.key} is a layered entry, and {pyxis_flag} needs one image"
+            raise Failure(Cause.MISSING, f"{problem}; use --launcher hook")
+        result = result._replace(image=build_on_each_node(request, result, pyxis_flag, program))
     start = _working_directory(request, srun_options)
     line = pyxis_line(request, result, srun_options, shared=start.mounts)
     if launcher is Launcher.HOOK:

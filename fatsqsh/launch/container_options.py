@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ from fatsqsh.core.errors import UsageError
 _WITH_VALUE = ("mounts", "workdir", "env", "name")
 _SWITCHES = ("mount-home", "remap-root", "entrypoint")
 _IGNORED_FLAG = "--container-writable"  # the root is always writable
+_VARIABLES_FOR_PYXIS_ALONE = ("save", "unshare", "entrypoint-log")
+# Set by the API for a launcher's own srun line, which may add options that are meant for pyxis.
+OWN_LINE = "FATSQSH_CARRIED_OWN_LINE"
+# Slurm hands srun's options for a plugin to the nodes in such variables.
+_SPANK_OPTION = re.compile(r"(?:SLURM_SPANK_)?_SLURM_SPANK_OPTION_pyxis_(\w+)")
 # What pyxis takes as a mount's source, besides a path.
 _SPECIAL_SOURCES = {"tmpfs": "x-create=dir", "umount": "x-detach"}
 
@@ -23,7 +29,7 @@ class ContainerOptions(NamedTuple):
     env: tuple[str, ...] = ()  # the variables in which the job's value beats the image's
     name: str = ""
     mount_home: bool | None = None  # None follows the site's Enroot settings
-    remap_root: bool = True  # as under `fatsqsh srun`: a fallback may need root to install
+    remap_root: bool = True  # as under `fatsqsh srun`
     entrypoint: bool = False
 
 
@@ -48,16 +54,48 @@ def split_container_options(words: Sequence[str]) -> tuple[list[str], list[str]]
 
 def read_container_options(words: Sequence[str]) -> ContainerOptions:
     """`words` come from `split_container_options`, and beat pyxis's variables."""
-    given = {word.partition("=")[0] for word in words}
-    defaults = [word for word in options_in_variables() if word.partition("=")[0] not in given]
     # A PMIx server refuses a client that calls itself root.
     options = ContainerOptions(remap_root="PMIX_RANK" not in context.environ())
-    for word in [*defaults, *words]:
+    for word in with_variables(words):
         options = _with_option(options, word)
     return options
 
 
-def options_in_variables() -> Iterator[str]:
+def with_variables(words: Sequence[str]) -> list[str]:
+    """`words`, after the options that only pyxis's variables give."""
+    given = {word.partition("=")[0] for word in words}
+    return [*(one for one in _options_in_variables() if one.partition("=")[0] not in given), *words]
+
+
+def for_pyxis_alone(words: Sequence[str]) -> str | None:
+    """The first option or variable that `fatsqsh enter` could not follow as pyxis does."""
+    for variable in map(variable_of, _VARIABLES_FOR_PYXIS_ALONE):
+        if context.environ().get(variable):
+            return variable
+    for word in with_variables(words):
+        if word.startswith("--container-mounts=") and "$" in word:  # pyxis expands it on the node
+            return word
+        try:
+            _with_option(ContainerOptions(), word)
+        except UsageError:
+            return word
+    return None
+
+
+def options_of_own_line() -> list[str]:
+    """The options that a launcher gave srun. pyxis ignores them, since the line has no image."""
+    if OWN_LINE not in context.environ():
+        return []
+    words = set()
+    for variable, value in context.environ().items():
+        if option := _SPANK_OPTION.fullmatch(variable):
+            flag = "--" + option[1].replace("_", "-")
+            has_value = flag.removeprefix("--container-") in _WITH_VALUE
+            words.add(f"{flag}={value}" if has_value else flag)
+    return sorted(words)
+
+
+def _options_in_variables() -> Iterator[str]:
     for name in (*_WITH_VALUE, *_SWITCHES):
         value = context.environ().get(variable_of(name))
         if value and name in _WITH_VALUE:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fatsqsh.bake.exact import exact_entry
 from fatsqsh.bake.lookup import lookup_for_step, take_over
+from fatsqsh.bake.read_request import request_from
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.runtime import Container, Launch, Mount
 from fatsqsh.container.site import unshares_pids
@@ -18,8 +19,8 @@ from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.options import Values
 from fatsqsh.core.process import environment_of
 from fatsqsh.core.request import Answer, Request, RuntimeName
-from fatsqsh.launch.carried import Carried, carried_call
-from fatsqsh.launch.container_options import ContainerOptions
+from fatsqsh.launch.carried import carried_call
+from fatsqsh.launch.container_options import OWN_LINE, ContainerOptions
 from fatsqsh.launch.gpus import require_driver
 from fatsqsh.launch.job import (
     START,
@@ -56,18 +57,19 @@ _HIDDEN_FROM_ENROOT = (
 )
 
 
-def answer_on_node(values: Values) -> Carried:
-    """The answer that `fatsqsh srun` passed on, or else a lookup of layers or a fat image."""
-    if carried := carried_call():
-        return carried._replace(answer=take_over(*carried))
-    from fatsqsh.bake.read_request import request_from  # only needed without `fatsqsh srun`
-
+def answer_on_node(values: Values) -> tuple[Request, Answer]:
+    """The answer that came with the srun line, or else a lookup of layers or a fat image."""
+    if carried := carried_call(values):
+        request, decided = carried
+        if decided.failure:  # only a failure of the recipe is carried
+            raise decided.failure
+        return request, take_over(request, decided)
     if values.key:
-        return Carried(*exact_entry(values))
+        return exact_entry(values)
     request = request_from(values)
     warn_of_discarded_writes(request)
     layered = request._replace(settings=request.settings._replace(layered=True))
-    return Carried(request, lookup_for_step(layered))
+    return request, lookup_for_step(layered)
 
 
 def start_container(
@@ -96,7 +98,7 @@ def start_container(
     root, answer = cleanup.enter_context(opening)
     variables, host_mounts = job_inputs(request, answer, is_built=True)
     start = WorkingDirectory()
-    if not options.workdir:
+    if not options.workdir and OWN_LINE not in context.environ():
         start = working_directory_of(request)
     caller = (os.geteuid(), os.getegid())
     container = Container(

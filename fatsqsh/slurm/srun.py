@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -16,47 +16,44 @@ from fatsqsh.container.runtime import Mount
 from fatsqsh.core import context, process
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.files import unique
+from fatsqsh.core.options import BuilderOptions, read_options
 from fatsqsh.core.request import Answer, Launcher, Request, digest
-from fatsqsh.launch.carried import carry
+from fatsqsh.launch.carried import as_variables, carry
 from fatsqsh.launch.container_options import (
-    options_in_variables,
+    OWN_LINE,
+    for_pyxis_alone,
     read_container_options,
     split_container_options,
+    variable_of,
+    with_variables,
 )
 from fatsqsh.launch.gpus import GPU_VARIABLES
 from fatsqsh.launch.job import (
     JOB_RECORD,
     SCRIPT,
-    SQUASH_OPTIONS,
     START,
     job_inputs,
     live_mounts,
-    printable_job_inputs,
 )
 from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.variables import passed_variables
+from fatsqsh.portable.masking import mask_urls
+from fatsqsh.slurm.builder_job import Builder
 from fatsqsh.slurm.control import Ending, job_state, value_in
-from fatsqsh.slurm.site import find_pyxis, site_setting, uses_pmix, usual_plugstack
+from fatsqsh.slurm.site import site_setting, uses_pmix
 
 _REFUSED_OPTIONS = {
     "--container-image": "fatsqsh chooses the image; give yours as --base",
-    "--container-readonly": "a fallback has to install; leave it out",
+    "--container-readonly": "fatsqsh passes --container-writable; leave it out",
 }
 _PYXIS_PREFIX = "PYXIS_CONTAINER_"
 _OVERRIDDEN_VARIABLES = tuple(
     _PYXIS_PREFIX + name for name in ("IMAGE", "ENV", "MOUNTS", "NAME", "READONLY", "WRITABLE")
 )
-# A fallback needs these. A hit gets them too, so that a command behaves the same on both.
+# These give pyxis's container the root and the user that `fatsqsh enter` has.
 _FIXED_OPTIONS = ("--container-writable", "--container-remap-root", "--kill-on-bad-exit=1")
 
-# The caller's variables that a fallback needs, besides the installer's.
-_FALLBACK_VARIABLES = ("HOME", "PATH", "NETRC", "FATSQSH_TARBALL_HEADER")
-
-# With use_squashfuse=1 pyxis mounts the image. Writes then go to memory and the image's directories
-# cannot be removed, so an install fails. pyxis unpacks only a named container, which stays on the
-# node, or one to be saved, which it removes. So a fallback passes --container-save, with a path
-# where no file can be created and with options that make mksquashfs exit at once.
-UNPACK_OPTION = "--container-save=/proc/nothing-is-saved"
+# fatsqsh needs these on a node, to find Enroot and the user's settings.
+_NEEDED_BY_ENTER = ("HOME", "PATH")
 
 # A job that is requeued keeps its id, and another cluster on the same nodes may repeat one.
 _RUN_VARIABLES = ("SLURM_CLUSTER_NAME", "SLURM_RESTART_COUNT")
@@ -89,6 +86,20 @@ def check_options(options: Sequence[str]) -> None:
             raise UsageError(f"{flag} cannot be passed to srun: {_REFUSED_OPTIONS[flag]}")
 
 
+def own_line(request: Request, answer: Answer, with_secrets: bool) -> SrunLine:
+    """What a launcher puts into its own srun line. Without secrets, that may be printed."""
+    if answer.skip_install:
+        return pyxis_line(request, answer, with_secrets=with_secrets)
+    if setting := for_pyxis_alone([]):
+        problem = f"{setting} needs pyxis, and {request.key} has no image that pyxis can start"
+        raise Failure(Cause.MISSING, f"{problem}; leave it out, or use `fatsqsh srun`")
+    program = read_options(BuilderOptions, {}).builder_command or Builder().builder_command
+    # Either of these would have pyxis start a container around `fatsqsh enter`.
+    starters = [name for name in map(variable_of, ("image", "name")) if name in context.environ()]
+    variables = {OWN_LINE: "1", **dict.fromkeys(starters, "")}
+    return enter_line(request, answer, False, [], program, with_secrets, variables)
+
+
 def pyxis_line(
     request: Request,
     result: Answer,
@@ -100,14 +111,10 @@ def pyxis_line(
 
     `shared` are writable directories for the command. The user's mounts go on top of them.
     """
-    if request.exact and not result.skip_install:
-        problem = f"{request.key} is a layered entry, which pyxis cannot start"
-        raise Failure(Cause.MISSING, f"{problem}; use --launcher enroot or hook")
-    inherited: list[str] = []
-    if with_secrets:
-        variables, mounts = job_inputs(request, result)
-    else:
-        variables, mounts, inherited = printable_job_inputs(request, result)
+    variables, mounts = job_inputs(request, result, is_built=True)
+    job_env = repr(request.recipe.job_env)
+    if not with_secrets and mask_urls(job_env) != job_env:
+        del variables[SCRIPT]
 
     # Only the last of a repeated option reaches the node, so merge the user's values with ours.
     given = list(options)
@@ -116,7 +123,7 @@ def pyxis_line(
     names = _pop_option(given, "--container-name", "PYXIS_CONTAINER_NAME")
 
     # These override the image's variables. Not the script: pyxis cannot take line breaks here.
-    container_env += [*result.variables(), *inherited, *GPU_VARIABLES]
+    container_env += [*result.variables(), *GPU_VARIABLES]
     container_mounts[:0] = map(_for_pyxis, (*shared, *live_mounts(request)))
     container_mounts += map(_for_pyxis, mounts)
     added = [f"--container-image={result.image}", *_FIXED_OPTIONS]
@@ -130,10 +137,7 @@ def pyxis_line(
     name = container_name(names, job, result)
     if name:
         added.append(f"--container-name={name}")
-    elif must_be_told_to_unpack(result, given):
-        added.append(UNPACK_OPTION)
-        variables |= unpack_variables(result)
-    added += take_export(given, [*variables, SCRIPT, *inherited], with_secrets)
+    added += take_export(given, [*variables, SCRIPT], with_secrets)
     return SrunLine([*added, *given], ["/bin/sh", "-c", START, "fatsqsh"], variables)
 
 
@@ -235,41 +239,27 @@ def container_words(options: Sequence[str]) -> list[str]:
     """pyxis's options from its variables and from `options`. Raises if `enter` would refuse one."""
     words, _ = split_container_options(options)
     read_container_options(words)
-    given = {word.partition("=")[0] for word in words}
-    return [*(one for one in options_in_variables() if one.partition("=")[0] not in given), *words]
+    return with_variables(words)
 
 
 def enter_line(
-    request: Request, answer: Answer, strict: bool, options: Sequence[str], program: Sequence[str]
+    request: Request,
+    answer: Answer,
+    strict: bool,
+    options: Sequence[str],
+    program: Sequence[str],
+    with_secrets: bool = True,
+    more_variables: Mapping[str, str] = {},
 ) -> SrunLine:
     """The srun line for `fatsqsh enter`. `program` is the command that runs fatsqsh on a node."""
-    variables = carry(request, answer)
+    carried = carry(request, answer, with_secrets)
+    variables = {**as_variables(carried), **more_variables}
     _, given = split_container_options(options)
-    names = [*request.recipe.install.passed_names, *_FALLBACK_VARIABLES]
-    needed = [*variables, *passed_variables(context.environ(), names)]
-    added = ["--kill-on-bad-exit=1", *take_export(given, needed, with_values=True)]
+    needed = [*variables, *_NEEDED_BY_ENTER, *carried.inherited]
+    added = ["--kill-on-bad-exit=1", *take_export(given, needed, with_secrets)]
     strictness = "--strict" if strict else "--no-strict"
     command = [*program, "enter", strictness, *container_words(options), "--"]
     return SrunLine([*added, *given], command, variables, uses_pyxis=False)
-
-
-def must_be_told_to_unpack(result: Answer, options: Sequence[str]) -> bool:
-    """UNPACK_OPTION makes pyxis print a message, so omit it where the site unpacks anyway."""
-    if result.skip_install:
-        return False
-    if value_in(options, "--container-save") or context.environ().get("PYXIS_CONTAINER_SAVE"):
-        return False
-    plugin = find_pyxis(usual_plugstack())
-    if os.path.isabs(result.image):
-        return plugin is None or plugin.mounts
-    # Of the images in a registry, pyxis mounts only those that the site's own importer fetches.
-    return plugin is not None and plugin.mounts and bool(plugin.importer)
-
-
-def unpack_variables(result: Answer) -> dict[str, str]:
-    if not os.path.isabs(result.image):
-        return {}  # the import needs mksquashfs; the save then fails, which does no harm
-    return {SQUASH_OPTIONS: "-help"}
 
 
 def container_name(user_names: Sequence[str], job: str | None, result: Answer) -> str | None:

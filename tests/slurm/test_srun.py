@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import shutil
 import signal
 
@@ -85,11 +84,13 @@ def test_signals_reach_the_command(fat, cluster):
     assert call.wait().code == 9
 
 
-def test_an_install_that_fails_on_one_node_ends_the_step_on_all(fat, cluster):
-    fat.recipe('[install]\npass-env = ["SLURMD_NODENAME"]\nfinish = ["test $SLURMD_NODENAME = n1"]')
+def test_a_build_that_fails_on_one_node_ends_the_step_on_all(fat, cluster):
+    enroot = shutil.which("enroot-nsenter")
+    fat.fake("enroot-nsenter", f'[ "$SLURMD_NODENAME" = n1 ] && exec {enroot} "$@"')
+    fat.fake("unsquashfs", "echo 'a broken node'; exit 1")
     done = in_a_job(fat, "-N2", "-n4", "--cache-dir=/proc/none", "--", "sleep", "3000")
     assert done.code != 0
-    assert done.stderr.count("failed with status") == 1
+    assert "a broken node" in done.stderr
 
 
 def test_the_users_own_pyxis_options_and_export_none(fat, cluster):
@@ -196,37 +197,3 @@ def long_recipe():
     numbers = random.Random(1)
     lines = [f"p{numbers.randbytes(70).hex()}; python_version < '3'" for _ in range(2000)]
     return f"{QUICK}packages = {json.dumps(lines)}\n"
-
-
-# Removing a directory of the image is what an upgrade does, and what fails on a mounted image.
-REMOVES_A_DIRECTORY = """[install]
-finish = [
-    "python3 -c 'import pip, shutil; shutil.rmtree(pip.__path__[0] + \\"/_vendor/idna\\")'",
-    "cat App/note > /note",
-]
-"""
-FROM_THE_API = """
-import fatsqsh, os, subprocess
-result = fatsqsh.build()
-line = ["srun", *result.srun_args, *result.command(["cat", "/note"])]
-subprocess.run(line, env=os.environ | result.env, check=True)
-"""
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "fatsqsh srun --export=NONE -- cat /note",
-        'python -c "$FROM_THE_API"',
-        "sbatch -Q --wait -o out example.sbatch cat /note; cat out",
-    ],
-)
-def test_a_fallback_is_unpacked_where_pyxis_mounts(fat, mounting_pyxis, web, line):
-    for name in ("example.sbatch", "prologue.sh"):
-        shutil.copy(REPOSITORY / "scripts/slurm" / name, fat.tmp_dir)
-    fat.recipe(REMOVES_A_DIRECTORY)
-    before = containers_on(fat, "n1,n2")
-    done = fat.shell(line, FATSQSH_CACHE_DIR="/proc/none", FROM_THE_API=FROM_THE_API)
-    assert re.search("^one", done.stdout, re.MULTILINE), done
-    assert "error" not in done.stdout + done.stderr
-    assert containers_on(fat, "n1,n2") == before
