@@ -19,7 +19,7 @@ from fatsqsh.bake.methods import (
 from fatsqsh.bake.stack import Base, open_base
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.bake.tarball import get_tarball
-from fatsqsh.cache import events, failures
+from fatsqsh.cache import events, failures, snapshots
 from fatsqsh.cache.catalog import BuildLog, keep_manifest, manifest_of
 from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.entry import Entry, has_newer_format, peek
@@ -238,6 +238,8 @@ class _Build:
         keep_manifest(self.cache, entry.stamp.name or self.request.key)  # of the replaced build
         publish_manifest(self.claim, entry, manifest)
         failures.forget(self.cache, self.request.key)
+        if self.request.checkout:
+            snapshots.discard(self.cache, self.request.snapshot_name)
         if self.request.settings.refresh:
             clear_kernels(self.cache, self.request.key)
         took = show_duration(seconds)

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from fatsqsh.cache import events
+from fatsqsh.cache import events, snapshots
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.events import Event, EventKind
@@ -67,12 +67,14 @@ def lookup_for_step(request: Request) -> Answer:
 def take_over(request: Request, decided: Answer) -> Answer:
     """Check, on a job's node, the answer that `fatsqsh srun` or another node has got.
 
-    The result is that same build or else the base, never another image.
+    The result is that same build or else a fallback, never an earlier image.
     """
     request = request.taken_offline()
     cache = Cache.of(request.settings)
     try:
         if not decided.is_baked:
+            if entry := _built_from_snapshot(request, cache, decided):
+                return baked_answer(request, cache, Status.HIT, entry)
             return base_answer(request, cache)._replace(status=decided.status)
         entry = find_build(cache, decided.slot, decided.build)
     except Exception as error:
@@ -81,6 +83,13 @@ def take_over(request: Request, decided: Answer) -> Answer:
         message = f"the image of {decided.key} has been removed or damaged since the job was made"
         return base_answer(request, cache, Failure(Cause.FILESYSTEM, message))
     return baked_answer(request, cache, Status.HIT, entry)
+
+
+def _built_from_snapshot(request: Request, cache: Cache, decided: Answer) -> Entry | None:
+    """A build removes its checkout's snapshot, so a queued fallback has to take that build."""
+    if not decided.snapshot_slot or snapshots.find(cache, request.snapshot_name):
+        return None
+    return _current_entry(request._replace(settings=request.settings._replace(layered=True)), cache)
 
 
 def _in_a_hurry(request: Request) -> Request:
@@ -127,11 +136,7 @@ def baked_answer(
         if not entry.below:
             return answer
         layers = [str(path) for path in (*entry.below, entry.path)]
-        answer = answer._replace(image=layers[0], layers=layers, slot=cache.stack(request.key).name)
-        # A plain pyxis line installs from the snapshot. A live checkout is not copied at each edit.
-        if not request.is_live:
-            answer = answer._replace(snapshot_slot=snapshot_slot(request))
-        return answer
+        return answer._replace(image=layers[0], layers=layers, slot=cache.stack(request.key).name)
 
 
 def base_answer(request: Request, cache: Cache, failure: Failure | None = None) -> Answer:
@@ -146,7 +151,8 @@ def base_answer(request: Request, cache: Cache, failure: Failure | None = None) 
 
     def find_base_and_record() -> None:
         nonlocal image, slot
-        image = base.for_fallback([])["FATSQSH_IMAGE"]
+        if isinstance(base, RegistryBase):
+            image = base.imported_or_address()
         with suppress(OSError):  # there may be no cache
             slot = _keep_if_cached(cache, image)
         event = _event(status, request.key)

@@ -82,7 +82,6 @@ class Item:
     height: int = 0  # the length of the longest chain of dependents
     under_a_build: bool = False  # a build in progress may have it mounted
     uid: int | None = None  # of the user who made it
-    saved_by_links: int = 0  # of a snapshot: the size of a whole one that it shares
 
     @property
     def key(self) -> str:
@@ -271,29 +270,21 @@ class Inventory:
             item.files.append(path)
 
     def _scan_snapshots(self) -> None:
-        counted = set()  # the inodes of whole snapshots, which others are linked to
         for match, _, status in self._files(Area.SNAPSHOTS, _SNAPSHOT):
-            counted.add(status.st_ino)
             key = match["key"]
             item = self._item(self._cache.snapshot(match["name"]).name)
             item.image_time = status.st_mtime
             item.last_use = max(item.last_use, status.st_mtime)
             item.size = status.st_size
             item.uid = status.st_uid
-            item.inode = status.st_ino
             item.busy = key in self.builds
             # A job that holds a lease on the key may have been told to fall back.
             if key in self.items:
                 item.leases += self.items[key].leases
-        for match, path, status in self._files(Area.SNAPSHOTS, _SNAPSHOT.replace("tar", "whole")):
-            item = self._item(self._cache.snapshot(match["name"]).name)
-            item.files.append(path)
-            item.busy = match["key"] in self.builds
-            if status.st_ino in counted:
-                item.saved_by_links = status.st_size
-            else:
-                item.size += status.st_size
-            counted.add(status.st_ino)
+        # Format 2 stored some snapshots as differences, with a link to a whole one. Nothing reads
+        # that link, and it may hold the files of a commit that has been removed.
+        for _, path, status in self._files(Area.SNAPSHOTS, _SNAPSHOT.replace("tar", "whole")):
+            self._lone_file(Kind.LEFTOVER, path, status)
 
     def _scan_held_links(self) -> None:
         replaced: defaultdict[Item, list[Item]] = defaultdict(list)

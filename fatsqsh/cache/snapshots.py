@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from fatsqsh.cache.directory import Cache, read_json, replace_file, time_limited
-from fatsqsh.cache.entry import file_id
-from fatsqsh.cache.layout import Area
-from fatsqsh.cache.marks import lease_to_this_job, mark
-from fatsqsh.core.files import modified, remove
-from fatsqsh.core.request import digest
-from fatsqsh.portable.constants import WHOLE_SNAPSHOT_SUFFIX
-from fatsqsh.portable.errors import InstallError
+from fatsqsh.cache.directory import Cache, time_limited
+from fatsqsh.cache.marks import mark
+from fatsqsh.core.files import remove
 
 # A tar archive ends with two empty blocks. A truncated one is unlikely to.
 _END = bytes(1024)
-_MOST_COMPARED = 20
 
 
 @time_limited
 def find(cache: Cache, name: str) -> Path | None:
-    """The snapshot of that name, safe from prune for the next hour and for this job."""
+    """The snapshot of that name, safe from prune for the next hour."""
     slot = cache.snapshot(name)
     if not slot.path.is_file():
         return None
     mark(cache, slot.name)
-    lease_to_this_job(cache, slot.name)
     try:
         with open(slot.path, "rb") as file:
             file.seek(-len(_END), os.SEEK_END)
@@ -69,65 +60,8 @@ def store(cache: Cache, name: str, batches: Iterable[bytes]) -> None:
         cache.with_timeout(lambda: remove(temporary))
 
 
-def name_of_difference(name: str) -> str:
-    """Releases that know only whole snapshots do not look under this name."""
-    return f"{name.partition('-')[0]}-{digest(['difference', name])}"
-
-
-@time_limited
-def find_difference(cache: Cache, name: str) -> Path | None:
-    """The snapshot `name` where it is stored as a difference, with the whole one beside it."""
-    path = find(cache, name_of_difference(name))
-    return path if path and len(files_of(path)) == 2 else None
-
-
-def files_of(snapshot: Path) -> list[Path]:
-    """The snapshot, and then the whole one that it differs from, if it is a difference."""
-    whole = snapshot.with_suffix(WHOLE_SNAPSHOT_SUFFIX)
-    return [snapshot, whole] if whole.is_file() else [snapshot]
-
-
-def remember_files(cache: Cache, name: str, files: Mapping[str, str]) -> None:
-    """Let later snapshots be stored as their difference from this whole one."""
-    with suppress(OSError):
-        status = cache.snapshot(name).path.stat()
-        replace_file(cache, _list_path(cache, status), json.dumps(files).encode())
-
-
-def link_nearest(cache: Cache, name: str, files: Mapping[str, str]) -> Mapping[str, str] | None:
-    """Link the whole snapshot that shares most of `files` beside the snapshot `name`.
-
-    Returns the files of that one, or None if none shares half. A hard link needs no bookkeeping:
-    the whole snapshot lasts for as long as any difference from it does.
-    """
-    from fatsqsh.portable.unpack import require_whole_snapshot  # no hit needs it
-
-    lists = {}
-    for path in sorted(cache.area(Area.SNAPSHOTS).glob("*.tar"), key=modified, reverse=True):
-        with suppress(OSError):
-            status = path.stat()
-            earlier = read_json(_list_path(cache, status))
-            if earlier and cache.is_as_readable([path]):
-                lists[path] = earlier
-        if len(lists) == _MOST_COMPARED:
-            break
-    shares = {path: sum(map(lists[path].items().__contains__, files.items())) for path in lists}
-    link = cache.snapshot(name).path.with_suffix(WHOLE_SNAPSHOT_SUFFIX)
-    if not link.exists():
-        remove(cache.snapshot(name).path)  # it has lost its whole one, and would not fit another
-    for path in sorted(lists, key=lambda path: -shares[path]):
-        if shares[path] < len(files) / 2:
-            break
-        with suppress(OSError, InstallError):
-            require_whole_snapshot(path)
-            mark(cache, cache.snapshot(path.stem).name)
-            mark(cache, cache.snapshot(name).name)
-            os.utime(_list_path(cache, path.stat()))
-            os.link(path, link)  # it fails where another caller is storing the same snapshot
-            return lists[path]
-    return None
-
-
-def _list_path(cache: Cache, snapshot: os.stat_result) -> Path:
-    """It lies among the checksums, so that every release prunes it."""
-    return cache.record(Area.FILE_LISTS, digest(["files", file_id(snapshot)]))
+def discard(cache: Cache, name: str) -> None:
+    """A snapshot is needed only until its build is published."""
+    slot = cache.snapshot(name)
+    remove(slot.path)
+    remove(cache.mark(slot.name))

@@ -6,14 +6,10 @@ import typer
 
 from fatsqsh import api
 from fatsqsh.bake.read_request import request_from
-from fatsqsh.cache.directory import Cache
-from fatsqsh.cache.marks import find
 from fatsqsh.cli.console import set_verbose
 from fatsqsh.cli.output import check_format, print_result
 from fatsqsh.cli.parameters import AnswerFormat, Format, Strict, Verbose
-from fatsqsh.container.script import install_script
 from fatsqsh.core import context
-from fatsqsh.core.errors import Failure
 from fatsqsh.core.options import (
     ImportOptions,
     LookupOptions,
@@ -21,9 +17,7 @@ from fatsqsh.core.options import (
     SubmitOptions,
     read_options,
 )
-from fatsqsh.core.request import Request
-from fatsqsh.sources.checkout import job_checkout
-from fatsqsh.sources.staleness import why_stale
+from fatsqsh.launch.script import job_script, require_short
 
 
 def build_command(
@@ -109,24 +103,14 @@ def key_command(strict: Strict = False, **options: Unpack[RequestOptions]) -> in
 
 
 def install_script_command(strict: Strict = False, **options: Unpack[RequestOptions]) -> int:
-    """Print the recipe as a script for a job to source.
+    """Print the script that a job sources to get the recipe's [job-env].
 
-    It installs on the base image, and skips that on the fat one.
+    It installs nothing, and fails on any image but the request's.
 
     Example:
-      fatsqsh install-script > install.sh
-      srun --container-image="$FATSQSH_IMAGE" sh -c '. /ci/install.sh && pytest'
+      fatsqsh install-script > start.sh
+      srun --container-image="$FATSQSH_IMAGE" sh -c '. /ci/start.sh && pytest'
     """
     request = request_from(read_options(RequestOptions, options))
-    is_hit = request.checkout is not None and _is_cached(request)
-    checkout = job_checkout(request, is_mounted=False, is_hit=is_hit)
-    print(install_script(request, checkout), end="")
+    print(require_short(job_script(request)), end="")
     return 0
-
-
-def _is_cached(request: Request) -> bool:
-    try:
-        entry = find(Cache.of(request.settings), request.key)
-        return entry is not None and not why_stale(request.taken_offline(), entry)
-    except (Failure, OSError):
-        return False

@@ -111,11 +111,12 @@ def _through_links(mounts: list[Mount], links: Path) -> list[Mount]:
     """Reach each path that an fstab cannot spell through a symbolic link.
 
     An fstab has octal escapes for white space, but Enroot's usual build does not read them.
+    Enroot also expands ${NAME} there.
     """
     links.mkdir()
 
     def spell(path: str, links_as_seen: str) -> str:
-        if not re.search(r"[\s\\]", path):
+        if not re.search(r"[\s\\$]", path):
             return path
         name = str(len(os.listdir(links)))
         (links / name).symlink_to(path)

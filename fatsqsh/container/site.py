@@ -133,23 +133,14 @@ def mount_variables(
     """The installer's variables, with host paths as the container sees them, and those mounts."""
     variables = installer_variables(names, keyed)
     mounts: list[Mount] = []
-    lent = lend_paths(variables, lambda path: mount_path(path, mounts))
+    lent = lend_paths(variables, lambda path: _mount_path(path, mounts))
     return lent, mounts
 
 
-def mount_path(path: str, mounts: list[Mount]) -> str:
-    """Add a mount that shows `path`, and return its place in the container.
-
-    pyxis splits a mount at commas and colons and has a shell read it, so such a path is reached
-    through an ancestor.
-    """
-    source = real = os.path.realpath(path)
-    while re.search(r'[,:$`"]', source):
-        source = os.path.dirname(source)
-    if source not in (mount.source for mount in mounts):
-        mounts.append(Mount(source, f"{HOST_MOUNT_DIR}/host-{len(mounts)}"))
-    target = next(mount.target for mount in mounts if mount.source == source)
-    return os.path.normpath(f"{target}/{os.path.relpath(real, source)}")
+def _mount_path(path: str, mounts: list[Mount]) -> str:
+    """Add a mount that shows `path`, and return its place in the container."""
+    mounts.append(Mount(os.path.realpath(path), f"{HOST_MOUNT_DIR}/host-{len(mounts)}"))
+    return mounts[-1].target
 
 
 def host_uv() -> list[Mount]:

@@ -1,4 +1,4 @@
-"""Code that runs only in the container, in a build or in a job that fell back.
+"""Code that runs only in the container.
 
 This package is shipped as a zip file and runs on the image's Python, which may be as old as 3.8.
 The host imports nothing from it.

@@ -1,4 +1,4 @@
-"""The entry point for one group of steps, in a build and in a job that fell back."""
+"""The entry point for one group of steps in a builder's container."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Sequence
 from fatsqsh.guest import hidden_source
 from fatsqsh.guest.job_variables import bake_job_variables
 from fatsqsh.guest.live import forget_files_of_base, prepare_for_mount, require_no_placeholder
+from fatsqsh.guest.opened_files import OpenedFiles
 from fatsqsh.guest.own_modules import put_own_modules_first
 from fatsqsh.guest.packages import (
     ask_python,
@@ -70,7 +71,7 @@ def _make_root_writable() -> bool:
     """A builder's root starts read-only, so that the image's profile leaves nothing in it."""
     try:
         if os.statvfs("/").f_flag & os.ST_RDONLY:
-            kernel.remount(Path("/"), writable=True)
+            kernel.make_writable(Path("/"))
     except OSError:
         return False
     return True
@@ -114,7 +115,7 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
             opened=opened,
         )
     if source_is_hidden:
-        hidden_source.have_enroot_mount_source(workspace.source_dir, request.key)
+        hidden_source.have_enroot_mount_source(workspace.source_dir)
     else:
         hidden_source.forget_source()
     Path(MARKER).parent.mkdir(exist_ok=True)
@@ -140,8 +141,6 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
 
 def _perform_and_observe(steps: Sequence[Step], workspace: Workspace) -> Sequence[str] | None:
     """Returns the paths that the steps have opened in the source, once it was in place."""
-    from fatsqsh.guest.opened_files import OpenedFiles  # the install script leaves it out
-
     if isinstance(steps[0].action, PlaceSource):
         perform(steps[:1], workspace)
         steps = steps[1:]

@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
-from fatsqsh.guest.mounts import is_within
 from fatsqsh.guest.packages import (
     Distribution,
     Python,
@@ -25,6 +24,7 @@ from fatsqsh.guest.packages import (
     source_path_of,
 )
 from fatsqsh.guest.workspace import Workspace
+from fatsqsh.portable.constants import is_within
 from fatsqsh.portable.errors import Cause, InstallError
 
 _REDIRECT = "_fatsqsh_checkout"

@@ -16,8 +16,7 @@ from urllib.parse import unquote
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from fatsqsh.guest.mounts import is_within
-from fatsqsh.portable.constants import EARLIER_COMMIT, HOME_IN_IMAGE, LINKED_WHEELS
+from fatsqsh.portable.constants import EARLIER_COMMIT, HOME_IN_IMAGE, LINKED_WHEELS, is_within
 from fatsqsh.portable.errors import Cause, InstallError
 from fatsqsh.portable.records import Replacement
 from fatsqsh.portable.wheels import holds

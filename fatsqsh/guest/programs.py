@@ -138,7 +138,6 @@ def secrets_of(install: Install, passed: Mapping[str, str]) -> Secrets:
     secrets.add_variables(passed, install.passed_names)
     for env in (install.env, *(step.env for step in install.steps)):
         secrets.add_variables(dict(env), secret_names=())
-    secrets.add_from_urls(os.environ.get("FATSQSH_TARBALL", ""))
     return secrets
 
 
@@ -187,9 +186,7 @@ def _write(target: int, text: str) -> None:
     data = text.encode(errors="surrogateescape")
     with suppress(OSError):  # a closed or full log must not stop the install
         while data:
-            select.select([], [target], [])  # the job may have made the output non-blocking
-            with suppress(BlockingIOError):
-                data = data[os.write(target, data) :]
+            data = data[os.write(target, data) :]
 
 
 def pass_on_output(process: subprocess.Popen[bytes], name: str, cited: Citations) -> str:

@@ -1,4 +1,4 @@
-"""Performs the steps of an install, in a build and in a job that fell back."""
+"""Performs the steps of an install in a builder's container."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Iterator, Sequence
 
 from packaging.utils import canonicalize_name
 
+from fatsqsh.guest.by_difference import perform_for_layer
 from fatsqsh.guest.dependencies import install_requirements
 from fatsqsh.guest.installers import Pip, choose_installer
 from fatsqsh.guest.locks import install_pylock, sync_uv_lock
@@ -90,9 +91,6 @@ def _perform_action(action: Action, workspace: Workspace) -> None:
     elif isinstance(action, InstallPylock):
         install_pylock(action, workspace)
     else:
-        # The install script leaves this module out, since only a builder has these actions.
-        from fatsqsh.guest.by_difference import perform_for_layer
-
         perform_for_layer(action, workspace)
 
 

@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Container
 
-from fatsqsh.guest.mounts import is_within, read_mounts
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
 
 _PIECE_SIZE = 1 << 20
@@ -21,13 +20,11 @@ def copy_tree(
     source: Path,
     target: Path,
     linked: Container[str] = (),
-    skipped: Container[str] = (),
-    hard_links: bool = False,
     copier: FileCopier | None = None,
 ) -> None:
     """Merge `source` into `target`, replacing what is there and following no link in it.
 
-    The `linked` paths of `source` become symbolic links. The `skipped` paths of `target` stay.
+    The `linked` paths of `source` become symbolic links.
     """
     copier = copier or FileCopier()
     target.mkdir(parents=True, exist_ok=True)
@@ -35,41 +32,23 @@ def copy_tree(
         path = target / entry.name
         is_host_mount = entry.path.startswith(HOST_MOUNT_DIR) and str(source) == "/tmp"
         is_directory = entry.is_dir(follow_symlinks=False)
-        if is_host_mount or str(path) in skipped or not _make_room(path, is_directory):
+        if is_host_mount:
             continue
+        _make_room(path, is_directory)
         if entry.path in linked:
             os.symlink(entry.path, path)
         elif is_directory:
-            copy_tree(Path(entry.path), path, linked, skipped, hard_links, copier)
+            copy_tree(Path(entry.path), path, linked, copier)
             shutil.copystat(entry.path, path)
-        elif hard_links and not entry.is_symlink():
-            os.link(entry.path, path)
         else:
             copier.copy(Path(entry.path), path)
 
 
-def _make_room(path: Path, for_directory: bool) -> bool:
-    """Clear `path` for a copy. False if a mount is in the way; the mount is then left alone."""
-    if not os.path.lexists(path):
-        return True
-    try:
-        if path.is_symlink() or not path.is_dir():
-            path.unlink()
-        elif os.statvfs(path).f_flag & os.ST_RDONLY:
-            return False
-        elif not for_directory:
-            if _holds_mount(path):
-                return False
-            shutil.rmtree(path)
-    except OSError as error:
-        if error.errno != errno.EBUSY:
-            raise
-        return False
-    return True
-
-
-def _holds_mount(directory: Path) -> bool:
-    return any(is_within(mount.point, directory.resolve()) for mount in read_mounts())
+def _make_room(path: Path, for_directory: bool) -> None:
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif not for_directory:
+        shutil.rmtree(path)
 
 
 class FileCopier:

@@ -1,1 +1,1 @@
-"""Runs a job's command in a container on this node, with the install script before it."""
+"""Runs a job's command in a container on this node, with the job script before it."""

@@ -7,7 +7,6 @@ the command starts there. So `python3 train.py` finds its file with a checkout o
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -15,29 +14,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.container.runtime import Mount
-from fatsqsh.container.script import job_script
 from fatsqsh.core import report
-from fatsqsh.core.context import mask
 from fatsqsh.core.errors import Failure, UsageError
-from fatsqsh.core.process import fits_one_variable, in_parts, joined_parts
 from fatsqsh.core.request import Answer, Request
 from fatsqsh.launch.kernel_store import KernelStore, kernel_store
-from fatsqsh.portable.constants import HEADER_VARIABLE
-from fatsqsh.portable.masking import mask_urls
-from fatsqsh.sources.checkout import job_checkout
+from fatsqsh.launch.script import job_script, require_short
 
 SCRIPT = "FATSQSH_SCRIPT"
-_PART_NAMES = "FATSQSH_SCRIPT_PARTS"  # the names of the variables that hold a long script
-SQUASH_OPTIONS = "ENROOT_SQUASH_OPTIONS"  # meant for pyxis alone: see slurm/srun.py
 JOB_RECORD = "FATSQSH_JOB_RECORD"  # how the variables of slurm/record-job.sh begin
-_INSTALLER_ENV = "FATSQSH_INSTALLER_ENV"
-_TARBALL_LOGIN = "FATSQSH_TARBALL_LOGIN"
 
-# Shell code that runs the install script and then execs the command in "$@".
+# Shell code that runs the job script and then execs the command in "$@".
 START = (
-    f'eval "${{{SCRIPT}:?must hold the install script}}" || exit; '
-    f"unset {SCRIPT} ${{{_PART_NAMES}-}} {_PART_NAMES} {_INSTALLER_ENV} {SQUASH_OPTIONS} "
-    f'{JOB_RECORD}_FILE {JOB_RECORD}_START {JOB_RECORD}_NEXT; exec "$@"'
+    f'eval "${{{SCRIPT}:?must hold the job script}}" || exit; '
+    f'unset {SCRIPT} {JOB_RECORD}_FILE {JOB_RECORD}_START {JOB_RECORD}_NEXT; exec "$@"'
 )
 
 # As pyxis does by default, skip the image's entry point but keep its working directory.
@@ -54,20 +43,16 @@ _SYSTEM_DIRECTORY = re.compile(r"/(opt|var|tmp|run)?|/(usr|etc|s?bin|lib\w*|proc
 _UNMOUNTABLE = re.compile(r'[,:$`"\\\n]')
 
 
-def job_inputs(
-    request: Request, result: Answer, is_built: bool = False
-) -> tuple[dict[str, str], list[Mount]]:
-    """The job's variables and mounts. A hit mounts no input, since a node may lack its path."""
-    variables = result.variables()
-    script = job_script(request, baked=True) if is_built else _install_script(request, result)
-    mounts: list[Mount] = []
-    if not result.skip_install and not is_built:
-        installer, mounts = _installer_inputs(request)
-        variables[_INSTALLER_ENV] = json.dumps(installer)
+def job_inputs(request: Request, result: Answer) -> tuple[dict[str, str], list[Mount]]:
+    """The job's variables and mounts."""
+    script = job_script(request)
+    mounts = []
     if request.settings.kernel_cache and (store := _kernel_store(request, result)):
         script = store.script + script
         mounts.append(store.mount)
-    return variables | _script_variables(script), mounts
+    # The image's shell reads UTF-8, also where the program that calls the API has another locale.
+    script = os.fsdecode(script.encode(errors="surrogateescape"))
+    return result.variables() | {SCRIPT: require_short(script)}, mounts
 
 
 def _kernel_store(request: Request, result: Answer) -> KernelStore | None:
@@ -82,69 +67,12 @@ def _kernel_store(request: Request, result: Answer) -> KernelStore | None:
     return store
 
 
-def printable_job_inputs(
-    request: Request, result: Answer
-) -> tuple[dict[str, str], list[Mount], list[str]]:
-    """`job_inputs` without any secret, and the installer's variables that were left out."""
-    variables = result.variables()
-    # The script carries the recipe, and a URL in the recipe may have a password or a token.
-    recipe = repr((request.recipe.install, request.recipe.job_env))
-    if mask_urls(recipe) == recipe:
-        variables |= _script_variables(_install_script(request, result))
-    if result.skip_install:
-        return variables, [], []
-
-    installer, mounts = _installer_inputs(request)
-    installer.pop(_TARBALL_LOGIN, None)
-    left_out = []
-    if installer.pop(HEADER_VARIABLE, None):
-        left_out.append(HEADER_VARIABLE)
-    for name, value in list(installer.items()):
-        if name in request.recipe.install.passed_names or _may_hold_secret(value):
-            left_out.append(name)
-            del installer[name]
-    variables[_INSTALLER_ENV] = json.dumps(installer)
-    return variables, mounts, left_out
-
-
-def _install_script(request: Request, result: Answer) -> str:
-    if result.skip_install:
-        return job_script(request, baked=True)
-    return job_script(request, baked=False, checkout=job_checkout(request, is_mounted=True))
-
-
-def _script_variables(script: str) -> dict[str, str]:
-    """Splits a long script over several variables. `eval "$FATSQSH_SCRIPT"` still runs it."""
-    # The image's shell reads UTF-8, also where the program that calls the API has another locale.
-    script = os.fsdecode(script.encode(errors="surrogateescape"))
-    if fits_one_variable(script):
-        return {SCRIPT: script}
-    parts = in_parts(SCRIPT, script)
-    return {SCRIPT: f"eval {joined_parts(parts)}", _PART_NAMES: " ".join(parts), **parts}
-
-
-def _may_hold_secret(value: str) -> bool:
-    # A proxy may be written as user:password@host, which does not look like a URL.
-    has_login = "@" in value.partition("/")[0]
-    return has_login or mask(value) != value
-
-
-def _installer_inputs(request: Request) -> tuple[dict[str, str], list[Mount]]:
-    # Imported here to keep a cache hit fast.
-    from fatsqsh.container.site import mount_variables
-    from fatsqsh.sources.staleness import tarball_source
-
-    variables, mounts = mount_variables(request.recipe.install.passed_names, request.variables)
-    variables |= tarball_source(request).for_fallback(mounts)
-    return variables, mounts
-
-
 class WorkingDirectory(NamedTuple):
     directory: str | None = None  # None for the image's working directory
     mounts: Sequence[Mount] = ()
 
     def command(self, words: Sequence[str]) -> list[str]:
-        """Wrap `words` in a `cd` that runs after the install, which creates source-dir."""
+        """Wrap `words` in a `cd` that runs after the job script, which may create source-dir."""
         if self.directory is None:
             return list(words)
         return ["/bin/sh", "-c", 'cd "$1" && shift && exec "$@"', "fatsqsh", self.directory, *words]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
 from shlex import quote
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from fatsqsh.container.runtime import Mount
 from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.recipe import CacheScope
 from fatsqsh.core.request import Answer, Request
+from fatsqsh.launch.script import guest_program
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
 
 _COMPILERS = {
@@ -52,8 +52,7 @@ def kernel_store(request: Request, answer: Answer) -> KernelStore:
         "mode": cache.file_mode & 0o440 if is_of_group else 0o400,
         "source_dir": request.recipe.install.source_dir,
     }
-    program = files("fatsqsh.guest").joinpath("kernel_cache.py").read_text()
-    words = f"python3 -I -S -B -c {quote(program)} {quote(json.dumps(settings))}"
+    words = f"{guest_program('kernel_cache.py')} {quote(json.dumps(settings))}"
     script = f'if command -v python3 >/dev/null; then set -- {words} "$@"; fi\n'
     return KernelStore(Mount(str(directory), _IN_CONTAINER, writable=True), script)
 

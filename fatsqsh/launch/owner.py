@@ -48,9 +48,9 @@ class Running(NamedTuple):
     """What a task needs in order to run in a container, besides its namespaces."""
 
     env: Mapping[str, str]  # the container's environment
-    job_variables: Mapping[str, str]  # set by fatsqsh, such as the install script
+    job_variables: Mapping[str, str]  # set by fatsqsh, such as the job script
     directory: str
-    prefix: Sequence[str]  # the words that run the install script, and then the task's command
+    prefix: Sequence[str]  # the words that run the job script, and then the task's command
 
 
 class Reply(NamedTuple):

@@ -46,7 +46,7 @@ def run(
     variables: dict[str, str],
     mounts: list[Mount],
 ) -> int:
-    """Start `result`'s image, run the install script and then `command`, and return its status."""
+    """Start `result`'s image, run the job script and then `command`, and return its status."""
     runtime = choose_runtime(request.settings.runtime)
     # Enroot's hook for the driver runs before the job has its variables.
     for_hooks = {name: variables[name] for name in variables if name.startswith("NVIDIA_")}
@@ -55,7 +55,7 @@ def run(
         work_directory(request.settings.work_dir) as work,
         job_root(request, result, runtime, work, strict) as (root, result),
     ):
-        ours, host_mounts = job_inputs(request, result, is_built=True)
+        ours, host_mounts = job_inputs(request, result)
         exchange = work / "exchange"
         _write_variables(exchange, variables, ours)
         mounts = [

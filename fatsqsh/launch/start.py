@@ -96,7 +96,7 @@ def start_container(
     sweep_named_roots(work.parent, job_has_ended)
     opening = job_root(request, answer, runtime, work, strict, options.name)
     root, answer = cleanup.enter_context(opening)
-    variables, host_mounts = job_inputs(request, answer, is_built=True)
+    variables, host_mounts = job_inputs(request, answer)
     start = WorkingDirectory()
     if not options.workdir and OWN_LINE not in context.environ():
         start = working_directory_of(request)

@@ -18,7 +18,6 @@ from fatsqsh.cache.kernels import store_of
 from fatsqsh.cache.layout import Kind, key_of
 from fatsqsh.core.manifest import LayerFacts, Manifest
 from fatsqsh.ops.describing import flatten
-from fatsqsh.portable.constants import WHOLE_SNAPSHOT_SUFFIX
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError
@@ -66,7 +65,6 @@ def copies_of(cache: Cache, inventory: Inventory, keys: set[str]) -> Copies:
 
     items = _layers_and_dependents(inventory, own_layers)
     items += [item for item in wheels if wheels[item]]
-    items += _differences_from(inventory, keys)
     items += _kernels_of_all_users(cache, inventory, own_manifests)
     # A killed build leaves files whose names do not tell its key.
     items += [one for one in inventory.items.values() if one.kind == Kind.LEFTOVER and not one.busy]
@@ -167,19 +165,3 @@ def _kernels_of_all_users(
     stores = {shared_part(store_of(cache, one, is_of_group=True)) for one in manifests}
     archives = [item for item in inventory.items.values() if item.kind == Kind.KERNELS]
     return [item for item in archives if shared_part(Path(item.name).parent) in stores]
-
-
-def _differences_from(inventory: Inventory, keys: set[str]) -> list[Item]:
-    """The snapshots that may be stored as a difference from one of these keys'.
-
-    Each has a hard link to the whole snapshot. Once that one's own name is gone, nothing tells
-    whose it was.
-    """
-    of_others = {item.inode for item in inventory.images(Kind.SNAPSHOT) if item.key not in keys}
-    differences = []
-    for item in inventory.items.values():
-        for path in item.files:
-            with suppress(FileNotFoundError):
-                if path.endswith(WHOLE_SNAPSHOT_SUFFIX) and os.stat(path).st_ino not in of_others:
-                    differences.append(item)
-    return differences

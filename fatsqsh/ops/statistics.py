@@ -56,7 +56,7 @@ class Usage(NamedTuple):
 
     total: int  # as `du` counts
     apparent_total: int  # as `du --apparent-size` counts the files
-    saved_by_sharing: int  # what more it would take if each entry had its own layers and snapshot
+    saved_by_sharing: int  # what more it would take if each entry had its own layers
 
 
 class Statistics(NamedTuple):
@@ -102,7 +102,7 @@ def usage_of(cache: Cache, inventory: Inventory) -> Usage:
             with suppress(OSError):
                 status = os.lstat(f"{directory}/{name}")
                 statuses[status.st_ino] = status
-    saved = sum(item.saved_by_links for item in inventory.items.values())
+    saved = 0
     for layer in inventory.images(Kind.LAYER):
         entries = [item for item in layer.dependents if item.kind == Kind.IMAGE]
         saved += layer.size * len(entries[1:])

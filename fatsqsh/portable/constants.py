@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+from pathlib import Path
 
 HOME_IN_IMAGE = "/.fatsqsh"
 MARKER = HOME_IN_IMAGE + "/key"
@@ -16,14 +17,9 @@ LINKED_WHEELS = HOME_IN_IMAGE + "/wheels"  # links to the source's wheels, for t
 HOST_MOUNT_DIR = "/tmp/.fatsqsh"
 LENT_TREE = HOST_MOUNT_DIR + "/tree"  # the files of the source that a step may see
 EARLIER_COMMIT = HOST_MOUNT_DIR + "/earlier"  # the files of a commit on the same layers, if any
-# A snapshot may be a difference. A file beside it, with this suffix, is then the whole snapshot
-# that it differs from, and this member lists that one's files which are gone or have changed.
 WHOLE_SNAPSHOT_SUFFIX = ".whole"
 OUTDATED_FILES = ".fatsqsh-outdated"
-WHOLE_SNAPSHOT_VARIABLE = "FATSQSH_CHECKOUT_WHOLE"  # that file, as the container sees it
 STEP_PREFIX = "fatsqsh: step "
-
-WRITABLE_FLAGS = "--container-writable --container-remap-root to srun (--rw --root to enroot start)"
 
 # Importing a module that starts MPI hangs if these variables are set outside a Slurm task.
 NEVER_PASSED = ("SLURM_", "PMI_", "PMIX_", "OMPI_", "MPI_")
@@ -32,7 +28,6 @@ MAX_UNPACKED_SIZE = 200 << 30
 MAX_MEMBERS = 2_000_000
 
 HEADER_VARIABLE = "FATSQSH_TARBALL_HEADER"
-CHECKOUT_VARIABLE = "FATSQSH_CHECKOUT"  # the snapshot or the directory, as the container sees it
 
 PIP_CACHE = f"{HOST_MOUNT_DIR}/pip-cache"
 WHEELS_HAVE_EXPIRED = "expired"  # a file in it: its wheels are older than --deps-max-age
@@ -43,6 +38,11 @@ BELOW = f"{HOST_MOUNT_DIR}/below"  # the root without the layer that is being am
 def is_hidden(path: str) -> bool:
     """Whether Enroot's tmpfs on /tmp hides this path of the image."""
     return (path + "/").startswith("/tmp/")
+
+
+def is_within(path: Path, directory: Path) -> bool:
+    """Python 3.8 has no `Path.is_relative_to`."""
+    return path == directory or directory in path.parents
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
 from fatsqsh.portable.errors import Cause, FailedCommand
 from fatsqsh.portable.recipe import Install
-from fatsqsh.portable.records import CheckoutOrigin, GitState, Replacement, Resolved
+from fatsqsh.portable.records import Replacement, Resolved
 from fatsqsh.portable.wheels import Wheel
 
 if TYPE_CHECKING:
@@ -31,36 +31,8 @@ READ_ONLY_FILE = "read-only"  # the guest could not make its root writable
 TREE_DIRECTORY = "tree"
 
 
-class JobCheckout(NamedTuple):
-    """Where a checkout lies on the host."""
-
-    directory: str
-    snapshot: str  # empty if there is none
-    names: Sequence[str] | None  # the file names. None if the job is sure to have the snapshot
-    git: GitState | None = None
-    is_live: bool = False
-
-    @property
-    def origin(self) -> CheckoutOrigin:
-        return CheckoutOrigin(self.directory, self.git)
-
-
-class JobRequest(NamedTuple):
-    """What a job on the base image must install. Never holds the tarball's address or a secret."""
-
-    key: str
-    install: Install
-    sha256: str | None
-    max_unpacked_size: int
-    max_members: int
-    login_shell: bool
-    has_tarball: bool = True
-    checkout: JobCheckout | None = None
-    seccomp_filter: bytes = b""  # for the steps of a job that is not root
-
-
 class BuildRequest(NamedTuple):
-    """One container performs this group of steps, in a build or in a job that fell back."""
+    """One container performs this group of steps."""
 
     key: str
     install: Install
@@ -105,10 +77,6 @@ class BuildAnswer(NamedTuple):
         return answer._replace(cause=Cause(answer.cause))
 
 
-def dump_request(request: JobRequest | BuildRequest) -> bytes:
-    return pickle.dumps(request, _PICKLE_PROTOCOL)
-
-
 _NO_PYTHON = BuildAnswer(
     cause=Cause.BASE, error="the base has no python3 on its PATH; use one with Python 3.8 or later"
 )
@@ -125,7 +93,7 @@ def write_request(tmp_dir: Path, request: BuildRequest, archive: bytes) -> Path:
     tmp_dir.chmod(0o1777)
     exchange = tmp_dir / Path(HOST_MOUNT_DIR).name
     exchange.mkdir()
-    (exchange / REQUEST_FILE).write_bytes(dump_request(request))
+    (exchange / REQUEST_FILE).write_bytes(pickle.dumps(request, _PICKLE_PROTOCOL))
     (exchange / ARCHIVE_FILE).write_bytes(archive)
     return exchange
 

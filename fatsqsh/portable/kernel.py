@@ -9,12 +9,9 @@ from pathlib import Path
 
 _OWN_DIRECTORIES = 0x200
 _NEW_MOUNTS = 0x20000
-_NEW_USERS = 0x10000000
 
-_READ_ONLY = 0x1
 _REMOUNT = 0x20
 _BIND = 0x1000
-_MOVE = 0x2000
 _RECURSIVE = 0x4000
 _PRIVATE = 0x40000
 _DETACH = 0x2
@@ -54,10 +51,7 @@ def _call(function: str, *arguments: int | str | bytes | Path | None) -> int:
 
 def unshare_mounts() -> None:
     """Enter a private mount namespace, so that mounts and unmounts affect no other process."""
-    try:
-        _call("unshare", _NEW_MOUNTS)
-    except PermissionError:
-        _become_root()
+    _call("unshare", _NEW_MOUNTS)
     _call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
 
 
@@ -67,37 +61,17 @@ def enter_mounts(namespace: int) -> None:
     _call("setns", namespace, _NEW_MOUNTS)
 
 
-def _become_root() -> None:
-    """Become root in a new user namespace, where existing mounts can be covered but not removed."""
-    user = os.geteuid()
-    group = os.getegid()
-    _call("unshare", _NEW_USERS | _NEW_MOUNTS)
-    Path("/proc/self/setgroups").write_text("deny")
-    Path("/proc/self/uid_map").write_text(f"0 {user} 1")
-    Path("/proc/self/gid_map").write_text(f"0 {group} 1")
-
-
-def mount(kind: str, name: str, target: Path, options: str) -> None:
-    _call("mount", name, target, kind, 0, options)
-
-
 def bind(source: Path, target: Path) -> None:
     _call("mount", source, target, None, _BIND | _RECURSIVE, None)
-
-
-def move(source: Path, target: Path) -> None:
-    _call("mount", source, target, None, _MOVE, None)
 
 
 def detach(point: Path) -> None:
     _call("umount2", point, _DETACH)
 
 
-def remount(point: Path, writable: bool) -> None:
+def make_writable(point: Path) -> None:
     # A user namespace may not drop these flags, so the remount must repeat them.
     flags = os.statvfs(point).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
-    if not writable:
-        flags |= _READ_ONLY
     _call("mount", None, point, None, _REMOUNT | _BIND | flags, None)
 
 

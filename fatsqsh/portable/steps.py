@@ -1,6 +1,6 @@
 """The steps of an install as plain records, and how they are divided among containers.
 
-A build and a job that fell back perform the same steps: see guest/steps.py. The name of an action's
+guest/steps.py performs them. The name of an action's
 class is part of its layers' file names, so it must not change.
 """
 

@@ -39,11 +39,6 @@ def slurm_conf() -> Path:
     return Path(context.environ().get("SLURM_CONF") or "/etc/slurm/slurm.conf")
 
 
-def usual_plugstack() -> Path:
-    """The default path of plugstack.conf. Finding a moved one would take a controller query."""
-    return slurm_conf().parent / "plugstack.conf"
-
-
 def find_pyxis(file: Path) -> Plugin | None:
     for plugin in _plugins(file):
         if "pyxis" in os.path.basename(plugin.library):

@@ -111,7 +111,7 @@ def pyxis_line(
 
     `shared` are writable directories for the command. The user's mounts go on top of them.
     """
-    variables, mounts = job_inputs(request, result, is_built=True)
+    variables, mounts = job_inputs(request, result)
     job_env = repr(request.recipe.job_env)
     if not with_secrets and mask_urls(job_env) != job_env:
         del variables[SCRIPT]

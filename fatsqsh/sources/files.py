@@ -8,15 +8,12 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
-from urllib.parse import urlsplit
 
-from fatsqsh.container.runtime import Mount
-from fatsqsh.core import context, report
+from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import TarballValidators, Validators
 from fatsqsh.core.references import LocalFile, Url
 from fatsqsh.core.request import Request
-from fatsqsh.portable.constants import HEADER_VARIABLE
 from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.changes import Question, tarball_change
 from fatsqsh.sources.source import Fetched
@@ -34,9 +31,6 @@ class LocalBase(NamedTuple):
 
     def require_unchanged(self) -> None:
         _require_unchanged(self.reference)
-
-    def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
-        return {"FATSQSH_IMAGE": self.reference.path}
 
 
 class LocalTarball(NamedTuple):
@@ -57,13 +51,6 @@ class LocalTarball(NamedTuple):
 
     def require_unchanged(self) -> None:
         _require_unchanged(self.reference)
-
-    def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
-        from fatsqsh.container.site import mount_path
-
-        if self.reference.is_missing:  # a container with a missing mount source would not start
-            return {"FATSQSH_TARBALL": self.reference.path}
-        return {"FATSQSH_TARBALL": mount_path(self.reference.path, mounts)}
 
     def _sha256(self) -> str:
         from fatsqsh.cache.checksum import hash_range
@@ -128,26 +115,6 @@ class UrlTarball(NamedTuple):
 
     def require_unchanged(self) -> None:
         """The image carries the validators of what was downloaded, so a change is seen later."""
-
-    def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
-        from fatsqsh.container.site import mount_path
-        from fatsqsh.portable.http_settings import (
-            CERTIFICATES_VARIABLE,
-            LOGIN_VARIABLE,
-            TIMEOUT_VARIABLE,
-            netrc_login,
-            trusted_certificates,
-        )
-
-        host = urlsplit(self.reference.address).hostname or ""
-        certificates = trusted_certificates(context.environ())
-        return {
-            "FATSQSH_TARBALL": self.reference.address,
-            LOGIN_VARIABLE: netrc_login(host, context.environ()),
-            HEADER_VARIABLE: context.environ().get(HEADER_VARIABLE, ""),
-            CERTIFICATES_VARIABLE: "\n".join(mount_path(path, mounts) for path in certificates),
-            TIMEOUT_VARIABLE: str(self.request.settings.network_timeout),
-        }
 
     def _sha256(self) -> str:
         from fatsqsh.sources.download import download_url

@@ -117,18 +117,11 @@ class Importer:
 
         return use(cache, slot) or one_at_a_time(cache, slot.name, lambda: use(cache, slot), make)
 
-    def pull(self, output: Path) -> None:
-        """Import the image without the cache."""
-        with self._scratch() as scratch:
-            self._pull_with_retries(output, scratch)
-
     def _scratch(self) -> AbstractContextManager[Path]:
         """An import unpacks every layer, and sites name a disk that is large enough for that."""
         return work_directory(self.request.settings.work_dir or enroot_setting("ENROOT_TEMP_PATH"))
 
-    def _pull_with_retries(
-        self, output: Path, scratch: Path, layers: RegistryLayers | None = None
-    ) -> None:
+    def _pull_with_retries(self, output: Path, scratch: Path, layers: RegistryLayers) -> None:
         """Three tries, which share their downloads. The last one trusts none of the cache's."""
         with report.step("import"):
             for pause in _RETRY_PAUSES:
@@ -136,8 +129,7 @@ class Importer:
                     return
                 report.note(f"{failure}; trying again")
                 tasks.sleep(pause)
-            if layers:
-                layers.withdraw()
+            layers.withdraw()
             if failure := self._try_to_pull(output, scratch):
                 message = f"cannot import {self.image} in three tries: {self.problem or failure}"
                 raise Failure(Cause.IMPORT, message, failure.output)

@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from fatsqsh.cache.bases import Imports, imports_of
 from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.marks import lease_to_this_job
-from fatsqsh.container.runtime import Mount
 from fatsqsh.core import tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import Validators
@@ -62,14 +60,10 @@ class RegistryBase(NamedTuple):
     def require_unchanged(self) -> None:
         """An import is named by its digest, and is never replaced."""
 
-    def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
+    def imported_or_address(self) -> str:
         """Prefer a cached import, so that each node does not have to import the base itself."""
-        imports = self._imports()
-        best = imports.best()
-        if best is None:
-            return {"FATSQSH_IMAGE": self.reference.address}
-        lease_to_this_job(imports.cache, best.slot.name)
-        return {"FATSQSH_IMAGE": str(best.slot.path)}
+        best = self._imports().best()
+        return str(best.slot.path) if best else self.reference.address
 
     def _imports(self) -> Imports:
         return imports_of(self.request.settings, self.reference, self.request.arch)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from fatsqsh.container.runtime import Mount
 from fatsqsh.core.manifest import Validators
 from fatsqsh.core.records import Json
 
@@ -28,6 +27,3 @@ class Source(Protocol):
 
     def require_unchanged(self) -> None:
         """Raise a Failure if what was fetched is no longer what the key stands for."""
-
-    def for_fallback(self, mounts: list[Mount]) -> dict[str, str]:
-        """The variables that tell a fallback job where the content is. Appends to `mounts`."""

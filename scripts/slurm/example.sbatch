@@ -3,7 +3,7 @@
 #SBATCH --gpus=1
 #SBATCH --time=60
 #
-# Submit it from a directory that holds prologue.sh, and your own install.sh for the day that fatsqsh is missing:
+# Submit it from a directory that holds prologue.sh, and your own install.sh for the day that the cache fails:
 #
 #   export FATSQSH_BASE=... FATSQSH_TARBALL=https://... FATSQSH_CACHE_DIR=/scratch/fat
 #   sbatch example.sbatch python3 -m pytest /opt/src/App/tests
@@ -21,8 +21,10 @@ if [[ $SKIP_INSTALL == 0 && $FATSQSH_IMAGE == /* && (-z $pyxis || $pyxis == *use
 fi
 
 # The mount is relative, because Enroot may misread a path with a space.
-# A tarball that is a path, not a URL, needs a mount too.
 # shellcheck disable=SC2016 # the container's shell expands these
 "${srun[@]}" --container-image="$FATSQSH_IMAGE" --container-env=SKIP_INSTALL --container-mounts=./:/ci \
     --container-writable --container-remap-root --kill-on-bad-exit=1 --export=ALL \
-    /bin/sh -c 'eval "${FATSQSH_SCRIPT:-. /ci/install.sh}" && exec "$@"' job "$@"
+    /bin/sh -ec '
+        [ "$SKIP_INSTALL" = 1 ] || /ci/install.sh
+        [ "$SKIP_INSTALL" = 0 ] || eval "$FATSQSH_SCRIPT"
+        exec "$@"' job "$@"

@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # Source this in a job script, with FATSQSH_BASE set, and FATSQSH_TARBALL, FATSQSH_SOURCE or FATSQSH_PACKAGE.
-# It exports FATSQSH_IMAGE, SKIP_INSTALL, FATSQSH_KEY and FATSQSH_STATUS as `fatsqsh build` does, and the install
-# script as FATSQSH_SCRIPT.
+# It exports FATSQSH_IMAGE, SKIP_INSTALL, FATSQSH_KEY and FATSQSH_STATUS as `fatsqsh build` does. Where SKIP_INSTALL is 0,
+# the job must install for itself. Where it is 1, `eval "$FATSQSH_SCRIPT"` in the container applies [job-env].
 #
 # If fatsqsh is missing or crashes, the job gets the base image, SKIP_INSTALL=0 and an empty FATSQSH_SCRIPT.
 # It fails only on a mistake in the call or the recipe, and on a fallback with FATSQSH_STRICT=1.
@@ -26,30 +26,7 @@ fatsqsh_use_base() {
     export FATSQSH_IMAGE SKIP_INSTALL=0 FATSQSH_KEY='' FATSQSH_STATUS=fallback
 }
 
-# Linux allows a variable 128 KiB. A longer script is exported in parts, which FATSQSH_SCRIPT joins.
-fatsqsh_export_script() {
-    fatsqsh_size=$(printf %s "$1" | wc -c)
-    if [ "$fatsqsh_size" -le 120000 ]; then
-        FATSQSH_SCRIPT=$1
-        return
-    fi
-    fatsqsh_joined=''
-    fatsqsh_number=0
-    export FATSQSH_SCRIPT_PARTS=''
-    while [ $((fatsqsh_number * 120000)) -lt "$fatsqsh_size" ]; do
-        # The dot keeps the shell from dropping line breaks at the end of the part.
-        fatsqsh_part=$(printf %s "$1" | tail -c +$((fatsqsh_number * 120000 + 1)) | head -c 120000 || :; echo .)
-        fatsqsh_number=$((fatsqsh_number + 1))
-        export "FATSQSH_SCRIPT_$fatsqsh_number=${fatsqsh_part%.}"
-        FATSQSH_SCRIPT_PARTS="$FATSQSH_SCRIPT_PARTS FATSQSH_SCRIPT_$fatsqsh_number"
-        fatsqsh_joined="$fatsqsh_joined\${FATSQSH_SCRIPT_$fatsqsh_number:?}"
-    done
-    # shellcheck disable=SC2089  # the job gives it to eval, quotes and all
-    FATSQSH_SCRIPT="eval \"$fatsqsh_joined\""
-}
-
 fatsqsh_prologue() {
-    # shellcheck disable=SC2090
     export FATSQSH_SCRIPT=''
     fatsqsh_status=0
     fatsqsh_answer=$(fatsqsh "${FATSQSH_PROLOGUE:-build}") || fatsqsh_status=$?
@@ -59,12 +36,8 @@ fatsqsh_prologue() {
         ;;
     *) fatsqsh_use_base "$fatsqsh_status" ;;
     esac
-    fatsqsh_answer=$(fatsqsh install-script 2>/dev/null) || fatsqsh_answer=''
-    # As an argument of this function, the script stays out of the environment even under `set -a`.
-    set -- "$fatsqsh_answer"
+    FATSQSH_SCRIPT=$(fatsqsh install-script 2>/dev/null) || FATSQSH_SCRIPT=''
     unset fatsqsh_status fatsqsh_answer
-    fatsqsh_export_script "$1"
-    unset fatsqsh_size fatsqsh_joined fatsqsh_number fatsqsh_part
 }
 
 fatsqsh_prologue
