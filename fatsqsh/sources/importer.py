@@ -27,7 +27,6 @@ from fatsqsh.core.files import unique
 from fatsqsh.core.manifest import ImportFacts, Stamp
 from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import Request, RuntimeName
-from fatsqsh.portable.download import Patience
 from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.credentials import Login
 from fatsqsh.sources.registry import Registry
@@ -45,8 +44,8 @@ class Importer:
         """A caller that has an earlier import does not retry a registry that is down or busy."""
         self.request = request
         self.image = image
-        patience = Patience() if is_patient else None
-        self.registry = Registry(image, request.arch, request.settings.network_timeout, patience)
+        timeout = request.settings.network_timeout
+        self.registry = Registry(image, request.arch, timeout, wait_if_busy=is_patient)
         self.digest: str | None = None
         self.problem = ""
         self._has_contact = False

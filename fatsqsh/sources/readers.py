@@ -5,14 +5,11 @@ cache/directory.py says what that means for a file's mode.
 
 from __future__ import annotations
 
-from urllib.parse import urlsplit
-
 from fatsqsh.cache.directory import Cache, Readers, time_limited
 from fatsqsh.core import context
 from fatsqsh.core.references import LocalFile, Url
 from fatsqsh.core.request import Request
 from fatsqsh.portable.constants import HEADER_VARIABLE
-from fatsqsh.portable.http_settings import netrc_login
 from fatsqsh.portable.masking import mask_urls
 from fatsqsh.portable.variables import lend_paths
 from fatsqsh.sources.checkout import paths_of
@@ -45,8 +42,9 @@ def _uses_a_login(request: Request) -> bool:
     environ = context.environ()
     install = request.recipe.install
     if isinstance(request.tarball, Url):
-        host = urlsplit(request.tarball.address).hostname or ""
-        if environ.get(HEADER_VARIABLE) or netrc_login(host, environ):
+        from fatsqsh.sources.http import netrc_login  # here, so that a hit does not load `requests`
+
+        if environ.get(HEADER_VARIABLE) or netrc_login(request.tarball.address, environ):
             return True
     if any(map(environ.get, install.secrets)) or "NETRC" in install.pass_env:
         return True

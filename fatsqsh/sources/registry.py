@@ -6,26 +6,20 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import requests
-from requests.adapters import HTTPAdapter
 
 from fatsqsh.cache.bases import Imports, Tag
 from fatsqsh.container.site import IDENTITY_TOKEN, enroot_setting, is_on, network_variables
-from fatsqsh.core import report, tasks
-from fatsqsh.core.context import hide, mask
+from fatsqsh.core.context import hide
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.records import parse_json
 from fatsqsh.core.references import RegistryImage, docker_arch
-from fatsqsh.core.version import __version__
-from fatsqsh.portable.download import Patience, retry_after
 from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.http import Unreachable, basic, tls_context
-from fatsqsh.portable.http_settings import proxy_for, trusted_certificates
 from fatsqsh.sources.credentials import Login, find_logins
+from fatsqsh.sources.http import Session, basic_auth, explain, status_line
 
 _MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
@@ -40,18 +34,17 @@ _DENIED = (401, 403)
 
 class Registry:
     def __init__(
-        self, image: RegistryImage, arch: str, timeout: float, patience: Patience | None = None
+        self, image: RegistryImage, arch: str, timeout: float, wait_if_busy: bool = False
     ) -> None:
-        """Without `patience`, requests to a busy registry are not retried."""
         self.image = image
         self.arch = arch
         self.timeout = timeout
         # The login that the registry accepted. Before any request, the first candidate.
         self.login = next(find_logins(image), None)
         self.plain_http = is_on(enroot_setting("ENROOT_ALLOW_HTTP"))
-        self._patience = patience
+        self._session = Session(network_variables(), timeout, wait_if_busy)
         self._challenge = ""
-        self._authorization = ""
+        self._authorization: dict[str, str] = {}
 
     def follow_tag(self, imports: Imports) -> str | None:
         """The digest that the tag has now, which is also noted in `imports`.
@@ -109,13 +102,9 @@ class Registry:
 
     def access_token(self) -> str:
         """Get a fresh token for the login, since tokens last only minutes. "" on failure."""
-        with suppress(OSError, Unreachable), self._session:
+        with suppress(OSError), self._session:
             return self._ask_for_token(self.login)
         return ""
-
-    @cached_property
-    def _session(self) -> requests.Session:
-        return new_session()
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -126,7 +115,7 @@ class Registry:
                 yield
         except requests.JSONDecodeError:
             raise Failure(Cause.REGISTRY, garbled) from None
-        except (OSError, Unreachable) as error:
+        except OSError as error:
             message = f"cannot ask the registry for {self.image}: {explain(error)}"
             raise Failure(Cause.REGISTRY, message) from None
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -179,12 +168,12 @@ class Registry:
                 break
         return response
 
-    def _authorization_for(self, login: Login | None) -> str:
+    def _authorization_for(self, login: Login | None) -> dict[str, str]:
         if not self._challenge.lower().startswith("bearer"):
             return _basic(login)
         if token := self._ask_for_token(login):
-            return f"Bearer {token}"
-        return ""
+            return {"Authorization": f"Bearer {token}"}
+        return {}
 
     def _ask_for_token(self, login: Login | None) -> str:
         """Get a bearer token, or "" if the login is refused."""
@@ -199,10 +188,9 @@ class Registry:
             query["grant_type"] = "refresh_token"
             query["refresh_token"] = login.password
             query["client_id"] = "fatsqsh"
-            response = self._send(requests.Request("POST", realm, data=query))
+            response = self._session.post(realm, data=query)
         else:
-            headers = _headers(_basic(login))
-            response = self._send(requests.Request("GET", realm, headers, params=query))
+            response = self._session.get(realm, headers=_basic(login), params=query)
         if _is_busy(response):
             _require_success(response)
         answer = parse_json(response.content)
@@ -215,34 +203,14 @@ class Registry:
         if self.plain_http:
             scheme = "http"
         url = f"{scheme}://{self.image.host}/v2/{self.image.repository}/{path}"
-        headers = {"Accept": ", ".join(_MANIFEST_TYPES), **_headers(self._authorization)}
-        return self._send(requests.Request(method, url, headers))
-
-    def _send(self, request: requests.Request) -> requests.Response:
-        """Send, and retry after a busy registry's Retry-After while `patience` allows."""
-        while True:
-            prepared = self._session.prepare_request(request)
-            response = self._session.send(prepared, timeout=self.timeout)
-            if not self._patience or not _is_busy(response):
-                return response
-            headers = response.headers
-            seconds = retry_after(headers.get("Retry-After", ""), headers.get("Date", ""))
-            if seconds is None or not self._patience.allows(seconds):
-                return response
-            report.note(f"the registry is busy, and asks to wait {seconds:.0f}s")
-            tasks.sleep(seconds)
+        headers = {"Accept": ", ".join(_MANIFEST_TYPES), **self._authorization}
+        return self._session.request(method, url, headers=headers)
 
 
-def _basic(login: Login | None) -> str:
+def _basic(login: Login | None) -> dict[str, str]:
     if not login:
-        return ""
-    return basic(f"{login.user}:{login.password}")
-
-
-def _headers(authorization: str) -> Mapping[str, str]:
-    if not authorization:
         return {}
-    return {"Authorization": authorization}
+    return basic_auth(f"{login.user}:{login.password}")
 
 
 def _is_busy(response: requests.Response) -> bool:
@@ -252,7 +220,7 @@ def _is_busy(response: requests.Response) -> bool:
 def _require_success(response: requests.Response) -> None:
     if response.ok:
         return
-    status = f"HTTP {response.status_code} {response.reason}"
+    status = status_line(response.raw)
     if response.status_code in _DENIED:
         problem = "access denied; put a login in Enroot's .credentials, or run `skopeo login`"
     elif response.status_code == 429:
@@ -262,40 +230,3 @@ def _require_success(response: requests.Response) -> None:
     else:
         problem = f"{status}; check the name and the tag"
     raise requests.HTTPError(problem)
-
-
-class _Adapter(HTTPAdapter):
-    """Adds Enroot's network settings and the system's certificates, which `requests` ignores."""
-
-    def __init__(self) -> None:
-        self._variables = network_variables()
-        self._tls = tls_context(trusted_certificates(self._variables))
-        super().__init__()
-
-    def build_connection_pool_key_attributes(self, *arguments: Any, **options: Any) -> Any:
-        host, pool = super().build_connection_pool_key_attributes(*arguments, **options)
-        return host, {**pool, "ssl_context": self._tls}
-
-    def send(self, request: requests.PreparedRequest, *arguments: Any, **options: Any) -> Any:
-        options["proxies"] = {}
-        if proxy := proxy_for(request.url or "", self._variables):
-            options["proxies"] = {"all": proxy}
-        return super().send(request, *arguments, **options)
-
-
-def new_session() -> requests.Session:
-    session = requests.Session()
-    session.trust_env = False  # or a login in ~/.netrc would replace the registry's token
-    session.headers["User-Agent"] = f"fatsqsh/{__version__}"
-    adapter = _Adapter()
-    session.mount("http://", adapter)
-    session.mount("https://", adapter)
-    return session
-
-
-def explain(error: Exception) -> str:
-    """The innermost cause, which is the readable one."""
-    inner = error.__cause__ or error.__context__
-    if isinstance(inner, Exception):
-        return explain(inner)
-    return mask(str(error) or type(error).__name__)

@@ -8,7 +8,6 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from http.client import HTTPException
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -18,18 +17,16 @@ from fatsqsh.core.context import hide_passwords, mask
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import UrlVersion
 from fatsqsh.core.request import Request, digest
-from fatsqsh.core.units import MIB, show_duration
-from fatsqsh.core.version import __version__
+from fatsqsh.core.units import show_duration
 from fatsqsh.portable.errors import Cause
 from fatsqsh.portable.git import GitLogins
-from fatsqsh.portable.http import RemoteFile, Unreachable, login_in
-from fatsqsh.portable.http_settings import trusted_certificates
 from fatsqsh.portable.inputs import changing_url
 from fatsqsh.portable.masking import mask_urls, may_be_a_token
 from fatsqsh.portable.requirements import logical_lines, parse_line
 from fatsqsh.portable.steps import InstallRequirements, Step
 from fatsqsh.portable.variables import CERTIFICATES, INDEXES, PROXIES
-from fatsqsh.sources.changes import UNFINISHED, Question, note_silence
+from fatsqsh.sources import http
+from fatsqsh.sources.changes import UNFINISHED, Question
 
 _MAX_PARALLEL_QUERIES = 8
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@")
@@ -126,7 +123,7 @@ def versions_now(request: Request, built: Sequence[UrlVersion]) -> dict[UrlVersi
         if isinstance(answer, str):
             now[version] = answer if answer == UNFINISHED else digest(answer)
         elif version.version:
-            note_silence(version.url)
+            report.note(f"{answer}; going by what was last seen")
     return now
 
 
@@ -146,15 +143,14 @@ def _query_for(request: Request, version: UrlVersion) -> _UrlQuery | None:
 def sha256_at(url: str, variables: Mapping[str, str], seconds: float) -> str | None:
     """The SHA-256 of the file now at `url`, or None if the download fails."""
     try:
-        with _remote(url, variables, seconds).open({}) as response:
-            if response.status != 200:
+        with _remote(url, variables, seconds) as remote, remote.open({}) as response:
+            if response.status_code != 200:
                 return None
             sha256 = hashlib.sha256()
-            while data := response.read1(MIB):
-                tasks.checkpoint()
+            while data := http.read_chunk(response):
                 sha256.update(data)
-            return None if response.length else sha256.hexdigest()  # bytes are still due
-    except (Unreachable, OSError, HTTPException, ValueError):
+            return sha256.hexdigest()
+    except http.HTTP_ERRORS:
         return None
 
 
@@ -219,25 +215,27 @@ def _version(url: str, variables: Mapping[str, str], seconds: float) -> str:
         if url.startswith("git+"):
             return _git_version(url, variables)
         return _file_version(url, variables, seconds)
-    except (Unreachable, Failure, OSError, HTTPException, ValueError) as error:
+    except (Failure, OSError, ValueError) as error:
         raise Unanswered(url, str(error)) from None
 
 
-def _remote(url: str, variables: Mapping[str, str], seconds: float) -> RemoteFile:
+def _remote(url: str, variables: Mapping[str, str], seconds: float) -> http.RemoteFile:
     environ = {**variables, "HOME": _NO_HOME}
     if "PIP_CERT" in environ:
         environ["REQUESTS_CA_BUNDLE"] = environ["PIP_CERT"]
-    certificates = trusted_certificates(environ)
-    login = _index_login(url, variables)
-    agent = f"fatsqsh/{__version__}"
-    return RemoteFile(url, environ, certificates, seconds, login, agent=agent)
+    login = http.login_in(url) or _index_login(url, variables) or http.netrc_login(url, environ)
+    return http.RemoteFile(url, http.basic_auth(login), environ, seconds)
 
 
 def _file_version(url: str, variables: Mapping[str, str], seconds: float) -> str:
     """The file's ETag or date, or "" if its server gives neither."""
-    version = _remote(url, variables, seconds).probe()
+    try:
+        with _remote(url, variables, seconds) as remote:
+            version = remote.probe()
+    except http.HTTP_ERRORS as error:
+        raise Unanswered(url, http.explain(error)) from None
     if version is None:
-        raise Unanswered(url, "the server does not give the file")
+        raise Unanswered(url, "the server gives an HTML page in place of the file")
     if version.etag:
         return version.etag
     if version.modified:
@@ -251,7 +249,7 @@ def _index_login(url: str, variables: Mapping[str, str]) -> str:
     for name in INDEXES:
         for index in map(urlsplit, variables.get(name, "").split()):
             if index.scheme == wanted.scheme and index.netloc.endswith(f"@{wanted.netloc}"):
-                return login_in(index)
+                return http.login_in(index.geturl())
     return ""
 
 

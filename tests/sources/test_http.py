@@ -1,6 +1,7 @@
-"""One table of server behaviours, which the build and the fallback must both get through."""
+"""One table of server behaviours, which a download must get through or refuse with a reason."""
 
 import base64
+import hashlib
 import os
 import time
 from contextlib import ExitStack
@@ -8,9 +9,9 @@ from email.utils import formatdate
 
 import pytest
 
-from fatsqsh.portable.http import RemoteFile
-from fatsqsh.portable.http_settings import proxy_for
-from scripts.server import Handler
+from fatsqsh.sources.http import RemoteFile, proxy_for
+from fatsqsh.sources.remote_versions import sha256_at
+from scripts.server import Handler, serve
 from tests.support.artifacts import read, tarball
 from tests.support.marks import first_is_quick
 from tests.support.web import private_ca, tls_front, tunnel_to, web_server
@@ -62,9 +63,20 @@ def a_login_and_a_redirect_on_the_same_host(site):
     site.use(site.web.url.replace("//", "//me:open-sesame@") + "/latest")
 
 
+def a_login_outside_latin_1(site):
+    site.require("Authorization", "Basic " + base64.b64encode("me:sésame€".encode()).decode())
+    site.use(site.web.url.replace("//", "//me:sésame€@") + "/app.tar.gz")
+
+
 def a_cookie_and_a_redirect_with_odd_characters(site):
     site.redirect({"Location": "/a b/\xc3\xa9/app.tar.gz", "Set-Cookie": "ticket=1; Path=/"})
     site.require("Cookie", "ticket=1")
+
+
+def a_login_and_a_cookie(site):
+    site.redirect({"Location": f"{site.web.url}/app.tar.gz", "Set-Cookie": "ticket=1; Path=/"})
+    site.require("Cookie", "ticket=1")
+    site.use(site.web.url.replace("//", "//me:open-sesame@") + "/latest")
 
 
 def a_private_ca_for_requests(site):
@@ -122,6 +134,11 @@ def busy_until_the_date_that_it_names(site):
     busy_until_the_time_that_it_names(site, 503, lambda until: formatdate(until, usegmt=True))
 
 
+def busy_without_a_valid_time(site):
+    busy = [{"Retry-After": "soon"}]
+    site.answer(lambda handler: handler.send(503, b"", busy.pop()) if busy else site.send(handler))
+
+
 def a_silence_longer_than_the_network_timeout(site):
     def silent_at_first(handler):
         if len(site.web.requests) % 2 == 0:
@@ -162,14 +179,34 @@ def an_unknown_ca(site):
     site.encrypt()
 
 
+def a_certificate_for_another_host(site):
+    a_private_ca_for_curl(site)
+    site.use(site.secure_url.replace("127.0.0.1", "localhost") + "/app.tar.gz")
+
+
+def a_ca_file_without_certificates(site):
+    site.encrypt()
+    site.fat.env["SSL_CERT_FILE"] = site.fat.write("empty.pem", "nothing")
+
+
+def a_malformed_redirect(site):
+    site.redirect({"Location": "http://127.0.0.1:open-sesame/"})
+
+
+def a_proxy_that_refuses_the_tunnel(site):
+    class Proxy(Handler):
+        def do_CONNECT(self):
+            self.send(407, b"")
+
+    proxy = site.start(serve(None, Proxy))
+    site.fat.env["https_proxy"] = proxy.url.replace("//", "//me:open-sesame@")
+    site.use("https://index.invalid/app.tar.gz")
+
+
 @pytest.fixture
 def site(fat, web):
     with ExitStack() as stack:
         yield Site(fat, web, stack)
-
-
-def run_fallback(fat):
-    return fat("run", "--cache-dir", "/proc/none", "--", "cat", "/note")
 
 
 @pytest.mark.parametrize(
@@ -177,7 +214,9 @@ def run_fallback(fat):
     first_is_quick(
         [
             a_login_and_a_redirect_on_the_same_host,
+            a_login_outside_latin_1,
             a_cookie_and_a_redirect_with_odd_characters,
+            a_login_and_a_cookie,
             a_private_ca_for_requests,
             a_private_ca_for_curl,
             a_private_ca_in_the_hosts_store,
@@ -186,16 +225,15 @@ def run_fallback(fat):
             connections_that_keep_dropping,
             busy_until_the_time_that_it_names,
             busy_until_the_date_that_it_names,
+            busy_without_a_valid_time,
             a_silence_longer_than_the_network_timeout,
             chunks_that_are_labelled_as_gzip,
         ]
     ),
 )
-def test_both_get_the_tarball(fat, no_container, site, behaviour):
+def test_the_tarball_arrives(fat, no_container, site, behaviour):
     behaviour(site)
     assert read(fat.built().image, "note") == "one"
-    job = run_fallback(fat)
-    assert job.stdout == "one", job
 
 
 @pytest.mark.parametrize(
@@ -206,31 +244,82 @@ def test_both_get_the_tarball(fat, no_container, site, behaviour):
             (endless_redirects, "30 redirects"),
             (a_redirect_to_a_file, "other than an http(s)"),
             (an_unknown_ca, "SSL_CERT_FILE"),
+            (a_certificate_for_another_host, "Hostname mismatch"),
+            (a_ca_file_without_certificates, "cannot read the certificates"),
+            (a_malformed_redirect, "malformed"),
+            (a_proxy_that_refuses_the_tunnel, "407"),
         ]
     ),
 )
-def test_both_refuse_for_the_same_reason(fat, site, behaviour, reason):
+def test_a_hopeless_download_fails_at_once_and_says_why(fat, site, behaviour, reason):
     behaviour(site)
-    assert reason in fat.fallback("download").reason
-    job = run_fallback(fat)
-    assert job.code == 1
-    assert reason in job.stderr
+    answer = fat.fallback("download")
+    assert reason in answer.reason
+    assert "trying again" not in answer.stderr
+    assert "open-sesame" not in answer.stdout + answer.stderr
 
 
-def test_secrets_do_not_reach_another_port_of_the_same_host(site, web, tmp_dir):
-    with web_server(tmp_dir / "other") as other:
-        site.redirect({"Location": other.put("x", b"content")})
-        other.tricks["x"] = Handler.do_GET
-        environ = {"HOME": str(tmp_dir)}
-        secrets = {"login": "me:open-sesame", "origin_headers": {"Private-Token": "secret"}}
-        remote = RemoteFile(f"{web.url}/latest", environ, [], timeout=30, **secrets)
-        assert remote.probe().size == len("content")
-    (at_origin,) = web.asked_for("latest")
-    (elsewhere,) = other.asked_for("x")
-    assert at_origin["Private-Token"] == "secret"
-    assert at_origin["Authorization"] == LOGIN
+def test_secrets_stay_on_their_origin_through_redirects(fat, no_container, site, web, tmp_dir):
+    fat.write(".netrc", "default login me password open-sesame\n").chmod(0o600)
+    fat.env["FATSQSH_TARBALL_HEADER"] = "Private-Token: secret"
+    with web_server(tmp_dir / "other") as other_port:
+        site.redirect({"Location": f"{other_port.url}/x"})
+        back = {"Location": f"{web.url}/app.tar.gz"}
+        other_port.tricks["x"] = lambda handler: handler.send(302, b"", back)
+        fat.built()
+    (before,) = web.asked_for("latest")
+    (elsewhere,) = other_port.asked_for("x")
+    (after,) = web.asked_for("app")
+    assert before["Private-Token"] == after["Private-Token"] == "secret"
+    assert before["Authorization"] == after["Authorization"] == LOGIN
     assert "Private-Token" not in elsewhere
     assert "Authorization" not in elsewhere
+
+
+def test_another_host_gets_its_own_netrc_entry(fat, no_container, site, tmp_dir):
+    fat.write(".netrc", "machine 127.0.0.2 login me password open-sesame\n").chmod(0o600)
+    with web_server(tmp_dir / "other", "127.0.0.2") as other:
+        site.redirect({"Location": other.put("x", CONTENT)})
+        fat.built()
+    assert [headers["Authorization"] for headers in other.asked_for("x")] == [LOGIN]
+
+
+def test_the_limit_on_waits_covers_all_the_requests_of_a_download(fat, site, web):
+    def busy_and_cut_by_turns(handler):
+        if len(web.requests) % 2:
+            handler.send(429, b"", {"Retry-After": "0"})
+        else:
+            site.send(handler, stop_after=70_000)
+
+    site.answer(busy_and_cut_by_turns)
+    assert "the limit is 10 waits" in fat.fallback("download").reason
+    assert len(web.requests) == 21
+
+
+def test_a_refusal_of_the_freshness_question_is_not_called_silence(fat, small_base, site):
+    fat.built()
+    site.answer(lambda handler: handler.send(404, b""))
+    answer = fat("lookup")
+    assert answer.status == "hit"
+    assert "the server answers HTTP 404" in answer.stderr
+    assert "no answer" not in answer.stderr
+
+
+def test_a_requirement_is_hashed_with_the_login_of_its_index_and_only_if_complete(site, web):
+    url = f"{web.url}/app.tar.gz"
+    variables = {"PIP_INDEX_URL": web.url.replace("//", "//me:open-sesame@") + "/simple"}
+    site.require("Authorization", LOGIN)
+    assert sha256_at(url, variables, seconds=30) == hashlib.sha256(CONTENT).hexdigest()
+    assert sha256_at(url, {}, seconds=30) is None
+    connections_that_keep_dropping(site)
+    assert sha256_at(url, variables, seconds=30) is None
+
+
+def test_the_process_environment_is_not_read(web, monkeypatch):
+    monkeypatch.setenv("http_proxy", web.url)
+    with RemoteFile(web.put("x", b"content"), {}, environ={}, timeout=30) as remote:
+        assert remote.probe().size == len("content")
+    assert [path for path, _ in web.requests] == ["/x"]  # a proxy is sent the whole URL
 
 
 @pytest.mark.parametrize(
