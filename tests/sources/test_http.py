@@ -12,7 +12,7 @@ import pytest
 from fatsqsh.sources.http import RemoteFile, proxy_for
 from fatsqsh.sources.remote_versions import sha256_at
 from scripts.server import Handler, serve
-from tests.support.artifacts import read, tarball
+from tests.support.artifacts import read, tarball, wheel
 from tests.support.marks import first_is_quick
 from tests.support.web import private_ca, tls_front, tunnel_to, web_server
 
@@ -193,6 +193,10 @@ def a_malformed_redirect(site):
     site.redirect({"Location": "http://127.0.0.1:open-sesame/"})
 
 
+def a_socks_proxy(site):
+    site.fat.env["all_proxy"] = site.web.url.replace("http://", "socks5://me:open-sesame@")
+
+
 def a_proxy_that_refuses_the_tunnel(site):
     class Proxy(Handler):
         def do_CONNECT(self):
@@ -247,6 +251,7 @@ def test_the_tarball_arrives(fat, no_container, site, behaviour):
             (a_certificate_for_another_host, "Hostname mismatch"),
             (a_ca_file_without_certificates, "cannot read the certificates"),
             (a_malformed_redirect, "malformed"),
+            (a_socks_proxy, "other than an http(s)"),
             (a_proxy_that_refuses_the_tunnel, "407"),
         ]
     ),
@@ -303,6 +308,17 @@ def test_a_refusal_of_the_freshness_question_is_not_called_silence(fat, small_ba
     assert answer.status == "hit"
     assert "the server answers HTTP 404" in answer.stderr
     assert "no answer" not in answer.stderr
+
+
+@pytest.mark.stress
+def test_a_refusal_for_a_requirement_is_not_called_silence(fat, web):
+    name, content = wheel("left", "1.0")
+    package = f"--package=left @ {web.put(name, content)}"
+    fat.built(package)
+    web.tricks[name] = lambda handler: handler.send(404, b"")
+    answer = fat("lookup", package)
+    assert answer.status == "hit"
+    assert "HTTP 404 Not Found; going by what was last seen" in answer.stderr
 
 
 def test_a_requirement_is_hashed_with_the_login_of_its_index_and_only_if_complete(site, web):
