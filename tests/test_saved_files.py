@@ -7,7 +7,7 @@ import pytest
 from fatsqsh.portable.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.portable.plan import Plan
 from fatsqsh.portable.recipe import Install
-from fatsqsh.portable.unpack import unpack
+from fatsqsh.sources.archives import unpack
 from tests.support.artifacts import project, tarball, wheel
 
 SAVED = {
@@ -84,13 +84,6 @@ def plan_of(tmp_dir, name, data):
 )
 def test_a_tarball_under_the_wrong_extension(tmp_dir, data):
     assert plan_of(tmp_dir, "app.zip", data) == plan_of(tmp_dir, "app.tar.gz", tarball(project()))
-
-
-def test_a_fallback_reads_zstd_with_the_images_own_library(fat):
-    fat.tarball(
-        subprocess.run(["zstd"], input=tarball({"App/note": "one"}, ""), capture_output=True).stdout
-    )
-    assert fat("run", "--cache-dir", "/proc/none", "--", "cat", "/note").stdout == "one"
 
 
 def test_an_escaped_wheel_name_and_a_url_with_a_line_end(fat, web):

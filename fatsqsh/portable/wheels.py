@@ -17,7 +17,9 @@ from packaging.utils import canonicalize_name
 
 from fatsqsh.portable.errors import Cause, InstallError
 from fatsqsh.portable.requirements import parse_target
-from fatsqsh.portable.unpack import wheel_file
+
+_DIST_INFO = r"([\w.+!-]+)\.dist-info/"
+_LARGEST_METADATA = 16 << 20
 
 
 class Wheel(NamedTuple):
@@ -49,6 +51,38 @@ def read_wheel(tree: Path, path: Path) -> Wheel:
         requires=tuple(" ".join(line.split()) for line in metadata.get_all("Requires-Dist", [])),
         extras=tuple(metadata.get_all("Provides-Extra", [])),
     )
+
+
+def is_wheel(path: Path) -> bool:
+    """A wheel has one .dist-info at its top. A zip of installed packages has several."""
+    with ZipFile(path) as archive:
+        found = [name for name in archive.namelist() if re.fullmatch(_DIST_INFO + "WHEEL", name)]
+    return len(found) == 1
+
+
+def wheel_file(wheel: Path, name: str) -> tuple[str, str]:
+    """A wheel's `<name>-<version>`, and the text of one file in its .dist-info."""
+    with ZipFile(wheel) as archive:
+        for member in archive.namelist():
+            match = re.fullmatch(_DIST_INFO + name, member)
+            if match:
+                with archive.open(member) as file:
+                    return match[1], file.read(_LARGEST_METADATA).decode("utf-8", "replace")
+    message = f"{wheel.name} is a zip file but not a wheel: it has no .dist-info/{name}"
+    raise InstallError(Cause.TARBALL, message)
+
+
+def wheel_file_name(wheel: Path) -> str:
+    """Rebuild the wheel's file name from its metadata. pip needs it, and a URL may not have it."""
+    release, text = wheel_file(wheel, "WHEEL")
+    tags = re.findall(r"^Tag: *([\w.]+)-([\w.]+)-([\w.]+)", text, re.MULTILINE)
+    if not tags:
+        tags = [("py3", "none", "any")]
+    project, _, version = release.rpartition("-")
+    fields = [project.replace("-", "_"), version]
+    for column in range(3):  # Python, ABI and platform
+        fields.append(".".join(sorted({tag[column] for tag in tags})))
+    return "-".join(fields) + ".whl"
 
 
 def require_undamaged(path: Path) -> None:

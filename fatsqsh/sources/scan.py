@@ -16,10 +16,9 @@ from pathlib import Path
 from fatsqsh.core import tasks
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.request import EXECUTABLE, LINK, PLAIN, Checkout, Settings
-from fatsqsh.portable.constants import OUTDATED_FILES, PLACEHOLDER
+from fatsqsh.portable.constants import PLACEHOLDER
 from fatsqsh.portable.errors import Cause
 from fatsqsh.portable.records import GitState
-from fatsqsh.portable.unpack import snapshot_ending
 from fatsqsh.sources.git import Repository
 
 # sbatch writes job output to the submit directory. If it were in the key, no job would ever hit.
@@ -36,6 +35,8 @@ _ASKS_GIT = re.compile(
     rb"""|dynamic[-_]versioning|dunamai|\bpbr\b|["']git["' ]"""
 )
 _BATCH_SIZE = 8 << 20
+_CHECKSUM_LABEL = b"fatsqsh snapshot sha256 "
+_ENDING_SIZE = 1536
 
 
 def scan_checkout(path: str, settings: Settings, is_live: bool = False) -> Checkout:
@@ -259,17 +260,14 @@ class _Scan:
         return UsageError(f"{self.top} has more than {limit}; check --source, or see {option}")
 
 
-def archive_of(checkout: Checkout, earlier: Mapping[str, str] | None = None) -> Iterator[bytes]:
-    """Yield the tar in batches of a few megabytes. Raises a Failure if the checkout has changed.
-
-    Given the files of an `earlier` snapshot, it holds only the difference from that one.
-    """
+def archive_of(checkout: Checkout) -> Iterator[bytes]:
+    """Yield the tar in batches of a few megabytes. Raises a Failure if the checkout has changed."""
     if checkout.files is None:
         advice = "the cache must be on a shared file system"
         raise Failure(Cause.MISSING, f"the snapshot of {checkout} is not here; {advice}")
     batch = bytearray()
     digest = hashlib.sha256()
-    for piece in _pieces(checkout, checkout.files, earlier or {}):
+    for piece in _pieces(checkout, checkout.files):
         batch += piece
         digest.update(piece)
         if len(batch) >= _BATCH_SIZE:
@@ -278,13 +276,26 @@ def archive_of(checkout: Checkout, earlier: Mapping[str, str] | None = None) -> 
     yield bytes(batch) + snapshot_ending(digest.hexdigest())
 
 
-def _pieces(
-    checkout: Checkout, files: Mapping[str, str], earlier: Mapping[str, str]
-) -> Iterator[bytes]:
-    if earlier:
-        outdated = os.fsencode("\0".join(one for one in earlier if files.get(one) != earlier[one]))
-        yield _member_with(OUTDATED_FILES, outdated)
-    for name, entry in sorted(files.items() - earlier.items()):
+def snapshot_ending(sha256: str) -> bytes:
+    """The bytes after a snapshot's archive: its checksum, then zeros that look like a tar's end."""
+    return (_CHECKSUM_LABEL + sha256.encode()).ljust(_ENDING_SIZE, b"\0")
+
+
+def require_whole_snapshot(path: Path) -> None:
+    """Check the checksum, since plain tar has none. Snapshots of earlier releases lack it too."""
+    size = max(0, path.stat().st_size - _ENDING_SIZE)
+    digest = hashlib.sha256()
+    for piece in pieces_of(str(path), PLAIN, size):
+        digest.update(piece)
+    with open(path, "rb") as file:
+        file.seek(size)
+        ending = file.read()
+    if ending.startswith(_CHECKSUM_LABEL) and ending != snapshot_ending(digest.hexdigest()):
+        raise Failure(Cause.CHECKSUM, f"the checkout's snapshot {path} is damaged")
+
+
+def _pieces(checkout: Checkout, files: Mapping[str, str]) -> Iterator[bytes]:
+    for name, entry in sorted(files.items()):
         if entry == PLACEHOLDER_ENTRY:
             yield _member_with(name, PLACEHOLDER)
             continue

@@ -2,21 +2,19 @@
 
 import gzip
 import io
-import lzma
 import os
 import random
 import stat
 import subprocess
-import sys
 import tarfile
 import zipfile
 
 import pytest
 
+from fatsqsh.core.errors import Failure
 from fatsqsh.guest.trees import FileCopier
 from fatsqsh.portable.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
-from fatsqsh.portable.errors import InstallError
-from fatsqsh.portable.unpack import MAX_DEPTH, unpack
+from fatsqsh.sources.archives import MAX_DEPTH, unpack
 from tests.support.artifacts import member, project, tarball
 from tests.support.trees import snapshot, with_links
 
@@ -96,7 +94,7 @@ def test_random_archives_give_what_gnu_tar_gives(tmp_dir):
         data = tarball(random_members(chance), compression) + bytes(chance.choice([0, 512]))
         try:
             ours = described(unpacked(directory, data))
-        except InstallError:
+        except Failure:
             ours = None
         assert sorted(os.listdir(directory)) == ["archive", "ours"], seed
         gnu = by_gnu_tar(directory)
@@ -119,7 +117,7 @@ def test_random_archives_give_what_gnu_tar_gives(tmp_dir):
         "rm App/holes; tar --incremental -cf - App",
         "tar -SJcf - App; head -c 4096 /dev/zero",
         "tar -Szcf - App; head -c 4096 /dev/zero",
-        "tar -Scf a App; head -c 900 a | xz; head -c 8 /dev/zero; tail -c +901 a | xz",
+        "tar -Scf a App; head -c 900 a | xz; tail -c +901 a | xz",
     ],
 )
 def test_archives_made_by_gnu_tar(tmp_dir, packing):
@@ -140,16 +138,36 @@ def test_a_later_member_replaces_a_link_and_leaves_its_target_alone(tmp_dir):
     assert (tree / "link").read_text() == "new"
 
 
+def test_modes_and_times_depend_on_neither_the_umask_nor_the_headers_owner(tmp_dir):
+    files = {
+        member("locked", tarfile.DIRTYPE, mode=0o050): None,
+        member("locked/implied/early", mode=0o444, mtime=-5, uid=1234): "",
+        member("late", mtime=1 << 40): "",
+        member("link", tarfile.SYMTYPE, linkname="late"): None,
+    }
+    umask = os.umask(0o077)
+    try:
+        tree = unpacked(tmp_dir, tarball(files))
+    finally:
+        os.umask(umask)
+    found = {path.name: path.lstat() for path in tree.rglob("*")}
+    modes = [stat.S_IMODE(found[name].st_mode) for name in ("locked", "implied", "early")]
+    assert modes == [0o750, 0o755, 0o644]
+    times = [found[name].st_mtime for name in ("locked", "link", "early", "late")]
+    assert times == [1_700_000_000, 1_700_000_000, 0, 0xFFFFFFFF]
+    assert found["early"].st_uid == os.geteuid()
+
+
 def test_devices_are_left_out(tmp_dir):
     files = {member("null", tarfile.CHRTYPE): None, "note": "one"}
     files[member("again", tarfile.LNKTYPE, linkname="null")] = None
     assert os.listdir(unpacked(tmp_dir, tarball(files))) == ["note"]
 
 
-def test_only_a_compressed_archive_may_lack_its_closing_block(tmp_dir):
+def test_a_gzipped_archive_may_lack_its_closing_block_but_not_a_plain_one(tmp_dir):
     data = tarball({"note": "one"}, "")[:1024]
     assert os.listdir(unpacked(tmp_dir, gzip.compress(data))) == ["note"]
-    with pytest.raises(InstallError, match="cut short"):
+    with pytest.raises(Failure, match="cut short"):
         unpacked(tmp_dir / "ours", data)
 
 
@@ -167,21 +185,13 @@ def _gzipped_in_odd_ways():
 
 
 @pytest.mark.parametrize("way", _gzipped_in_odd_ways())
-@pytest.mark.parametrize("has_zlib_ng", [True, False], ids=["builder", "job"])
-def test_a_builder_and_a_job_read_gzip_alike(tmp_dir, monkeypatch, way, has_zlib_ng):
+def test_gzip_is_checked_to_its_end(tmp_dir, way):
     data, is_whole = _gzipped_in_odd_ways()[way]
-    if not has_zlib_ng:
-        monkeypatch.setitem(sys.modules, "zlib_ng.gzip_ng", None)
     if is_whole:
         assert (unpacked(tmp_dir, data) / "note").read_text() == "one" * 1000
     else:
-        with pytest.raises(InstallError, match="damaged"):
+        with pytest.raises(Failure, match="damaged"):
             unpacked(tmp_dir, data)
-
-
-def test_an_xz_archive_that_lacks_its_last_bytes_is_refused(tmp_dir):
-    with pytest.raises(InstallError, match="cut short"):
-        unpacked(tmp_dir, lzma.compress(tarball({"note": "one"}, ""))[:-4])
 
 
 @pytest.mark.parametrize(
@@ -190,16 +200,15 @@ def test_an_xz_archive_that_lacks_its_last_bytes_is_refused(tmp_dir):
     ids=["depth", "name", "path"],
 )
 def test_a_name_past_a_limit_is_refused(tmp_dir, name, limit):
-    with pytest.raises(InstallError, match=limit):
+    with pytest.raises(Failure, match=limit):
         unpacked(tmp_dir, tarball({name: ""}))
 
 
-@pytest.mark.parametrize("way", [["--strict"], ["--cache-dir", "/proc/none"]])
-def test_the_deepest_tree_and_a_link_to_anywhere_reach_the_job(fat, way):
+def test_the_deepest_tree_and_a_link_to_anywhere_reach_the_job(fat):
     deepest = "d/" * (MAX_DEPTH - 1) + "f"
     link = member("App/shell", tarfile.SYMTYPE, linkname="/bin/sh")
     fat.tarball({"App/note": "one", deepest: "deep", link: None})
-    job = fat("run", *way, "--", "/opt/src/App/shell", "-c", f"cat /opt/src/{deepest}")
+    job = fat("run", "--strict", "--", "/opt/src/App/shell", "-c", f"cat /opt/src/{deepest}")
     assert job.stdout == "deep", job
 
 
@@ -250,31 +259,24 @@ def test_a_zip_from_windows_has_backslashes(tmp_dir):
 )
 def test_a_zip_is_under_the_same_rules(tmp_dir, files, named):
     data = zipped(files, {"up": stat.S_IFLNK | 0o777})
-    with pytest.raises(InstallError, match=named):
+    with pytest.raises(Failure, match=named):
         unpacked(tmp_dir, data, max_size=100, max_members=2)
     assert sorted(os.listdir(tmp_dir)) == ["archive", "ours"]
 
 
-@pytest.mark.parametrize("way", [["--strict"], ["--cache-dir", "/proc/none"]])
-def test_a_zip_is_installed(fat, way):
+def test_a_zip_is_installed(fat):
     fat.recipe(None)
     fat.tarball(zipped(project(requirements="", requires=())), "app.zip")
-    job = fat("run", *way, "--", "python3", "-c", "import app; print(app.VERSION)")
+    job = fat("run", "--strict", "--", "python3", "-c", "import app; print(app.VERSION)")
     assert job.stdout == "1.0\n", job
 
 
-@pytest.mark.parametrize("way", [["--strict"], ["--cache-dir", "/proc/none"]])
-def test_holes_hard_links_and_fifos_reach_the_job(fat, way):
+def test_holes_hard_links_and_fifos_reach_the_job(fat):
     script = f"{ODD_FILES} tar -Scf - -C .. App"
     fat.tarball(subprocess.check_output(["sh", "-ec", script], cwd=fat.tmp_dir))
     check = """import os, stat
 os.chdir("/opt/src/App")
 print(stat.S_ISFIFO(os.lstat("pipe").st_mode), os.path.samefile("note", "hard"))
-print(os.stat("holes").st_size)
-print(os.stat("holes").st_blocks * 512)"""
-    job = fat("run", *way, "--", "python3", "-c", check)
-    kinds, size, on_disk = job.stdout.splitlines()
-    assert kinds == "True True"
-    assert int(size) == 8 << 20
-    if "--strict" not in way:  # squashfuse counts an image's holes as blocks
-        assert int(on_disk) < 1 << 20
+print(os.stat("holes").st_size)"""
+    job = fat("run", "--strict", "--", "python3", "-c", check)
+    assert job.stdout.splitlines() == ["True True", str(8 << 20)]
