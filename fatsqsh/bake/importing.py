@@ -48,7 +48,7 @@ def _cached(request: Request, image: RegistryImage, as_stub: bool, for_step: boo
     cache.create()
     imports = Imports(cache, image, request.arch)
     is_cached = cache.with_timeout(imports.best) is not None
-    entry = Importer(request, image, is_patient=not is_cached).imported(imports, for_step)
+    entry = Importer(request, image, wait_if_busy=not is_cached).imported(imports, for_step)
     slot = cache.base(entry.path.stem).name
     lease_to_this_job(cache, slot)
     stub = as_stub and stub_for(request.settings, slot, entry.id, [entry.path])

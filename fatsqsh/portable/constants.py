@@ -17,8 +17,6 @@ LINKED_WHEELS = HOME_IN_IMAGE + "/wheels"  # links to the source's wheels, for t
 HOST_MOUNT_DIR = "/tmp/.fatsqsh"
 LENT_TREE = HOST_MOUNT_DIR + "/tree"  # the files of the source that a step may see
 EARLIER_COMMIT = HOST_MOUNT_DIR + "/earlier"  # the files of a commit on the same layers, if any
-WHOLE_SNAPSHOT_SUFFIX = ".whole"
-OUTDATED_FILES = ".fatsqsh-outdated"
 STEP_PREFIX = "fatsqsh: step "
 
 # Importing a module that starts MPI hangs if these variables are set outside a Slurm task.

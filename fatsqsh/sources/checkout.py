@@ -16,7 +16,7 @@ from fatsqsh.core.files import remove
 from fatsqsh.core.manifest import Validators
 from fatsqsh.core.request import Checkout, Request
 from fatsqsh.core.units import show_some
-from fatsqsh.portable.errors import Cause, InstallError
+from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.source import Fetched
 
 
@@ -98,14 +98,14 @@ class CheckoutSource(NamedTuple):
 
     def _verified_snapshot(self) -> Path | None:
         """None if there is no snapshot, or it is damaged."""
-        from fatsqsh.portable.unpack import require_whole_snapshot
+        from fatsqsh.sources.scan import require_whole_snapshot
 
         path = keep_snapshot(self.request)
         if path is None:
             return None
         try:
             require_whole_snapshot(path)
-        except (InstallError, FileNotFoundError) as error:
+        except (Failure, FileNotFoundError) as error:
             report.note(f"{error}; removing it")
             remove(path)
             return None

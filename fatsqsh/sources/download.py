@@ -1,13 +1,10 @@
-"""Downloads a tarball into a file that another thread can read as it grows."""
+"""Downloads a tarball, resuming where it can, and asks whether it has changed."""
 
 from __future__ import annotations
 
 import hashlib
-import io
 import ssl
-import threading
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import requests
 
@@ -16,7 +13,6 @@ from fatsqsh.core.context import hide, hide_passwords
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import TarballValidators
 from fatsqsh.core.references import Url
-from fatsqsh.core.units import MIB
 from fatsqsh.portable.errors import Cause
 from fatsqsh.portable.variables import PROXIES, origin_headers
 from fatsqsh.sources import http
@@ -163,66 +159,3 @@ def _is_permanent(error: Exception) -> bool:
         is_refused_by_proxy = str(cause).startswith("Tunnel connection failed: 4")
         return is_refused_by_proxy or isinstance(cause, ssl.SSLCertVerificationError)
     return isinstance(error, requests.RequestException | ValueError)
-
-
-class StartedOver(Exception):
-    """The download restarted instead of resuming, so the bytes read so far may be outdated."""
-
-
-class GrowingFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.has_started_over = False
-        self.is_complete = False
-        self.has_grown = threading.Event()
-        path.touch()
-
-    def writer(self) -> BinaryIO:
-        return io.BufferedWriter(_Writer(self))
-
-    def reader(self) -> BinaryIO:
-        """A reader that waits for more data until the download is complete."""
-        return io.BufferedReader(_Reader(self), MIB)
-
-    def complete(self) -> None:
-        self.is_complete = True
-        self.has_grown.set()
-
-    def wait_for_more(self) -> None:
-        self.has_grown.wait(tasks.TICK)
-        self.has_grown.clear()
-        tasks.checkpoint()
-
-
-class _Writer(io.FileIO):
-    def __init__(self, growing: GrowingFile) -> None:
-        super().__init__(growing.path, "w")
-        self._growing = growing
-        self._has_written = False
-
-    def write(self, data: Any) -> int:
-        self._has_written = True
-        count = super().write(data)
-        self._growing.has_grown.set()
-        return count
-
-    def truncate(self, size: int | None = None) -> int:
-        if self._has_written:
-            self._growing.has_started_over = True
-        return super().truncate(size)
-
-
-class _Reader(io.FileIO):
-    def __init__(self, growing: GrowingFile) -> None:
-        super().__init__(growing.path)
-        self._growing = growing
-
-    def readinto(self, buffer: Any) -> int:
-        while True:
-            was_complete = self._growing.is_complete
-            count = super().readinto(buffer)
-            if self._growing.has_started_over:
-                raise StartedOver
-            if count or was_complete:
-                return count or 0
-            self._growing.wait_for_more()

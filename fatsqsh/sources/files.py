@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
@@ -102,14 +102,10 @@ class UrlTarball(NamedTuple):
         return tarball_change(self.request, validators.tarball, now, read_sha256)
 
     def fetch(self, work: Path) -> Fetched:
-        path = work / "tarball"
-        return self.download(path, path.open("wb"))
-
-    def download(self, path: Path, file: BinaryIO) -> Fetched:
-        """`file` writes to `path`, and is closed afterwards."""
         from fatsqsh.sources.download import download_url
 
-        with report.step("download"), file:
+        path = work / "tarball"
+        with report.step("download"), path.open("wb") as file:
             validators = download_url(self.reference, self.request.settings.network_timeout, file)
         return Fetched(path, validators.sha256, Validators(tarball=validators))
 

@@ -227,6 +227,7 @@ def _tls_context(environ: Mapping[str, str]) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if not paths:
         context.load_default_certs()
+        paths = {requests.utils.DEFAULT_CA_BUNDLE_PATH}
     for path in paths:
         try:
             if os.path.isdir(path):

@@ -40,12 +40,12 @@ class _TagAnswer(NamedTuple):
 
 
 class Importer:
-    def __init__(self, request: Request, image: RegistryImage, is_patient: bool = True) -> None:
+    def __init__(self, request: Request, image: RegistryImage, wait_if_busy: bool = True) -> None:
         """A caller that has an earlier import does not retry a registry that is down or busy."""
         self.request = request
         self.image = image
         timeout = request.settings.network_timeout
-        self.registry = Registry(image, request.arch, timeout, wait_if_busy=is_patient)
+        self.registry = Registry(image, request.arch, timeout, wait_if_busy=wait_if_busy)
         self.digest: str | None = None
         self.problem = ""
         self._has_contact = False

@@ -84,9 +84,10 @@ class RequiredUrls:
             # Without an answer the version stays empty, so any later answer makes the image stale.
             seen = digest(answer) if isinstance(answer, str) else ""
             version = UrlVersion(_masked_url(url), step.name, seen, _without_secret(line))
-            if _query_for(self._request, version) is None:
+            is_private = self._request.settings.is_private  # then no later call needs to ask
+            if not is_private and _query_for(self._request, version) is None:
                 raise Failure(
-                    Cause.RECIPE,
+                    Cause.SECRET,
                     f"a file of the source spells out what may be a secret in {version.url}, so no "
                     "later call could ask whether that has changed. Write the secret as ${NAME}, "
                     "or pin the URL by a commit or a hash",

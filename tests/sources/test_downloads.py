@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import os
-import random
 import ssl
 import subprocess
 from pathlib import Path
@@ -13,7 +12,7 @@ import pytest
 
 from scripts.server import Handler, serve
 from tests.support.artifacts import project, read, tarball
-from tests.support.driver import NO_CACHE, wait_until
+from tests.support.driver import NO_CACHE
 from tests.support.web import web_server
 
 LARGE = tarball({"App/note": "one", "App/large": os.urandom(3 << 20)})
@@ -192,40 +191,3 @@ def test_a_malformed_header_is_refused_and_not_quoted(fat):
     refused = fat("build", FATSQSH_TARBALL_HEADER="Bearer a-secret-token")
     assert refused.code == 2
     assert "a-secret-token" not in refused.stdout + refused.stderr
-
-
-def serve_in_two_halves(first, then, between):
-    """Half of `first`; and after `between`, the rest of it, or else `then` on the next request."""
-    answers = [first, then]
-
-    def respond(handler):
-        data = answers.pop(0)
-        handler.send_response(200)
-        handler.send_header("Content-Length", len(data))
-        handler.end_headers()
-        handler.wfile.write(data[: len(data) // 2])
-        handler.wfile.flush()
-        if data is first:
-            between()
-        if data is then or then is None:
-            handler.wfile.write(data[len(data) // 2 :])
-        handler.close_connection = True
-
-    return respond
-
-
-@pytest.mark.parametrize("starts_over", [False, True])
-def test_a_tarball_is_unpacked_while_it_arrives(fat, small_base, web, monkeypatch, starts_over):
-    filling = random.Random(1).randbytes(1 << 20)
-    first = tarball({"early": "", "App/note": "first", "filling": filling})
-    then = None
-    if starts_over:
-        then = tarball({"App/note": "second"})
-
-    def wait_for_unpacking():
-        wait_until(lambda: list(fat.work.glob("*/tree/App/note")))
-
-    monkeypatch.setattr(Handler, "do_GET", serve_in_two_halves(first, then, wait_for_unpacking))
-    image = fat.built(FATSQSH_TARBALL=f"{web.url}/app.tar.gz").image
-    assert read(image, "note") == ("second" if starts_over else "first")
-    assert (read(image, "opt/src/early") is None) == starts_over
