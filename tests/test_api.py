@@ -1,10 +1,11 @@
 """The Python API, called as a launcher calls it."""
 
+import base64
 import gc
-import json
 import os
 import signal
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -121,11 +122,12 @@ def test_a_mistake_raises(options, named):
 
 
 def test_a_result_keeps_the_variables_of_its_call(fat, monkeypatch):
-    fat.write("recipe.toml", '[install]\npass-env = ["TOKEN"]')
+    fat.write("recipe.toml", '[install]\npass-env = ["TOKEN"]\nfinish = ["echo $TOKEN >/note"]')
     monkeypatch.setenv("TOKEN", "during")
     result = fatsqsh.lookup()
     monkeypatch.setenv("TOKEN", "afterwards")
-    assert json.loads(result.env["FATSQSH_INSTALLER_ENV"])["TOKEN"] == "during"
+    job = fat.spawn(*result.command(["cat", "/note"]), TOKEN="afterwards", **result.env).wait()
+    assert job.stdout == "during\n", job
 
 
 def test_json_gives_what_the_api_gives_where_nothing_is_secret(fat):
@@ -147,17 +149,35 @@ def test_json_leaves_secrets_for_the_job_to_inherit(fat):
     }
     answer = fat("lookup", SLURM_EXPORT_ENV="OWN=CANARY-export", PIP_RETRIES=7, **secrets)
     options = dict(word.partition("=")[::2] for word in answer.srun_args)
-    assert "CANA" not in answer.stdout.replace(json.dumps(answer.env["FATSQSH_SCRIPT"]), "")
-    assert json.loads(answer.env["FATSQSH_INSTALLER_ENV"])["PIP_RETRIES"] == "7"
-    assert secrets.keys() <= set(options["--container-env"].split(","))
+    assert "CANA" not in answer.stdout
+    assert b"CANA" not in carried_by(answer)
+    assert b"PIP_RETRIES" in carried_by(answer)
     assert {"OWN", *secrets} <= set(options["--export"].split(","))
 
 
-def test_json_leaves_out_the_script_of_a_recipe_with_a_secret(fat):
-    fat.recipe('[install]\npackages = ["a @ https://me:password@files.invalid/a.whl"]')
-    answer = fat("lookup")
-    started = fat.spawn(*answer.command, "true", **answer.env).wait()
-    assert "FATSQSH_SCRIPT" not in answer.env
+def carried_by(answer):
+    return zlib.decompress(base64.b64decode(answer.env["FATSQSH_CARRIED_PART_1"]))
+
+
+def test_a_job_that_has_not_inherited_a_secret_names_it(fat):
+    fat.recipe('[install]\npass-env = ["PIN"]\nfinish = ["true"]')
+    answer = fat("lookup", PIN="1234")
+    job = fat.spawn(*answer.command, "true", **answer.env).wait()
+    assert job.code == 1
+    assert "export PIN" in job.stderr
+
+
+def test_json_leaves_a_recipe_with_a_secret_for_the_job_to_read(fat):
+    fat.recipe(f'{QUICK}[job-env]\nURL = "https://me:CANARY@files.invalid/"')
+    show = ["sh", "-c", "echo $URL"]
+    miss = fat("lookup")
+    assert b"CANARY" not in carried_by(miss)
+    assert "CANARY" in fat.spawn(*miss.command, *show, **miss.env).wait().stdout
+    assert fat.spawn(*miss.command, *show, FATSQSH_RECIPE=None, **miss.env).wait().code == 1
+
+    hit = fat.built()
+    assert "CANARY" not in hit.stdout
+    started = fat.spawn(*hit.command, "true", **hit.env).wait()
     assert started.code != 0
     assert "FATSQSH_SCRIPT" in started.stderr
 

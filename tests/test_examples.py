@@ -113,6 +113,6 @@ def test_extension(fat, web, base_with_numpy):
     assert fat.reused(answer) == {"step 1": True}, answer
 
     script = f"{LIST}; cd /; python3 -c 'import native; print(native.describe(), native.__path__)'"
-    lines = set(on_hit_and_fallback(fat, script))
+    lines = set(fat("run", "--strict", "--", "sh", "-ec", script).stdout.splitlines())
     assert lines >= {"native==1.0", "einops==1.0", "pytest==1.0"}
     assert "built for NumPy's ABI 0x77 ['/opt/src/native']" in lines

@@ -79,7 +79,7 @@ def test_a_remembered_failure_masks_a_url_in_the_recipe(fat):
 def printed_by(fat, how):
     """All that a build logs, or all that a job which fell back prints."""
     if how == "fallback":
-        call = fat("run", "--cache-dir", "/proc/none", "--", "true")
+        call = fat("run", "--verbose", "--cache-dir", "/proc/none", "--", "true")
         return call.stdout + call.stderr
     answer = fat("build")
     return answer.stderr + fat.text("show", answer.key, "--log").stdout

@@ -22,17 +22,26 @@ WRITE = "echo $TOKEN > ~/.gitconfig"
 )
 def test_a_token_in_a_file_stops_the_build(fat, method, table):
     fat.recipe(f'[install]\nsecrets = ["TOKEN"]\n{table} = ["{WRITE}"]')
-    answer = fat.fallback("recipe", "--method", method, TOKEN=TOKEN)
+    answer = fat.fallback("secret", "--method", method, TOKEN=TOKEN)
     assert "/root/.gitconfig holds the value of the secret TOKEN" in answer.reason
     assert "CANARY" not in answer.stdout + answer.stderr
     assert not list(fat.cache.rglob("*.sqsh"))
     assert fat.spawn("grep", "-r", "CANARY", "cache").wait().code == 1
 
 
+def test_a_job_falls_back_from_a_secret_also_once_that_is_remembered(fat):
+    fat.recipe(f'[install]\nsecrets = ["TOKEN"]\nfinish = ["{WRITE}"]')
+    for said in ("holds the value", "this build failed"):
+        job = fat("run", "--", "cat", "/root/.gitconfig", TOKEN=TOKEN)
+        assert said in job.stderr
+        assert TOKEN in job.stdout
+    assert fat.spawn("grep", "-r", "CANARY", "cache", "work").wait().code == 1
+
+
 def test_a_layer_is_searched_although_a_later_step_removes_the_file(fat):
     steps = f'finish = ["rm ~/.gitconfig"]\n[[step]]\nrun = ["{WRITE}"]'
     fat.recipe(f'[install]\nsecrets = ["TOKEN"]\n{steps}')
-    assert ".gitconfig" in fat.fallback("recipe", TOKEN=TOKEN).reason
+    assert ".gitconfig" in fat.fallback("secret", TOKEN=TOKEN).reason
 
 
 def test_a_secret_reaches_the_steps_masked_and_is_in_no_key(fat):

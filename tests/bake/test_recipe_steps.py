@@ -6,7 +6,6 @@ import pytest
 
 from scripts.debian import debian_base
 from tests.support.artifacts import PACKAGES, read, wheel
-from tests.support.driver import FALLBACK
 from tests.support.projects import BACKEND, dynamic_project, static_project
 
 UUID = "cat /proc/sys/kernel/random/uuid"
@@ -76,7 +75,6 @@ def test_a_step_sees_its_inputs_and_what_earlier_ones_made_and_nothing_else(fat,
     for words in (
         ("run", "--strict", "--"),
         ("run", "--method=plain", "--refresh", "--"),
-        FALLBACK,
     ):
         seen, final, found = fat(*words, *show).stdout.split("\n\n")
         assert seen.split() == ["made", "two.in"]
@@ -97,7 +95,6 @@ def test_env_reaches_the_steps_and_makes_another_image(fat):
         answer = fat.built()
         assert read(answer.image, "seen") == f"{archs} 8\n{archs} 1\n"
     assert "runs again: ARCHS changed" in answer.stderr
-    assert fat(*FALLBACK, "cat", "/seen").stdout == "10.0 8\n10.0 1\n"
 
 
 @pytest.mark.stress

@@ -127,27 +127,12 @@ def tree_of_a_job(fat, *options, **env):
     return job.stdout
 
 
-def test_a_checkouts_difference_gives_the_tree_of_a_whole_one_also_in_a_fallback(fat, checkout):
+def test_a_checkouts_difference_gives_the_tree_of_a_whole_one(fat, checkout):
     whole = tree_of_a_job(fat, "--strict", f"--cache-dir={fat.tmp_dir}/fresh")
     assert "/link 0o120777" in whole
     assert tree_of_a_job(fat, "--strict") == whole
-    (link,) = fat.cache.glob("sources/*.whole")
-    assert link.with_suffix(".tar").stat().st_size < link.stat().st_size / 50
     assert own_size(fat("lookup")) < LARGE / 20
-    # The same snapshot, in a job that has to install.
-    fat.fake("mksquashfs", "exit 1")
-    os.unlink(fat("lookup").layers[-1])
-    job = fat("run", "--", "python3", "-c", TREE)
-    assert "falling back" in job.stderr
-    assert job.stdout == whole
+    assert not list(fat.cache.glob("sources/*"))
     fat.age(99)
     fat("prune")
     assert fat.files() == []
-
-
-@pytest.mark.parametrize("harm", [os.unlink, flip_a_byte])
-def test_a_difference_whose_whole_snapshot_is_lost_is_stored_again(fat, checkout, harm):
-    assert fat("lookup").status == "miss"
-    (link,) = fat.cache.glob("sources/*.whole")
-    harm(link)
-    assert fat("run", "--strict", "--", "cat", "/note", "/opt/src/mode").stdout == "twoold"

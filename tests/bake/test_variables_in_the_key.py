@@ -105,8 +105,10 @@ def test_a_builder_job_builds_with_its_submitters_values(fat, request_with):
 
 def test_a_fallback_gets_the_values_in_the_key_on_a_node_without_enroot(fat):
     fat.write(".config/enroot/environ.d/mine.env", f"PIP_INDEX_URL={INDEX}\n")
+    fat.recipe('[install]\nfinish = ["echo $PIP_INDEX_URL >/note"]')
     answer = fat("lookup", PATH="/nowhere")
-    assert json.loads(answer.env["FATSQSH_INSTALLER_ENV"])["PIP_INDEX_URL"] == INDEX
+    job = fat.spawn(*answer.command, "cat", "/note", HOME="/nowhere", **answer.env).wait()
+    assert job.stdout == f"{INDEX}\n", job
 
 
 def test_a_directory_of_wheels_counts_by_the_packages_in_it(fat):

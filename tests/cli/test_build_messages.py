@@ -26,7 +26,8 @@ def test_each_step_is_named_once_and_no_layer_is_offered_as_an_image(fat, web):
     assert f"built {answer.key} in" in answer.stderr
     assert "stacks/" not in answer.stderr
     job = fat(*FALLBACK, "true")
-    assert "fatsqsh: step 1\n" in job.stderr
+    assert "step 1: done in" in job.stderr
+    assert "--layered" not in job.stderr
 
 
 def test_pip_cites_the_users_own_files(fat, web):

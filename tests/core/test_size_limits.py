@@ -21,14 +21,6 @@ def test_a_build_that_prints_for_ever_is_refused_and_its_log_keeps_both_ends(fat
     assert len(log) < START_KEPT + END_KEPT + 10_000
 
 
-def test_a_fallback_that_prints_for_ever_is_refused(fat):
-    command = "python3 -c 'while True: print(chr(10) * 999)'"
-    fat.recipe(f'[install]\nsetup = ["{command}"]')
-    call = fat("run", "--cache-dir", "/proc/none", "--", "true")
-    assert call.code == 1
-    assert "1,000,000 lines" in call.stderr[-500:]
-
-
 def test_only_the_ends_of_an_earlier_releases_huge_log_are_read(tmp_dir):
     with open(tmp_dir / "log", "wb") as file:
         file.write(b"start")

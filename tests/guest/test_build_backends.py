@@ -1,4 +1,4 @@
-"""A checkout for each common build backend: a hit and a fallback give what plain pip gives.
+"""A checkout for each common build backend: the image has what plain pip gives.
 
 The base has an old release of the project, where Debian's packages put theirs.
 """
@@ -11,7 +11,6 @@ import pytest
 from scripts.debian import debian_base
 from tests.support import real
 from tests.support.checkouts import Checkout
-from tests.support.driver import FALLBACK
 
 pytestmark = pytest.mark.stress
 
@@ -85,11 +84,6 @@ def assert_prints(job, expected):
     assert "is not followed" not in job.stderr
 
 
-def assert_hit_and_fallback_print(fat, command, expected):
-    for words in (HIT, FALLBACK):
-        assert_prints(fat(*words, *command), expected)
-
-
 def project_files(backend, top):
     """`top` is the directory that holds the package."""
     module, settings, more = BACKENDS[backend]
@@ -104,13 +98,13 @@ def project_files(backend, top):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_checkout_in_either_layout(fat, backend):
-    """Neither plain pip's result nor the way of a fallback depends on the layout."""
+    """Plain pip's result does not depend on the layout."""
     files = project_files(backend, top=".")
     checkout = Checkout(fat, files).use()
     expected = real.with_plain_pip("dpkg", PIP_INSTALL, SHOW, checkout.path)
     native = "compiled" if "native.c" in files else "None"
     assert expected.startswith(f"the checkout 1.0\nmain of the checkout\n{native}\n")
-    assert_hit_and_fallback_print(fat, SHOW, expected)
+    assert_prints(fat(*HIT, *SHOW), expected)
 
     shutil.rmtree(checkout.path / "app")
     checkout.write(project_files(backend, top="src"))
@@ -152,7 +146,7 @@ def test_a_version_from_git(fat, kind):
     checkout.git("commit", "--allow-empty", "--message=after the tag")
     expected = version_by_pip(checkout)
     assert expected.startswith(("2.5.1.dev1+g", "1.0+g"))
-    assert_hit_and_fallback_print(fat, VERSION, expected)
+    assert_prints(fat(*HIT, *VERSION), expected)
     assert fat("run", "--", "test", "-L", "/opt/src/.git").code == 1
 
 
@@ -164,7 +158,7 @@ def test_the_version_follows_git_under_one_key_also_on_a_base_without_git(fat):
     checkout.git("commit", "--allow-empty", "--message=after the tag")
     assert fat("key").stdout == key
     assert fat("lookup").status == "miss"
-    assert_hit_and_fallback_print(fat, VERSION, version_by_pip(checkout))
+    assert_prints(fat(*HIT, *VERSION), version_by_pip(checkout))
     assert fat("rm", key.strip()).code == 0
     assert not list(fat.cache.glob("sources/*"))
 

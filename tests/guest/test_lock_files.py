@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.artifacts import PACKAGES, read, wheel
 from tests.support.bases import VENV, preinstalled, use_base
-from tests.support.driver import BIN, FALLBACK, REPOSITORY
+from tests.support.driver import BIN, REPOSITORY
 from tests.support.marks import first_is_quick
 from tests.support.projects import BACKEND, dynamic_project, static_project
 from tests.support.web import require_login, web_server
@@ -83,11 +83,10 @@ def test_the_example_of_a_workspace(fat, web, base):
     assert not web.requests
     assert "3.11.0" in read(answer.image, "opt/venv/pyvenv.cfg")
     expected = dict.fromkeys(["trainer", "tokens", "einops", "regex", "tqdm", "pytest"], "1.0")
-    for words in (("run", "--strict", "--"), FALLBACK):
-        show = 'python3 -m trainer; python3 -c "$0"'
-        said, versions = fat(*words, "sh", "-c", show, VERSIONS).stdout.splitlines()
-        assert said.startswith("512 tokens, with /opt/venv/")
-        assert json.loads(versions) == expected | {"own": "1"}
+    show = 'python3 -m trainer; python3 -c "$0"'
+    said, versions = fat("run", "--strict", "--", "sh", "-c", show, VERSIONS).stdout.splitlines()
+    assert said.startswith("512 tokens, with /opt/venv/")
+    assert json.loads(versions) == expected | {"own": "1"}
 
 
 @pytest.mark.parametrize("command", ["lock", f"{EXPORT} --extra=test"])
@@ -120,7 +119,6 @@ def test_a_lock_is_followed_into_the_systems_python(fat, web, mirror, command):
     listing = fat.spawn("unsquashfs", "-l", answer.image).wait().stdout
     assert f"{PACKAGES}/left/__pycache__/__init__.cpython-311.pyc" in listing
     assert ".venv" not in listing
-    assert json.loads(fat(*FALLBACK, "python3", "-c", VERSIONS).stdout) == found
 
 
 @pytest.mark.parametrize("command", ["lock", EXPORT])
@@ -244,7 +242,6 @@ def test_uv_comes_from_the_index_for_a_venv_without_pip(fat, web, base):
         pytest.skip("this machine has a uv that would be lent")
     expected = {"app": "1.0", "left": "1.0"}
     assert packages(fat) == expected
-    assert json.loads(fat(*FALLBACK, "python3", "-c", VERSIONS).stdout) == expected
 
 
 def test_a_malformed_lock_is_refused(fat):

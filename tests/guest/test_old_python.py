@@ -33,8 +33,7 @@ def test_a_build_installs_a_project(fat, app, old_base):
     assert BUILDS_ON_NODE not in job.stderr
 
 
-@pytest.mark.stress
-def test_a_fallback_installs_a_project(fat, app, old_base):
-    job = fat("run", "--cache-dir", "/proc/none", "--", "python3", "-c", VERSIONS)
-    assert job.stdout == "3 8 1.0 1.0 2.0\n", job
-    assert BUILDS_ON_NODE in job.stderr
+def test_a_source_in_tmp_is_put_in_place(fat, old_base):
+    fat.recipe('[install]\nsource-dir = "/tmp/my source"\nfinish = ["true"]')
+    job = fat("run", "--strict", "--", "cat", "/tmp/my source/App/note")
+    assert job.stdout == "one", job

@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.artifacts import project, wheel
 from tests.support.bases import preinstalled, use_base
-from tests.support.driver import FALLBACK
 
 USER_SITE = ".local/lib/python3.11/site-packages"
 OLD_COPIES = (
@@ -61,7 +60,6 @@ def test_a_mounted_home_shadows_nothing_unless_the_job_turns_its_site_on(fat, ba
     home = f"--mount={fat.tmp_dir}/home:/root"
     show = ["--", "python3", "-c", "import app; print(app.VERSION)"]
     assert fat("run", "--strict", home, *show).stdout == "2.0\n"
-    assert fat(*FALLBACK[:-1], home, *show).stdout == "2.0\n"
     assert fat("run", home, "--env=PYTHONNOUSERSITE=", *show).stdout == "mine\n"
     # What the base itself has under /root is still there.
     assert fat("run", "--", "python3", "-c", "import extra").code == 0

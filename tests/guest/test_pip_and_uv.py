@@ -32,12 +32,11 @@ def test_the_tarballs_wheel_satisfies_what_names_it(fat, web, installer):
     assert not web.asked_for("app-1.0")
 
 
-@pytest.mark.parametrize("options", [[], ["--cache-dir=/proc/none"]], ids=["hit", "fallback"])
-def test_uv_links_a_wheels_files_and_leaves_no_second_copy(fat, options):
+def test_uv_links_a_wheels_files_and_leaves_no_second_copy(fat):
     fat.tarball(dict([wheel("app")]))
     fat.recipe('[install]\ninstaller = "uv"')
     count_links = "import app, os; print(os.stat(app.__file__).st_nlink)"
-    job = fat("run", "--verbose", *options, "--", "python3", "-c", count_links)
+    job = fat("run", "--verbose", "--", "python3", "-c", count_links)
     assert job.stdout == "1\n", job
     assert " + app==" in job.stderr
     assert "falling back to full copy" not in job.stderr
@@ -103,7 +102,6 @@ def test_what_replaces_a_package_of_the_base_is_listed(fat, web, base):
     assert fat("lookup", "--tarball-id", commit).replaced == expected
     assert fat("show", answer.key).replaced == expected
     assert "1.5+vendor" in fat.text("show", answer.key).stdout
-    assert "1.5+vendor with 2.0" in fat("run", "--cache-dir=/proc/none", "--", "true").stderr
 
 
 @pytest.mark.stress
@@ -146,7 +144,6 @@ def test_a_venv_without_pip(fat, app, base):
     use_base(fat, base, VENV % "false")
     show = ["--", "python3", "-c", "import app, left; print(left.__file__)"]
     assert fat("run", "--strict", *show).stdout.startswith("/opt/venv/")
-    assert fat("run", "--cache-dir=/proc/none", *show).stdout.startswith("/opt/venv/")
 
 
 def test_a_python_without_any_pip_gets_uv(fat, app, base):

@@ -5,7 +5,6 @@ import pytest
 from tests.support.artifacts import PACKAGES, project, read, wheel
 from tests.support.bases import preinstalled, use_base
 from tests.support.checkouts import Checkout
-from tests.support.driver import FALLBACK
 from tests.support.marks import first_is_quick
 from tests.support.projects import BACKEND, dynamic_project, static_project
 
@@ -13,12 +12,10 @@ APP = static_project(".", requires=["left"])
 RUFF = {"pyproject.toml": "[tool.ruff]\nline-length = 100\n", "requirements.txt": "left"}
 
 
-def both_print(fat, code, expected, **env):
-    """Returns the calls: the one that builds, and the fallback."""
-    command = ["python3", "-c", code]
-    jobs = [fat(*words, *command, **env) for words in (("run", "--strict", "--"), FALLBACK)]
-    assert [job.stdout for job in jobs] == [f"{expected}\n"] * 2, jobs
-    return jobs
+def assert_prints(fat, code, expected, **env):
+    job = fat("run", "--strict", "--", "python3", "-c", code, **env)
+    assert job.stdout == f"{expected}\n", job
+    return job
 
 
 def test_a_recipe_that_names_nothing_to_install_keeps_the_default(fat, web):
@@ -26,13 +23,13 @@ def test_a_recipe_that_names_nothing_to_install_keeps_the_default(fat, web):
     Checkout(fat, APP).use()
     fat.recipe('[job-env]\nNOTE = "mine"')
     show = "import os; os.chdir('/'); import app, left; print(app.__file__, os.environ['NOTE'])"
-    both_print(fat, show, "/opt/src/app.py mine")
+    assert_prints(fat, show, "/opt/src/app.py mine")
 
 
 def test_a_pyproject_with_only_the_settings_of_tools_is_no_project(fat, web):
     Checkout(fat, RUFF | {"train.py": ""}).use()
     fat.recipe(None)
-    both_print(fat, "import left; print(left.VERSION)", "1.0")
+    assert_prints(fat, "import left; print(left.VERSION)", "1.0")
     assert "train" not in fat.manifest(fat("build"))["packages"]
 
 
@@ -43,7 +40,7 @@ def test_the_tarballs_wheel_satisfies_what_the_bases_release_does_not(fat, web, 
     fat.recipe(f'[install]\ninstaller = "{installer}"')
     fat.tarball(project("2.0", requirements="plugin"))
     show = f"import app, glob, plugin; print(app.VERSION, len(glob.glob('/{PACKAGES}/app*')))"
-    both_print(fat, show, "2.0 2")
+    assert_prints(fat, show, "2.0 2")
 
 
 def test_the_bases_release_stands_while_the_bases_packages_insist_on_it(fat, web, base):
@@ -64,7 +61,7 @@ def test_a_file_that_a_variable_names_is_an_input(fat, web, path):
     fat.env["PIP_CONSTRAINT"] = path.replace("CHECKOUT", str(checkout.path))
     assert fat.manifest(fat.built())["layers"]
     checkout.write({"ci/more.txt": "right==1.0"})
-    built, _ = both_print(fat, "import right; print(right.VERSION)", "1.0")
+    built = assert_prints(fat, "import right; print(right.VERSION)", "1.0")
     assert "runs again: ci/more.txt changed" in built.stderr
 
 
@@ -75,7 +72,7 @@ def test_a_fork_with_the_bases_version_is_installed(fat, web, base, line):
     line = line.replace("URL", web.put(name, data)).replace("NAME", name)
     fat.recipe("[install]\nwheels = []")
     fat.tarball({"requirements.txt": f"left\n{line}", f"vendor/{name}": data})
-    both_print(fat, "import right; print(right.FORK)", "True")
+    assert_prints(fat, "import right; print(right.FORK)", "True")
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
-"""Real packages over a base's own: a hit and a fallback give what plain pip gives."""
+"""Real packages over a base's own: the image has what plain pip gives."""
 
 import pytest
 
 from tests.support import real
 from tests.support.artifacts import PACKAGES, changed_base
-from tests.support.driver import FALLBACK
 
 pytestmark = pytest.mark.stress
 
@@ -50,18 +49,14 @@ def test_other_versions_of_the_bases_packages(fat, installed_by, lines):
     assert expected.startswith(f"{numpy} {pandas} 3\n{pip}\n")
     hit = fat("run", "--strict", "--layered", "--", *SHOW)
     assert hit.stdout == expected, hit
-    if lines == UP:  # a fallback differs in how it removes the base's files, not in the version
-        fallback = fat(*FALLBACK, *SHOW)
-        assert fallback.stdout == expected, fallback
 
 
 def test_uv_upgrades_them_too(fat):
     use(fat, "pip")
     fat.recipe('[install]\ninstaller = "uv"')
     fat.tarball({"requirements.txt": "\n".join(UP)})
-    for words in (("run", "--strict", "--"), FALLBACK):
-        job = fat(*words, *SHOW)
-        assert job.stdout.startswith("2.2.6 2.2.3 3\n24.2\n"), job
+    job = fat("run", "--strict", "--", *SHOW)
+    assert job.stdout.startswith("2.2.6 2.2.3 3\n24.2\n"), job
 
 
 def test_a_difference_that_fails_is_followed_by_a_build_from_nothing(fat, web):

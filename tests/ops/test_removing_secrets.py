@@ -29,41 +29,6 @@ def files_with_the_token(fat):
     return [path for path in fat.cache.rglob("*") if path.is_file() and has_it(path)]
 
 
-@pytest.fixture
-def two_commits(fat, small_base):
-    """The keys of a commit with a token, and of the next, whose snapshot is a difference."""
-    fat.env["FATSQSH_LAYERED"] = "1"
-    files = {f"many/{number}": str(number) for number in range(250)}
-    checkout = Checkout(fat, {"App/note": "one", "token": TOKEN, **files}).use()
-    first = fat.built().key
-    (checkout.path / "token").unlink()
-    checkout.commit()
-    second = fat.built().key
-    assert any(path.suffix == ".whole" for path in files_with_the_token(fat))
-    return first, second
-
-
-@pytest.mark.parametrize("earlier_rm", [False, True])
-def test_a_snapshot_goes_from_under_the_next_commits_too(fat, two_commits, earlier_rm):
-    first, _ = two_commits
-    if earlier_rm:
-        fat("rm", first)
-    assert fat("rm", "--with-layers", first).code == 0
-    assert files_with_the_token(fat) == []
-    assert fat("lookup").status == "hit"
-
-
-def test_a_leased_snapshot_that_holds_it_is_named_and_goes_on_the_next_call(fat, two_commits):
-    first, second = two_commits
-    fat("lease", second, "--job=7", "--cluster=far")
-    removal = fat.text("rm", "--with-layers", first)
-    assert removal.code == 1
-    assert f"Spared snapshot {second}: leased" in removal.stdout
-    fat.age(31)
-    assert fat("rm", "--with-layers", first).code == 0
-    assert files_with_the_token(fat) == []
-
-
 def test_the_snapshot_of_a_key_that_was_never_built_can_be_removed(fat, small_base):
     Checkout(fat, {"token": TOKEN}).use()
     assert fat("rm", fat("lookup").key).code == 0

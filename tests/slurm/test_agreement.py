@@ -1,4 +1,4 @@
-"""A hit and a fallback agree under pyxis, with a team's own `srun` line."""
+"""A hit and a fallback agree under `fatsqsh srun`, though only the hit has pyxis."""
 
 from functools import partial
 
@@ -9,15 +9,6 @@ from tests.support.cluster import NEEDS_PYXIS
 
 pytestmark = NEEDS_PYXIS
 
-OWN_LINE = """
-mounts=$1 flags=$2
-shift 2
-eval "$(fatsqsh build $flags)"
-export INSTALL="$(fatsqsh install-script)"
-srun --container-image="$FATSQSH_IMAGE" --container-mounts="$mounts,$FATSQSH_TARBALL" \\
-    --container-writable --container-remap-root sh -c 'eval "$INSTALL" && exec "$@"' sh "$@"
-"""
-
 
 @pytest.fixture(params=["unpacking", "mounting"])
 def pyxis(request, cluster):
@@ -25,16 +16,16 @@ def pyxis(request, cluster):
         request.getfixturevalue("mounting_pyxis")
 
 
-def own_srun(fat, mounts, flags, command):
+def srun(fat, mounts, flags, command):
     pairs = ",".join(f"{source}:{target}" for source, target in mounts.items())
-    return fat.spawn("bash", "-ec", OWN_LINE, "bash", pairs, " ".join(flags), *command).wait()
+    return fat("srun", f"--container-mounts={pairs}", *flags, "--", *command)
 
 
 @pytest.mark.parametrize(
     "case", [case for case in CASES if case.under_pyxis], ids=lambda case: case.name
 )
 def test_a_hit_and_a_fallback_agree(fat, pyxis, case):
-    trial = Trial(fat, case, partial(own_srun, fat))
+    trial = Trial(fat, case, partial(srun, fat))
     assert trial.view() == trial.fallback_view()
 
 

@@ -13,7 +13,7 @@ def test_a_new_tarball_that_fails_never_gives_the_previous_commit(fat, web):
     fat.built()
     web.put("note.tar.gz", {"App/other": "two"})
     job = fat("srun", "--", *SHOW)
-    assert "falling back" in job.stderr
+    assert "App/note" in job.stderr
     for call in (job, srun(fat, *ENTER, "--", *SHOW)):
         assert call.code != 0, call
         assert call.stdout == ""

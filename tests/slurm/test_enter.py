@@ -77,7 +77,8 @@ def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
     fat.fake("srun", f'env >{fat.tmp_dir}/variables; exec {shutil.which("srun")} "$@"')
     done = fat("srun", "--layered", cache, "--", "sh", "-c", "set -- App/*; echo $# $(cat /note)")
     assert done.stdout == "801 one\n", done
-    assert (fat.tmp_dir / "variables").stat().st_size < 20_000
+    if cache == "--strict":  # only a fallback without a snapshot needs the list of files
+        assert (fat.tmp_dir / "variables").stat().st_size < 20_000
 
 
 @pytest.mark.parametrize("harm", ["purged", "damaged"])

@@ -25,14 +25,16 @@ needs_pyxis = pytest.mark.skipif(not PYXIS, reason="pyxis is not installed")
 
 
 @needs_pyxis
-@pytest.mark.parametrize("command, skip", [("submit", "1"), ("lookup", "0")])
-def test_a_job_script_that_runs_in_the_container(fat, cluster, web, command, skip):
+@pytest.mark.parametrize(
+    "command, code, last_words", [("submit", 0, "1 one"), ("lookup", 1, "where SKIP_INSTALL is 0")]
+)
+def test_a_job_script_runs_only_in_its_image(fat, cluster, web, command, code, last_words):
     fat.write("job.sh", IN_THE_CONTAINER)
     prologue = shutil.copy(REPOSITORY / "scripts/slurm/prologue.sh", fat.tmp_dir)
     done = fat.shell(SUBMIT, PROLOGUE=prologue, FATSQSH_PROLOGUE=command)
     output = (fat.tmp_dir / "out").read_text()
-    assert done.code == 0, output
-    assert output.splitlines()[-1] == f"{skip} one"
+    assert done.code == code, output
+    assert output.rstrip().endswith(last_words)
 
 
 @pytest.mark.parametrize("launcher", [pytest.param("pyxis", marks=needs_pyxis), "enroot"])

@@ -17,7 +17,7 @@ echo "$SKIP_INSTALL $FATSQSH_IMAGE ${{#FATSQSH_SCRIPT}}"
 def test_the_prologue(fat, shell):
     fat.env["FATSQSH_CACHE_DIR"] = fat.tmp_dir / "my cache"
     assert fat.shell(PROLOGUE, shell, FATSQSH_PROLOGUE="lookup").stdout.startswith("0 ")
-    assert re.fullmatch(r"1 .*/my cache/fat-\w+\.sqsh \d{5,6}\n", fat.shell(PROLOGUE, shell).stdout)
+    assert re.fullmatch(r"1 .*/my cache/fat-\w+\.sqsh \d{3}\n", fat.shell(PROLOGUE, shell).stdout)
     assert fat.shell(PROLOGUE, shell, FATSQSH_PROFILE="none").code == 2
     assert fat.shell(PROLOGUE, shell, FATSQSH_BASE="/none.sqsh", FATSQSH_STRICT=1).code == 1
 

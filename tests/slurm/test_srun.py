@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import signal
 
@@ -118,12 +119,13 @@ def test_a_container_of_the_same_name_is_never_reused(fat, cluster):
 
 
 @pytest.mark.parametrize(
-    "case, expected", [("hit", "1 one"), ("fallback", "0 one"), ("missing", "0 own")]
+    "case, expected", [("hit", "1 one"), ("fallback", "0 own"), ("missing", "0 own")]
 )
 @pytest.mark.stress
 def test_the_example_job(fat, cluster, web, case, expected):
     directory = shutil.copytree(REPOSITORY / "scripts/slurm", fat.tmp_dir / "my ci")
-    (directory / "install.sh").write_text("echo own > /note")
+    (directory / "install.sh").write_text("#!/bin/sh\necho own > /note")
+    (directory / "install.sh").chmod(0o755)
     fat.recipe(QUICK)
     if case == "fallback":
         fat.env["FATSQSH_CACHE_DIR"] = "/proc/none"
@@ -180,16 +182,10 @@ def test_a_mount_with_spaces_on_both_sides(fat, cluster):
 def test_a_recipe_longer_than_a_variable(fat, cluster, web, cache, skip):
     fat.recipe(long_recipe())
     fat.env["FATSQSH_CACHE_DIR"] = cache
-    show = "echo $SKIP_INSTALL $(cat /note) ${FATSQSH_SCRIPT_1:+part}"
+    show = "echo $SKIP_INSTALL $(cat /note)"
     done = fat("srun", "--export=NONE", "--", "sh", "-c", show)
     assert done.stdout == f"{skip} one\n", done
     assert fat("run", "--", "sh", "-c", show).stdout == f"{skip} one\n"
-
-    example = REPOSITORY / "scripts/slurm/example.sbatch"
-    shutil.copy(example, fat.tmp_dir)
-    shutil.copy(example.with_name("prologue.sh"), fat.tmp_dir)
-    job = fat.shell("sbatch --wait -o out example.sbatch cat /note")
-    assert job.code == 0, (fat.tmp_dir / "out").read_text()
 
 
 def long_recipe():
@@ -197,3 +193,15 @@ def long_recipe():
     numbers = random.Random(1)
     lines = [f"p{numbers.randbytes(70).hex()}; python_version < '3'" for _ in range(2000)]
     return f"{QUICK}packages = {json.dumps(lines)}\n"
+
+
+def test_the_example_job_installs_unpacked_where_pyxis_mounts(fat, mounting_pyxis):
+    """An upgrade removes a directory of the image, and that fails on a mounted one."""
+    for name in ("example.sbatch", "prologue.sh"):
+        shutil.copy(REPOSITORY / "scripts/slurm" / name, fat.tmp_dir)
+    fat.write("install.sh", "#!/bin/sh\nrm -r /etc/pam.d && echo own >/note").chmod(0o755)
+    before = containers_on(fat, "n1,n2")
+    line = "sbatch -Q --wait -o out example.sbatch cat /note; cat out"
+    done = fat.shell(line, FATSQSH_CACHE_DIR="/proc/none")
+    assert re.search("^own", done.stdout, re.MULTILINE), done
+    assert containers_on(fat, "n1,n2") == before

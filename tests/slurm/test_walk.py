@@ -170,7 +170,7 @@ class Walk:
         return victim
 
     def purge(self):
-        victim = self.recent_file(".sqsh", ".tar", ".whole", ".json")
+        victim = self.recent_file(".sqsh", ".tar", ".json")
         victim.unlink()
         return victim
 

@@ -144,7 +144,7 @@ def test_a_url_in_the_source_is_asked_again_unless_it_spells_out_a_secret(fat, w
     url = web.put(*wheel("lib"))
     fat.recipe(None)
     fat.tarball({"requirements.txt": f"{url}?token=CANARY-literal"})
-    refusal = fat.fallback("recipe")
+    refusal = fat.fallback("secret")
     assert "${NAME}" in refusal.reason
     assert "CANARY" not in refusal.stderr
 
@@ -199,8 +199,7 @@ def test_a_fork_in_git_replaces_the_bases_package_of_its_version(fat, repository
     )
     fat.write("site/lib-1.0-py3-none-any.whl", wheel("lib")[1])
     show = ["python3", "-c", "import lib; print(lib.__file__)"]
-    for words in (("run", "--strict", "--"), FALLBACK):
-        assert fat(*words, *show).stdout == f"/{PACKAGES}/lib.py\n"
+    assert fat("run", "--strict", "--", *show).stdout == f"/{PACKAGES}/lib.py\n"
 
 
 @pytest.mark.parametrize("line", first_is_quick(["native @ URL", "native"]))

@@ -1,7 +1,5 @@
 """A checkout's snapshot: what it holds, and what damage does."""
 
-from pathlib import Path
-
 import pytest
 
 from tests.support import artifacts
@@ -50,30 +48,35 @@ def test_a_log_that_grows_in_the_checkout_does_not_stop_the_build(fat, small_bas
     assert artifacts.read(build.resume().image, "opt/src/job.txt") == "begun"
 
 
-def test_a_snapshot_is_listed_leased_and_pruned_and_a_hit_makes_none(fat, small_base, checkout):
-    key = fat.built().key
-    (snapshot,) = fat("list").snapshots
-    assert "checkout/" in fat.text("list").stdout
-    fat("lease", key, "--job=7", "--cluster=elsewhere")
+def test_a_snapshot_is_listed_leased_and_pruned(fat, small_base, checkout):
+    key = fat("lookup").key
+    assert [snapshot["key"] for snapshot in fat("list").snapshots] == [key]
+    assert "snapshot only" in fat.text("list").stdout
+    fat("lookup", SLURM_JOB_ID=7, SLURM_CLUSTER_NAME="elsewhere")
     fat.age(days=10)
-    assert {item["kind"] for item in fat("prune").spared} == {"image", "source"}
+    assert [item["kind"] for item in fat("prune").spared] == ["source"]
     for lease in fat.cache.glob("used/*.lease.*"):
         lease.unlink()
-    assert fat("lookup").status == "hit"
     assert [item["name"] for item in fat("prune").removed] == [f"source-{key}"]
+
+
+@pytest.mark.parametrize("kind", ["--layered", "--no-layered"])
+def test_a_build_removes_its_snapshot_and_a_hit_makes_none(fat, small_base, checkout, kind):
+    fat.built(kind)
     for command in ("build", "lookup", "install-script"):
-        fat(command)
-    assert not Path(snapshot["path"]).exists()
+        assert fat(command, kind).code == 0
+    assert not [name for name in fat.files() if "source" in name]
 
 
-def test_the_install_script_finds_the_snapshot_or_else_the_directory(fat, checkout):
-    fat.write("script/install.sh", fat("install-script").stdout)
-    checkout.write({"App/note": "two", "a.log": ""})
-    fat.recipe("[install]\nfinish = ['true']")
-    job = ["--mount=script:/script", "--", "sh", "-c", ". /script/install.sh; cat /note"]
-    for mount, note in ((fat.cache, "one"), (checkout.path, "two")):
-        done = fat("run", "--source=", "--tarball=app.tar.gz", f"--mount={mount}", *job)
-        assert done.stdout == note, done
+def test_without_a_snapshot_a_fallback_runs_the_checkout_of_its_call_or_nothing(fat, checkout):
+    answer = fat("lookup", NO_CACHE)
+    checkout.write({"job.out": "a file that the job itself makes"})
+    job = [*answer.command, "cat", "/note"]
+    assert fat.spawn(*job, **answer.env).wait().stdout == "one"
+    checkout.write({"App/note": "two"})
+    refused = fat.spawn(*job, **answer.env).wait()
+    assert (refused.code, refused.stdout) == (1, "")
+    assert "App/note in the checkout" in refused.stderr
 
 
 def test_show_lists_the_layers_and_explain_names_the_step(fat, checkout):
@@ -92,16 +95,15 @@ def damage_the_snapshot(fat):
     snapshot.write_bytes(snapshot.read_bytes().replace(b"one\0", b"two\0"))
 
 
-def test_a_build_stores_a_damaged_snapshot_anew(fat, small_base, checkout):
+def test_a_build_reads_the_checkout_in_place_of_a_damaged_snapshot(fat, small_base, checkout):
     fat("lookup")
     damage_the_snapshot(fat)
     assert read(fat.built().image, "note") == "one"
 
 
-def test_a_fallback_refuses_a_damaged_snapshot(fat, checkout):
+def test_a_fallback_does_so_too(fat, checkout):
     fat("lookup")
     damage_the_snapshot(fat)
     job = fat.text("enter", "--", "cat", "/note")
-    assert job.code != 0
-    assert "snapshot" in job.stderr
+    assert job.stdout == "one", job
     assert "is damaged" in job.stderr

@@ -1,4 +1,4 @@
-"""A fallback stays out of the job's mounts, and a job gets its source around them."""
+"""A job gets its source around its own mounts, and a build sees only its own files."""
 
 import pytest
 
@@ -16,67 +16,20 @@ def checkout(fat):
     return fat.write("my checkout/note", "mine").parent
 
 
-@pytest.mark.parametrize("suffix", ["", ":ro"])
-def test_a_mount_over_the_source_wins(fat, runtime, checkout, suffix):
-    mount = f"--mount={checkout}:/opt/src/App{suffix}"
+def test_a_fallback_stays_out_of_a_mount_over_the_source(fat, runtime, checkout):
+    fat.recipe('[install]\nfinish = ["cat App/note >/note; rm -r App"]')
+    mount = f"--mount={checkout}:/opt/src/App"
     job = fat("run", NO_CACHE, mount, "--", "cat", "/note", "/opt/src/App/note")
     assert job.stdout == "onemine", job
     assert contents(checkout) == {"note": "mine"}
 
 
-@pytest.mark.parametrize("command", ["rm -r App", "mv App Moved"])
-def test_a_mount_outlasts_a_step_that_takes_its_path_away(fat, checkout, command):
-    fat.recipe(f'[install]\nfinish = ["{command}"]')
-    mounts = [f"--mount={checkout}:/opt/src/App", f"--mount={checkout}/note:/opt/src/top"]
-    fat.tarball({"App/note": "one", "top": "two"})
-    job = fat("run", NO_CACHE, *mounts, "--", "cat", "/opt/src/App/note", "/opt/src/top")
-    assert job.stdout == "minemine", job
-    assert contents(checkout) == {"note": "mine"}
-
-
-def test_a_step_keeps_the_libraries_that_hooks_mount(fat, checkout):
-    fat.recipe('[install]\nfinish = ["cat /usr/lib/libcuda.so.1 >/note"]')
-    mount = f"--mount={checkout}/note:/usr/lib/libcuda.so.1:ro"
-    assert fat("run", NO_CACHE, mount, "--", "cat", "/note").stdout == "mine"
-
-
-def in_a_bare_container(fat, base, options, command):
-    """Source the script as a user other than root, as Enroot's default is."""
-    root = unpack(base, fat.tmp_dir / "root")
-    script = fat.write("install.sh", fat("install-script").stdout)
-    tarball = fat.env["FATSQSH_TARBALL"]
-    words = ["bwrap", "--unshare-user", "--uid", "7", "--cap-drop", "ALL", "--bind", root, "/"]
-    words += ["--dev", "/dev", "--bind", "/proc", "/proc", "--tmpfs", "/tmp"]
-    words += ["--ro-bind", script, "/install.sh", "--ro-bind", tarball, tarball, *options]
-    return fat.spawn(*words, "sh", "-c", f". /install.sh && {command}").wait()
-
-
-def test_without_root_the_mounts_are_covered(fat, base, checkout):
-    options = ["--bind", checkout, "/opt/src/App"]
-    job = in_a_bare_container(fat, base, options, "cat /note /opt/src/App/note")
-    assert job.stdout == "onemine", job
-    assert contents(checkout) == {"note": "mine"}
-
-
-def test_without_a_namespace_a_writable_mount_is_refused(fat, base, checkout):
-    options = ["--disable-userns", "--bind", checkout, "/opt/src/App"]
-    job = in_a_bare_container(fat, base, options, "true")
-    assert job.code == 1
-    assert "--container-remap-root" in job.stderr
-    assert contents(checkout) == {"note": "mine"}
-
-
-def test_without_a_namespace_or_a_writable_mount_it_installs(fat, base):
-    job = in_a_bare_container(fat, base, ["--disable-userns"], "cat /note")
-    assert job.stdout == "one", job
-
-
-@pytest.mark.parametrize("flags", [["--strict"], [NO_CACHE]], ids=["hit", "fallback"])
-def test_a_mount_within_a_source_in_tmp_wins(fat, runtime, checkout, flags):
-    fat.tarball({"App/note": "one", "top": "two"})
-    fat.recipe('[install]\nsource-dir = "/tmp/src"\nfinish = ["true"]')
-    mount = f"--mount={checkout}:/tmp/src/App"
-    job = fat("run", *flags, mount, "--", "cat", "/tmp/src/App/note", "/tmp/src/top")
+@pytest.mark.parametrize("source_dir", ["/tmp", "/tmp/src", "/tmp/my $ource"])
+def test_a_mount_within_a_source_in_tmp_wins(fat, runtime, checkout, source_dir):
+    fat.tarball({"deep/App/note": "one", "deep/App/more": "", "deep/top": "two"})
+    fat.recipe(f'[install]\nsource-dir = "{source_dir}"\nfinish = ["true"]')
+    mount = f"--mount={checkout}:{source_dir}/deep/App"
+    job = fat("run", mount, "--", "cat", f"{source_dir}/deep/App/note", f"{source_dir}/deep/top")
     assert job.stdout == "minetwo", job
     assert contents(checkout) == {"note": "mine"}
 
