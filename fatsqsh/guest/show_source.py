@@ -17,6 +17,7 @@ from typing import NamedTuple
 _TMP = Path("/tmp")
 _RECORD = _TMP / ".fatsqsh-copied"  # not empty once a task of this container has made the copy
 _BIND = 0x1000
+_MOST_ARGUMENTS = 1000
 
 
 class _Tmp(NamedTuple):
@@ -60,9 +61,9 @@ def _copy(baked: Path, target: Path, mount_points: set[Path]) -> None:
             without_mounts.append(str(entry))
         elif place not in mount_points and entry.is_dir() and not entry.is_symlink():
             _copy(entry, place, mount_points)
-    if without_mounts:
-        copy = ["xargs", "-0", "sh", "-c", 'cp -a "$@" "$0"', str(target)]
-        subprocess.run(copy, input=os.fsencode("\0".join(without_mounts)), check=True)
+    for start in range(0, len(without_mounts), _MOST_ARGUMENTS):
+        some = without_mounts[start : start + _MOST_ARGUMENTS]
+        subprocess.run(["cp", "-a", *some, str(target)], check=True)
 
 
 def _bind(baked: Path, source_dir: Path, mount_points: set[Path]) -> None:
