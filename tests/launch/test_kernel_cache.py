@@ -182,7 +182,7 @@ def test_a_store_that_cannot_be_used_fails_no_job(fat):
 
 
 def test_a_fallback_has_a_kernel_cache_too(fat):
-    fat.fake("mksquashfs", "exit 1")
+    fat.write("cache/locks", "no build can take a lock")
     script = f"{compiling('one')}; {compiling('own', 'VLLM_CACHE_ROOT')}"
     assert "falling back" in job(fat, script).stderr
     # Two fallbacks of one key may install different code.
