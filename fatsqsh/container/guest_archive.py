@@ -12,7 +12,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 from importlib.util import MAGIC_NUMBER
 
-_PACKAGES = ("fatsqsh.guest", "fatsqsh.portable", "packaging", "tomli")
+_PACKAGES = ("fatsqsh.guest", "fatsqsh.portable", "packaging", "tomli", "tomli_w")
 _ENTRY_POINT = {
     "__main__.py": b"from fatsqsh.guest.main import main\nmain()\n",
     "fatsqsh/__init__.py": b"",

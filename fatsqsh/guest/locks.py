@@ -6,7 +6,6 @@ logins are also used for the lock's URLs on the same host.
 
 from __future__ import annotations
 
-import json
 import os
 import platform
 import re
@@ -14,9 +13,10 @@ import shlex
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 from urllib.parse import urlsplit
 
+import tomli_w
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
@@ -241,9 +241,8 @@ def install_pylock(action: InstallPylock, workspace: Workspace) -> None:
     if action.installs_projects:
         entries = [_with_editable_flag(action, entry, directory) for entry in entries]
     # uv cannot be told to leave a package out, so it gets a copy of the lock without them.
-    part = {**document, "packages": entries}
-    lines = [f"{json.dumps(key)} = {_toml(part[key], directory)}" for key in part]
-    file = workspace.write(PYLOCK, "\n".join(lines))
+    copy = _with_absolute_paths({**document, "packages": entries}, directory)
+    file = workspace.write(PYLOCK, tomli_w.dumps(copy))
     arguments = ["pip", "install", "--requirement", str(file), *action.table.args]
     arguments += [f"--extra={extra}" for extra in action.table.extras]
     arguments += [f"--group={group}" for group in action.table.groups]
@@ -310,15 +309,12 @@ def _is_met(line: str, document: Toml) -> bool:
     return False
 
 
-def _toml(value: object, directory: Path, key: str = "") -> str:
-    """A value as TOML on one line. Paths become absolute, since the copy lies elsewhere."""
+def _with_absolute_paths(value: Any, directory: Path, key: str = "") -> Any:
+    """A lock's paths start at its `directory`, and the copy that uv reads lies elsewhere."""
     if isinstance(value, dict):
-        pairs = [f"{json.dumps(name)} = {_toml(value[name], directory, name)}" for name in value]
-        return "{" + ", ".join(pairs) + "}"
+        return {name: _with_absolute_paths(value[name], directory, name) for name in value}
     if isinstance(value, list):
-        return "[" + ", ".join(_toml(item, directory) for item in value) + "]"
+        return [_with_absolute_paths(item, directory) for item in value]
     if key == "path":
-        value = os.path.normpath(directory / str(value))
-    if isinstance(value, (str, bool)):
-        return json.dumps(value, ensure_ascii=False)
-    return str(value)  # a number or a time
+        return os.path.normpath(directory / str(value))
+    return value

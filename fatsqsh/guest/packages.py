@@ -198,14 +198,13 @@ def ask_python(env: Mapping[str, str]) -> Python:
 
 
 def _read_distribution(path: Path) -> Distribution | None:
+    """Not with `importlib.metadata`, which fails on an old package's file that is not UTF-8."""
     for file in (path / "METADATA", path / "PKG-INFO", path):
-        fields: dict[str, str] = {}
         with suppress(OSError), open(file, encoding="utf-8", errors="replace") as text:
-            for line in text.read(4096).splitlines():
-                name, _, value = line.partition(": ")
-                fields.setdefault(name, value.strip())
-        if "Name" in fields and "Version" in fields:
-            return Distribution(canonicalize_name(fields["Name"]), fields["Version"], path, file)
+            fields = HeaderParser().parsestr(text.read(4096))
+            if fields["Name"] and fields["Version"]:
+                name = canonicalize_name(fields["Name"].strip())
+                return Distribution(name, fields["Version"].strip(), path, file)
     return None
 
 
