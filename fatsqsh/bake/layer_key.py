@@ -15,7 +15,6 @@ from fatsqsh.core.context import mask
 from fatsqsh.core.request import Request, digest
 from fatsqsh.core.units import show_some
 from fatsqsh.core.variables import identify
-from fatsqsh.portable.actions import options_of
 from fatsqsh.portable.inputs import Inputs
 from fatsqsh.portable.masking import mask_urls
 from fatsqsh.portable.plan import Plan
@@ -115,7 +114,7 @@ def _build_settings(step: Step) -> object:
         return None
     lines = [str(entry.directive) for entry in action.entries()]
     with_settings = [line for line in lines if _BUILD_SETTING.search(line)]
-    options = [str(entry.directive) for entry in options_of(action)]
+    options = [str(entry.directive) for entry in action.options_for_builds()]
     return [action.args, action.directory, list(map(mask_urls, [*with_settings, *options]))]
 
 

@@ -1,7 +1,7 @@
 """Records the packages with which pip compiles source packages, each in an isolated environment.
 
 A compiled wheel depends on them, as on the numpy or torch whose headers it saw. pip's own cache of
-wheels ignores that. Only builders run this module.
+wheels ignores that.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from fatsqsh.guest.dependencies import install_requirements
 from fatsqsh.guest.installers import read_pip_report
 from fatsqsh.guest.pip_launcher import BUILD_REPORTS_VARIABLE
 from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.actions import options_of
 from fatsqsh.portable.constants import PIP_CACHE, WHEELS_HAVE_EXPIRED
 from fatsqsh.portable.errors import InstallError
 from fatsqsh.portable.records import Resolved
@@ -45,7 +44,7 @@ def _resolve(
     lines: Sequence[str], step: InstallRequirements, workspace: Workspace
 ) -> list[str] | None:
     """As pip does for a build: with the step's indexes, but without its constraints."""
-    entries = [entry for entry in options_of(step) if not entry.is_constraint]
+    entries = [entry for entry in step.options_for_builds() if not entry.is_constraint]
     entries += [RequirementLine(Directive(Flag.REQUIREMENT, line)) for line in lines]
     args = tuple(arg for arg in step.args if arg != "--no-deps")
     action = InstallRequirements((tuple(entries),), args=args, directory=step.directory)

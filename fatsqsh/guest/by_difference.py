@@ -1,8 +1,7 @@
 """Resolves a step's requirements, and amends an earlier layer so it has the wanted packages.
 
 The container's root includes the earlier layer. The root without that layer is mounted at BELOW,
-and shows what a fresh install would start from. Only builders run this module, so the install
-script leaves it out.
+and shows what a fresh install would start from.
 """
 
 from __future__ import annotations
@@ -130,7 +129,7 @@ class _Amendment:
             if package.name in self.base_packages and package.name not in self.wanted:
                 raise Inexact(f"the base's {package.name} has to come back")
             files |= self._unshared_files(package.name)
-        remove_files(files, self._is_kept)
+        _remove_files(files, self._is_kept)
 
     def _add(self) -> None:
         added = self.difference.added
@@ -177,10 +176,14 @@ def _installed_below(python: Python, sites: Iterable[str]) -> dict[str, Distribu
 
 
 def _files_of(name: str, distributions: Mapping[str, Distribution], root: str = "") -> set[str]:
+    """The files of a package that is installed under `root`, as absolute paths without `root`."""
     try:
-        return owned_files(distributions[name], root)
+        dist_info = distributions[name].path
+        rows = read_record(dist_info)
     except (KeyError, FileNotFoundError):
         raise Inexact(f"{name} has no list of its files") from None
+    site = os.path.realpath(str(dist_info.parent)[len(root) :])
+    return {os.path.normpath(os.path.join(site, row[0])) for row in rows}
 
 
 def _option_lines(entries: Iterable[RequirementLine]) -> list[RequirementLine]:
@@ -189,13 +192,7 @@ def _option_lines(entries: Iterable[RequirementLine]) -> list[RequirementLine]:
     return [entry for entry in options if entry.directive.flag is not Flag.REQUIRE_HASHES]
 
 
-def owned_files(distribution: Distribution, root: str = "") -> set[str]:
-    """The files as absolute paths in `root`. Raises FileNotFoundError if there is no RECORD."""
-    site = os.path.realpath(str(distribution.path.parent)[len(root) :])
-    return {os.path.normpath(os.path.join(site, row[0])) for row in read_record(distribution.path)}
-
-
-def remove_files(files: Iterable[str], is_kept: Callable[[Path], bool]) -> None:
+def _remove_files(files: Iterable[str], is_kept: Callable[[Path], bool]) -> None:
     """Remove the files, their bytecode, and each directory left empty unless it `is_kept`."""
     directories: set[Path] = set()
     for path in map(Path, files):

@@ -50,7 +50,7 @@ _PIP_PLACES = (
 _FIRST_PIP_THAT_REPORTS = Version("22.2")
 _ADDED_BY_UV = re.compile(r"^ [+~] ([\w.-]+)(?:==(\S+))?(.*)$", re.MULTILINE)
 
-FETCHED_DIRECTORY = "uv"  # in scratch
+_FETCHED_DIRECTORY = "uv"  # in scratch
 
 # uv reads neither pip's variables nor its configuration files.
 _UV_VARIABLES = {
@@ -179,13 +179,13 @@ class Pip(Installer):
             problem = f"{self.python.executable} has no pip, and there is no uv{versions}"
             raise InstallError(Cause.BASE, f"{problem}; add one to the base")
         pip = self.install_program()
-        target = str(self.workspace.scratch / FETCHED_DIRECTORY)
+        target = str(self.workspace.scratch / _FETCHED_DIRECTORY)
         command = [*pip.command, "--upgrade", "--target", target, f"uv{versions}"]
         env = dict(pip.env)
         if mirror := env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL"):
             env.setdefault("PIP_INDEX_URL", split_index(mirror)[1])
         run_with_retries(Program("getting uv", command, env))
-        return find_uv(self.workspace, versions)
+        return _find_uv(self.workspace, versions)
 
     def _pip_to_borrow(self) -> Path | None:
         version = "{}.{}".format(*sys.version_info)
@@ -206,7 +206,17 @@ class Uv(Installer):
         self.path = path
 
     def install_program(self) -> Program:
-        return uv_pip_install(self.path, self.python, self.workspace)
+        env = self.workspace.env
+        settings = pip_settings(self.python, env)
+        command = [self.path, "pip", "install", "--python", self.python.executable]
+        command += _config_option(env)
+        command += [option for name, option in _UV_SWITCHES.items() if is_on(settings, name)]
+        for name in _PACKAGE_LISTS:
+            packages = re.findall(r"[^,\s]+", settings.get(name, ""))
+            command += [f"--{name}={package}" for package in packages]
+        # Match pip, which takes the best version from any index.
+        variables = {"UV_INDEX_STRATEGY": "unsafe-best-match", **uv_variables(settings), **env}
+        return Program("uv", command, variables)
 
     def run(self, program: Program, provided: Sequence[Wheel] = ()) -> set[InstalledRecord]:
         """Mark every new package as requested, which is what `report` says of each.
@@ -254,7 +264,7 @@ def choose_installer(
         for name in _unknown_to_uv(pip_settings(pip.python, workspace.env), lines):
             workspace.notes.append(f"pip's setting {name} is not followed by uv, so pip installs")
             return pip
-    path = find_uv(workspace)
+    path = _find_uv(workspace)
     if not path and (may_fetch_uv or not pip.is_available):
         path = pip.fetch_uv()
     if not path:
@@ -265,7 +275,7 @@ def choose_installer(
 def require_uv(workspace: Workspace, versions: str) -> Uv:
     """uv, whatever the recipe asks for. `versions` is a specifier such as >=0.9, or empty."""
     python = ask_python(workspace.env)
-    path = find_uv(workspace, versions) or Pip(workspace, python).fetch_uv(versions)
+    path = _find_uv(workspace, versions) or Pip(workspace, python).fetch_uv(versions)
     if path is None:
         raise InstallError(Cause.BASE, "uv does not run in this image; add one to the base")
     return Uv(workspace, python, path)
@@ -304,30 +314,18 @@ class _Tee(io.BytesIO):
         return super().write(data)
 
 
-def find_uv(workspace: Workspace, versions: str = "") -> str | None:
+def _find_uv(workspace: Workspace, versions: str = "") -> str | None:
     """The path of uv: the image's, else the host's, else one fetched from the index."""
     in_image = shutil.which("uv", path=workspace.env["PATH"])
-    fetched = str(workspace.scratch / FETCHED_DIRECTORY / "bin/uv")
+    fetched = str(workspace.scratch / _FETCHED_DIRECTORY / "bin/uv")
     for candidate in (in_image, f"{HOST_MOUNT_DIR}/uv", fetched):
         if candidate and _uv_matches(candidate, versions):
             return candidate
     return None
 
 
-def uv_pip_install(uv: str, python: Python, workspace: Workspace) -> Program:
-    env = workspace.env
-    settings = pip_settings(python, env)
-    command = [uv, "pip", "install", "--python", python.executable, *_config_option(env)]
-    command += [option for name, option in _UV_SWITCHES.items() if is_on(settings, name)]
-    for name in _PACKAGE_LISTS:
-        command += [f"--{name}={one}" for one in re.findall(r"[^,\s]+", settings.get(name, ""))]
-    # Match pip, which takes the best version from any index.
-    variables = {"UV_INDEX_STRATEGY": "unsafe-best-match", **uv_variables(settings), **env}
-    return Program("uv", command, variables)
-
-
 def _unknown_to_uv(settings: Mapping[str, str], lines: Sequence[RequirementLine]) -> list[str]:
-    """pip's settings that may affect the result, and that `uv_pip_install` does not translate."""
+    """pip's settings that may affect the result, and that `Uv` does not translate."""
     names = settings.keys() - {*_UV_VARIABLES, *_UV_SWITCHES, *_PACKAGE_LISTS, "proxy"}
     flags = {line.directive.flag for line in lines}.intersection(Uv.refused_flags)
     names |= {flag.value.lstrip("-") for flag in flags}

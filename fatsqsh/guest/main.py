@@ -32,7 +32,6 @@ from fatsqsh.portable.exchange import (
     ANSWER_FILE,
     READ_ONLY_FILE,
     REQUEST_FILE,
-    TREE_DIRECTORY,
     BuildAnswer,
     BuildRequest,
 )
@@ -80,8 +79,7 @@ def _make_root_writable() -> bool:
 def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
     scratch = mounted / "scratch"
     scratch.mkdir(exist_ok=True)
-    tree = mounted / TREE_DIRECTORY
-    workspace = Workspace(request.install, tree, scratch, request.variables, request.workers)
+    workspace = Workspace(request.install, scratch, request.variables, request.workers)
     group = request.group
     source_is_hidden = is_hidden(request.install.source_dir)
     os.umask(0o022)

@@ -17,7 +17,7 @@ import subprocess
 import sys
 from typing import Any
 
-BUILD_REPORTS_VARIABLE = "FATSQSH_BUILD_REPORTS"  # a directory, if a builder wants the reports
+BUILD_REPORTS_VARIABLE = "FATSQSH_BUILD_REPORTS"  # a directory, if the step records its builds
 
 _VARIABLES = {
     "-i": "PIP_INDEX_URL",

@@ -32,8 +32,8 @@ _KILLED_STATUSES = (129, 130, 137, 143)
 _RETRY_PAUSES = (2, 8)
 
 # Limits for one command. A verbose build of a large C++ project stays well below both.
-MAX_OUTPUT_BYTES = 256 << 20
-MAX_OUTPUT_LINES = 1_000_000
+_MAX_OUTPUT_BYTES = 256 << 20
+_MAX_OUTPUT_LINES = 1_000_000
 
 # Maps a generated requirements file to the user's file that each of its lines came from.
 Citations = Mapping[str, Sequence[str]]
@@ -106,7 +106,7 @@ def _run(program: Program) -> None:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as process:
-        tail = pass_on_output(process, program.name, program.cited or {})
+        tail = _pass_on_output(process, program.name, program.cited or {})
     status = process.returncode
     if status < 0 or status in _KILLED_STATUSES:
         raise InstallError(Cause.SIGNAL, f"{program.name} was killed by signal {abs(status) % 128}")
@@ -189,7 +189,7 @@ def _write(target: int, text: str) -> None:
             data = data[os.write(target, data) :]
 
 
-def pass_on_output(process: subprocess.Popen[bytes], name: str, cited: Citations) -> str:
+def _pass_on_output(process: subprocess.Popen[bytes], name: str, cited: Citations) -> str:
     """Print what a command prints, and return the end of it. Past the limit, kill the command."""
     assert process.stdout
     tail = b""
@@ -199,9 +199,9 @@ def pass_on_output(process: subprocess.Popen[bytes], name: str, cited: Citations
         for data in _read_until(process.stdout.fileno(), lambda: process.poll() is not None):
             size += len(data)
             lines += data.count(b"\n")
-            if size > MAX_OUTPUT_BYTES or lines > MAX_OUTPUT_LINES:
+            if size > _MAX_OUTPUT_BYTES or lines > _MAX_OUTPUT_LINES:
                 process.kill()
-                limit = f"{MAX_OUTPUT_BYTES >> 20} MiB or {MAX_OUTPUT_LINES:,} lines"
+                limit = f"{_MAX_OUTPUT_BYTES >> 20} MiB or {_MAX_OUTPUT_LINES:,} lines"
                 advice = "make it quieter, or send its output to a file"
                 raise InstallError(Cause.RECIPE, f"{name} printed more than {limit}; {advice}")
             sys.stdout.buffer.write(_citing_users_files(data, cited))

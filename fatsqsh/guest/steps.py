@@ -146,7 +146,7 @@ def take_git_back(workspace: Workspace) -> None:
 
 
 def install_wheels(action: InstallWheels, workspace: Workspace) -> None:
-    # pip records where a wheel came from, so a build and a job use the same path.
+    # pip records where a wheel came from, and `source_path_of` knows the source's by this path.
     links = Path(LINKED_WHEELS)
     shutil.rmtree(links, ignore_errors=True)
     links.mkdir(parents=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Mapping
 from urllib.parse import unquote, urlsplit
 
-from fatsqsh.portable.constants import NEVER_PASSED
+from fatsqsh.portable.constants import LENT_TREE, NEVER_PASSED
 from fatsqsh.portable.recipe import Install
 from fatsqsh.portable.records import Resolved
 from fatsqsh.portable.variables import CERTIFICATES, INDEXES
@@ -18,15 +18,15 @@ from fatsqsh.portable.wheels import Wheel
 
 class Workspace:
     def __init__(
-        self, install: Install, tree: Path, scratch: Path, passed: Mapping[str, str], workers: int
+        self, install: Install, scratch: Path, passed: Mapping[str, str], workers: int
     ) -> None:
         self.install = install
-        self.tree = tree
+        self.tree = Path(LENT_TREE)
         self.scratch = scratch
         self.workers = workers
         self.is_of_commit = False  # the running step goes into no shared layer
         self.source_dir = Path(install.source_dir)
-        self.env = installer_environment(passed, scratch)
+        self.env = _installer_environment(passed, scratch)
         # The versions that installed packages require of the source's wheels, such as app>=2. A
         # later commit can reuse the layer only if its wheels meet these bounds.
         self.version_bounds: list[str] = []
@@ -42,7 +42,7 @@ class Workspace:
         return path
 
 
-def installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str, str]:
+def _installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str, str]:
     names = ["PATH", "HOME", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]
     with suppress(OSError):
         names += re.findall(
@@ -77,11 +77,11 @@ def installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str,
         UV_CACHE_DIR=str(scratch / "uv-cache"),
         UV_LINK_MODE="copy",
     )
-    move_passwords_to_netrc(env, scratch / "netrc")
+    _move_passwords_to_netrc(env, scratch / "netrc")
     return {name: value for name, value in env.items() if not name.startswith(NEVER_PASSED)}
 
 
-def move_passwords_to_netrc(env: dict[str, str], netrc: Path) -> None:
+def _move_passwords_to_netrc(env: dict[str, str], netrc: Path) -> None:
     """To build a source package, pip gives another pip the index URLs as visible arguments."""
     logins: dict[str, str] = {}
     for name in INDEXES:

@@ -1,4 +1,5 @@
-"""Code that runs both on the host and in the container: the plan, and requirements.
+"""The planner, which runs on the host, and the records and readers that it shares with the guest.
 
-Shipped to the container, so it may import only Python 3.8's library, `packaging` and `tomli`.
+The guest's zip holds this package, so what the guest imports of it may use only Python 3.8's
+library and the packages that container/guest_archive.py lists.
 """

@@ -37,14 +37,6 @@ from fatsqsh.portable.wheels import Wheel
 # Installer arguments that name a file. They become requirement lines, so the file counts as input.
 _NAMES_A_FILE = re.compile(r"(-[rcfe]|--(?:requirement|constraint|find-links|editable)\b)=?(.*)")
 
-_NOT_FOR_PROJECTS = (
-    Flag.REQUIREMENT,
-    Flag.EDITABLE,
-    Flag.INCLUDE,
-    Flag.REQUIRE_HASHES,
-    Flag.UNKNOWN,
-)
-
 
 def read_requirements(tree: Path, table: StepTable) -> InstallRequirements:
     reader = RequirementsReader(tree)
@@ -165,7 +157,7 @@ def only_projects(
     tree: Path, action: InstallRequirements, projects: list[ProjectLine], in_step: bool
 ) -> InstallRequirements:
     """Installs the projects alone, with the options that their build requirements may need."""
-    entries = list(options_of(action))
+    entries = list(action.options_for_builds())
     for project in projects:
         directive = project.entry.directive
         path = project.entry.local_path or "."
@@ -178,10 +170,6 @@ def only_projects(
     return InstallRequirements(
         (tuple(entries),), args=(*args, "--no-deps"), directory=action.directory
     )
-
-
-def options_of(action: InstallRequirements) -> tuple[RequirementLine, ...]:
-    return tuple(line for line in action.entries() if line.directive.flag not in _NOT_FOR_PROJECTS)
 
 
 class LockedProject(NamedTuple):

@@ -61,7 +61,7 @@ def matching(tree: Path, pattern: str) -> list[Path]:
 
 
 def _is_source_file(path: Path, tree: Path) -> bool:
-    """Rejects links out of the source, which lead to different files on a builder and in a job."""
+    """Rejects links out of the source, since the key does not cover the files that they lead to."""
     return os.path.isfile(path) and is_inside(path, tree)
 
 

@@ -9,17 +9,14 @@ from __future__ import annotations
 import json
 import pickle
 from pathlib import Path
-from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
 from fatsqsh.portable.errors import Cause, FailedCommand
 from fatsqsh.portable.recipe import Install
 from fatsqsh.portable.records import Replacement, Resolved
+from fatsqsh.portable.steps import Group
 from fatsqsh.portable.wheels import Wheel
-
-if TYPE_CHECKING:
-    from fatsqsh.portable.steps import Group
-
 
 _PICKLE_PROTOCOL = 5  # the newest that Python 3.8 reads
 
@@ -28,7 +25,6 @@ REQUEST_FILE = "request.pickle"
 ANSWER_FILE = "answer.json"
 STARTED_FILE = "started"
 READ_ONLY_FILE = "read-only"  # the guest could not make its root writable
-TREE_DIRECTORY = "tree"
 
 
 class BuildRequest(NamedTuple):

@@ -11,6 +11,8 @@ import re
 from typing import Collection, Iterator, Mapping
 from urllib.parse import quote, quote_plus, unquote
 
+from fatsqsh.portable.variables import PLACES
+
 MASK = "***"
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
@@ -54,8 +56,6 @@ class Secrets:
 
     def add_variables(self, variables: Mapping[str, str], secret_names: Collection[str]) -> None:
         """Add the values of `secret_names`, and the logins and tokens in any variable's URLs."""
-        from fatsqsh.portable.variables import PLACES
-
         for name, value in variables.items():
             self.add_from_urls(value)
             if name.lower().endswith("_proxy"):  # a proxy URL may have no scheme

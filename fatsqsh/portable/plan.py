@@ -20,7 +20,6 @@ from fatsqsh.portable.actions import (
     find_projects,
     locked_project,
     only_projects,
-    options_of,
     read_requirements,
     without_projects,
 )
@@ -261,7 +260,7 @@ class _PlanPass:
     ) -> Iterator[Step]:
         if self._metadata_of(project) or project.directory in self.plan.metadata:
             return
-        ask_backend = AskBackend(project.directory, options_of(action), action.args)
+        ask_backend = AskBackend(project.directory, action.options_for_builds(), action.args)
         step = self._step(table._replace(name="metadata"), ask_backend)
         yield self._with_versions(step, [project.directory])._replace(stage=Stage.METADATA)
 

@@ -17,6 +17,8 @@ from fatsqsh.portable.records import Resolved
 from fatsqsh.portable.requirements import Directive, Flag, RequirementLine, TargetKind, parse_target
 from fatsqsh.portable.wheels import Wheel, dependencies, may_hold
 
+_NOT_FOR_BUILDS = (Flag.REQUIREMENT, Flag.EDITABLE, Flag.INCLUDE, Flag.REQUIRE_HASHES, Flag.UNKNOWN)
+
 
 class Stage(Enum):
     """Where the result of a step ends up."""
@@ -84,6 +86,10 @@ class InstallRequirements(NamedTuple):
 
     def entries(self) -> list[RequirementLine]:
         return [entry for group in self.groups for entry in group]
+
+    def options_for_builds(self) -> tuple[RequirementLine, ...]:
+        """The option lines, such as indexes, that also apply to a package's build requirements."""
+        return tuple(line for line in self.entries() if line.directive.flag not in _NOT_FOR_BUILDS)
 
     def dependency_entries(
         self, wheels: Sequence[Wheel], applies: Callable[[str, str], bool]
@@ -201,16 +207,16 @@ class Amend(NamedTuple):
 
 
 Action = Union[
-    "RunCommands",
-    "PlaceSource",
-    "InstallRequirements",
-    "InstallWheels",
-    "AskBackend",
-    "Sync",
-    "InstallPylock",
-    "Resolve",
-    "InstallAndReport",
-    "Amend",
+    RunCommands,
+    PlaceSource,
+    InstallRequirements,
+    InstallWheels,
+    AskBackend,
+    Sync,
+    InstallPylock,
+    Resolve,
+    InstallAndReport,
+    Amend,
 ]
 
 
