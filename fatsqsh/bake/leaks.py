@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import base64
-import json
 import os
-import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import quote, quote_plus, unquote
+from urllib.parse import unquote
 
 from fatsqsh.core import report, tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.masking import MASK
+from fatsqsh.portable.masking import LOGIN_IN_URL, MASK, secret_of_login, spellings_of
 from fatsqsh.portable.variables import PLACES
 
 # A shorter value would be found by chance in files that have nothing to do with it.
 SHORTEST_VALUE = 8
 READ_SIZE = 1 << 18  # small enough to stay in the CPU cache while each spelling is searched
-
-_LOGIN = re.compile(r"://([^/\s:]*):?([^/\s]*)@")
-_PERCENT_ESCAPE = re.compile("%[0-9A-F]{2}")
 
 
 class LeakSearch:
@@ -57,7 +51,7 @@ class LeakSearch:
                 f"it is shorter than {SHORTEST_VALUE} characters"
             )
             return
-        for spelling in sorted(_spellings(value), key=len):
+        for spelling in sorted(map(os.fsencode, spellings_of(value)), key=len):
             if not any(known in spelling for known in self._variable_of):
                 self._variable_of[spelling] = name
 
@@ -128,28 +122,10 @@ def _overlapping_pieces(path: bytes, overlap: int) -> Iterator[bytes]:
 
 def _secret_parts(name: str, value: str) -> Iterator[str]:
     """The value, and the password or token of each URL in it."""
-    for user, password in _LOGIN.findall(value):
-        if password in ("", "x-oauth-basic"):  # the user name is a token
-            yield unquote(user)
-        else:
-            yield unquote(password)
+    for login in LOGIN_IN_URL.findall(value):
+        yield unquote(secret_of_login(login))
     if value.strip() and name not in PLACES:
         yield value.strip()
-
-
-def _spellings(value: str) -> set[bytes]:
-    data = os.fsencode(value)
-    texts = {value, json.dumps(value)[1:-1]}
-    for encoded in (quote(data), quote(data, safe=""), quote_plus(data)):
-        texts.add(encoded)
-        texts.add(_PERCENT_ESCAPE.sub(lambda escape: escape[0].lower(), encoded))
-    spellings = set(map(os.fsencode, texts))
-    # In Basic credentials, the user name shifts the encoding in one of three ways. The characters
-    # at each end depend on what stands beside the value, so they are left out.
-    for shift in range(3):
-        in_base64 = base64.b64encode(bytes(shift) + data)
-        spellings.add(in_base64[(4 * shift + 2) // 3 : 4 * (shift + len(data)) // 3])
-    return spellings
 
 
 def file_system_time(directory: Path) -> int:

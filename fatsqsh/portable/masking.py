@@ -5,7 +5,7 @@ A secret is recognised by its value, in each spelling that programs print, or by
 
 from __future__ import annotations
 
-import binascii
+import base64
 import json
 import re
 from typing import Collection, Iterator, Mapping
@@ -15,8 +15,9 @@ from fatsqsh.portable.variables import PLACES
 
 MASK = "***"
 
-_USERINFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
+LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _QUERY = re.compile(r"(?<=[\w/]\?)[^\s'\"<>]+")
+_PERCENT_ESCAPE = re.compile("%[0-9A-F]{2}")
 _FIRST_LINE = re.compile(r"[^\r\n]*[\r\n]")
 # Masking shorter words everywhere would garble logs. Inside a URL they are still masked.
 _SHORTEST_SECRET = 6
@@ -41,12 +42,12 @@ class Secrets:
         self._values.add(secret)
         for part in {secret, unquote(secret), *secret.splitlines()}:
             if len(part.strip()) >= _SHORTEST_SECRET:
-                self._spellings.update(_spellings_of(part.strip()))
+                self._spellings.update(spellings_of(part.strip()))
         self._longest_first = sorted(self._spellings, key=len, reverse=True)
 
     def add_from_urls(self, text: str) -> None:
         """Add the logins and tokens of each URL in `text`."""
-        for login in _USERINFO.findall(text):
+        for login in LOGIN_IN_URL.findall(text):
             self._add_login(login)
         for query in _QUERY.findall(text):
             for parameter in re.split("[&#,]", query):
@@ -64,11 +65,9 @@ class Secrets:
                 self.add(value)
 
     def _add_login(self, login: str) -> None:
-        user, _, password = login.partition(":")
-        if password in ("", "x-oauth-basic"):  # the user name is a token
-            self.add(user)
-        else:
-            self.add(password)
+        secret = secret_of_login(login)
+        self.add(secret)
+        if login.endswith(f":{secret}"):  # Basic credentials encode the user with the password
             self.add(login)
 
     def mask(self, text: str) -> str:
@@ -124,13 +123,22 @@ def _start_of_line(text: str, position: int) -> int:
     return max(text.rfind("\n", 0, position), text.rfind("\r", 0, position)) + 1
 
 
-def _spellings_of(secret: str) -> Iterator[str]:
+def secret_of_login(login: str) -> str:
+    """The password in a URL's `user:password`, or the user name if that is a token."""
+    user, _, password = login.partition(":")
+    if password in ("", "x-oauth-basic"):
+        return user
+    return password
+
+
+def spellings_of(secret: str) -> Iterator[str]:
+    """Each form in which programs print or store `secret`. Some may come twice."""
     data = secret.encode(errors="surrogateescape")
     yield secret
-    # In a URL or a form.
-    yield quote(data)
-    yield quote(data, safe="")
-    yield quote_plus(data)
+    # In a URL or a form, where an escape may be written as %2F or as %2f.
+    for quoted in (quote(data), quote(data, safe=""), quote_plus(data)):
+        yield quoted
+        yield _PERCENT_ESCAPE.sub(lambda escape: escape[0].lower(), quoted)
     # In JSON and Python's repr. What bash prints as $'…' is repr's form with \' for a quote.
     yield json.dumps(secret)[1:-1]
     yield json.dumps(secret, ensure_ascii=False)[1:-1]
@@ -145,9 +153,9 @@ def _spellings_of(secret: str) -> Iterator[str]:
     # In Basic credentials. The bytes before the secret shift its base64 in one of three ways, and
     # the character at each end also depends on the neighbouring bytes, so it is dropped.
     for shift in range(3):
-        encoded = binascii.b2a_base64(bytes(shift) + data).decode()
+        encoded = base64.b64encode(bytes(shift) + data).decode()
         yield encoded[(4 * shift + 2) // 3 : 4 * (shift + len(data)) // 3]
-    yield binascii.b2a_base64(data, newline=False).decode()
+    yield base64.b64encode(data).decode()
 
 
 def may_be_a_token(name: str, value: str) -> bool:
@@ -158,7 +166,7 @@ def may_be_a_token(name: str, value: str) -> bool:
 def mask_urls(text: str) -> str:
     """Mask the login and the query's values of anything that looks like a URL."""
     if "@" in text:
-        text = _USERINFO.sub(MASK, text)
+        text = LOGIN_IN_URL.sub(MASK, text)
     if "?" in text:
         text = _QUERY.sub(_mask_query, text)
     return text

@@ -33,6 +33,10 @@ def test_each_spelling_is_masked(spell):
     assert secrets_of(TOKEN=AWKWARD).mask(spell(AWKWARD)).strip("'\"") == "***"
 
 
+def test_percent_escapes_in_lower_case_are_masked():
+    assert secrets_of(TOKEN="Zq/to+ken").mask("Zq%2fto%2bken") == "***"
+
+
 @pytest.mark.parametrize("user", ["a", "ab", "abc"])
 def test_basic_credentials_are_masked_whoever_the_user_is(user):
     header = base64.b64encode(f"{user}:a-long-password".encode()).decode()
