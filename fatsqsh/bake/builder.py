@@ -22,7 +22,7 @@ from fatsqsh.container.site import host_uv
 from fatsqsh.core import process, report, tasks
 from fatsqsh.core.errors import NeedsPlainBuild
 from fatsqsh.core.files import remove_tree
-from fatsqsh.portable.constants import EARLIER_COMMIT, LENT_TREE
+from fatsqsh.portable.constants import EARLIER_COMMIT, MOUNTED_TREE
 from fatsqsh.portable.errors import Cause
 from fatsqsh.portable.exchange import (
     ENTRY_SCRIPT,
@@ -69,7 +69,7 @@ class ContainerBuilder:
     def perform(
         self, root: Root, request: BuildRequest, tree: Path, mounts: Sequence[Mount]
     ) -> BuildAnswer:
-        mounts = [*mounts, *host_uv(), Mount(str(tree), LENT_TREE)]
+        mounts = [*mounts, *host_uv(), Mount(str(tree), MOUNTED_TREE)]
         if root.beside:
             mounts.append(Mount(str(root.beside), EARLIER_COMMIT))
         with without_traces(root):

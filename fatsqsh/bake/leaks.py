@@ -13,7 +13,7 @@ from fatsqsh.core import report, tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.portable.errors import Cause
 from fatsqsh.portable.masking import LOGIN_IN_URL, MASK, secret_of_login, spellings_of
-from fatsqsh.portable.variables import PLACES
+from fatsqsh.portable.variables import PATHS_AND_INDEXES
 
 # A shorter value would be found by chance in files that have nothing to do with it.
 SHORTEST_VALUE = 8
@@ -124,7 +124,7 @@ def _secret_parts(name: str, value: str) -> Iterator[str]:
     """The value, and the password or token of each URL in it."""
     for login in LOGIN_IN_URL.findall(value):
         yield unquote(secret_of_login(login))
-    if value.strip() and name not in PLACES:
+    if value.strip() and name not in PATHS_AND_INDEXES:
         yield value.strip()
 
 

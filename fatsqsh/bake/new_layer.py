@@ -31,7 +31,7 @@ from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import modified, unique
 from fatsqsh.core.manifest import LayerFacts, Stamp
-from fatsqsh.portable.constants import BELOW, PIP_CACHE, WHEELS_HAVE_EXPIRED
+from fatsqsh.portable.constants import PIP_CACHE, ROOT_WITHOUT_LAYER, WHEELS_HAVE_EXPIRED
 from fatsqsh.portable.exchange import BuildAnswer
 from fatsqsh.portable.records import Resolved
 from fatsqsh.portable.steps import (
@@ -172,7 +172,7 @@ class _RequirementsLayer:
         group = self._group_with(Amend(self.action, start.difference), uses_source_dir=False)
         below = lower_view(root, len(self.stack.images))
         try:
-            answer = self.runner.perform(root, group, [Mount(str(below), BELOW)])
+            answer = self.runner.perform(root, group, [Mount(str(below), ROOT_WITHOUT_LAYER)])
         except Failure as failure:  # for example, the difference removed pip itself
             answer = BuildAnswer(why_inexact=f"the difference failed ({failure})")
         if answer.resolved is None:

@@ -20,8 +20,8 @@ from fatsqsh.portable.variables import (
     CHOOSE_PACKAGES,
     CONNECTION,
     PROXIES,
-    lend_paths,
     passed_variables,
+    replace_paths,
 )
 
 # User names that mark a login's password as a token. The first is Docker's own convention.
@@ -133,7 +133,7 @@ def mount_variables(
     """The installer's variables, with host paths as the container sees them, and those mounts."""
     variables = installer_variables(names, keyed)
     mounts: list[Mount] = []
-    lent = lend_paths(variables, lambda path: _mount_path(path, mounts))
+    lent = replace_paths(variables, lambda path: _mount_path(path, mounts))
     return lent, mounts
 
 

@@ -18,7 +18,7 @@ from fatsqsh.core import context
 from fatsqsh.core.references import Url
 from fatsqsh.portable.masking import MASK, mask_urls
 from fatsqsh.portable.recipe import Install
-from fatsqsh.portable.variables import CHOOSE_PACKAGES, CONNECTION, lend_paths
+from fatsqsh.portable.variables import CHOOSE_PACKAGES, CONNECTION, replace_paths
 
 # The files that pip and uv read in a directory of --find-links.
 _PACKAGE_OR_PAGE = r"(?i).*\.(whl|zip|tar(\.\w+)?|t[gblx]z|html?)"
@@ -82,7 +82,7 @@ def _index_identity(name: str, value: str) -> str:
         packages.extend(_packages_at(Path(path)))
         return os.path.realpath(path)
 
-    value = lend_paths({name: value}, real_path)[name]
+    value = replace_paths({name: value}, real_path)[name]
     value = re.sub(r"(?i)https?://\S+?(?=,\w+://|\s|$)", _url_identity, value)
     if packages:
         return f"{value} (files {_short_hash(repr(packages))})"

@@ -43,7 +43,7 @@ def drop_outdated_wheels(step: InstallRequirements, workspace: Workspace) -> Non
 def _resolve(
     lines: Sequence[str], step: InstallRequirements, workspace: Workspace
 ) -> list[str] | None:
-    """As pip does for a build: with the step's indexes, but without its constraints."""
+    """The files for `lines`. Like pip's builds, use the step's indexes but not its constraints."""
     entries = [entry for entry in step.options_for_builds() if not entry.is_constraint]
     entries += [RequirementLine(Directive(Flag.REQUIREMENT, line)) for line in lines]
     args = tuple(arg for arg in step.args if arg != "--no-deps")
@@ -67,7 +67,7 @@ def observe_builds(workspace: Workspace) -> None:
 def with_build_requirements(packages: list[Resolved], workspace: Workspace) -> list[Resolved]:
     """Record the observed builds, and count all recorded ones in each source package's `file`.
 
-    An earlier layer, whose packages were compiled with others, then differs from this one.
+    A layer that was compiled with other build requirements then counts as different.
     """
     record = _recorded()
     for lines in Path(workspace.env[BUILD_REPORTS_VARIABLE]).glob("*.txt"):

@@ -1,7 +1,7 @@
 """Resolves a step's requirements, and amends an earlier layer so it has the wanted packages.
 
-The container's root includes the earlier layer. The root without that layer is mounted at BELOW,
-and shows what a fresh install would start from.
+The container's root includes the earlier layer. The mount at ROOT_WITHOUT_LAYER lacks that layer,
+and so shows what a fresh install would start from.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from fatsqsh.guest.packages import (
     version_bounds_of,
 )
 from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.constants import BELOW, PIP_CACHE
+from fatsqsh.portable.constants import PIP_CACHE, ROOT_WITHOUT_LAYER
 from fatsqsh.portable.records import Resolved
 from fatsqsh.portable.requirements import Directive, Flag, RequirementLine
 from fatsqsh.portable.steps import (
@@ -48,7 +48,7 @@ _CHOOSING_OPTION = re.compile(
 )
 
 
-def perform_for_layer(action: Resolve | InstallAndReport | Amend, workspace: Workspace) -> None:
+def resolve_or_amend(action: Resolve | InstallAndReport | Amend, workspace: Workspace) -> None:
     """Where the installer cannot name the packages, `workspace.resolved` stays None."""
     if isinstance(action, Amend):
         amend(action, workspace)
@@ -89,7 +89,7 @@ class Inexact(Exception):
 
 def amend(action: Amend, workspace: Workspace) -> None:
     try:
-        _Amendment(action.requirements, action.difference, workspace).carry_out()
+        _Amendment(action.requirements, action.difference, workspace).apply()
     except Inexact as why:
         workspace.why_inexact = str(why)
         return
@@ -106,11 +106,11 @@ class _Amendment:
         self.python = ask_python(workspace.env)
         self.sites = {os.path.realpath(site) for site in self.python.site_directories}
         self.installed = self.python.distributions()
-        self.base_packages = _installed_below(self.python, self.sites)
+        self.base_packages = _installed_without_layer(self.python, self.sites)
         self.wanted = {package.name for package in difference.wanted}
         self.owners: dict[str, str] = {}  # file path to package name, for packages that stay
 
-    def carry_out(self) -> None:
+    def apply(self) -> None:
         for name in self.wanted - self.difference.names:
             self.owners.update(dict.fromkeys(_files_of(name, self.installed), name))
         self._remove()
@@ -153,11 +153,11 @@ class _Amendment:
         files = _files_of(name, self.installed)
         replaced: set[str] = set()
         if name in self.base_packages:
-            replaced = _files_of(name, self.base_packages, BELOW)
+            replaced = _files_of(name, self.base_packages, ROOT_WITHOUT_LAYER)
         for file in sorted(files | replaced):
             if file in self.owners:
                 raise Inexact(f"{name} and {self.owners[file]} both ship {file}")
-            if file not in replaced and os.path.lexists(BELOW + file):
+            if file not in replaced and os.path.lexists(ROOT_WITHOUT_LAYER + file):
                 raise Inexact(f"{name} ships {file}, which the base has too")
         return files
 
@@ -165,13 +165,13 @@ class _Amendment:
         """Keep site directories and those empty in the base. pip would remove any other."""
         if str(directory) in self.sites:
             return True
-        below = f"{BELOW}{directory}"
-        return os.path.isdir(below) and not os.listdir(below)
+        in_base = f"{ROOT_WITHOUT_LAYER}{directory}"
+        return os.path.isdir(in_base) and not os.listdir(in_base)
 
 
-def _installed_below(python: Python, sites: Iterable[str]) -> dict[str, Distribution]:
+def _installed_without_layer(python: Python, sites: Iterable[str]) -> dict[str, Distribution]:
     """The base's packages in `sites`. An installer removes these, but only shadows any others."""
-    places = [BELOW + site for site in sites]
+    places = [ROOT_WITHOUT_LAYER + site for site in sites]
     return python._replace(search_path=places, site_directories=places).distributions()
 
 

@@ -30,17 +30,17 @@ from fatsqsh.portable.requirements import (
     render_requirements,
 )
 from fatsqsh.portable.steps import InstallRequirements, names_one_of
-from fatsqsh.portable.wheels import Wheel, choose, holds
+from fatsqsh.portable.wheels import Wheel, best_wheels, marker_holds
 
 
 def install_requirements(action: InstallRequirements, workspace: Workspace, *options: str) -> None:
     """`options` are for the calls that resolve, such as --dry-run."""
-    wheels = choose(action.source_wheels)
+    wheels = best_wheels(action.source_wheels)
     source_names = {wheel.name for wheel in wheels}
     groups = [
         [line for line in group if not names_one_of(line, source_names)] for group in action.groups
     ]
-    groups.append(action.dependency_entries(wheels, holds))
+    groups.append(action.dependency_entries(wheels, marker_holds))
     logins = GitLogins(workspace.env)
     groups = [_without_git_logins(group, logins) for group in groups]
     workspace.env = logins.env
@@ -59,7 +59,7 @@ def _install_skipped(
     call: list[RequirementLine],
     installed: set[InstalledRecord],
 ) -> set[InstalledRecord]:
-    missing = passed_over(call, installed, installer.workspace.env, action.args)
+    missing = _skipped_by_pip(call, installed, installer.workspace.env, action.args)
     if not missing:
         return set()
     options = [entry for entry in call if entry.target is None and _for_later_calls(entry)]
@@ -77,7 +77,7 @@ def _call_installer(
 ) -> set[InstalledRecord]:
     workspace = installer.workspace
     arguments = [*action.args, *options]
-    cited = {}
+    line_origins = {}
     call = [entry for entry in call if entry.directive.flag not in installer.refused_flags]
     for flag, is_constraint in (("--requirement", False), ("--constraint", True)):
         entries = [entry for entry in call if entry.is_constraint == is_constraint]
@@ -85,11 +85,11 @@ def _call_installer(
         if text:
             file = str(workspace.write(f"{flag[2:]}s.txt", text))
             arguments += [flag, file]
-            cited[file] = [entry.file or "the requested packages" for entry in entries]
+            line_origins[file] = [entry.file or "the requested packages" for entry in entries]
     directory = workspace.source_dir / action.directory
     if not directory.is_dir():  # a shared step runs before the source is in place
         directory = workspace.scratch
-    return installer.install(arguments, directory, wheels, cited)
+    return installer.install(arguments, directory, wheels, line_origins)
 
 
 def _without_git_logins(
@@ -155,7 +155,7 @@ def _for_later_calls(entry: RequirementLine) -> RequirementLine | None:
     return RequirementLine(Directive(Flag.REQUIREMENT, str(pin)), is_constraint=True)
 
 
-def passed_over(
+def _skipped_by_pip(
     call: Sequence[RequirementLine],
     installed: set[InstalledRecord],
     env: Mapping[str, str],
@@ -170,7 +170,7 @@ def passed_over(
     missing = []
     for entry in filter(lambda entry: is_direct(entry, env), entries):
         target = parse_target(expand(entry.directive.value, env))
-        if holds(target.marker) and _name_or_bare_url(target) not in arrived:
+        if marker_holds(target.marker) and _name_or_bare_url(target) not in arrived:
             missing.append(entry)
     return list(dict.fromkeys(missing))
 

@@ -30,7 +30,7 @@ from fatsqsh.guest.packages import (
     set_requested,
 )
 from fatsqsh.guest.placeholders import placeholders
-from fatsqsh.guest.programs import Citations, Program, run_with_retries
+from fatsqsh.guest.programs import LineOrigins, Program, run_with_retries
 from fatsqsh.guest.workspace import Workspace
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
 from fatsqsh.portable.errors import Cause, InstallError
@@ -103,20 +103,20 @@ class Installer(ABC):
         """Call `install` with any further options, and return the packages that it added."""
 
     @abstractmethod
-    def unzip_options(self, room: Path) -> list[str]:
-        """For wheel files. `room` is a new path in the image, which the caller removes."""
+    def unzip_options(self, cache_dir: Path) -> list[str]:
+        """Options for installing wheel files. The caller removes `cache_dir` from the image."""
 
     def install(
         self,
         arguments: Sequence[str],
         directory: Path,
         provided: Sequence[Wheel] = (),
-        cited: Citations | None = None,
+        line_origins: LineOrigins | None = None,
     ) -> set[InstalledRecord]:
         """`pip install`, treating the `provided` wheels as installed. Returns the new records."""
         program = self.install_program()
         command = [*program.command, *arguments]
-        program = program._replace(command=command, directory=directory, cited=cited)
+        program = program._replace(command=command, directory=directory, line_origins=line_origins)
         return self.run(program, provided)
 
     def run(self, program: Program, provided: Sequence[Wheel] = ()) -> set[InstalledRecord]:
@@ -129,7 +129,7 @@ class Installer(ABC):
         forget_queries(installed)
         sources = {source for record in installed for source in record.sources()}
         workspace = self.workspace
-        compile_sources(sorted(sources), workspace.env, workspace.workers, workspace.is_of_commit)
+        compile_sources(sorted(sources), workspace.env, workspace.workers, workspace.is_commit_step)
         return installed
 
 
@@ -139,20 +139,20 @@ class Pip(Installer):
 
     @property
     def is_available(self) -> bool:
-        return self.python.has_pip or self._pip_to_borrow() is not None
+        return self.python.has_pip or self._pip_of_base_python() is not None
 
     def install_program(self) -> Program:
         source = pkgutil.get_data("fatsqsh.guest", "pip_launcher.py") or b""
         launcher = self.workspace.write("pip-launcher/launch.py", source.decode())
         env = dict(self.workspace.env)
-        borrowed = None if self.python.has_pip else self._pip_to_borrow()
-        if borrowed and borrowed.is_dir():
+        base_pip = None if self.python.has_pip else self._pip_of_base_python()
+        if base_pip and base_pip.is_dir():
             # Link pip next to the script, so it is importable without the base Python's packages.
             link = launcher.with_name("pip")
             link.unlink(missing_ok=True)
-            link.symlink_to(borrowed)
-        elif borrowed:
-            env["PYTHONPATH"] = ":".join(filter(None, [str(borrowed), env.get("PYTHONPATH")]))
+            link.symlink_to(base_pip)
+        elif base_pip:
+            env["PYTHONPATH"] = ":".join(filter(None, [str(base_pip), env.get("PYTHONPATH")]))
         return Program("pip", ["python3", "-B", str(launcher), "install", "--no-compile"], env)
 
     def can_report(self, options: Sequence[str], has_hashes: bool) -> bool:
@@ -166,7 +166,7 @@ class Pip(Installer):
         install("--report", str(report))
         return read_pip_report(report)
 
-    def unzip_options(self, room: Path) -> list[str]:
+    def unzip_options(self, cache_dir: Path) -> list[str]:
         return []  # pip unzips each file into its place
 
     def dry_run(self, arguments: Sequence[str]) -> None:
@@ -187,7 +187,7 @@ class Pip(Installer):
         run_with_retries(Program("getting uv", command, env))
         return _find_uv(self.workspace, versions)
 
-    def _pip_to_borrow(self) -> Path | None:
+    def _pip_of_base_python(self) -> Path | None:
         version = "{}.{}".format(*sys.version_info)
         for place in _PIP_PLACES:
             for path in Path(self.python.base_prefix).glob(place.format(version=version)):
@@ -248,9 +248,9 @@ class Uv(Installer):
                 packages.append(Resolved(canonicalize_name(name), version))
         return sorted(packages) or None  # a quiet uv lists nothing
 
-    def unzip_options(self, room: Path) -> list[str]:
+    def unzip_options(self, cache_dir: Path) -> list[str]:
         """uv unzips into its cache. With that in the image, it need not write each file twice."""
-        return ["--link-mode=hardlink", f"--cache-dir={room}"]
+        return ["--link-mode=hardlink", f"--cache-dir={cache_dir}"]
 
 
 def choose_installer(
@@ -372,7 +372,7 @@ def pip_settings(python: Python, env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _pip_config_files(python: Python, env: Mapping[str, str]) -> list[str]:
-    """A later file overrides an earlier one."""
+    """pip's configuration files, in the order in which it reads them. The last one wins."""
     named = env.get("PIP_CONFIG_FILE", "")
     if named == os.devnull:
         return []

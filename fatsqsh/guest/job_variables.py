@@ -49,7 +49,7 @@ _STAND_IN_LINES = (
 
 
 def bake_job_variables(python: Python) -> None:
-    """After the last step."""
+    """Add the variables that /etc/environment lacks. Call this after the last step."""
     text = os.fsdecode(_ENVIRONMENT.read_bytes()) if _ENVIRONMENT.exists() else ""
     missing = [name for name in _DEFAULTS if not re.search(rf"^\s*{name}=", text, re.MULTILINE)]
     if not missing:

@@ -33,7 +33,7 @@ from typing import Callable, Iterator, NamedTuple, NoReturn
 
 _LOCAL = Path("/.fatsqsh/kernels")  # the same in every job, since compilers store absolute paths
 _RUNNING = _LOCAL / ".running"  # a file for each task that has not succeeded
-_STAGING = _LOCAL / ".staging"  # a directory gets its real name only once it is whole
+_STAGING = _LOCAL / ".staging"  # a directory gets its real name only once it is complete
 _INDEX = "index.json"  # the member of an archive that lists its files
 _SECONDS_TO_FETCH = 120
 _SECONDS_TO_PUBLISH = 60
@@ -66,15 +66,17 @@ class File(NamedTuple):
 
 
 class Index(NamedTuple):
-    """Describes one archive, or all that a directory has been fetched from and published to."""
+    """Describes one archive, or the sum of the archives that a directory has in the store."""
 
-    below: list[str]  # the names of archives
+    builds_on: list[str]  # the names of the archives that must be unpacked first
     files: dict[str, File]  # by their paths in the directory
 
     @classmethod
     def parse(cls, text: bytes) -> Index:
-        below, files = json.loads(text)
-        return cls(list(map(str, below)), {name: File(*map(int, files[name])) for name in files})
+        builds_on, files = json.loads(text)
+        return cls(
+            list(map(str, builds_on)), {name: File(*map(int, files[name])) for name in files}
+        )
 
 
 def main(settings: Settings, command: list[str]) -> NoReturn:
@@ -95,7 +97,7 @@ def main(settings: Settings, command: list[str]) -> NoReturn:
             _prepare(variables, caches)
     except OSError as error:
         _say(f"running without the kernel cache: {error}")
-        _become(command, env)
+        _exec(command, env)
     env.update({name: str(_LOCAL / name) for name in variables})
     if "TORCHINDUCTOR_CACHE_DIR" in variables:
         # Inductor keeps these outside its cache, and would compile them even if it needs no kernel.
@@ -106,7 +108,7 @@ def main(settings: Settings, command: list[str]) -> NoReturn:
             task.unlink()
         # A task that runs, that failed or that was killed may have left half a kernel.
         finish = CompilerCache.withdraw_removed if os.listdir(_RUNNING) else CompilerCache.publish
-        _within(_SECONDS_TO_PUBLISH, "publish", finish, caches)
+        _for_each_cache(_SECONDS_TO_PUBLISH, "publish", finish, caches)
     if os.WIFSIGNALED(status):
         _die_of(os.WTERMSIG(status))
     os._exit(os.WEXITSTATUS(status))
@@ -133,7 +135,7 @@ def _prepare(variables: list[str], caches: list[CompilerCache]) -> None:
     """Make the compilers' directories, unless another task of this container has."""
     if missing := [cache for cache in caches if not cache.directory.exists()]:
         reserve = shutil.disk_usage(_LOCAL).free // 2  # for what the job itself writes
-        _within(_SECONDS_TO_FETCH, "fetch", lambda cache: cache.fetch(reserve), missing)
+        _for_each_cache(_SECONDS_TO_FETCH, "fetch", lambda cache: cache.fetch(reserve), missing)
         shutil.rmtree(_STAGING, ignore_errors=True)
     for name in variables:
         (_LOCAL / name).mkdir(exist_ok=True)
@@ -189,7 +191,7 @@ class CompilerCache:
         stored = Index.parse(self._record.read_bytes())
         if _kinds(stored.files) <= _kinds(_list_files(self.directory)):
             return stored
-        for name in stored.below:
+        for name in stored.builds_on:
             (self._store / name).unlink(missing_ok=True)
         self._record.unlink()
         return nothing
@@ -203,12 +205,12 @@ class CompilerCache:
         unfinished = _unfinished(self.directory, files)
         new = {name: file for name, file in new.items() if not f"{name}/".startswith(unfinished)}
         if new:
-            name = self._write(Index(stored.below, new))
-            stored = Index([*stored.below, name], {**stored.files, **new})
+            name = self._write(Index(stored.builds_on, new))
+            stored = Index([*stored.builds_on, name], {**stored.files, **new})
             self._record.write_text(json.dumps(stored))
 
     def _archives(self) -> list[Path]:
-        """Those that this user may trust, the oldest first."""
+        """This cache's archives that the user may trust, the oldest first."""
         times = {}
         for path in self._store.glob(f"{self._prefix}*.zip"):
             with suppress(OSError):  # prune may remove it
@@ -219,7 +221,7 @@ class CompilerCache:
 
     def _write(self, index: Index) -> str:
         """Jobs that compiled the same kernels at once write the same name, so one copy stays."""
-        name = f"{self._prefix}{_short_hash([sorted(index.below), sorted(index.files)])}.zip"
+        name = f"{self._prefix}{_short_hash([sorted(index.builds_on), sorted(index.files)])}.zip"
         unfinished = self._store / f"{os.urandom(8).hex()}.part"
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
@@ -238,10 +240,10 @@ class CompilerCache:
 
 
 def _chain(indexes: dict[Path, Index]) -> list[Path]:
-    """The archives that have all of those below them, each after those."""
+    """The archives in the order of unpacking, less those that build on a missing archive."""
     chain: dict[str, Path] = {}
-    for path in sorted(indexes, key=lambda path: len(indexes[path].below)):
-        if all(name in chain for name in indexes[path].below):
+    for path in sorted(indexes, key=lambda path: len(indexes[path].builds_on)):
+        if all(name in chain for name in indexes[path].builds_on):
             chain[path.name] = path
     return list(chain.values())
 
@@ -270,7 +272,7 @@ def _pack(directory: Path, index: Index, archive: zipfile.ZipFile) -> None:
 
 
 def _extract(path: Path) -> bool:
-    """Add an archive's files to the staging directory. Returns whether the archive was whole."""
+    """Add an archive's files to the staging directory. Returns False if it is damaged."""
     with _leaving_out(path), zipfile.ZipFile(path) as archive:
         for name, file in sorted(Index.parse(archive.read(_INDEX)).files.items()):
             _extract_file(archive, name, file)
@@ -386,7 +388,7 @@ def _locked() -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_UN)  # a child that hangs on the store has the file open
 
 
-def _within(
+def _for_each_cache(
     seconds: int, verb: str, work: Callable[[CompilerCache], object], caches: list[CompilerCache]
 ) -> None:
     """Work on each cache in a child, which can be left behind if shared storage hangs."""
@@ -416,7 +418,7 @@ def _run(command: list[str], env: dict[str, str]) -> int:
     pid = os.fork()
     if pid == 0:
         signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
-        _become(command, env)
+        _exec(command, env)
     # Slurm signals every process of a task, and so does a terminal, whose signals have no sender.
     is_slurms_task = env.get("SLURM_TASK_PID") == str(os.getpid())
     while True:
@@ -430,7 +432,7 @@ def _run(command: list[str], env: dict[str, str]) -> int:
             os.kill(pid, received.si_signo)
 
 
-def _become(command: list[str], env: dict[str, str]) -> NoReturn:
+def _exec(command: list[str], env: dict[str, str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
         signal.signal(number, signal.SIG_DFL)
     os.execve("/bin/sh", ["/bin/sh", "-c", 'exec "$@"', "fatsqsh", *command], env)

@@ -16,7 +16,12 @@ from typing import Dict, Iterable, Iterator, List, Sequence, Tuple
 from fatsqsh.guest.locks import write_stand_in_environment
 from fatsqsh.guest.packages import Python, ask_python, installed_since_base, read_record
 from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.constants import HOME_IN_IMAGE, PLACEHOLDER, UNMOUNTED_MARK, UV_ENVIRONMENT
+from fatsqsh.portable.constants import (
+    HOME_IN_IMAGE,
+    OMITTED_FILE_TEXT,
+    UNMOUNTED_MARK,
+    UV_ENVIRONMENT,
+)
 from fatsqsh.portable.detect import is_project
 from fatsqsh.portable.errors import Cause, InstallError
 
@@ -24,12 +29,12 @@ from fatsqsh.portable.errors import Cause, InstallError
 Places = Dict[str, List[Tuple[str, bool]]]
 
 _GENERATED = Path(HOME_IN_IMAGE, "generated")
-# The second part is setuptools' own places under `build`. Anything else there may be a product.
+# Under `build`, only setuptools' own directories match, since a job may need anything else there.
 _NOT_NEEDED_BY_JOBS = re.compile(
     r".*/(__pycache__|\.eggs|\.git|\.pdm-build|Cargo\.lock"
     r"|build/(lib|temp|bdist|scripts)([.-][^/]*)?)"
 )
-_OF_A_BUILD_SYSTEM = ("CMakeCache.txt", "meson-private")
+_BUILD_DIRECTORY_MARKS = ("CMakeCache.txt", "meson-private")
 _FOR_COMPILERS_AND_EDITORS = (".a", ".c", ".cpp", ".o", ".pyi")
 _MOST_NAMED = 10
 # The finder comes first, since the checkout may have old modules and metadata that git ignores.
@@ -70,13 +75,13 @@ sys.meta_path.insert(0, Finder)
 
 
 def forget_files_of_base(workspace: Workspace) -> None:
-    """Before the source is placed. Unless a step ran commands, what is there is the base's."""
+    """Empty source-dir before the source is placed, unless a step's commands may have filled it."""
     if not any(step.run for step in workspace.install.steps):
         _empty(workspace.source_dir)
 
 
 def prepare_for_mount(workspace: Workspace) -> None:
-    """After the last step."""
+    """Keep what jobs need of the install's files in source-dir. Call this after the last step."""
     python = ask_python(workspace.env)
     site = Path(python.site_directories[0])
     modules = []
@@ -115,7 +120,7 @@ def _written_by_install(directory: Path, original: Path, python: Python) -> Iter
         if path.is_symlink():
             if not before.is_symlink():
                 yield path
-        elif not before.exists() and any((path / one).exists() for one in _OF_A_BUILD_SYSTEM):
+        elif not before.exists() and any((path / one).exists() for one in _BUILD_DIRECTORY_MARKS):
             yield from _libraries_only_in(path, python)
         elif path.is_dir() and path.suffix != ".egg-info":
             if not (path / "CACHEDIR.TAG").exists():
@@ -135,14 +140,14 @@ def _libraries_only_in(build_directory: Path, python: Python) -> list[Path]:
     return [path for path in build_directory.rglob("*.so") if path.name not in installed]
 
 
-def require_no_placeholder(opened: Iterable[str], workspace: Workspace) -> None:
+def require_no_omitted_file(opened: Iterable[str], workspace: Workspace) -> None:
     """A live checkout's large, untracked files are not stored, so the install must not read one."""
     for name in opened:
         path = workspace.tree / name
         if (
             path.is_file()
-            and path.stat().st_size == len(PLACEHOLDER)
-            and path.read_bytes() == PLACEHOLDER
+            and path.stat().st_size == len(OMITTED_FILE_TEXT)
+            and path.read_bytes() == OMITTED_FILE_TEXT
         ):
             problem = f"the install reads {name}, which is untracked and too large for --live"
             raise InstallError(Cause.USAGE, f"{problem}; `git add` it, or have git ignore it")
@@ -161,7 +166,7 @@ def _keep_modules(modules: Sequence[Path], workspace: Workspace) -> Places:
     for module in modules:
         (_GENERATED / module).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(workspace.source_dir / module, _GENERATED / module)
-        # A directory that the install made, or made a package of, is found as a whole.
+        # The finder also answers for each directory that the install made, or gave an __init__.py.
         found = module.parent if module.name == "__init__.py" else module
         for path in [found, *found.parents][:-1]:
             if path == found or not (workspace.tree / path).exists():

@@ -28,7 +28,13 @@ from fatsqsh.guest.installers import (
     uv_variables,
 )
 from fatsqsh.guest.packages import Python
-from fatsqsh.guest.programs import NetworkError, Program, Trouble, run_with_retries, troubles_in
+from fatsqsh.guest.programs import (
+    NetworkError,
+    NetworkFault,
+    Program,
+    network_faults_in,
+    run_with_retries,
+)
 from fatsqsh.guest.trees import copy_tree
 from fatsqsh.guest.workspace import Workspace
 from fatsqsh.portable.errors import Cause, InstallError
@@ -43,7 +49,7 @@ from fatsqsh.portable.projects import (
 )
 from fatsqsh.portable.requirements import parse_target
 from fatsqsh.portable.steps import InstallPylock, LockCheck, Sync
-from fatsqsh.portable.wheels import dependencies, holds
+from fatsqsh.portable.wheels import dependencies, marker_holds
 
 # An image may set these variables for uv, but they would contradict the lock or our arguments.
 _IGNORED_VARIABLES = ("UV_CONSTRAINT", "UV_OVERRIDE", "UV_FROZEN", "UV_LOCKED", "UV_MANAGED_PYTHON")
@@ -74,7 +80,7 @@ class LockedUv:
         for name in _IGNORED_VARIABLES:
             self.env.pop(name, None)
         self.mirror = _pop_words(self.env, "UV_DEFAULT_INDEX", "UV_INDEX_URL")[:1]
-        self.others = _pop_words(self.env, "UV_INDEX", "UV_EXTRA_INDEX_URL")
+        self.extra_indexes = _pop_words(self.env, "UV_INDEX", "UV_EXTRA_INDEX_URL")
 
     def install(self, arguments: Sequence[str]) -> None:
         command = [self.path, *arguments]
@@ -83,11 +89,11 @@ class LockedUv:
         try:
             self.installer.run(Program("uv", command, self._install_env(), self.directory))
         except NetworkError as error:
-            if error.trouble is not Trouble.UNAVAILABLE:
+            if error.fault is not NetworkFault.UNAVAILABLE:
                 raise
             advice = "where only a mirror can be reached, make the lock against that mirror"
             message = f"uv could not get what {self.lock.path} names ({advice})"
-            raise NetworkError(message, error.trouble) from None
+            raise NetworkError(message, error.fault) from None
 
     def check_env(self) -> dict[str, str]:
         """The environment for `uv lock --locked`, which fails unless the lock's indexes are set.
@@ -97,13 +103,13 @@ class LockedUv:
         """
         declared = [str(index.get("url")).rstrip("/") for index in self._project_indexes()]
         locked = [url for url in self.lock.indexes if url.rstrip("/") not in declared]
-        indexes = self._unnamed([*self.others, *self.mirror, *locked])
+        indexes = self._unnamed([*self.extra_indexes, *self.mirror, *locked])
         return {**self.env, "UV_INDEX": " ".join(indexes)}
 
     def _install_env(self) -> dict[str, str]:
         """The mirror replaces uv's default index, but not one that the project chose."""
         env = dict(self.env)
-        others = list(self.others)
+        others = list(self.extra_indexes)
         if "index-url" in self.settings or any(
             one.get("default") for one in self._project_indexes()
         ):
@@ -167,7 +173,7 @@ def _check_uv_lock(action: Sync, workspace: Workspace, uv: LockedUv) -> None:
     command += [word for word in action.table.args if word == "--no-build-isolation"]
     directory = uv.directory
     env = uv.check_env()
-    if action.check is LockCheck.ATTEMPT:  # on a copy, since a build backend may leave files
+    if action.check is LockCheck.ATTEMPT:  # uv gets a copy, since a backend may leave files
         copy_tree(workspace.tree, workspace.scratch / "attempt")
         directory = workspace.scratch / "attempt" / action.lock.project
         for package in action.lock.source_projects:
@@ -178,7 +184,7 @@ def _check_uv_lock(action: Sync, workspace: Workspace, uv: LockedUv) -> None:
     if answer.returncode == 0:
         return
     output = answer.stderr.decode(errors="replace")
-    if _OUT_OF_DATE.search(output) and not troubles_in(output):
+    if _OUT_OF_DATE.search(output) and not network_faults_in(output):
         print(output, flush=True)
         message = f"{action.lock.path} is out of date; run `uv lock` and commit the result"
         raise InstallError(Cause.RECIPE, message)
@@ -299,7 +305,7 @@ def _is_met(line: str, document: Toml) -> bool:
         requirement = Requirement(line)
     except InvalidRequirement:  # the build backend will say what is wrong with it
         return True
-    if not holds(str(requirement.marker or "")):
+    if not marker_holds(str(requirement.marker or "")):
         return True
     for entry in document.get("packages", ()):
         if canonicalize_name(entry["name"]) != canonicalize_name(requirement.name):

@@ -11,7 +11,7 @@ from typing import Sequence
 
 from fatsqsh.guest import hidden_source
 from fatsqsh.guest.job_variables import bake_job_variables
-from fatsqsh.guest.live import forget_files_of_base, prepare_for_mount, require_no_placeholder
+from fatsqsh.guest.live import forget_files_of_base, prepare_for_mount, require_no_omitted_file
 from fatsqsh.guest.opened_files import OpenedFiles
 from fatsqsh.guest.own_modules import put_own_modules_first
 from fatsqsh.guest.packages import (
@@ -23,10 +23,10 @@ from fatsqsh.guest.packages import (
     take_base_versions,
 )
 from fatsqsh.guest.programs import mask_all_output, secrets_of
-from fatsqsh.guest.steps import perform, take_git_back
+from fatsqsh.guest.steps import perform, remove_git_link
 from fatsqsh.guest.workspace import Workspace
 from fatsqsh.portable import kernel
-from fatsqsh.portable.constants import HOST_MOUNT_DIR, MARKER, is_hidden
+from fatsqsh.portable.constants import HOST_MOUNT_DIR, MARKER, is_under_tmp
 from fatsqsh.portable.errors import Cause, InstallError
 from fatsqsh.portable.exchange import (
     ANSWER_FILE,
@@ -60,7 +60,7 @@ def main() -> None:
 
 
 def _restore_signals() -> None:
-    """A builder may ignore signals, as a container's owner does. Steps must not inherit that."""
+    """The process that starts the container may ignore signals. Steps must not inherit that."""
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
@@ -81,7 +81,7 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
     scratch.mkdir(exist_ok=True)
     workspace = Workspace(request.install, scratch, request.variables, request.workers)
     group = request.group
-    source_is_hidden = is_hidden(request.install.source_dir)
+    source_is_hidden = is_under_tmp(request.install.source_dir)
     os.umask(0o022)
     if source_is_hidden and group.works_in_source:
         workspace.source_dir.mkdir(parents=True, exist_ok=True)
@@ -95,7 +95,7 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
     else:
         perform(group.steps, workspace)
     if group.completes_image:
-        take_git_back(workspace)
+        remove_git_link(workspace)
         python = ask_python(workspace.env)
         preferred = put_own_modules_first(python, workspace)
         bake_job_variables(python)
@@ -146,7 +146,7 @@ def _perform_and_observe(steps: Sequence[Step], workspace: Workspace) -> Sequenc
     try:
         if steps:
             perform(steps, workspace)
-    finally:  # a step may have failed for reading a placeholder
+    finally:  # a step may have failed for reading an omitted file
         opened = opened_files.stop()
-        require_no_placeholder(opened or (), workspace)
+        require_no_omitted_file(opened or (), workspace)
     return opened

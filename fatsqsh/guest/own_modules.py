@@ -75,7 +75,7 @@ sys.meta_path.insert(0, Finder)
 """
 
 
-class _Hidden(NamedTuple):
+class _Shadowed(NamedTuple):
     copy: str  # the file that an import would find
     own: str  # the installed module's file, or its directory if it is a namespace package
 
@@ -88,47 +88,44 @@ def put_own_modules_first(python: Python, workspace: Workspace) -> dict[str, Dis
     distributions = python.distributions()
     sites = list(map(Path, python.site_directories))
     installed = [one for one in installed_since_base(python) if one.path.parent in sites]
-    names = {one: _module_names(one, _home_of(one, workspace)) for one in installed}
+    names = {one: _module_names(one, _module_root(one, workspace)) for one in installed}
     places = _module_locations(sorted(set().union(*names.values())), workspace)
-    modules: dict[str, _Hidden] = {}
+    modules: dict[str, _Shadowed] = {}
     metadata = []
     preferred = {}
     for distribution in installed:
         own_places = {name: places.get(name, []) for name in names[distribution]}
-        hidden = _hidden_modules(distribution, own_places, python, workspace)
-        modules.update(hidden)
+        shadowed = _shadowed_modules(distribution, own_places, python, workspace)
+        modules.update(shadowed)
         first = distributions[distribution.name]
-        if hidden and first != distribution:
+        if shadowed and first != distribution:
             metadata.append((str(first.path), str(distribution.path)))
             preferred[distribution.name] = distribution
     if modules:
-        pairs = {name: tuple(hidden) for name, hidden in modules.items()}
+        pairs = {name: tuple(shadowed) for name, shadowed in modules.items()}
         (site / f"{_REDIRECT}.py").write_text(_FINDER % (pairs, metadata), "utf-8")
         (site / f"{_REDIRECT}.pth").write_text(f"import {_REDIRECT}\n")
     return preferred
 
 
-def _hidden_modules(
-    distribution: Distribution,
-    places: dict[str, list[str]],
-    python: Python,
-    workspace: Workspace,
-) -> dict[str, _Hidden]:
-    home = _home_of(distribution, workspace)
-    hidden = {}
+def _shadowed_modules(
+    distribution: Distribution, places: dict[str, list[str]], python: Python, workspace: Workspace
+) -> dict[str, _Shadowed]:
+    root = _module_root(distribution, workspace)
+    shadowed = {}
     for name, found in places.items():
-        own = [place for place in found if is_within(Path(place), home)]
+        own = [place for place in found if is_within(Path(place), root)]
         if _is_editable(distribution):  # a guessed name may be that of any directory
             own = list(filter(os.path.isfile, own))
-        if own and not is_within(Path(found[0]), home) and _is_copy(found[0], distribution, python):
-            hidden[name] = _Hidden(found[0], own[0])
-    if source_path_of(distribution, workspace.source_dir) or not hidden:
-        return hidden
+        if own and not is_within(Path(found[0]), root) and _is_copy(found[0], distribution, python):
+            shadowed[name] = _Shadowed(found[0], own[0])
+    if source_path_of(distribution, workspace.source_dir) or not shadowed:
+        return shadowed
     # A requirement displaces only a copy of itself: not the source's module of the same name, nor
     # a directory of the image that is called like some `tests` or `tools` in its wheel.
     namespaces = {name.rpartition(".")[0] for name in places}
-    main = hidden.get(next(name for name in places if name not in namespaces))
-    return hidden if main and not is_within(Path(main.copy), workspace.source_dir) else {}
+    main = shadowed.get(next(name for name in places if name not in namespaces))
+    return shadowed if main and not is_within(Path(main.copy), workspace.source_dir) else {}
 
 
 def _is_copy(place: str, distribution: Distribution, python: Python) -> bool:
@@ -142,17 +139,17 @@ def _is_editable(distribution: Distribution) -> bool:
     return bool(read_origin(distribution.path).get("dir_info", {}).get("editable"))
 
 
-def _home_of(distribution: Distribution, workspace: Workspace) -> Path:
+def _module_root(distribution: Distribution, workspace: Workspace) -> Path:
     """The directory under which the distribution's modules lie."""
     project = source_path_of(distribution, workspace.source_dir)
     return project if project and _is_editable(distribution) else distribution.path.parent
 
 
-def _module_names(distribution: Distribution, home: Path) -> list[str]:
+def _module_names(distribution: Distribution, root: Path) -> list[str]:
     """Its top modules and those in its namespace packages. The likeliest main one comes first."""
     usual = distribution.name.replace("-", "_")
     if _is_editable(distribution) or not (distribution.path / "RECORD").is_file():
-        return _guessed_names(distribution, home, usual)
+        return _guessed_names(distribution, root, usual)
     files = {row[0] for row in read_record(distribution.path)}
     sizes = Counter(name for file in sorted(files) for name in _names_above(file, files))
     return sorted(sizes, key=lambda name: (name != usual, -sizes[name]))

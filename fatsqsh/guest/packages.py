@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 from fatsqsh.portable.constants import EARLIER_COMMIT, HOME_IN_IMAGE, LINKED_WHEELS, is_within
 from fatsqsh.portable.errors import Cause, InstallError
 from fatsqsh.portable.records import Replacement
-from fatsqsh.portable.wheels import holds
+from fatsqsh.portable.wheels import marker_holds
 
 # The blank line ends whatever a sitecustomize may have printed.
 _DESCRIBE_PYTHON = """
@@ -49,8 +49,8 @@ _BASE_TIMES = Path(HOME_IN_IMAGE, "base-times.json")
 _WORKER = f"""
 import compileall, importlib.util, os, sys
 from py_compile import PycInvalidationMode
-is_of_commit = sys.argv[1] == "True"
-mode = PycInvalidationMode.CHECKED_HASH if is_of_commit else None
+is_commit_step = sys.argv[1] == "True"
+mode = PycInvalidationMode.CHECKED_HASH if is_commit_step else None
 def copy_earlier(path):
     target = importlib.util.cache_from_source(path)
     try:
@@ -68,7 +68,7 @@ def copy_earlier(path):
     os.chmod(target, os.stat(path).st_mode & 0o644 | 0o200)
     return True
 for path in map(os.fsdecode, sys.stdin.buffer.read().split(bytes(1))):
-    if not (is_of_commit and copy_earlier(path)):
+    if not (is_commit_step and copy_earlier(path)):
         compileall.compile_file(path, force=True, quiet=2, invalidation_mode=mode)
 """
 _SOURCES_FOR_A_WORKER = 50  # fewer files do not repay starting another Python
@@ -137,8 +137,8 @@ def set_requested(dist_info: Path, is_requested: bool) -> None:
         rows.append([name, _EMPTY_FILE_HASH, "0"])
     else:
         marker.unlink()
-    is_pips = b"\r\n" in (dist_info / "RECORD").read_bytes()
-    write_record(dist_info, sorted(rows), line_end="\r\n" if is_pips else "\n")
+    has_crlf = b"\r\n" in (dist_info / "RECORD").read_bytes()
+    write_record(dist_info, sorted(rows), line_end="\r\n" if has_crlf else "\n")
 
 
 def read_origin(dist_info: Path) -> dict[str, Any]:
@@ -226,14 +226,14 @@ def version_bounds_of(installed: Iterable[InstalledRecord], source_names: set[st
             if (
                 name in source_names
                 and requirement.specifier
-                and holds(str(requirement.marker or ""))
+                and marker_holds(str(requirement.marker or ""))
             ):
                 version_bounds.append(f"{name}{requirement.specifier}")
     return version_bounds
 
 
 def note_base_packages(env: Mapping[str, str]) -> None:
-    """Call this before any step. Only the first call on a base has an effect."""
+    """Record the base's packages, before any step. Only the first call on a base has an effect."""
     if _BASE_VERSIONS.exists() and _BASE_TIMES.exists():
         return
     python = ask_python(env)
@@ -287,15 +287,16 @@ def exact_requirement(distribution: Distribution) -> str:
 
 
 def compile_sources(
-    sources: Sequence[str], env: Mapping[str, str], most_workers: int, is_of_commit: bool
+    sources: Sequence[str], env: Mapping[str, str], most_workers: int, is_commit_step: bool
 ) -> None:
-    """Call this only after the installer has ended, since bytecode is written beside sources."""
+    """Write the sources' bytecode. The installer must have ended, since it may replace them."""
     if not sources:
         return
     workers = min(most_workers, len(sources) // _SOURCES_FOR_A_WORKER + 1)
+    options = ["-SB", "-X", "utf8", "-W", "ignore"]
+    command = ["python3", *options, "-c", _WORKER, str(is_commit_step)]
 
     def compile_share(number: int) -> int:
-        command = ["python3", "-SB", "-X", "utf8", "-W", "ignore", "-c", _WORKER, str(is_of_commit)]
         share = os.fsencode("\0".join(sources[number::workers]))
         return subprocess.run(command, input=share, env=env, cwd="/").returncode
 

@@ -36,21 +36,21 @@ _MAX_OUTPUT_BYTES = 256 << 20
 _MAX_OUTPUT_LINES = 1_000_000
 
 # Maps a generated requirements file to the user's file that each of its lines came from.
-Citations = Mapping[str, Sequence[str]]
+LineOrigins = Mapping[str, Sequence[str]]
 
 _TAIL_BYTES = 1 << 16
 _ANNOUNCEMENT = re.compile(rf"({STEP_PREFIX}[\w -]+\n)")
 
 
-class Trouble(Enum):
-    """The value completes a sentence about the failure."""
+class NetworkFault(Enum):
+    """Why a program could not download. The value ends the error's message."""
 
     UNAVAILABLE = "a server or the network was unavailable"
     REFUSED = "a server refused this caller; check the login and the certificates"
 
 
 _PATTERNS = {
-    Trouble.UNAVAILABLE: re.compile(
+    NetworkFault.UNAVAILABLE: re.compile(
         rf"{_STATUS}(408|429|5\d\d)\b|Too Many Requests|Service Unavailable|Bad Gateway"
         r"|Gateway Time-?out|Internal Server Error|too many \d+ error responses"
         r"|Temporary failure (in name resolution|resolving)|Could not resolve|dns error"
@@ -59,7 +59,7 @@ _PATTERNS = {
         r"|(Failed|Could not|Couldn't|Unable) (to )?connect|IncompleteRead|Remote ?Disconnected",
         re.IGNORECASE,
     ),
-    Trouble.REFUSED: re.compile(
+    NetworkFault.REFUSED: re.compile(
         rf"{_STATUS}40[137]\b|40[13]\s+(Unauthorized|Forbidden|Client Error)"
         r"|Authentication (failed|required)|could not read (Username|Password)"
         r"|Permission denied \(publickey|CERTIFICATE_VERIFY_FAILED|invalid peer certificate"
@@ -69,8 +69,8 @@ _PATTERNS = {
 }
 
 
-def troubles_in(output: str) -> set[Trouble]:
-    return {trouble for trouble, pattern in _PATTERNS.items() if pattern.search(output)}
+def network_faults_in(output: str) -> set[NetworkFault]:
+    return {fault for fault, pattern in _PATTERNS.items() if pattern.search(output)}
 
 
 class Program(NamedTuple):
@@ -78,15 +78,15 @@ class Program(NamedTuple):
     command: list[str]
     env: Mapping[str, str]
     directory: Path = Path("/")
-    cited: Citations | None = None
+    line_origins: LineOrigins | None = None
 
 
 class NetworkError(InstallError):
     """The recipe is not at fault, so this failure is never remembered for other callers."""
 
-    def __init__(self, message: str, trouble: Trouble) -> None:
-        super().__init__(Cause.DOWNLOAD, f"{message}: {trouble.value}")
-        self.trouble = trouble
+    def __init__(self, message: str, fault: NetworkFault) -> None:
+        super().__init__(Cause.DOWNLOAD, f"{message}: {fault.value}")
+        self.fault = fault
 
 
 def run(program: Program) -> None:
@@ -106,17 +106,17 @@ def _run(program: Program) -> None:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as process:
-        tail = _pass_on_output(process, program.name, program.cited or {})
+        tail = _pass_on_output(process, program.name, program.line_origins or {})
     status = process.returncode
     if status < 0 or status in _KILLED_STATUSES:
         raise InstallError(Cause.SIGNAL, f"{program.name} was killed by signal {abs(status) % 128}")
     if status == 0:
         return
     message = f"{program.name} failed with status {status}"
-    troubles = troubles_in(tail)
-    for trouble in Trouble:
-        if trouble in troubles:
-            raise NetworkError(message, trouble)
+    faults = network_faults_in(tail)
+    for fault in NetworkFault:
+        if fault in faults:
+            raise NetworkError(message, fault)
     raise InstallError(Cause.RECIPE, message)
 
 
@@ -126,7 +126,7 @@ def run_with_retries(program: Program) -> None:
         try:
             return run(program)
         except NetworkError as error:
-            if error.trouble is not Trouble.UNAVAILABLE:
+            if error.fault is not NetworkFault.UNAVAILABLE:
                 raise
             print(f"fatsqsh: {error}; trying again in {pause}s", flush=True)
             time.sleep(pause)
@@ -189,7 +189,7 @@ def _write(target: int, text: str) -> None:
             data = data[os.write(target, data) :]
 
 
-def _pass_on_output(process: subprocess.Popen[bytes], name: str, cited: Citations) -> str:
+def _pass_on_output(process: subprocess.Popen[bytes], name: str, line_origins: LineOrigins) -> str:
     """Print what a command prints, and return the end of it. Past the limit, kill the command."""
     assert process.stdout
     tail = b""
@@ -204,7 +204,7 @@ def _pass_on_output(process: subprocess.Popen[bytes], name: str, cited: Citation
                 limit = f"{_MAX_OUTPUT_BYTES >> 20} MiB or {_MAX_OUTPUT_LINES:,} lines"
                 advice = "make it quieter, or send its output to a file"
                 raise InstallError(Cause.RECIPE, f"{name} printed more than {limit}; {advice}")
-            sys.stdout.buffer.write(_citing_users_files(data, cited))
+            sys.stdout.buffer.write(_with_line_origins(data, line_origins))
             sys.stdout.buffer.flush()
             tail = (tail + data)[-_TAIL_BYTES:]
     finally:
@@ -213,9 +213,9 @@ def _pass_on_output(process: subprocess.Popen[bytes], name: str, cited: Citation
     return tail.decode(errors="replace")
 
 
-def _citing_users_files(data: bytes, cited: Citations) -> bytes:
+def _with_line_origins(data: bytes, line_origins: LineOrigins) -> bytes:
     """Name the user's file where pip's output says "-r PATH (line 2)" or "line 2 of PATH"."""
-    for path, origins in cited.items():
+    for path, origins in line_origins.items():
         pattern = rb"(?:line (\d+) of |-[rc] )?%s(?: \(line (\d+)\))?" % re.escape(path.encode())
         for found in list(re.finditer(pattern, data)):
             number = int(found[1] or found[2] or 0)

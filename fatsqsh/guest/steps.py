@@ -11,7 +11,7 @@ from typing import Iterator, Sequence
 
 from packaging.utils import canonicalize_name
 
-from fatsqsh.guest.by_difference import perform_for_layer
+from fatsqsh.guest.by_difference import resolve_or_amend
 from fatsqsh.guest.dependencies import install_requirements
 from fatsqsh.guest.installers import Pip, choose_installer
 from fatsqsh.guest.locks import install_pylock, sync_uv_lock
@@ -37,7 +37,7 @@ from fatsqsh.portable.steps import (
     Step,
     Sync,
 )
-from fatsqsh.portable.wheels import Wheel, choose, require_undamaged
+from fatsqsh.portable.wheels import Wheel, best_wheels, require_undamaged
 
 
 def perform(steps: Sequence[Step], workspace: Workspace) -> None:
@@ -49,7 +49,7 @@ def perform(steps: Sequence[Step], workspace: Workspace) -> None:
         if "PYTHONPATH" in common_env and _may_import_packages(step):
             workspace.env = common_env
             put_own_modules_first(ask_python(common_env), workspace)
-        workspace.is_of_commit = step.stage is Stage.COMMIT
+        workspace.is_commit_step = step.stage is Stage.COMMIT
         label = step.name if step.name.startswith("step ") else f"step {step.name}"
         workspace.env = {**common_env, **step.env}
         if not can_ask_git(workspace.tree, workspace.env):
@@ -69,7 +69,7 @@ def perform(steps: Sequence[Step], workspace: Workspace) -> None:
 
 
 def _may_import_packages(step: Step) -> bool:
-    """Commands and a project's build must get what earlier steps installed, as the job does."""
+    """Whether the step runs the user's code, which must import the same packages as a job."""
     if step.stage is Stage.LAYER:
         return isinstance(step.action, RunCommands)
     return step.stage is Stage.COMMIT and not isinstance(step.action, (PlaceSource, InstallWheels))
@@ -91,7 +91,7 @@ def _perform_action(action: Action, workspace: Workspace) -> None:
     elif isinstance(action, InstallPylock):
         install_pylock(action, workspace)
     else:
-        perform_for_layer(action, workspace)
+        resolve_or_amend(action, workspace)
 
 
 @contextmanager
@@ -126,7 +126,7 @@ def _signature(path: Path) -> tuple[int, int] | None:
 def run_commands(action: RunCommands, workspace: Workspace) -> None:
     os.makedirs(action.directory, exist_ok=True)
     for command in action.commands:
-        # Through a file, since every user of the node can see a process's arguments.
+        # The command goes in a file, since every user of the node can see a process's arguments.
         script = workspace.write("command.sh", command)
         shell = ["sh", "-e", str(script)]
         run(Program(f"`{command}`", shell, workspace.env, Path(action.directory)))
@@ -134,12 +134,12 @@ def run_commands(action: RunCommands, workspace: Workspace) -> None:
 
 def place_source(action: PlaceSource, workspace: Workspace) -> None:
     linked = {str(workspace.tree / wheel.path) for wheel in action.wheels}
-    if action.lends_git:
+    if action.links_git:
         linked.add(str(workspace.tree / ".git"))
     copy_tree(workspace.tree, workspace.source_dir, linked)
 
 
-def take_git_back(workspace: Workspace) -> None:
+def remove_git_link(workspace: Workspace) -> None:
     link = workspace.source_dir / ".git"
     if link.is_symlink() and os.readlink(link) == str(workspace.tree / ".git"):
         _remove_keeping_times(link)
@@ -150,7 +150,7 @@ def install_wheels(action: InstallWheels, workspace: Workspace) -> None:
     links = Path(LINKED_WHEELS)
     shutil.rmtree(links, ignore_errors=True)
     links.mkdir(parents=True)
-    for wheel in choose(action.wheels):
+    for wheel in best_wheels(action.wheels):
         link = links / wheel.file_name
         if not link.exists():
             link.symlink_to(workspace.tree / wheel.path)
@@ -190,7 +190,7 @@ def ask_backend(action: AskBackend, workspace: Workspace) -> None:
         )
     except NetworkError:
         raise
-    except InstallError:  # pip before 22.2 has no --report; the project is installed unsplit
+    except InstallError:  # as with pip before 22.2; the project is then installed in one step
         return
     metadata = json.loads(report.read_text("utf-8"))["install"][0]["metadata"]
     workspace.project = Wheel(

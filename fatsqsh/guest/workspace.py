@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Mapping
 from urllib.parse import unquote, urlsplit
 
-from fatsqsh.portable.constants import LENT_TREE, NEVER_PASSED
+from fatsqsh.portable.constants import MOUNTED_TREE, NEVER_PASSED
 from fatsqsh.portable.recipe import Install
 from fatsqsh.portable.records import Resolved
 from fatsqsh.portable.variables import CERTIFICATES, INDEXES
@@ -21,10 +21,10 @@ class Workspace:
         self, install: Install, scratch: Path, passed: Mapping[str, str], workers: int
     ) -> None:
         self.install = install
-        self.tree = Path(LENT_TREE)
+        self.tree = Path(MOUNTED_TREE)
         self.scratch = scratch
         self.workers = workers
-        self.is_of_commit = False  # the running step goes into no shared layer
+        self.is_commit_step = False  # the running step is of Stage.COMMIT
         self.source_dir = Path(install.source_dir)
         self.env = _installer_environment(passed, scratch)
         # The versions that installed packages require of the source's wheels, such as app>=2. A

@@ -25,7 +25,7 @@ from fatsqsh.launch.job import (
     warn_of_discarded_writes,
 )
 from fatsqsh.launch.root import job_root
-from fatsqsh.portable.constants import HOST_MOUNT_DIR, is_hidden
+from fatsqsh.portable.constants import HOST_MOUNT_DIR, is_under_tmp
 
 _CONTAINER_SCRIPT = f"""
 echo $$ >{HOST_MOUNT_DIR}/pid
@@ -73,7 +73,7 @@ def run(
 
         # Only an overlay has the job's writes apart from all other files.
         source_dir = request.recipe.install.source_dir
-        is_visible = root.changes != root.path and not is_hidden(source_dir)
+        is_visible = root.changes != root.path and not is_under_tmp(source_dir)
         if not is_visible:
             warn_of_discarded_writes(request)
         status = process.foreground(launch.command, {**launch.env, **for_hooks}, signal_target)

@@ -16,7 +16,7 @@ from fatsqsh.portable.constants import (
     MARKER,
     UNMOUNTED_MARK,
     UV_ENVIRONMENT,
-    is_hidden,
+    is_under_tmp,
 )
 
 # An image sets PYTHONNOUSERSITE itself. The script does too, for a stored image that lacks it.
@@ -68,7 +68,7 @@ def guest_program(name: str) -> str:
 
 def _for_hidden_source(request: Request) -> str:
     source_dir = request.recipe.install.source_dir
-    if not is_hidden(source_dir):
+    if not is_under_tmp(source_dir):
         return ""
     return f"    {guest_program('show_source.py')} {BAKED_SOURCE} {quote(source_dir)} || return\n"
 

@@ -181,7 +181,7 @@ class LockedProject(NamedTuple):
 
 
 def locked_project(tree: Path, table: StepTable) -> LockedProject | None:
-    """None if the step's project has no lock file."""
+    """The two actions that follow the lock file of the step's project. None if it has no lock."""
     try:
         lock = find_lock(tree, os.path.normpath(table.project))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -223,7 +223,7 @@ def _inputs(tree: Path, table: StepTable, lock: Lock) -> Inputs:
 
 
 def _project_directories(lock: Lock) -> Iterable[str]:
-    """Includes workspace members missing from the lock, since they make the lock out of date."""
+    """The lock's projects, and workspace members that it lacks, which make it out of date."""
     return {
         lock.root,
         lock.project,

@@ -5,17 +5,17 @@ from __future__ import annotations
 import codecs
 from pathlib import Path
 
-HOME_IN_IMAGE = "/.fatsqsh"
-MARKER = HOME_IN_IMAGE + "/key"
-UV_ENVIRONMENT = HOME_IN_IMAGE + "/environment"  # of a live image: what `uv run` takes for a venv
+HOME_IN_IMAGE = "/.fatsqsh"  # the directory for fatsqsh's own files in an image
+MARKER = HOME_IN_IMAGE + "/key"  # holds the key that the image was built for
+UV_ENVIRONMENT = HOME_IN_IMAGE + "/environment"  # what `uv run` takes for a venv in a live image
 UNMOUNTED_MARK = ".fatsqsh-live"  # in the source-dir of a live image, until a mount covers it
-# What a build sees of a live checkout's large, untracked file.
-PLACEHOLDER = b"fatsqsh --live does not store this file, because it is large and untracked\n"
-BAKED_SOURCE = HOME_IN_IMAGE + "/source"
+# A build sees this text in place of each large, untracked file of a live checkout.
+OMITTED_FILE_TEXT = b"fatsqsh --live does not store this file, because it is large and untracked\n"
+BAKED_SOURCE = HOME_IN_IMAGE + "/source"  # where an image keeps a source-dir that is under /tmp
 LINKED_WHEELS = HOME_IN_IMAGE + "/wheels"  # links to the source's wheels, for the installer
 # Files that the host provides to a container are mounted under this directory.
 HOST_MOUNT_DIR = "/tmp/.fatsqsh"
-LENT_TREE = HOST_MOUNT_DIR + "/tree"  # the files of the source that a step may see
+MOUNTED_TREE = HOST_MOUNT_DIR + "/tree"  # the files of the source that a step may see
 EARLIER_COMMIT = HOST_MOUNT_DIR + "/earlier"  # the files of a commit on the same layers, if any
 STEP_PREFIX = "fatsqsh: step "
 
@@ -28,12 +28,14 @@ MAX_MEMBERS = 2_000_000
 HEADER_VARIABLE = "FATSQSH_TARBALL_HEADER"
 
 PIP_CACHE = f"{HOST_MOUNT_DIR}/pip-cache"
-WHEELS_HAVE_EXPIRED = "expired"  # a file in it: its wheels are older than --deps-max-age
+# The host makes this file in PIP_CACHE if the wheels there are older than --deps-max-age.
+WHEELS_HAVE_EXPIRED = "expired"
 
-BELOW = f"{HOST_MOUNT_DIR}/below"  # the root without the layer that is being amended
+# While a layer is amended, this mount shows the root as it is without that layer.
+ROOT_WITHOUT_LAYER = f"{HOST_MOUNT_DIR}/below"
 
 
-def is_hidden(path: str) -> bool:
+def is_under_tmp(path: str) -> bool:
     """Whether Enroot's tmpfs on /tmp hides this path of the image."""
     return (path + "/").startswith("/tmp/")
 

@@ -15,7 +15,7 @@ _NAMES_THAT_FILE = re.compile(r"(?<![\w-])(?<!\w/)requirements\.txt")
 
 
 def with_defaults(tree: Path, install: Install, is_checkout: bool) -> Install:
-    """The key is computed before these defaults, so they may depend only on the key's inputs."""
+    """The recipe with its defaults. They may depend only on what counts in the key."""
     if not is_project(tree):
         return install
     if is_checkout and install.names_nothing:

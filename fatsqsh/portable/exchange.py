@@ -42,10 +42,10 @@ class BuildRequest(NamedTuple):
 class BuildAnswer(NamedTuple):
     packages: Mapping[str, str] = {}  # names and versions, once the image is complete
     replaced: Sequence[Replacement] = ()
-    version_bounds: Sequence[str] = ()  # see Workspace
+    version_bounds: Sequence[str] = ()  # such as app>=2: what packages require of the source's
     project: Wheel | None = None  # the result of an AskBackend action
     resolved: Sequence[Resolved] | None = None
-    why_inexact: str = ""
+    why_inexact: str = ""  # why an earlier layer could not be amended
     notes: Sequence[str] = ()  # for the user
     requirements: Sequence[str] = ()  # exact lines for what was added to the base
     projects: Sequence[str] = ()  # the names of the source's own packages

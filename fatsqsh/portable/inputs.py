@@ -121,7 +121,7 @@ class NotShared(Exception):
         super().__init__(f"{str(line)[:300]!r} {reason}")
 
 
-class Needs:
+class RequirementPaths:
     """Collects the paths that requirement lines read. Raises NotShared if they cannot be known."""
 
     def __init__(self, tree: Path, directory: str, variables: Mapping[str, str]) -> None:

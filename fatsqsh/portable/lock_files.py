@@ -26,11 +26,11 @@ class Package(NamedTuple):
 
 
 class Lock(NamedTuple):
-    """Every path starts at the top of the source."""
+    """A lock file and the projects that it covers. Every path starts at the top of the source."""
 
     path: str
     project: str
-    root: str  # of the project's workspace, or the project itself
+    root: str  # the root of the project's uv workspace, or else the project itself
     members: tuple[str, ...]  # workspace members, as pyproject.toml lists them now
     packages: tuple[Package, ...]
 

@@ -11,7 +11,7 @@ import re
 from typing import Collection, Iterator, Mapping
 from urllib.parse import quote, quote_plus, unquote
 
-from fatsqsh.portable.variables import PLACES
+from fatsqsh.portable.variables import PATHS_AND_INDEXES
 
 MASK = "***"
 
@@ -61,7 +61,7 @@ class Secrets:
             self.add_from_urls(value)
             if name.lower().endswith("_proxy"):  # a proxy URL may have no scheme
                 self._add_login(value.split("://", 1)[-1].rpartition("@")[0])
-            if name in secret_names and name not in PLACES:
+            if name in secret_names and name not in PATHS_AND_INDEXES:
                 self.add(value)
 
     def _add_login(self, login: str) -> None:

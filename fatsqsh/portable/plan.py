@@ -23,15 +23,15 @@ from fatsqsh.portable.actions import (
     read_requirements,
     without_projects,
 )
-from fatsqsh.portable.constants import LENT_TREE
+from fatsqsh.portable.constants import MOUNTED_TREE
 from fatsqsh.portable.defaults import is_detected, with_defaults
 from fatsqsh.portable.detect import find_requirement_files, find_wheels
 from fatsqsh.portable.errors import Cause, InstallError
 from fatsqsh.portable.inputs import (
     Inputs,
     NamedFiles,
-    Needs,
     NotShared,
+    RequirementPaths,
     files_under,
     find_inputs,
     named_files,
@@ -66,7 +66,7 @@ class Plan:
         checkout: CheckoutOrigin | None = None,
         has_ignored_files: bool = False,
     ) -> None:
-        """With `has_ignored_files`, `tree` is a working directory, of which a build sees less."""
+        """`has_ignored_files` says that `tree` has files that git ignores, which no build sees."""
         self.tree = tree
         must_follow_all = is_detected(install) and not has_ignored_files
         self.install = install = with_defaults(tree, install, is_checkout=checkout is not None)
@@ -76,12 +76,14 @@ class Plan:
         self.passed = {name: passed.get(name, "") for name in install.passed_names}
         # Each project's metadata from its build backend. None if the backend failed.
         self.metadata: dict[str, Wheel | None] = {}
-        self.first = read_requirements(
+        # The requirements and packages of [install] itself, which come before every [[step]].
+        self.top_requirements = read_requirements(
             tree, StepTable("requirements", install.requirements, install.packages)
         )
         if must_follow_all:
-            require_all_followed(tree, install, self.first.groups[0], self.wheels)
+            require_all_followed(tree, install, self.top_requirements.groups[0], self.wheels)
         self._require_work()
+        # A first pass finds the plan's errors, and the files it follows, before any step runs.
         trial = _PlanPass(self)
         for _ in trial.steps():
             pass
@@ -135,12 +137,12 @@ class _PlanPass:
             for wheel in self.source_wheels
             if install.wheel_deps and wheel.requires
         ]
-        if wanted or self.plan.first.entries():
-            first = self.plan.first._replace(wanted=tuple(wanted))
+        if wanted or self.plan.top_requirements.entries():
+            first = self.plan.top_requirements._replace(wanted=tuple(wanted))
             yield from self._requirements(StepTable("requirements"), first, in_step=False)
         for table in install.steps:
             with _errors_prefixed(table):
-                yield from self._table(table)
+                yield from self._steps_of_table(table)
         yield from self._place_source()
         if self.plan.wheels:
             yield self._step(StepTable("wheels"), InstallWheels(self.plan.wheels))
@@ -161,12 +163,12 @@ class _PlanPass:
         return step._replace(stage=Stage.LAYER, inputs=inputs._replace(files=tuple(sorted(files))))
 
     def _named_files(self, env: Mapping[str, str], asks_metadata: bool) -> NamedFiles:
-        """AskBackend runs before the source is in place, so its paths point into LENT_TREE."""
+        """AskBackend runs before the source is in place, so its paths point into MOUNTED_TREE."""
         variables = {name: self.plan.passed[name] for name in self.install.pass_env}
         known_tops = [self.install.source_dir]
         if self.plan.checkout:
             known_tops.append(self.plan.checkout.directory)
-        top = LENT_TREE if asks_metadata else self.install.source_dir
+        top = MOUNTED_TREE if asks_metadata else self.install.source_dir
         return named_files(self.tree, {**variables, **env}, known_tops, top)
 
     def _unique(self, name: str) -> str:
@@ -179,13 +181,13 @@ class _PlanPass:
     def _place_source(self, why_early: str = "") -> Iterator[Step]:
         if not self.source_is_placed:
             self.source_is_placed = True
-            action = PlaceSource(self.plan.wheels, lends_git=bool(self.plan.git))
+            action = PlaceSource(self.plan.wheels, links_git=bool(self.plan.git))
             step = self._step(StepTable("source"), action)
             yield step._replace(note=why_early)
         while self.projects:
             yield self.projects.pop(0)
 
-    def _table(self, table: StepTable) -> Iterator[Step]:
+    def _steps_of_table(self, table: StepTable) -> Iterator[Step]:
         if table.run:
             commands = RunCommands(table.run, self.install.source_dir)
             yield self._step(table, commands, Inputs(table.run, {"run": table.run}))
@@ -201,19 +203,19 @@ class _PlanPass:
             yield from self._requirements(table, read_requirements(self.tree, table), in_step=True)
 
     def _requirements(
-        self, table: StepTable, whole: InstallRequirements, in_step: bool
+        self, table: StepTable, requirements: InstallRequirements, in_step: bool
     ) -> Iterator[Step]:
-        whole = whole._replace(source_wheels=self.source_wheels)
-        projects = find_projects(self.tree, whole, in_step)
+        requirements = requirements._replace(source_wheels=self.source_wheels)
+        projects = find_projects(self.tree, requirements, in_step)
         self.followed.projects.update(project.directory for project in projects)
-        self.followed.requirement_files.update(filter(None, (one.file for one in whole.entries())))
+        self.followed.requirement_files |= {one.file for one in requirements.entries() if one.file}
         metadata = {}
         for project in projects:
-            yield from self._ask_if_needed(table, whole, project)
+            yield from self._ask_backend_if_needed(table, requirements, project)
             if wheel := self._metadata_of(project):
                 metadata[project.directory] = wheel
         known = [project for project in projects if project.directory in metadata]
-        action = without_projects(whole, known, metadata)
+        action = without_projects(requirements, known, metadata)
         try:
             inputs = self._inputs(table, action, [one for one in projects if one not in known])
         except NotShared as why:
@@ -226,7 +228,7 @@ class _PlanPass:
         yield step
         if known:
             directories = [project.directory for project in known]
-            projects_only = only_projects(self.tree, whole, known, in_step)
+            projects_only = only_projects(self.tree, requirements, known, in_step)
             yield from self._add_project(table, projects_only, directories)
 
     def _stop_sharing(self, table: StepTable, why: str) -> Iterator[Step]:
@@ -255,7 +257,7 @@ class _PlanPass:
         declared = declared_metadata(self.tree, project.directory)
         return declared or self.plan.metadata.get(project.directory)
 
-    def _ask_if_needed(
+    def _ask_backend_if_needed(
         self, table: StepTable, action: InstallRequirements, project: ProjectLine
     ) -> Iterator[Step]:
         if self._metadata_of(project) or project.directory in self.plan.metadata:
@@ -272,8 +274,8 @@ class _PlanPass:
                 unknown[0].entry.directive, "is a project whose dependencies pip could not tell"
             )
         variables = {**self.plan.passed, **dict(self.install.env + table.env)}
-        needs = Needs(self.tree, action.directory, variables)
-        needs.add(action.possible_entries())
+        read = RequirementPaths(self.tree, action.directory, variables)
+        read.add(action.possible_entries())
         # Logins are left out of the key, so that a new token does not rebuild the layer.
         lines = []
         by_file: dict[str, list[object]] = {}
@@ -289,7 +291,7 @@ class _PlanPass:
                 "args": action.args,
                 "what the source's own packages require": source_requirements,
             },
-            files=files_under(self.tree, needs.paths),
+            files=files_under(self.tree, read.paths),
             source_wheels=action.source_wheels,
         )
 

@@ -27,7 +27,7 @@ _PRETENDED_VERSIONS = ("SETUPTOOLS_SCM_PRETEND_VERSION", "PDM_BUILD_SCM_VERSION"
 
 
 def read_toml(path: Path) -> Toml:
-    """Empty if there is no such file."""
+    """The file's tables, or none if there is no such file."""
     if not path.is_file():
         return {}
     try:

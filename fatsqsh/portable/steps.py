@@ -1,12 +1,12 @@
 """The steps of an install as plain records, and how they are divided among containers.
 
-guest/steps.py performs them. The name of an action's
-class is part of its layers' file names, so it must not change.
+guest/steps.py performs them. The name of an action's class is part of its layers' file names, so it
+must not change.
 """
 
 from __future__ import annotations
 
-from enum import Enum
+from enum import Enum, auto
 from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence, Union
 
 from fatsqsh.portable.constants import STEP_PREFIX
@@ -15,7 +15,7 @@ from fatsqsh.portable.lock_files import Lock
 from fatsqsh.portable.recipe import StepTable
 from fatsqsh.portable.records import Resolved
 from fatsqsh.portable.requirements import Directive, Flag, RequirementLine, TargetKind, parse_target
-from fatsqsh.portable.wheels import Wheel, dependencies, may_hold
+from fatsqsh.portable.wheels import Wheel, dependencies, marker_may_hold
 
 _NOT_FOR_BUILDS = (Flag.REQUIREMENT, Flag.EDITABLE, Flag.INCLUDE, Flag.REQUIRE_HASHES, Flag.UNKNOWN)
 
@@ -23,10 +23,10 @@ _NOT_FOR_BUILDS = (Flag.REQUIREMENT, Flag.EDITABLE, Flag.INCLUDE, Flag.REQUIRE_H
 class Stage(Enum):
     """Where the result of a step ends up."""
 
-    LAYER = "in a layer, which commits share"
-    COMMIT = "in this commit's image"
-    METADATA = "in the plan, which needs it in order to go on"
-    CHECK = "nowhere"
+    LAYER = auto()  # in a layer that several commits share
+    COMMIT = auto()  # in the image of this commit alone
+    METADATA = auto()  # in the plan, which needs a project's metadata to make the later steps
+    CHECK = auto()  # nowhere: the step only tests the finished image
 
 
 class Step(NamedTuple):
@@ -37,7 +37,7 @@ class Step(NamedTuple):
     inputs: Inputs | None = None  # of a step of Stage.LAYER
     uses_source_dir: bool = True
     note: str = ""  # shown to the user before the step runs
-    env_without_git: Mapping[str, str] = {}  # extra variables for an image without git
+    env_without_git: Mapping[str, str] = {}  # projects' versions, if the image has no git to ask
 
     @property
     def announcement(self) -> str:
@@ -54,7 +54,7 @@ class PlaceSource(NamedTuple):
     """Copies the source to source-dir. Wheels are large and removed later, so they are linked."""
 
     wheels: tuple[Wheel, ...]
-    lends_git: bool = False  # a checkout's history is linked too, until `take_git_back`
+    links_git: bool = False  # a checkout's .git is linked too, until the last step has run
 
 
 class InstallWheels(NamedTuple):
@@ -63,7 +63,7 @@ class InstallWheels(NamedTuple):
 
 class InstallRequirements(NamedTuple):
     groups: tuple[tuple[RequirementLine, ...], ...]  # the files' entries, and the recipe's
-    source_wheels: tuple[Wheel, ...] = ()  # they satisfy any requirement that names them
+    source_wheels: tuple[Wheel, ...] = ()  # the source's packages, which count as installed
     # (source package, extra) pairs whose dependencies to install
     wanted: tuple[tuple[str, str], ...] = ()
     args: tuple[str, ...] = ()
@@ -82,7 +82,7 @@ class InstallRequirements(NamedTuple):
 
     def possible_entries(self) -> list[RequirementLine]:
         """Every line that this action may install, whichever Python the image has."""
-        return self.entries() + self.dependency_entries(self.source_wheels, may_hold)
+        return self.entries() + self.dependency_entries(self.source_wheels, marker_may_hold)
 
     def entries(self) -> list[RequirementLine]:
         return [entry for group in self.groups for entry in group]
@@ -126,24 +126,28 @@ class AskBackend(NamedTuple):
 
 
 class LockCheck(Enum):
-    """Whether uv is asked if the lock is up to date."""
+    """Whether `uv lock --locked` checks, before an install, that uv.lock is up to date."""
 
-    NONE = "it is not"
-    ATTEMPT = "it may need the projects' code, which is absent. So it may fail to say"
-    STRICT = "it must say so"
+    NONE = auto()
+    # uv may have to build a project to learn its version, but the step lacks the project's code.
+    # So a stale lock fails the step, and any other failure of the check is ignored.
+    ATTEMPT = auto()
+    STRICT = auto()  # any failure of the check fails the step
 
 
 class Sync(NamedTuple):
+    """Installs from a uv.lock, with `uv sync`."""
+
     lock: Lock
     table: StepTable
     check: LockCheck
-    installs_projects: bool = False  # the source's own projects alone, rather than all but them
+    installs_projects: bool = False  # True: only the source's projects. False: all other packages
 
 
 class InstallPylock(NamedTuple):
     lock: Lock
     table: StepTable
-    installs_projects: bool = False  # the source's own projects alone, rather than all but them
+    installs_projects: bool = False  # True: only the source's projects. False: all other packages
 
 
 class Resolve(NamedTuple):
@@ -164,7 +168,7 @@ class PackageDifference(NamedTuple):
     removed: tuple[Resolved, ...]
     added: tuple[Resolved, ...]
     relabelled: tuple[Resolved, ...]  # only `is_requested` has changed
-    wanted: tuple[Resolved, ...]  # the whole new resolution
+    wanted: tuple[Resolved, ...]  # every package of the new resolution, changed or not
 
     @classmethod
     def between(cls, earlier: Sequence[Resolved], wanted: Sequence[Resolved]) -> PackageDifference:

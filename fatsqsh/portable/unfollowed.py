@@ -55,7 +55,7 @@ _INSTALLING_COMMAND = re.compile(
 def require_all_followed(
     tree: Path, install: Install, lines: Sequence[RequirementLine], wheels: Sequence[Wheel]
 ) -> None:
-    """Check the detected `install`, whose requirement files have `lines`."""
+    """Raise InstallError if detection ignores a dependency file. `lines` are those it found."""
     has_project = any(step.project for step in install.steps)
     found = [*(line.file for line in lines[:1]), *(wheel.path for wheel in wheels)]
     for directory in _main_directories(tree, found):
@@ -99,7 +99,7 @@ def _pin(requirement: str) -> tuple[str, str]:
 
 
 def _pins_in(lock: Path) -> set[tuple[str, str]]:
-    """Empty if there is no such lock, or if it is malformed."""
+    """The names and versions in a lock file. Empty if it is absent or malformed."""
     try:
         if lock.name == "Pipfile.lock":
             groups = json.loads(lock.read_bytes())
@@ -117,7 +117,7 @@ def _pins_in(lock: Path) -> set[tuple[str, str]]:
 
 
 def _direct_dependencies(project: Path) -> set[str]:
-    """Those that pyproject.toml asks for on every platform."""
+    """The names of the packages that pyproject.toml asks for on every platform."""
     metadata = declared_metadata(project, ".")
     targets = map(parse_target, metadata.requires if metadata else ())
     names = {target.name for target in targets if not target.marker}

@@ -32,18 +32,20 @@ INSTALLER_FILES = tuple(
     for setting in ("CONSTRAINT", "BUILD_CONSTRAINT", "REQUIREMENT", "OVERRIDE", "CONFIG_FILE")
 )
 # These name paths and indexes. Even in `pass-env` they are not masked, since logs need them.
-PLACES = (*CERTIFICATES, *INDEXES, *INDEXES_OF_UV, *INSTALLER_FILES, "NETRC")
+PATHS_AND_INDEXES = (*CERTIFICATES, *INDEXES, *INDEXES_OF_UV, *INSTALLER_FILES, "NETRC")
 PROXIES = tuple(
     case(f"{kind}_proxy")
     for kind in ("http", "https", "all", "no")
     for case in (str.lower, str.upper)
 )
-PATIENCE = ("PIP_TIMEOUT", "PIP_DEFAULT_TIMEOUT", "PIP_RETRIES", "UV_HTTP_TIMEOUT")
+_TIMEOUTS = ("PIP_TIMEOUT", "PIP_DEFAULT_TIMEOUT", "PIP_RETRIES", "UV_HTTP_TIMEOUT")
+# These decide which packages an installer finds, so they count in the key.
 CHOOSE_PACKAGES = (*INDEXES, *INDEXES_OF_UV)
-_REACH_SERVERS = (*CERTIFICATES, *PROXIES, *PATIENCE, "PIP_TRUSTED_HOST", "UV_INSECURE_HOST")
-PASSED = (*CHOOSE_PACKAGES, *_REACH_SERVERS)
+_NETWORK_SETTINGS = (*CERTIFICATES, *PROXIES, *_TIMEOUTS, "PIP_TRUSTED_HOST", "UV_INSECURE_HOST")
+# The caller's variables that every step gets, without `pass-env`.
+PASSED = (*CHOOSE_PACKAGES, *_NETWORK_SETTINGS)
 # These decide whether a server answers, not what it gives. Even in `pass-env` they count in no key.
-CONNECTION = (*_REACH_SERVERS, "NETRC")
+CONNECTION = (*_NETWORK_SETTINGS, "NETRC")
 
 _HEADER = re.compile(r"([A-Za-z0-9_-]+):[ \t]*([!-~][ -~]*)")
 
@@ -78,27 +80,27 @@ def passed_variables(environ: Mapping[str, str], extra: Iterable[str]) -> dict[s
     return {name: environ[name] for name in (*PASSED, *extra) if environ.get(name)}
 
 
-def lend_paths(variables: Mapping[str, str], lend: Callable[[str], str]) -> dict[str, str]:
-    """Replace each existing path that the variables name by what `lend` returns for it."""
+def replace_paths(variables: Mapping[str, str], new_path: Callable[[str], str]) -> dict[str, str]:
+    """Replace each existing path that the variables name by `new_path(path)`."""
 
     def replace(word: str) -> str:
         if word.startswith("file://"):
             path = unquote(word[len("file://") :])
             if os.path.exists(path):
-                return "file://" + quote(lend(path))
+                return "file://" + quote(new_path(path))
         elif os.path.exists(word):
-            return lend(word)
+            return new_path(word)
         return word
 
-    lent = dict(variables)
+    replaced = dict(variables)
     for name, value in variables.items():
         if name in (*CERTIFICATES, "NETRC") or (name == "PIP_FIND_LINKS" and os.path.exists(value)):
-            lent[name] = replace(value)
+            replaced[name] = replace(value)
         elif name == "UV_FIND_LINKS":
-            lent[name] = ",".join(map(replace, filter(None, value.split(","))))
+            replaced[name] = ",".join(map(replace, filter(None, value.split(","))))
         elif name in CHOOSE_PACKAGES and name != "PIP_NO_INDEX":
-            lent[name] = " ".join(map(replace, value.split()))
-    return lent
+            replaced[name] = " ".join(map(replace, value.split()))
+    return replaced
 
 
 def origin_headers(environ: Mapping[str, str]) -> dict[str, str]:

@@ -101,7 +101,7 @@ def _unreadable(path: Path, why: object) -> InstallError:
     return InstallError(Cause.TARBALL, message)
 
 
-def choose(wheels: Sequence[Wheel]) -> list[Wheel]:
+def best_wheels(wheels: Sequence[Wheel]) -> list[Wheel]:
     """For each project, the wheel that suits this Python best.
 
     If no wheel suits, or several tie, they are all kept, and the installer reports the problem.
@@ -121,7 +121,7 @@ def choose(wheels: Sequence[Wheel]) -> list[Wheel]:
     return chosen
 
 
-def holds(marker: str, extra: str = "") -> bool:
+def marker_holds(marker: str, extra: str = "") -> bool:
     """Whether an environment marker is true of this Python."""
     try:
         return not marker or Marker(marker).evaluate({"extra": extra})
@@ -129,7 +129,7 @@ def holds(marker: str, extra: str = "") -> bool:
         raise InstallError(Cause.RECIPE, f"the marker {marker!r} is not valid: {error}") from None
 
 
-def may_hold(marker: str, extra: str = "") -> bool:
+def marker_may_hold(marker: str, extra: str = "") -> bool:
     """Whether a marker could be true of some Python. A plan does not know the image's Python."""
     extras = re.findall(r"""extra\s*==\s*['"]([^'"]*)""", marker)
     return not extras or " or " in marker or any(canonicalize_name(one) == extra for one in extras)
@@ -138,7 +138,7 @@ def may_hold(marker: str, extra: str = "") -> bool:
 def dependencies(
     wheels: Sequence[Wheel],
     wanted: Iterable[tuple[str, str]],
-    applies: Callable[[str, str], bool] = holds,
+    applies: Callable[[str, str], bool] = marker_holds,
 ) -> list[str]:
     """The requirements to fetch from the index for `wanted`, a list of (wheel name, extra or "").
 

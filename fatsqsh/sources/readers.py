@@ -11,7 +11,7 @@ from fatsqsh.core.references import LocalFile, Url
 from fatsqsh.core.request import Request
 from fatsqsh.portable.constants import HEADER_VARIABLE
 from fatsqsh.portable.masking import mask_urls
-from fatsqsh.portable.variables import lend_paths
+from fatsqsh.portable.variables import replace_paths
 from fatsqsh.sources.checkout import paths_of
 
 
@@ -34,7 +34,7 @@ def _readers_of_local_inputs(cache: Cache, request: Request) -> Readers:
         paths.append(path)
         return path
 
-    lend_paths({variable.name: variable.value for variable in request.variables}, add)
+    replace_paths({variable.name: variable.value for variable in request.variables}, add)
     return cache.readers_of(paths)
 
 

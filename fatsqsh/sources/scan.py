@@ -16,7 +16,7 @@ from pathlib import Path
 from fatsqsh.core import tasks
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.request import EXECUTABLE, LINK, PLAIN, Checkout, Settings
-from fatsqsh.portable.constants import PLACEHOLDER
+from fatsqsh.portable.constants import OMITTED_FILE_TEXT
 from fatsqsh.portable.errors import Cause
 from fatsqsh.portable.records import GitState
 from fatsqsh.sources.git import Repository
@@ -107,7 +107,7 @@ def _entry_of_pieces(kind: str, size: int, pieces: Iterable[bytes]) -> str:
     return f"{kind} {blob.hexdigest()}"
 
 
-PLACEHOLDER_ENTRY = _entry_of_pieces(PLAIN, len(PLACEHOLDER), [PLACEHOLDER])
+PLACEHOLDER_ENTRY = _entry_of_pieces(PLAIN, len(OMITTED_FILE_TEXT), [OMITTED_FILE_TEXT])
 
 
 class _Scan:
@@ -297,7 +297,7 @@ def require_whole_snapshot(path: Path) -> None:
 def _pieces(checkout: Checkout, files: Mapping[str, str]) -> Iterator[bytes]:
     for name, entry in sorted(files.items()):
         if entry == PLACEHOLDER_ENTRY:
-            yield _member_with(name, PLACEHOLDER)
+            yield _member_with(name, OMITTED_FILE_TEXT)
             continue
         try:
             yield from _member(checkout, name, entry)

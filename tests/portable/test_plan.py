@@ -3,7 +3,7 @@
 import pytest
 
 from fatsqsh.guest.dependencies import plan_calls
-from fatsqsh.guest.programs import Trouble, troubles_in
+from fatsqsh.guest.programs import NetworkFault, network_faults_in
 from fatsqsh.portable.detect import find_requirement_files
 from fatsqsh.portable.plan import Plan
 from fatsqsh.portable.recipe import DETECT, Install
@@ -93,14 +93,14 @@ def test_hashed_pins_and_options_hold_in_later_calls(tmp_dir):
 
 
 @pytest.mark.parametrize(
-    "output, troubles",
+    "output, faults",
     [
-        ("curl: (22) The requested URL returned error: 503", {Trouble.UNAVAILABLE}),
-        ("Temporary failure resolving 'mirror.example'", {Trouble.UNAVAILABLE}),
-        ("fatal: Authentication failed for 'https://g.example/'", {Trouble.REFUSED}),
+        ("curl: (22) The requested URL returned error: 503", {NetworkFault.UNAVAILABLE}),
+        ("Temporary failure resolving 'mirror.example'", {NetworkFault.UNAVAILABLE}),
+        ("fatal: Authentication failed for 'https://g.example/'", {NetworkFault.REFUSED}),
         ("ERROR: No matching distribution found for absent==503", set()),
         ("kernel.cu:503: error: expected a ';'", set()),
     ],
 )
-def test_which_failures_are_the_networks(output, troubles):
-    assert troubles_in(output) == troubles
+def test_which_failures_are_the_networks(output, faults):
+    assert network_faults_in(output) == faults

@@ -16,7 +16,7 @@ from pip._internal.network.session import PipSession
 from pip._internal.req.req_file import parse_requirements
 
 from fatsqsh.portable.errors import InstallError
-from fatsqsh.portable.inputs import Needs, NotShared, changing_url
+from fatsqsh.portable.inputs import NotShared, RequirementPaths, changing_url
 from fatsqsh.portable.requirements import (
     Flag,
     RequirementsReader,
@@ -45,7 +45,7 @@ SESSION = PipSession()
 
 
 def why_not_shared(tree, entries):
-    needs = Needs(tree, ".", {})
+    needs = RequirementPaths(tree, ".", {})
     try:
         needs.add(entries)
     except NotShared as why:
