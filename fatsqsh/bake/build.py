@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from fatsqsh.bake.builder import Builder, ContainerBuilder
 from fatsqsh.bake.methods import (
     BuildOutput,
@@ -35,7 +37,7 @@ from fatsqsh.core import context, report, tasks
 from fatsqsh.core.context import mask
 from fatsqsh.core.errors import Failure, NeedsPlainBuild, Superseded
 from fatsqsh.core.files import user_name
-from fatsqsh.core.manifest import ImageFacts, JobStart, Manifest, Part, Stamp, Validators
+from fatsqsh.core.manifest import JobStart, Manifest, Part, Stamp, Validators
 from fatsqsh.core.request import Method, Request
 from fatsqsh.core.units import MIB, show_duration, show_size, show_time
 from fatsqsh.core.version import __version__
@@ -91,7 +93,8 @@ class _Build:
     @property
     def validators(self) -> Validators:
         """The validators known so far. A failed build records them too."""
-        return self.tarball_validators._replace(
+        return replace(
+            self.tarball_validators,
             base=self.base_validators.base,
             git=self.request.git_state,
             urls=self.urls.versions or None,
@@ -138,7 +141,7 @@ class _Build:
     def _note_fetched(self, fetched: Fetched) -> None:
         self.tarball_validators = fetched.validators
         if self.replaces:
-            note_fetched(self.request, self.replaces.stamp.built.validators, fetched.validators)
+            note_fetched(self.request, self.replaces.stamp.validators, fetched.validators)
 
     def _build(self, runner: StepRunner, base: Base) -> Entry:
         method = self.request.settings.method
@@ -181,7 +184,7 @@ class _Build:
         with staging(self.claim) as staged:
             checksum = graft_layered_entry(layered, staged)
             base_source(self.request).require_unchanged()
-            entry = self._publish_image(staged, layered.stamp._replace(below=None), checksum)
+            entry = self._publish_image(staged, replace(layered.stamp, below=None), checksum)
         self._publish_manifest(entry, manifest_of(self.cache, self.layered_slot.name))
         return entry
 
@@ -207,8 +210,13 @@ class _Build:
         replaced = list(runner.answer.replaced)
         if replaced:
             report.note(describe_replacements(replaced))
-        facts = ImageFacts(self.validators, replaced or None, _job_start(self.request))
-        stamp = Stamp(install_seconds=round(seconds, 1), below=output.below, built=facts)
+        stamp = Stamp(
+            install_seconds=round(seconds, 1),
+            below=output.below,
+            validators=self.validators,
+            replaced=replaced or None,
+            start=_job_start(self.request),
+        )
         if self.request.is_observed:
             record_reads(self.cache, self.request, runner.plan.tree, runner.opened)
         entry = self._publish_image(staged, stamp, output.checksum)
@@ -291,7 +299,8 @@ def describe_install(output: BuildOutput, runner: StepRunner) -> Manifest:
 def complete_manifest(
     install: Manifest, request: Request, entry: Entry, steps: Mapping[str, float], seconds: float
 ) -> Manifest:
-    return install._replace(
+    return replace(
+        install,
         key=request.key,
         id=entry.id,
         fatsqsh=__version__,
@@ -303,7 +312,7 @@ def complete_manifest(
         install_seconds=entry.stamp.install_seconds,
         steps=steps,
         inputs=request.inputs(),
-        validators=entry.stamp.built.validators or Validators(),
+        validators=entry.stamp.validators or Validators(),
         size=entry.size,
         checksum=entry.stamp.checksum,
     )

@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
 from fatsqsh.bake.stack import Layer, Stack
 from fatsqsh.bake.tree_difference import (
     CannotDiffer,
@@ -53,7 +55,7 @@ class CommitLayers:
     def __init__(self, stack: Stack) -> None:
         self._stack = stack
         self._cache = stack.cache
-        self._name_prefix = WHOLE_COMMIT + digest(stack.lower_images())
+        self._name_prefix = WHOLE_COMMIT + digest([astuple(one) for one in stack.lower_images()])
         self._digest = functools.cache(digest)  # the commits' lists have mostly the same names
 
     def latest(self) -> Path | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from msgspec.structs import replace
+
 from fatsqsh.bake.lookup import baked_answer
 from fatsqsh.bake.read_request import settings_from
 from fatsqsh.cache.catalog import NoSuchName, full_key, manifest_of
@@ -68,7 +70,7 @@ def _find(cache: Cache, key_or_name: str) -> tuple[str, Entry, JobStart]:
         raise Failure(
             Cause.MISSING, f"{cache.directory} has no whole image {key_or_name}; {advice}"
         )
-    return key, entry, entry.stamp.built.start or _start_from_manifest(cache, entry)
+    return key, entry, entry.stamp.start or _start_from_manifest(cache, entry)
 
 
 def _start_from_manifest(cache: Cache, entry: Entry) -> JobStart:
@@ -76,7 +78,7 @@ def _start_from_manifest(cache: Cache, entry: Entry) -> JobStart:
     inputs = manifest_of(cache, entry.stamp.name or "").inputs or {}
     start = JobStart(had_tarball=not inputs or "tarball" in inputs)
     if isinstance(install := inputs.get("install"), dict) and "source-dir" in install:
-        start = start._replace(source_dir=str(install["source-dir"]))
+        start = replace(start, source_dir=str(install["source-dir"]))
     if isinstance(source := inputs.get("source"), dict):
-        start = start._replace(checkout=str(source.get("path")))
+        start = replace(start, checkout=str(source.get("path")))
     return start

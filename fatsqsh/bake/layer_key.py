@@ -22,6 +22,9 @@ from fatsqsh.portable.requirements import Flag, TargetKind
 from fatsqsh.portable.steps import InstallRequirements, Step
 from fatsqsh.portable.variables import CONNECTION
 
+# Raise this number when the stamps of earlier layers would be misread, so that none is reused.
+# The entries that lie on those layers name them by their files, and keep working.
+_LAYER_FORMAT = {"fatsqsh's format of layers": 2}
 # Each job reads its layers' stamps, so a stamp lists only so many inputs, by names so long.
 _MAX_PARTS = 250
 _MAX_NAME_LENGTH = 120
@@ -71,12 +74,12 @@ def layer_key(
     common.update(step.env)
     common = {name: value for name, value in common.items() if value is not None}
     files = {file: _hash_file(tree / file) for file in inputs.files}
-    shared_inputs = [common, step.env, versions, files]
+    shared_inputs = [_LAYER_FORMAT, common, step.env, versions, files]
     step_identity = digest([step.name, type(step.action).__name__, request.arch])[:8]
     return LayerKey(
         key=digest([shared_inputs, inputs.identity]),
         step_identity=step_identity,
-        parts=_short_hashes({**common, **versions, **inputs.parts, **files}),
+        parts=_short_hashes({**_LAYER_FORMAT, **common, **versions, **inputs.parts, **files}),
         install_options=digest([shared_inputs, _inputs_except_package_names(step)]),
         wheels_key=digest(["wheels", common, step.env, files, _build_settings(step)]),
     )

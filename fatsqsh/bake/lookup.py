@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from fatsqsh.cache import events, snapshots
 from fatsqsh.cache.directory import Cache
@@ -13,6 +14,7 @@ from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.marks import find, find_build, lease_to_this_job, use
 from fatsqsh.core import context, report, tasks
 from fatsqsh.core.errors import Failure
+from fatsqsh.core.records import Record
 from fatsqsh.core.request import Answer, Request, Status
 from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import snapshot_slot
@@ -23,7 +25,7 @@ _BOOKKEEPING_SECONDS = 2
 _QUESTION_SECONDS = 2
 
 
-class _StepAnswer(NamedTuple):
+class _StepAnswer(Record):
     """What the first node of a step has found. Without a build, it is the base."""
 
     slot: str = ""
@@ -57,11 +59,12 @@ def lookup_for_step(request: Request) -> Answer:
     try:
         seconds = _QUESTION_SECONDS + cache.timeout
         question = numbered(cache, request.key)
-        slot, build = once_per_step(cache, question, _StepAnswer, ask, seconds)
+        first = once_per_step(cache, question, _StepAnswer, ask, seconds)
     except Failure as failure:
         return own_answer or base_answer(request.taken_offline(), cache, failure)
-    status = Status.HIT if build else Status.MISS
-    return own_answer or take_over(request, Answer(status, request.key, "", slot=slot, build=build))
+    status = Status.HIT if first.build else Status.MISS
+    announced = Answer(status, request.key, "", slot=first.slot, build=first.build)
+    return own_answer or take_over(request, announced)
 
 
 def take_over(request: Request, decided: Answer) -> Answer:
@@ -121,10 +124,10 @@ def baked_answer(
         saved = 0.0
         if status is Status.HIT:
             saved = round(max(0, (entry.stamp.install_seconds or 0) - waited), 1)
-        events.record(cache, _event(status, request.key)._replace(image=entry.id, saved=saved))
+        events.record(cache, replace(_event(status, request.key), image=entry.id, saved=saved))
 
     with tasks.Task(lease_and_record, grace=_BOOKKEEPING_SECONDS):
-        replaced = entry.stamp.built.replaced or ()
+        replaced = entry.stamp.replaced or ()
         answer = Answer(
             status,
             request.key,
@@ -157,7 +160,7 @@ def base_answer(request: Request, cache: Cache, failure: Failure | None = None) 
             slot = _keep_if_cached(cache, image)
         event = _event(status, request.key)
         if failure:
-            event = event._replace(cause=failure.cause)
+            event = replace(event, cause=failure.cause)
         events.record(cache, event)
 
     with tasks.Task(find_base_and_record, grace=_BOOKKEEPING_SECONDS):
@@ -186,4 +189,4 @@ def _event(status: Status, key: str) -> Event:
         return event
     gpus = count("SLURM_GPUS") or count("SLURM_GPUS_ON_NODE") * (count("SLURM_NNODES") or 1)
     array = [context.environ().get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
-    return event._replace(job=job[:20], gpus=gpus, array_task="_".join(array).strip("_") or None)
+    return replace(event, job=job[:20], gpus=gpus, array_task="_".join(array).strip("_") or None)

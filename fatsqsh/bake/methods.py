@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fatsqsh.bake.commit_layer import CommitLayers
 from fatsqsh.bake.leaks import file_system_time
 from fatsqsh.bake.stack import Base, Layer, Stack
@@ -128,7 +130,7 @@ class Copy(tasks.Task[Part]):
                 with report.step(self._step):
                     self._copy()
                 part = hashing.result()
-                return part._replace(offset=self._extent.offset + part.offset)
+                return replace(part, offset=self._extent.offset + part.offset)
         finally:
             os.close(self._source)
             os.close(self._output)

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from packaging.utils import parse_wheel_filename
 
 from fatsqsh.bake.layer_key import LayerKey
@@ -30,8 +31,8 @@ from fatsqsh.container.runtime import Mount
 from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import modified, unique
-from fatsqsh.core.manifest import LayerFacts, Stamp
 from fatsqsh.portable.constants import PIP_CACHE, ROOT_WITHOUT_LAYER, WHEELS_HAVE_EXPIRED
+from fatsqsh.core.manifest import Stamp
 from fatsqsh.portable.exchange import BuildAnswer
 from fatsqsh.portable.records import Resolved
 from fatsqsh.portable.steps import (
@@ -77,8 +78,10 @@ def _from_scratch(stack: Stack, group: Group, mounts: Sequence[Mount] = ()) -> I
     with stack.mounted() as root:
         answer = stack.runner.perform(root, group, mounts)
         seconds = report.seconds_in(name) - spent_before
-        facts = LayerFacts(version_bounds=answer.version_bounds, resolved=answer.resolved)
-        yield NewLayer(root.changes, Stamp(install_seconds=seconds, layer=facts))
+        stamp = Stamp(
+            install_seconds=seconds, version_bounds=answer.version_bounds, resolved=answer.resolved
+        )
+        yield NewLayer(root.changes, stamp)
     stack.runner.discard(root)
 
 
@@ -111,7 +114,7 @@ class _RequirementsLayer:
                 return
         group = self._group_with(InstallAndReport(self.action))
         with _from_scratch(self.stack, group, [self.wheels.mount]) as made:
-            self.wheels.save(claim, made.stamp.layer.resolved or ())
+            self.wheels.save(claim, made.stamp.resolved or ())
             yield made
 
     def _nearest_start(self) -> _StartingPoint | None:
@@ -123,7 +126,7 @@ class _RequirementsLayer:
             return None
         starts = []
         for entry in candidates:
-            difference = PackageDifference.between(entry.stamp.layer.resolved or (), wanted)
+            difference = PackageDifference.between(entry.stamp.resolved or (), wanted)
             earlier = Layer(self.name, entry, reused=True)
             if difference.is_empty or len(earlier.lower_images) <= _MAX_DIFFERENCES:
                 starts.append(_StartingPoint(earlier, difference))
@@ -144,8 +147,7 @@ class _RequirementsLayer:
         return [
             entry
             for entry in entries
-            if entry.stamp.layer.install_options == self.key.install_options
-            and entry.stamp.layer.resolved
+            if entry.stamp.install_options == self.key.install_options and entry.stamp.resolved
         ]
 
     def _resolve(self) -> Sequence[Resolved] | None:
@@ -164,8 +166,8 @@ class _RequirementsLayer:
     def _unchanged(self, start: _StartingPoint) -> NewLayer:
         """An empty layer that points to the earlier layer, giving it a new key and build time."""
         empty_dir = Path(tempfile.mkdtemp(prefix="nothing-", dir=self.runner.work))
-        stamp = _stamp_on(start, start.earlier.entry.stamp.layer.version_bounds)
-        return NewLayer(empty_dir, stamp._replace(layer=stamp.layer._replace(is_empty=True)))
+        stamp = _stamp_on(start, start.earlier.entry.stamp.version_bounds)
+        return NewLayer(empty_dir, replace(stamp, is_empty=True))
 
     def _amended(self, root: Root, start: _StartingPoint) -> NewLayer | None:
         report.note(f"{self.name}: installing only the difference, {start.difference}")
@@ -202,7 +204,8 @@ def _is_worth_amending(start: _StartingPoint) -> bool:
 def _stamp_on(start: _StartingPoint, version_bounds: Sequence[str] | None) -> Stamp:
     return Stamp(
         install_seconds=start.earlier.entry.stamp.install_seconds,
-        layer=LayerFacts(version_bounds=version_bounds, resolved=start.difference.wanted),
+        version_bounds=version_bounds,
+        resolved=start.difference.wanted,
         below=start.earlier.lower_images,
     )
 

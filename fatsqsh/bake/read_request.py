@@ -6,15 +6,14 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from itertools import count, takewhile
-from types import MappingProxyType
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from fatsqsh.core import context, tasks
 from fatsqsh.core.context import hide, hide_passwords, hide_variables
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.options import Values
 from fatsqsh.core.recipe import Additions, load_recipe, read_pyproject
-from fatsqsh.core.records import from_json, parse_json, to_json
+from fatsqsh.core.records import Record, from_json, parse_json, to_json
 from fatsqsh.core.references import LocalFile, parse_base, parse_tarball
 from fatsqsh.core.request import Checkout, Launcher, Request, Settings
 from fatsqsh.core.variables import Variable, identify, keyed_values
@@ -188,7 +187,7 @@ def _hide_header() -> None:
         raise UsageError(str(error)) from None
 
 
-class HandedOver(NamedTuple):
+class HandedOver(Record):
     content: str = ""  # the checkout's hash, if its snapshot is in the cache
     additions: Additions = Additions()
     git: GitState | None = None
@@ -196,7 +195,7 @@ class HandedOver(NamedTuple):
     stale_build: str = ""
     whole_content: str = ""
     planned_content: str = ""
-    variables: Mapping[str, str] = MappingProxyType({})
+    variables: Mapping[str, str] = {}
 
     def dumps(self) -> str:
         return json.dumps(to_json(self))
@@ -208,4 +207,8 @@ def handed_over() -> HandedOver | None:
     text = "".join(takewhile(bool, parts))
     if not text:
         return None
-    return from_json(HandedOver, parse_json(text))
+    handed = from_json(HandedOver, parse_json(text))
+    if handed is None:
+        problem = "this node has another release of fatsqsh than the one that submitted the build"
+        raise Failure(Cause.RUNTIME, f"{problem}; submit it again")
+    return handed

@@ -87,7 +87,7 @@ class Layer(NamedTuple):
 
     @property
     def images(self) -> list[Path]:
-        if self.entry.stamp.layer.is_empty:
+        if self.entry.stamp.is_empty:
             return list(self.entry.below)
         return [*self.entry.below, self.entry.path]
 
@@ -95,7 +95,7 @@ class Layer(NamedTuple):
     def lower_images(self) -> list[LowerImage]:
         """`images`, in the form in which the stamp of an image above them lists them."""
         lower_images = list(self.entry.stamp.below or ())
-        if not self.entry.stamp.layer.is_empty:
+        if not self.entry.stamp.is_empty:
             lower_images.append(layer_as_lower(self.entry))
         return lower_images
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fatsqsh.bake.commit_layer import CommitLayers
 from fatsqsh.bake.layer_key import LayerKey, describe_changes, layer_key, project_identity
 from fatsqsh.bake.new_layer import NewLayer, make_layer
@@ -131,9 +133,7 @@ class _SharedStep:
         )
 
     def _bounds_hold(self, entry: Entry) -> bool:
-        return meets_version_bounds(
-            self.inputs.source_wheels, entry.stamp.layer.version_bounds or ()
-        )
+        return meets_version_bounds(self.inputs.source_wheels, entry.stamp.version_bounds or ())
 
     def _build(self, claim: Claim) -> Layer:
         if why := self._rebuild_reason():
@@ -141,11 +141,12 @@ class _SharedStep:
         with make_layer(self.stack, self.group, self.key, claim) as made:
             self.runner.leaks.require_clean(made.changes)
             entry = self._publish(made, claim)
-        return Layer(self.step.name, entry, reused=bool(entry.stamp.layer.is_empty))
+        return Layer(self.step.name, entry, reused=entry.stamp.is_empty)
 
     def _publish(self, made: NewLayer, claim: Claim) -> Entry:
         key = self.key.key
-        facts = made.stamp.layer._replace(
+        stamp = replace(
+            made.stamp,
             inputs=self.key.parts,
             install_options=self.key.install_options,
             project=self.project,
@@ -154,8 +155,7 @@ class _SharedStep:
         if not self._urls_are_unchanged():
             # A URL changed during the install, so no later build may find this layer.
             key = digest(unique())
-            facts = facts._replace(install_options=None)
-        stamp = made.stamp._replace(layer=facts)
+            stamp = replace(stamp, install_options=None)
         slot = self.stack.cache.new_layer(key, self.key.name_prefix)
         with staging(claim) as staged, report.step("pack dependencies"):
             staged.require_ours()
@@ -173,8 +173,8 @@ class _SharedStep:
     def _rebuild_reason(self) -> str:
         """Explain the rebuild by comparing with this project's most similar layer, if any."""
         recent = recent_layers(self.stack.cache, self.key.step_identity)
-        earlier = [entry for entry in recent if entry.stamp.layer.project == self.project]
-        changes = [self.key.changes_since(entry.stamp.layer.inputs or {}) for entry in earlier]
+        earlier = [entry for entry in recent if entry.stamp.project == self.project]
+        changes = [self.key.changes_since(entry.stamp.inputs or {}) for entry in earlier]
         if not changes:
             return ""
         if self.runner.request.settings.refresh:

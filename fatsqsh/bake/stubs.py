@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache, json_bytes, replace_file
 from fatsqsh.cache.entry import SLOT_NAME
@@ -19,7 +18,7 @@ from fatsqsh.cache.marks import find_build
 from fatsqsh.container import mksquashfs
 from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.records import WrongKind, from_json, parse_json, to_json
+from fatsqsh.core.records import Record, from_json, parse_json, to_json
 from fatsqsh.core.references import LocalFile
 from fatsqsh.core.request import Answer, Request, Settings
 from fatsqsh.portable.errors import Cause
@@ -35,7 +34,7 @@ STUB_RECORD = f"{STUB_DIRECTORY}/entry.json"
 NEEDS_HOOK = b"/this-image-is-a-fatsqsh-stub/and-this-node-lacks-the-hook/see-fatsqsh-hook"
 
 
-class StubRecord(NamedTuple):
+class StubRecord(Record):
     cache: str
     slot: str
     build: str
@@ -86,8 +85,11 @@ def base_behind(base: LocalFile) -> LocalFile:
     """The image that `base` stands for, if it is a stub. A build cannot start a stub itself."""
     try:
         document = parse_json(_topmost([Path(base.path)], STUB_RECORD.encode()))
-        images = images_of(from_json(StubRecord, document))
-    except (OSError, ImageError, WrongKind):
+        record = from_json(StubRecord, document)
+        if record is None:
+            return base
+        images = images_of(record)
+    except (OSError, ImageError):
         return base
     if len(images) > 1:
         problem = f"the base {base} is the stub of a layered entry, and a base must be one file"

@@ -14,12 +14,13 @@ from fatsqsh.cache.layout import Area, Slot
 from fatsqsh.cache.marks import use
 from fatsqsh.core.context import once_per_call
 from fatsqsh.core.files import modified, names_in
+from fatsqsh.core.records import Record
 from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import Settings, digest
 from fatsqsh.core.units import HOUR
 
 
-class Tag(NamedTuple):
+class Tag(Record):
     """What a tag pointed to when its registry last answered."""
 
     digest: str | None = None  # of the image for our architecture

@@ -15,7 +15,7 @@ from fatsqsh.core import report
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.files import modified, names_in, remove
 from fatsqsh.core.manifest import Manifest
-from fatsqsh.core.records import JsonObject, from_json, without_wrong_kinds
+from fatsqsh.core.records import JsonObject, from_json
 from fatsqsh.core.report import END_KEPT, START_KEPT, gap
 from fatsqsh.core.units import DAY
 from fatsqsh.portable.errors import Cause
@@ -84,13 +84,14 @@ def latest_slot(cache: Cache, key: str) -> Slot:
 
 
 def manifest_of(cache: Cache, name: str) -> Manifest:
-    """The slot's manifest. It is blank if the file was purged or has a newer format."""
-    return from_json(Manifest, _readable_manifest(cache, name))
+    """The slot's manifest. It is blank if the file was purged, is damaged or has a newer format."""
+    return from_json(Manifest, _readable_manifest(cache, name)) or Manifest()
 
 
 def stored_manifest(cache: Cache, name: str) -> JsonObject:
     """The manifest as it was written, with any fields that this release does not know."""
-    return without_wrong_kinds(Manifest, _readable_manifest(cache, name))
+    document = _readable_manifest(cache, name)
+    return document if from_json(Manifest, document) else {}
 
 
 def keep_manifest(cache: Cache, name: str) -> None:

@@ -18,7 +18,7 @@ from fatsqsh.cache.entry import NewerFormat, read_stamp
 from fatsqsh.cache.layout import Area
 from fatsqsh.core import allocation, tasks
 from fatsqsh.core.manifest import Part
-from fatsqsh.core.records import WrongKind, from_json
+from fatsqsh.core.records import from_json
 from fatsqsh.core.request import digest
 from fatsqsh.core.units import MIB
 from fatsqsh.squashfs.superblock import LAYOUT, ImageError, Superblock, page_aligned
@@ -83,9 +83,9 @@ def remembered(cache: Cache, source: Path, descriptor: int, offset: int, length:
     status = os.fstat(descriptor)
     version = [str(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     path = cache.record(Area.SUMS, digest([*version, offset, length]))
-    try:
-        part = Part(offset, length, from_json(Part, read_json(path)).sha256)
-    except WrongKind:
+    if known := from_json(Part, read_json(path)):
+        part = Part(offset, length, known.sha256)
+    else:
         part = hash_range(descriptor, offset, length)
     # Rewrite a known hash too, because prune takes the file's time for its last use.
     with suppress(OSError):

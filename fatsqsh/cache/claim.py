@@ -16,14 +16,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from fatsqsh.cache.directory import Cache, read_record
 from fatsqsh.cache.layout import Area
 from fatsqsh.core import context, report, tasks
 from fatsqsh.core.errors import Failure, Superseded
 from fatsqsh.core.files import has_ended, names_in, remove, this_process, unique
-from fatsqsh.core.records import to_json
+from fatsqsh.core.records import Record, to_json
 from fatsqsh.core.units import show_duration
 from fatsqsh.portable.errors import Cause
 
@@ -37,7 +39,7 @@ _LONGEST_HEARTBEAT = 2
 _LONGEST_RELEASE = 5
 
 
-class Holder(NamedTuple):
+class Holder(Record):
     """The content of a claim file. All fields are blank while the file is being created."""
 
     host: str = ""
@@ -222,7 +224,7 @@ class Claim:
     def _write(self, descriptor: int, beat: int) -> None:
         # The record has a fixed length and takes one write, so that no reader sees half of it. NFS
         # shows it to other nodes when the file is closed.
-        holder = self._holder._replace(beat=f"{beat:012}")
+        holder = replace(self._holder, beat=f"{beat:012}")
         with open(descriptor, "wb") as file:
             file.write(json.dumps(to_json(holder)).encode())
 

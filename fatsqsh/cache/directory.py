@@ -21,7 +21,7 @@ from fatsqsh.cache.layout import Area, Layout, Slot
 from fatsqsh.core import tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import names_in, remove
-from fatsqsh.core.records import JsonObject, Record, from_json, parse_json, to_json
+from fatsqsh.core.records import JsonObject, R, Record, from_json, parse_json, to_json
 from fatsqsh.core.request import Settings
 from fatsqsh.portable.errors import Cause
 
@@ -324,12 +324,12 @@ def read_json(path: Path | str) -> dict[str, Any]:
         return {}
 
 
-def read_record(record: type[Record], path: Path | str) -> Record:
-    """Read a record whose fields all have defaults. A missing file gives those defaults."""
-    return from_json(record, read_json(path))
+def read_record(kind: type[R], path: Path | str) -> R:
+    """Read a record whose fields all have defaults. A missing or damaged file gives those."""
+    return from_json(kind, read_json(path)) or kind()
 
 
-def write_record(cache: Cache, path: Path, record: NamedTuple) -> None:
+def write_record(cache: Cache, path: Path, record: Record) -> None:
     replace_file(cache, path, json_bytes(to_json(record)))
 
 

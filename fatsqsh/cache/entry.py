@@ -19,7 +19,7 @@ from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.layout import Area, Slot
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import LowerImage, Stamp
-from fatsqsh.core.records import JsonObject, parse_json
+from fatsqsh.core.records import JsonObject, from_json, parse_json, to_json
 from fatsqsh.core.request import FORMAT, LAYERED_FORMAT, digest
 from fatsqsh.core.units import MIB, show_size
 from fatsqsh.portable.errors import Cause
@@ -45,7 +45,7 @@ class NewerFormat(Exception):
 
 
 def stamp_bytes(stamp: Stamp) -> bytes:
-    data = _MAGIC + json.dumps(stamp.as_json()).encode()
+    data = _MAGIC + json.dumps(to_json(stamp)).encode()
     if len(data) > _LARGEST_STAMP:
         problem = f"the record of the build's inputs would pass {show_size(_LARGEST_STAMP)}"
         raise Failure(Cause.RECIPE, f"{problem}; use fewer requirements with URLs")
@@ -79,9 +79,10 @@ def read_stamp(descriptor: int, ours: int = FORMAT) -> Stamp:
     document = parse_json(tail.removeprefix(_MAGIC).rstrip(b"\0"))
     if is_newer(document, ours):
         raise NewerFormat
-    if not document or len(tail) % PAGE:
+    stamp = from_json(Stamp, document)
+    if not document or stamp is None or len(tail) % PAGE:
         raise ImageError("its last block is damaged or cut short")
-    return Stamp.parse(document)
+    return stamp
 
 
 def inspect(slot: Slot) -> Entry:

@@ -13,12 +13,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.layout import Area, key_of
 from fatsqsh.core.files import names_in, remove
-from fatsqsh.core.records import WrongKind, from_json, parse_json, to_json
+from fatsqsh.core.records import Record, from_json, parse_json, to_json
 from fatsqsh.core.units import DAY
 
 KEPT_DAYS = 30
@@ -38,7 +39,7 @@ class EventKind(StrEnum):
     JOB = "job"  # Slurm has given an id to a job that was answered before it had one
 
 
-class Event(NamedTuple):
+class Event(Record, omit_defaults=True):
     time: int
     event: EventKind
     key: str
@@ -76,9 +77,9 @@ def todays_file(cache: Cache) -> Path:
 
 def record_removal(cache: Cache, name: str, reason: str, written: float = 0) -> None:
     """`written`, the image's time, identifies a removal that two prunes both record."""
-    event = Event.now(EventKind.PRUNED, key_of(name))._replace(reason=reason)
+    event = replace(Event.now(EventKind.PRUNED, key_of(name)), reason=reason)
     if written:
-        event = event._replace(image=f"{name}@{written}")
+        event = replace(event, image=f"{name}@{written}")
     record(cache, event)
 
 
@@ -87,7 +88,7 @@ def record_layers(cache: Cache, key: str, reused: Sequence[bool]) -> None:
     if not reused:
         return
     event = Event.now(EventKind.LAYERS, key)
-    record(cache, event._replace(layers_built=reused.count(False), layers_reused=sum(reused)))
+    record(cache, replace(event, layers_built=reused.count(False), layers_reused=sum(reused)))
 
 
 def read(cache: Cache) -> Iterator[Event]:
@@ -98,8 +99,8 @@ def read(cache: Cache) -> Iterator[Event]:
     for name in sorted(filter(_FILE_NAME.fullmatch, names_in(directory))):
         with suppress(OSError), open(directory / name, "rb") as file:
             for line in file:
-                with suppress(WrongKind):
-                    yield from_json(Event, parse_json(line))
+                if event := from_json(Event, parse_json(line)):
+                    yield event
 
 
 def expire(cache: Cache) -> None:

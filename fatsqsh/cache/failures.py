@@ -5,19 +5,20 @@ from __future__ import annotations
 import hashlib
 import json
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from fatsqsh.cache.directory import Cache, read_json, time_limited, write_record
 from fatsqsh.core import context
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.files import modified, read_small_file, remove, unique
 from fatsqsh.core.manifest import Validators
-from fatsqsh.core.records import WrongKind, from_json
+from fatsqsh.core.records import Record, from_json
 from fatsqsh.core.request import Request
 from fatsqsh.portable.errors import Cause
 
 
-class RememberedFailure(NamedTuple):
+class RememberedFailure(Record):
     id: str
     reason: str
     output: str = ""
@@ -25,7 +26,7 @@ class RememberedFailure(NamedTuple):
     validators: Validators = Validators()
     caller: str = ""  # a hash of the variables and logins that the failed build had
     cause: Cause = Cause.RECIPE
-    time: float | None = None  # not written: `recall` takes it from the file's own time
+    time: float | None = None  # stored as null: `recall` takes it from the file's own time
 
     def is_for(self, request: Request) -> bool:
         """Whether this caller would fail too. With other indexes or tokens it might not."""
@@ -48,9 +49,9 @@ def recall(cache: Cache, key: str) -> RememberedFailure | None:
     try:
         path = cache.failure(key)
         record = from_json(RememberedFailure, read_json(path))
-    except (FileNotFoundError, WrongKind):  # there is no cache yet, or no whole record
+    except FileNotFoundError:  # there is no cache yet
         return None
-    return record._replace(time=modified(path))
+    return record and replace(record, time=modified(path))
 
 
 def forget(cache: Cache, key: str) -> None:

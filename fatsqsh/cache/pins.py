@@ -9,23 +9,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache, read_json, write_record
 from fatsqsh.cache.layout import Area
 from fatsqsh.cache.marks import set_pin
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.files import names_in
-from fatsqsh.core.records import WrongKind, from_json
+from fatsqsh.core.records import Record, from_json
 from fatsqsh.core.request import digest
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 _LIKE_A_KEY = re.compile(r"(fat-|stack-)?[0-9a-f]{1,16}(\.sqsh|\.json)?", re.IGNORECASE)
 
 
-class Pin(NamedTuple):
+class Pin(Record):
     key: str
     slot: str
     build: str
@@ -94,8 +92,7 @@ def _records(cache: Cache) -> dict[Path, Pin]:
     records = {}
     for name in sorted(names_in(cache.area(Area.PINS))) if cache.exists() else ():
         path = cache.area(Area.PINS) / name
-        with suppress(WrongKind):
-            pin = from_json(Pin, read_json(path))
-            if re.fullmatch(r"(stack-)?[0-9a-f]{16}", pin.slot) and pin.slot.endswith(pin.key):
-                records[path] = pin
+        pin = from_json(Pin, read_json(path))
+        if pin and re.fullmatch(r"(stack-)?[0-9a-f]{16}", pin.slot) and pin.slot.endswith(pin.key):
+            records[path] = pin
     return records

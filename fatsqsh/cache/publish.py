@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fatsqsh.cache import checksum
 from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.directory import Cache, json_bytes
@@ -21,6 +23,7 @@ from fatsqsh.core import tasks
 from fatsqsh.core.errors import Failure, Superseded
 from fatsqsh.core.files import remove, unique
 from fatsqsh.core.manifest import Manifest, Part, Stamp
+from fatsqsh.core.records import to_json
 from fatsqsh.core.units import MIB
 from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.copy import write_all
@@ -42,7 +45,7 @@ class Staged(NamedTuple):
         end = page_aligned(superblock.bytes_used)
         os.ftruncate(self.descriptor, end)
         parts = checksum.complete(self.descriptor, superblock, hashed)
-        stamp = stamp._replace(format=format_of(slot), name=slot.name, id=unique(), checksum=parts)
+        stamp = replace(stamp, format=format_of(slot), name=slot.name, id=unique(), checksum=parts)
         write_all(self.descriptor, stamp_bytes(stamp), end)
 
     @contextmanager
@@ -137,9 +140,8 @@ def publish_manifest(claim: Claim, entry: Entry, manifest: Manifest) -> None:
     cache = claim.cache
     slot = cache.slot(entry.stamp.name or claim.name)
     with suppress(OSError, Superseded), staging(claim) as staged:
-        write_all(
-            staged.descriptor, json_bytes(manifest._replace(format=format_of(slot)).as_json()), 0
-        )
+        document = to_json(replace(manifest, format=format_of(slot)))
+        write_all(staged.descriptor, json_bytes(document), 0)
         os.fsync(staged.descriptor)
         mark(cache, slot.name)
         if peek(slot) == entry._replace(below=()):

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from fatsqsh.cache.directory import (
     Cache,
@@ -25,7 +24,7 @@ from fatsqsh.cache.layout import Area
 from fatsqsh.core import context, tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import modified, remove
-from fatsqsh.core.records import JsonObject, Record, from_json, to_json
+from fatsqsh.core.records import JsonObject, R, Record, from_json, to_json
 from fatsqsh.core.request import digest
 
 # Slurm reuses the ids of a requeued job, and all ids after a reset. srun's port then differs.
@@ -40,13 +39,13 @@ _PAUSE_SECONDS = 0.2
 _LATEST_NODE_SECONDS = 60  # a node that asks later than this did not start with the others
 
 
-class _Calls(NamedTuple):
+class _Calls(Record):
     number: int = 0
 
 
 def once_per_step(
-    cache: Cache, question: str, kind: type[Record], ask: Callable[[], Record], seconds: float
-) -> Record:
+    cache: Cache, question: str, kind: type[R], ask: Callable[[], R], seconds: float
+) -> R:
     """The first node calls `ask`, and the others wait up to `seconds` for its answer.
 
     A node asks by itself if the answer is old or does not come, or if the cache cannot be written.
@@ -59,7 +58,8 @@ def once_per_step(
         return ask()
     if not is_first:
         document = _wait_for(cache, path, seconds)
-        return from_json(kind, document) if document else ask()
+        announced = from_json(kind, document) if document else None
+        return announced or ask()
     try:
         answer = ask()
     except BaseException:

@@ -106,7 +106,8 @@ def _print_description(description: Description) -> None:
         print_table(("LAYER OF", "NAME", "WAS"), layers)
     if manifest.replaced:
         print()
-        print_table(("REPLACED", "IN THE BASE", "IN THE IMAGE"), manifest.replaced)
+        replaced = [(one.name, one.old, one.new) for one in manifest.replaced]
+        print_table(("REPLACED", "IN THE BASE", "IN THE IMAGE"), replaced)
     if manifest.packages:
         print()
         packages = [(name, show(version)) for name, version in manifest.packages.items()]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated, NamedTuple, Unpack
 
 import typer
+from msgspec.structs import asdict
 
 from fatsqsh.cache.claim import Holder
 from fatsqsh.cache.events import KEPT_DAYS
@@ -70,7 +71,8 @@ def list_command(
 
 def _print_listing_json(listing: Listing, uses: list[JobUse]) -> None:
     def with_time(record: FailedBuild | JobUse | Pin) -> JsonObject:
-        return {**record._asdict(), "time": show_time(record.time)}
+        fields = asdict(record) if isinstance(record, Pin) else record._asdict()
+        return {**fields, "time": show_time(record.time)}
 
     print_json(
         {

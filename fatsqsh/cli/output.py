@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from fatsqsh.bake.read_request import settings_from
@@ -105,7 +106,7 @@ def _result_fields(result: Result) -> Mapping[str, object]:
         "reason": result.reason,
         "cause": result.cause,
         "log": result.log,
-        "replaced": [one._asdict() for one in result.replaced] or None,
+        "replaced": [asdict(one) for one in result.replaced] or None,
     }
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -4,15 +4,15 @@ The fields are in the order in which they are written. See core/records.py for t
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, NamedTuple
+from typing import Any
 
 from fatsqsh.core.recipe import CacheScope
-from fatsqsh.core.records import Json, JsonObject, Nullable, StoredAs, from_json, to_json
+from fatsqsh.core.records import Record
 from fatsqsh.core.request import FORMAT
 from fatsqsh.portable.records import Replacement, Resolved
 
 
-class Part(NamedTuple):
+class Part(Record, order=True):
     """The hash of one range of a file. A few consecutive parts are an image's checksum."""
 
     offset: int
@@ -20,7 +20,7 @@ class Part(NamedTuple):
     sha256: str
 
 
-class TarballValidators(NamedTuple):
+class TarballValidators(Record, omit_defaults=True):
     """Values that show whether a tarball has changed without reading it. None means unknown."""
 
     location: str | None = None
@@ -30,7 +30,7 @@ class TarballValidators(NamedTuple):
     sha256: str | None = None  # decides if the other fields differ, but needs a full read
 
 
-class UrlVersion(NamedTuple):
+class UrlVersion(Record, omit_defaults=True):
     """The version that a requirement's URL pointed to, such as a git branch's commit."""
 
     url: str  # masked
@@ -39,16 +39,16 @@ class UrlVersion(NamedTuple):
     line: str | None = None  # the requirement, unless it spells out a secret
 
 
-class Validators(NamedTuple):
+class Validators(Record):
     """The versions that a build saw of the inputs that can change while keeping their names."""
 
     tarball: TarballValidators | None = None
-    base: Nullable[str] = None  # the digest in the registry
+    base: str | None = None  # the digest in the registry
     git: str | None = None  # a hash of the checkout's commit and tag, if its build reads them
     urls: Sequence[UrlVersion] | None = None
 
 
-class LowerImage(NamedTuple):
+class LowerImage(Record, omit_defaults=True):
     """A base or layer below another image, with the id of the exact build that was used."""
 
     id: str = ""
@@ -56,7 +56,7 @@ class LowerImage(NamedTuple):
     path: str | None = None  # of a base outside the cache
 
 
-class JobStart(NamedTuple):
+class JobStart(Record):
     """What a job needs of the request, so that --key can start the image without it."""
 
     source_dir: str = "/opt/src"
@@ -67,68 +67,38 @@ class JobStart(NamedTuple):
     job_cache: Mapping[str, CacheScope] | None = None
 
 
-class ImageFacts(NamedTuple):
-    """What the stamp of a fat image or a layered entry says of its build."""
+class Stamp(Record, omit_defaults=True):
+    """The record at the end of a cached squashfs, which decides whether it may be served."""
 
-    validators: Validators | None = None
-    replaced: Sequence[Replacement] | None = None  # packages of the base
-    start: JobStart | None = None
-
-
-class LayerFacts(NamedTuple):
-    """What the stamp of a step's layer says of its build."""
-
-    # The versions that this layer's packages require of the source's wheels, such as app>=2.
-    version_bounds: Annotated[Sequence[str] | None, StoredAs("demands")] = None
-    inputs: Mapping[str, str] | None = None  # a short hash of each input, by its name
-    resolved: Sequence[Resolved] | None = None  # the packages, if the step installs requirements
-    # A later layer can be stored as a difference from this one only if it has the same options.
-    install_options: Annotated[str | None, StoredAs("setting")] = None
-    is_empty: bool | None = None  # the step changed no files, so the layers below are its result
-    project: str | None = None  # a hash of the project whose build made it
-    key: str | None = None  # of that build, which may have failed and so left no manifest
-
-
-class ImportFacts(NamedTuple):
-    """What the stamp of an imported base says of its origin."""
-
-    image: str | None = None  # its name in the registry
-    digest: Nullable[str] = None
-
-
-class Stamp(NamedTuple):
-    """The record at the end of a cached squashfs, which decides whether it may be served.
-
-    A file has only one of `built`, `layer` and `imported`. JSON stores their fields at top level.
-    """
-
-    format: int = FORMAT
+    format: int | None = None
     name: str | None = None  # of the slot that it was built for
     id: str | None = None  # differs between any two builds
     checksum: Sequence[Part] = ()
     install_seconds: float | None = None
     below: Sequence[LowerImage] | None = None  # the images below this one, the lowest first
-    built: ImageFacts = ImageFacts()
-    layer: LayerFacts = LayerFacts()
-    imported: ImportFacts = ImportFacts()
 
-    @classmethod
-    def parse(cls, document: JsonObject) -> "Stamp":
-        return from_json(cls, document)._replace(
-            built=from_json(ImageFacts, document),
-            layer=from_json(LayerFacts, document),
-            imported=from_json(ImportFacts, document),
-        )
+    # Only an imported base has these.
+    image: str | None = None  # its name in the registry
+    digest: str | None = None
 
-    def as_json(self) -> JsonObject:
-        document = to_json(self)
-        del document["built"], document["layer"], document["imported"]
-        if self.imported.image:
-            document |= to_json(self.imported)
-        return document | to_json(self.built) | to_json(self.layer)
+    # Only a fat image or a layered entry has these.
+    validators: Validators | None = None
+    replaced: Sequence[Replacement] | None = None  # packages of the base
+    start: JobStart | None = None
+
+    # Only a step's layer has these.
+    # The versions that this layer's packages require of the source's wheels, such as app>=2.
+    version_bounds: Sequence[str] | None = None
+    inputs: Mapping[str, str] | None = None  # a short hash of each input, by its name
+    resolved: Sequence[Resolved] | None = None  # the packages, if the step installs requirements
+    # A later layer can be stored as a difference from this one only if it has the same options.
+    install_options: str | None = None
+    is_empty: bool = False  # the step changed no files, so the layers below are its result
+    project: str | None = None  # a hash of the project whose build made it
+    key: str | None = None  # of that build, which may have failed and so left no manifest
 
 
-class LayerUse(NamedTuple):
+class LayerUse(Record):
     """The layer of one step, as it went into an image."""
 
     name: str = ""
@@ -136,7 +106,7 @@ class LayerUse(NamedTuple):
     step: str = ""
 
 
-class Manifest(NamedTuple):
+class Manifest(Record):
     """Describes an image to people. The image works without it, so any field may be unknown."""
 
     format: int = FORMAT
@@ -145,17 +115,17 @@ class Manifest(NamedTuple):
     fatsqsh: str | None = None  # the release that built it
     built: str | None = None
     host: str | None = None
-    job: Nullable[str] = None
+    job: str | None = None
     runtime: str | None = None
     method: str | None = None
     method_reason: str | None = None  # why it was built the plain way
-    layer: Nullable[LayerUse] = None  # the topmost
+    layer: LayerUse | None = None  # the topmost
     layers: Sequence[LayerUse] = ()
     lies_on: Sequence[str] | None = None  # the slots below a layered entry, or grafted from one
     seconds: float | None = None
     install_seconds: float | None = None
     steps: Mapping[str, float] | None = None
-    inputs: Mapping[str, Json] | None = None
+    inputs: Mapping[str, Any] | None = None
     validators: Validators = Validators()
     tarball_sha256: str | None = None
     size: int | None = None
@@ -165,9 +135,3 @@ class Manifest(NamedTuple):
     owner: str | None = None  # the user who built it
     project: str | None = None
     requirements: Sequence[str] | None = None  # exact lines for what the install added to the base
-
-    def as_json(self) -> JsonObject:
-        document = to_json(self)
-        if self.method == "plain":  # only a graft can have a layer
-            del document["layer"]
-        return document

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Sequence
 
@@ -78,7 +79,7 @@ def with_build_requirements(packages: list[Resolved], workspace: Workspace) -> l
     _WHEELS.mkdir(exist_ok=True)
     _RECORD.write_text(text)
     suffix = hashlib.sha256(text.encode()).hexdigest()[:8]
-    return [one if one.is_plain_wheel else one._replace(file=one.file + suffix) for one in packages]
+    return [one if one.is_plain_wheel else replace(one, file=one.file + suffix) for one in packages]
 
 
 def _recorded() -> dict[str, list[str]]:

@@ -30,7 +30,7 @@ from fatsqsh.core import context, process
 from fatsqsh.core.errors import Failure, NeedsPlainBuild
 from fatsqsh.core.files import file_system, is_local, mount_points_under
 from fatsqsh.core.options import READ_AHEAD, UNPACK, WORK_DIR, PathName, Switch, read_options
-from fatsqsh.core.records import WrongKind, from_json
+from fatsqsh.core.records import from_json
 from fatsqsh.launch.owner import detach
 from fatsqsh.launch.read_ahead import reading_ahead
 from fatsqsh.launch.unpack_stub import CHANGES, unpack_stub
@@ -139,10 +139,9 @@ def _replace_stub() -> None:
 
 def _images_to_start(root: Path) -> tuple[Cache, list[Path]]:
     """The entry's images, the lowest first. They are marked as used, and leased to this job."""
-    try:
-        record = from_json(StubRecord, read_json(root / STUB_RECORD))
-    except WrongKind:
-        raise Failure(Cause.BASE, "this stub is damaged; ask fatsqsh for it again") from None
+    record = from_json(StubRecord, read_json(root / STUB_RECORD))
+    if record is None:
+        raise Failure(Cause.BASE, "this stub is damaged; ask fatsqsh for it again")
     cache = Cache(record.cache)
     images = images_of(record)
     lease_to_this_job(cache, record.slot)

@@ -16,7 +16,7 @@ from fatsqsh.cache.entry import peek
 from fatsqsh.cache.inventory import Inventory, Item
 from fatsqsh.cache.kernels import store_of
 from fatsqsh.cache.layout import Kind, key_of
-from fatsqsh.core.manifest import LayerFacts, Manifest
+from fatsqsh.core.manifest import Manifest, Stamp
 from fatsqsh.ops.describing import flatten
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_tree
@@ -44,22 +44,22 @@ def copies_of(cache: Cache, inventory: Inventory, keys: set[str]) -> Copies:
         return Copies([], [], [])
     images = [*inventory.images(Kind.IMAGE), *inventory.replaced_images()]
     manifests = {image: _manifest_of_image(cache, image) for image in images}
-    facts = {layer: _facts_of(cache, layer) for layer in inventory.images(Kind.LAYER)}
+    stamps = {layer: _stamp_of(cache, layer) for layer in inventory.images(Kind.LAYER)}
 
     own_images = [image for image in images if image.key in keys]
     own_manifests = [manifest for key in keys for manifest in _all_manifests(cache, key)]
     own_layers = _layer_keys(cache, inventory, own_images, own_manifests)
-    own_layers |= {_layer_key(layer.name) for layer in facts if facts[layer].key in keys}
-    own_facts = [facts[layer] for layer in facts if _layer_key(layer.name) in own_layers]
+    own_layers |= {_layer_key(layer.name) for layer in stamps if stamps[layer].key in keys}
+    own_stamps = [stamps[layer] for layer in stamps if _layer_key(layer.name) in own_layers]
 
-    installed = {package for one in own_facts for package in _resolved(one)}
+    installed = {package for one in own_stamps for package in _resolved(one)}
     for manifest in own_manifests:
         installed |= {_Package.of(*pair) for pair in (manifest.packages or {}).items()}
     wheels = {item: _wheels_in(cache, item) & installed for item in inventory.images(Kind.WHEELS)}
     compiled = {package for packages in wheels.values() for package in packages}
     # The project's other layers got those wheels from the cache too.
-    projects = {one.project for one in own_facts}
-    for layer, one in facts.items():
+    projects = {one.project for one in own_stamps}
+    for layer, one in stamps.items():
         if one.project in projects and _resolved(one) & compiled:
             own_layers.add(_layer_key(layer.name))
 
@@ -94,15 +94,15 @@ def _all_manifests(cache: Cache, key: str) -> list[Manifest]:
     return current + [read_record(Manifest, path) for path in kept_manifests(cache, key)]
 
 
-def _facts_of(cache: Cache, layer: Item) -> LayerFacts:
+def _stamp_of(cache: Cache, layer: Item) -> Stamp:
     with suppress(OSError):
         if entry := peek(cache.slot(layer.name)):
-            return entry.stamp.layer
-    return LayerFacts()
+            return entry.stamp
+    return Stamp()
 
 
-def _resolved(facts: LayerFacts) -> set[_Package]:
-    return {_Package.of(package.name, package.version) for package in facts.resolved or ()}
+def _resolved(stamp: Stamp) -> set[_Package]:
+    return {_Package.of(package.name, package.version) for package in stamp.resolved or ()}
 
 
 def _layer_key(name: str) -> str:

@@ -67,7 +67,7 @@ def describe(cache: Cache, prefix: str) -> Description:
         image = entry.path if entry else cache.kept_manifest(key, pin.build).with_suffix(".sqsh")
     elif not image.exists() and (kept := kept_manifests(cache, key)):
         stored = read_json(kept[0])
-    manifest = from_json(Manifest, stored)
+    manifest = from_json(Manifest, stored) or Manifest()
     if image.exists():
         return Description(key, image, image.stat().st_size, manifest, stored)
     if stored:

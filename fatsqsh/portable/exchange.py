@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import pickle
+from dataclasses import astuple
 from pathlib import Path
 from typing import Mapping, NamedTuple, Sequence
 
@@ -55,14 +56,16 @@ class BuildAnswer(NamedTuple):
     failed_command: FailedCommand | None = None
 
     def dumps(self) -> str:
-        return json.dumps(self._asdict())
+        return json.dumps(self._asdict(), default=astuple)
 
     @classmethod
     def loads(cls, text: str) -> BuildAnswer:
-        answer = cls(**json.loads(text))
-        answer = answer._replace(replaced=[Replacement(*row) for row in answer.replaced])
+        document = json.loads(text)
+        answer = cls(**document)
+        replaced = [Replacement(*row) for row in document.get("replaced", ())]
+        answer = answer._replace(replaced=replaced)
         if answer.resolved is not None:
-            answer = answer._replace(resolved=[Resolved(*row) for row in answer.resolved])
+            answer = answer._replace(resolved=[Resolved(*row) for row in document["resolved"]])
         if answer.project:
             *fields, requires, extras = answer.project
             answer = answer._replace(project=Wheel._make([*fields, (*requires,), (*extras,)]))

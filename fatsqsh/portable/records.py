@@ -5,10 +5,13 @@ Every cache hit loads this module, so it must import little.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Replacement(NamedTuple):
+# A stamp stores these two as JSON objects. msgspec would store a named tuple as a list.
+@dataclass(frozen=True)
+class Replacement:
     name: str
     old: str
     new: str
@@ -21,7 +24,8 @@ def describe_replacements(replacements: list[Replacement]) -> str:
     return f"replaced packages of the base: {', '.join(map(str, replacements))}"
 
 
-class Resolved(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Resolved:
     name: str
     version: str = ""
     file: str = ""  # identifies the file, if the installer reports it; a version may have several

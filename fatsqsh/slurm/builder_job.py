@@ -15,6 +15,8 @@ from pathlib import Path
 from subprocess import CompletedProcess
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fatsqsh.bake.read_request import HANDED_OVER_VARIABLE, HandedOver
 from fatsqsh.cache.directory import Cache
 from fatsqsh.core import context, process
@@ -188,7 +190,8 @@ def _handed_over(request: Request) -> HandedOver:
     checkout = request.checkout
     if not checkout or not keep_snapshot(request):
         return handed
-    return handed._replace(
+    return replace(
+        handed,
         content=checkout.content,
         whole_content=checkout.whole_content,
         planned_content=checkout.planned_content,

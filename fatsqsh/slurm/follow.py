@@ -14,7 +14,7 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.marks import find
 from fatsqsh.core import report, tasks
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.records import parse_json
+from fatsqsh.core.records import Record, parse_json
 from fatsqsh.core.request import Status
 from fatsqsh.core.units import show_duration
 from fatsqsh.portable.errors import Cause
@@ -34,7 +34,7 @@ class BuilderJob(NamedTuple):
     log: Path
 
 
-class _JobFile(NamedTuple):
+class _JobFile(Record):
     job: str = ""
     log: str = ""  # only its name: nodes may mount the cache in different places
 

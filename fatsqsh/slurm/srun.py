@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fatsqsh.cache import events
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.events import Event, EventKind
@@ -148,7 +150,7 @@ def _for_pyxis(mount: Mount) -> str:
 def with_job_record(line: SrunLine, request: Request, result: Answer) -> SrunLine:
     """Have srun's prolog record the new job's id, which pyxis gives us no other way to learn."""
     script = Path(__file__).with_name("record-job.sh")
-    event = Event.now(EventKind.JOB, request.key)._replace(image=result.build or None)
+    event = replace(Event.now(EventKind.JOB, request.key), image=result.build or None)
     cache = Cache.of(request.settings)
     file = None
     with suppress(OSError, Failure):

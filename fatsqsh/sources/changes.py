@@ -9,14 +9,14 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from fatsqsh.cache.directory import Cache, read_record, time_limited, write_record
 from fatsqsh.cache.layout import Area
 from fatsqsh.core import report, tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import TarballValidators, UrlVersion, Validators
-from fatsqsh.core.records import to_json
+from fatsqsh.core.records import Record, to_json
 from fatsqsh.core.request import Request, Settings, digest
 from fatsqsh.portable.errors import Cause
 
@@ -26,7 +26,7 @@ UNFINISHED = "unfinished"  # in place of the checksum of a file that was not rea
 _SETTLED_SECONDS = 60
 
 
-class ChangeRecord(NamedTuple):
+class ChangeRecord(Record):
     has_changed: bool = False
     validators: TarballValidators | None = None  # the tarball's, when it was last read
 
@@ -47,14 +47,15 @@ def _record_change(cache: Cache, name: str, change: ChangeRecord) -> None:
         write_record(cache, cache.record(Area.CHANGES, name), change)
 
 
-def _record_name(subject: object, built: TarballValidators | Validators) -> str:
-    return digest([subject, to_json(built)])
-
-
 def _tarball_record_name(request: Request, built: TarballValidators) -> str:
     """All the images of one tarball share it, whatever their bases and recipes."""
     subject = request.tarball_id or (request.tarball and request.tarball.identity())
-    return _record_name(subject, built)
+    return digest([subject, to_json(built)])
+
+
+def _urls_record_name(request: Request, built: Sequence[UrlVersion]) -> str:
+    """The field "base" means nothing, but the names of the records in stored caches include it."""
+    return digest([request.key, {"base": None, "urls": [to_json(url) for url in built]}])
 
 
 class Question:
@@ -123,7 +124,7 @@ def urls_change(
 ) -> str:
     """Describe which requirement's URL has changed, or return "". `now` lacks the silent ones."""
     cache = Cache.of(request.settings)
-    name = _record_name(request.key, Validators(urls=built))
+    name = _urls_record_name(request, built)
     change = last = _recall_change(cache, name)
     answered = {old: version for old, version in now.items() if version != UNFINISHED}
     changed = [old.url for old, version in answered.items() if version != old.version]

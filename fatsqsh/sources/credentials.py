@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fatsqsh.container.site import IDENTITY_TOKEN, enroot_setting
 from fatsqsh.core import context, process
 from fatsqsh.core.context import hide
-from fatsqsh.core.records import from_json, parse_json
+from fatsqsh.core.records import Record, from_json, parse_json
 from fatsqsh.core.references import DOCKER_HUB, DOCKER_HUB_NAMES, RegistryImage
 
 _NETRC_WORD = re.compile(r'"(?P<quoted>(?:[^"\\]|\\.)*)"|\S+')
@@ -26,19 +26,19 @@ class Login(NamedTuple):
     password: str
 
 
-# The next three records use the field names of Docker's JSON.
-class _Auth(NamedTuple):
-    auth: str = ""  # user:password in base64
-    identitytoken: str = ""
+# The next three records use the field names of Docker's JSON, where null stands for empty.
+class _Auth(Record):
+    auth: str | None = None  # user:password in base64
+    identitytoken: str | None = None
 
 
-class _DockerConfig(NamedTuple):
-    auths: Mapping[str, _Auth] = {}
-    credHelpers: Mapping[str, str] = {}
-    credsStore: str = ""
+class _DockerConfig(Record):
+    auths: Mapping[str, _Auth] | None = None
+    credHelpers: Mapping[str, str] | None = None
+    credsStore: str | None = None
 
 
-class _HelperAnswer(NamedTuple):
+class _HelperAnswer(Record):
     Username: str = ""
     Secret: str = ""
 
@@ -101,9 +101,9 @@ def _unquote(word: re.Match[str]) -> str:
 
 def _container_logins(image: RegistryImage) -> Iterator[Login]:
     for file in _auth_files():
-        config = from_json(_DockerConfig, parse_json(_read(file)))
+        config = from_json(_DockerConfig, parse_json(_read(file))) or _DockerConfig()
         # Longest scope first, so that host/namespace comes before host.
-        scopes = sorted({*config.credHelpers, *config.auths}, key=len, reverse=True)
+        scopes = sorted({*(config.credHelpers or ()), *(config.auths or ())}, key=len, reverse=True)
         for scope in scopes:
             if _covers(scope, image):
                 yield from _logins_for(scope, config)
@@ -133,16 +133,16 @@ def _covers(scope: str, image: RegistryImage) -> bool:
 
 
 def _logins_for(scope: str, config: _DockerConfig) -> Iterator[Login]:
-    if helper := config.credHelpers.get(scope) or config.credsStore:
+    if helper := (config.credHelpers or {}).get(scope) or config.credsStore:
         reply = process.capture([f"docker-credential-{helper}", "get"], context.environ(), scope)
         answer = from_json(_HelperAnswer, parse_json(reply.stdout))
-        if answer.Secret:
+        if answer and answer.Secret:
             yield Login(answer.Username, answer.Secret)
-    entry = config.auths.get(scope, _Auth())
+    entry = (config.auths or {}).get(scope, _Auth())
     if entry.identitytoken:
         yield Login(IDENTITY_TOKEN, entry.identitytoken)
     with suppress(ValueError):
-        user, _, password = base64.b64decode(entry.auth).decode().partition(":")
+        user, _, password = base64.b64decode(entry.auth or "").decode().partition(":")
         if password:
             yield Login(user, password)
 

@@ -7,6 +7,7 @@ import ssl
 from typing import BinaryIO
 
 import requests
+from msgspec.structs import replace
 
 from fatsqsh.core import context, report, tasks
 from fatsqsh.core.context import hide, hide_passwords
@@ -37,14 +38,14 @@ def probe_url(url: Url, timeout: float) -> TarballValidators | None:
         return TarballValidators()
     except http.HTTP_ERRORS:
         return None
-    return validators and validators._replace(location=url.location)
+    return validators and replace(validators, location=url.location)
 
 
 def download_url(url: Url, timeout: float, file: BinaryIO | None) -> TarballValidators:
     """Download the URL into `file`. Without a file, only compute the checksum."""
     try:
         with _remote(url, timeout, wait_if_busy=True) as remote:
-            return _Download(remote, file).run()._replace(location=url.location)
+            return replace(_Download(remote, file).run(), location=url.location)
     except http.HTTP_ERRORS as error:
         raise Failure(Cause.DOWNLOAD, f"cannot download {url}: {http.explain(error)}") from None
 
@@ -85,7 +86,7 @@ class _Download:
             else:
                 advice = "check the server and the network"
                 raise ConnectionError(f"{problem}, after {failures + 1} tries; {advice}")
-        return self._validators._replace(sha256=self._digest.hexdigest())
+        return replace(self._validators, sha256=self._digest.hexdigest())
 
     def _try(self) -> str:
         """Returns a problem that another try may solve, or "" once the file is complete."""
@@ -132,7 +133,7 @@ class _Download:
         is_in_place = response.headers.get("Content-Range", "").startswith(f"bytes {self._size}-")
         validators = http.validators_of(response)
         if self._validators.size is None:  # a chunked response states no size
-            self._validators = self._validators._replace(size=validators.size)
+            self._validators = replace(self._validators, size=validators.size)
         if not is_in_place or validators != self._validators:
             self._if_range = ""
             raise ConnectionError("the server did not resume the same file")

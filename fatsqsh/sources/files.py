@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import TarballValidators, Validators
@@ -46,7 +48,7 @@ class LocalTarball(NamedTuple):
 
     def fetch(self, work: Path) -> Fetched:
         sha256 = self._sha256()
-        validators = self._validators()._replace(sha256=sha256)
+        validators = replace(self._validators(), sha256=sha256)
         return Fetched(Path(self.reference.path), sha256, Validators(tarball=validators))
 
     def require_unchanged(self) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
 
 from fatsqsh.cache.bases import Imports, Tag
 from fatsqsh.cache.claim import Claim, one_at_a_time
@@ -24,7 +23,8 @@ from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import report, tasks
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import unique
-from fatsqsh.core.manifest import ImportFacts, Stamp
+from fatsqsh.core.manifest import Stamp
+from fatsqsh.core.records import Record
 from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import Request, RuntimeName
 from fatsqsh.portable.errors import Cause
@@ -34,7 +34,7 @@ from fatsqsh.sources.registry import Registry
 _RETRY_PAUSES = (1, 3)
 
 
-class _TagAnswer(NamedTuple):
+class _TagAnswer(Record):
     digest: str | None = None
     problem: str = ""  # why the registry did not answer; the digest is then the last one seen
 
@@ -64,7 +64,8 @@ class Importer:
             answer = once_per_step(imports.cache, imports.name, _TagAnswer, ask, seconds)
         else:
             answer = ask()
-        self.digest, self.problem = answer
+        self.digest = answer.digest
+        self.problem = answer.problem
         if self.digest and not self.problem:
             return self._import_into(imports.slot(self.digest), imports.cache)
 
@@ -109,7 +110,7 @@ class Importer:
                 layers.lend()
                 with staging(claim) as staged:
                     self._pull_with_retries(staged.path, scratch, layers)
-                    staged.seal(slot, Stamp(imported=ImportFacts(str(self.image), digest)))
+                    staged.seal(slot, Stamp(image=str(self.image), digest=digest))
                     entry = publish(staged, slot)
                 layers.keep(slot)
                 return entry

@@ -12,8 +12,10 @@ import re
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from fatsqsh.core.records import Record
 from fatsqsh.core.request import LINK
 from fatsqsh.portable.projects import BUILD_FILES
 from fatsqsh.sources.scan import entry_of
@@ -26,7 +28,7 @@ _END_OF_A_PATH = re.compile(r"""(?<=["'/])[\w.+-]+(?=/?["'])|[\w.+-]+(?=/\*)""")
 _ANY_ENDING = "*"
 
 
-class InstallReads(NamedTuple):
+class InstallReads(Record):
     """Names start at the top of the checkout, which is itself the directory ""."""
 
     content: str  # the `Checkout.content` in the key of that build
@@ -110,7 +112,7 @@ def reads_of(content: str, tree: Path, opened: Collection[str]) -> InstallReads:
             endings[directory] = sorted(taken)
     words = {_hash(word) for text in texts.values() for word in _WORD.findall(text)}
     reads = InstallReads(content, files, endings, sorted(words))
-    return reads._replace(picked=sorted(reads.picks(names)))
+    return replace(reads, picked=sorted(reads.picks(names)))
 
 
 def _directories_taken_whole(script: str) -> list[str]:

@@ -21,6 +21,7 @@ from fatsqsh.cache.directory import Cache, read_record, time_limited, write_reco
 from fatsqsh.cache.layout import Area
 from fatsqsh.core import context, report
 from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.records import Record
 from fatsqsh.core.request import Checkout, Request, digest
 from fatsqsh.core.units import show_some
 from fatsqsh.portable.defaults import is_detected, with_defaults
@@ -47,7 +48,7 @@ _MOST_RECORDS = 10  # for one plan, such as one for each branch that is in use
 _EVERY_EDIT_BUILDS = "every edit builds again despite --live"
 
 
-class _Records(NamedTuple):
+class _Records(Record):
     builds: Sequence[InstallReads] = ()  # the latest first
 
 

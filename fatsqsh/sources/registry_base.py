@@ -46,7 +46,7 @@ class RegistryBase(NamedTuple):
         entry = self._shared_import()
         if entry is None:
             entry = Importer(self.request, self.reference).imported(self._imports())
-        digest = entry.stamp.imported.digest
+        digest = entry.stamp.digest
         return Fetched(entry.path, digest or entry.id, Validators(base=digest))
 
     def _shared_import(self) -> Entry | None:

@@ -37,7 +37,7 @@ def why_stale(request: Request, entry: Entry) -> str:
     """Why `entry` differs from what a build would give now, or "" if no reason is known."""
     if entry.id == request.stale_build:
         return "an input has changed"
-    return change_since(request, entry.stamp.built.validators)
+    return change_since(request, entry.stamp.validators)
 
 
 def change_since(request: Request, validators: Validators | None) -> str:

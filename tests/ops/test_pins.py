@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.pins import add_pin, all_pins, remove_pins
@@ -87,7 +88,7 @@ def as_another_users(fat):
     cache = Cache(fat.cache)
     for pin in all_pins(cache):
         remove_pins(cache, pin.key, [pin])
-        add_pin(cache, pin._replace(owner="alice"))
+        add_pin(cache, replace(pin, owner="alice"))
 
 
 def pins(fat):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import layer_as_lower, peek, stamp_bytes
@@ -77,7 +78,7 @@ def test_a_layer_holds_the_earlier_layers_that_it_lies_on(fat, copy_of_built):
     (later,) = set(layers(fat)) - {earlier}
     cache = Cache(fat.cache)
     stamp = peek(cache.layer(later.stem)).stamp
-    lying = stamp._replace(below=[layer_as_lower(peek(cache.layer(earlier.stem)))])
+    lying = replace(stamp, below=[layer_as_lower(peek(cache.layer(earlier.stem)))])
     later.chmod(0o644)
     later.write_bytes(later.read_bytes().removesuffix(stamp_bytes(stamp)) + stamp_bytes(lying))
     fat.age(10, f"*{earlier.stem}*")

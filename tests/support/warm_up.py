@@ -4,9 +4,10 @@ import gc
 import importlib
 import pkgutil
 
+from fatsqsh.container.script import encoded_guest
+
 import fatsqsh
 from fatsqsh.container.guest_archive import builder_archive
-from fatsqsh.container.script import encoded_guest
 
 # Forking costs by the process's size. So this comes first, and the imports reuse its garbage.
 encoded_guest()
