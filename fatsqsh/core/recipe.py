@@ -13,6 +13,8 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import msgspec
+
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.files import read_small_file
 from fatsqsh.core.records import JsonObject
@@ -42,6 +44,19 @@ _KEYS_BY_STEP_KIND = {
 }
 _FOR_ANY_STEP = ("inputs", "env", "profile")
 _STEP_KEYS = (*_KEYS_BY_STEP_KIND, "args", "extras", "groups", *_FOR_ANY_STEP)
+
+# The types that a value in a recipe may have, as an error message describes them.
+_Strings = tuple[str, ...]
+_Table = dict[str, Any]
+_VariableValue = str | int  # no float, since 9.0 and 9.10 would not stay the text that was written
+_TYPES_IN_WORDS: Mapping[object, str] = {
+    bool: "true or false",
+    str: "a string in quotes",
+    _VariableValue: "a string in quotes",
+    _Strings: 'a list of strings, like {key} = ["…"]',
+    _Table: "a table",
+    list[_Table]: "a list of tables; write [[step]], with two pairs of brackets",
+}
 
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -141,7 +156,7 @@ def read_pyproject(directory: str) -> tuple[str | None, str | None]:
         return None, None
     try:
         table = _tool_table(_parse_toml(text))
-        base = _as_string(table.pop("base", ""), "base in [tool.fatsqsh]")
+        base = _as(str, table.pop("base", ""), "base in [tool.fatsqsh]")
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     if base.startswith(".") or (base.endswith(".sqsh") and "://" not in base):
@@ -159,8 +174,8 @@ def _parse_toml(text: str) -> dict[str, Any]:
 
 
 def _tool_table(pyproject: Mapping[str, Any]) -> dict[str, Any]:
-    tools = _as_table(pyproject.get("tool", {}), "tool")
-    return dict(_as_table(tools.get("fatsqsh", {}), "tool.fatsqsh"))
+    tools = _as(_Table, pyproject.get("tool", {}), "[tool]")
+    return dict(_as(_Table, tools.get("fatsqsh", {}), "[tool.fatsqsh]"))
 
 
 def parse_recipe(text: str, profiles: Sequence[str] = ()) -> Recipe:
@@ -177,7 +192,7 @@ def parse_recipe(text: str, profiles: Sequence[str] = ()) -> Recipe:
     install = Install(requirements=()) if steps else Install()  # steps turn detection off
     install = install._replace(**_install_fields(document.get("install", {}), "install"))
     defined = {}
-    for name, table in _as_table(document.get("profiles", {}), "profiles").items():
+    for name, table in _as(_Table, document.get("profiles", {}), "[profiles]").items():
         defined[name] = _install_fields(table, f"profiles.{name}")
     for step in steps:
         if step.profile is not None:
@@ -217,58 +232,52 @@ def _check_secrets(install: Install) -> None:
 
 def _install_fields(value: object, where: str) -> Mapping[str, Any]:
     """A table's values, checked, under their names in `Install`."""
-    table = _as_table(value, where)
+    table = _as(_Table, value, f"[{where}]")
     _check_names(table, _INSTALL_KEYS, f"[{where}] key")
     fields = {}
-    for name, item in table.items():
-        fields[name.replace("-", "_")] = _install_value(name, item, f"{name} in [{where}]")
+    for key, item in table.items():
+        fields[key.replace("-", "_")] = _value_of(key, item, f"{key} in [{where}]")
     return fields
 
 
-def _install_value(name: str, value: object, where: str) -> object:
-    match name:
+def _value_of(key: str, value: object, where: str) -> object:
+    """The checked value of a key in [install], in a profile or in a step."""
+    match key:
         case "wheel-deps" | "needs-source":
-            return _as_boolean(value, where)
+            return _as(bool, value, where)
+        case "salt" | "profile":
+            return _as(str, value, where)
         case "env":
-            return _as_variables(value, where)
-        case "salt":
-            return _as_string(value, where)
+            return _as_env(value, where)
         case "installer":
-            _check_names([_as_string(value, where)], ("pip", "uv"), "installer")
+            _check_names([_as(str, value, where)], ("pip", "uv"), "installer")
             return InstallerName(value)
         case "source-dir":
-            return _as_source_dir(_as_string(value, where), where)
-        case "requirements" | "wheels":
-            return _as_paths_in_source(_as_strings(name, value, where), where)
+            return _as_source_dir(_as(str, value, where), where)
+        case "project":
+            (path,) = _as_paths_in_source((_as(str, value, where),), where)
+            return posixpath.normpath(path)
+        case "requirements" | "wheels" | "inputs":
+            return _as_paths_in_source(_as(_Strings, value, where), where)
         case "pass-env" | "secrets":
-            return _as_variable_names(_as_strings(name, value, where), where)
+            return _as_variable_names(_as(_Strings, value, where), where)
+        case "extras" | "groups":
+            return _as_names(_as(_Strings, value, where), where)
         case _:
-            return _as_strings(name, value, where)
+            return _as(_Strings, value, where)
 
 
 def _job_env(table: object) -> Mapping[str, str]:
-    variables = {}
-    for name, value in _as_table(table, "job-env").items():
-        if not VARIABLE.fullmatch(name):
-            raise UsageError(
-                f"{name!r} in [job-env] is not a variable's name; use letters, digits and _"
-            )
-        if type(value) is int:
-            value = str(value)
-        variables[name] = _as_string(value, f"{name} in [job-env]")
-        _check_names(PLACEHOLDER.findall(variables[name]), PLACEHOLDERS, "[job-env] placeholder")
+    variables = _as_variables(table, "[job-env]")
+    for text in variables.values():
+        _check_names(PLACEHOLDER.findall(text), PLACEHOLDERS, "[job-env] placeholder")
     return variables
 
 
 def _job_cache(table: object) -> Mapping[str, CacheScope]:
-    scopes = {}
-    for name, value in _as_table(table, "job-cache").items():
-        if not VARIABLE.fullmatch(name):
-            raise UsageError(f"{name!r} in [job-cache] is not a variable's name")
-        scope = _as_string(value, f"{name} in [job-cache]")
-        _check_names([scope], [one.value for one in CacheScope], "[job-cache] value")
-        scopes[name] = CacheScope(scope)
-    return scopes
+    scopes = _as_variables(table, "[job-cache]")
+    _check_names(scopes.values(), [one.value for one in CacheScope], "[job-cache] value")
+    return {name: CacheScope(scope) for name, scope in scopes.items()}
 
 
 class ConditionalStep(NamedTuple):
@@ -277,9 +286,8 @@ class ConditionalStep(NamedTuple):
 
 
 def read_steps(value: object) -> list[ConditionalStep]:
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise UsageError("each step must be a table; write [[step]], with two pairs of brackets")
-    return [_read_step(table, f"step {number}") for number, table in enumerate(value, 1)]
+    tables = _as(list[_Table], value, "step")
+    return [_read_step(table, f"step {number}") for number, table in enumerate(tables, 1)]
 
 
 def step_as_table(step: StepTable) -> JsonObject:
@@ -299,7 +307,7 @@ def _read_step(table: Mapping[str, object], name: str) -> ConditionalStep:
     _check_names(table, _STEP_KEYS, f"key in {name}:")
     fields: dict[str, Any] = {}
     for key, value in table.items():
-        fields[key] = _step_value(key, value, f"{key} in {name}")
+        fields[key] = _value_of(key, value, f"{key} in {name}")
     kind = next((key for key in _KEYS_BY_STEP_KIND if fields.get(key)), None)
     if kind is None:
         raise UsageError(f"{name} does nothing; give it requirements, packages, run or project")
@@ -311,23 +319,6 @@ def _read_step(table: Mapping[str, object], name: str) -> ConditionalStep:
     return ConditionalStep(StepTable(name, **fields), profile)
 
 
-def _step_value(key: str, value: object, where: str) -> object:
-    match key:
-        case "env":
-            return _as_variables(value, where)
-        case "profile":
-            return _as_string(value, where)
-        case "project":
-            (path,) = _as_paths_in_source((_as_string(value, where),), where)
-            return posixpath.normpath(path)
-        case "requirements" | "inputs":
-            return _as_paths_in_source(_as_strings(key, value, where), where)
-        case "extras" | "groups":
-            return _as_names(_as_strings(key, value, where), where)
-        case _:
-            return _as_strings(key, value, where)
-
-
 def _as_names(names: tuple[str, ...], where: str) -> tuple[str, ...]:
     for name in names:
         if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name):
@@ -335,30 +326,17 @@ def _as_names(names: tuple[str, ...], where: str) -> tuple[str, ...]:
     return tuple(sorted(set(names)))
 
 
-def _as_table(value: object, where: str) -> Mapping[str, object]:
-    if not isinstance(value, dict):
-        raise UsageError(f"{where} must be a table; write [{where}] on a line of its own")
-    return value
-
-
-def _as_boolean(value: object, where: str) -> bool:
-    if not isinstance(value, bool):
-        raise UsageError(f"{where} must be true or false")
-    return value
-
-
-def _as_string(value: object, where: str) -> str:
-    if not isinstance(value, str):
-        raise UsageError(f"{where} must be a string in quotes")
-    if "\0" in value:
+def _as(kind: Any, value: object, where: str) -> Any:
+    """`value` as a `kind`, which is one of `_TYPES_IN_WORDS`. `where` begins with its key."""
+    try:
+        converted = msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        expected = _TYPES_IN_WORDS[kind].format(key=where.split()[0])
+        raise UsageError(f"{where} must be {expected}") from None
+    items = converted if kind is _Strings else [converted]
+    if any(isinstance(item, str) and "\0" in item for item in items):
         raise UsageError(f"{where} holds a NUL character; remove it")
-    return value
-
-
-def _as_strings(name: str, value: object, where: str) -> tuple[str, ...]:
-    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise UsageError(f'{where} must be a list of strings, like {name} = ["…"]')
-    return tuple(_as_string(item, where) for item in value)
+    return converted
 
 
 def _as_source_dir(text: str, where: str) -> str:
@@ -390,17 +368,22 @@ def _as_variable_names(names: tuple[str, ...], where: str) -> tuple[str, ...]:
     return names
 
 
-def _as_variables(value: object, where: str) -> Variables:
+def _as_variables(table: object, where: str) -> dict[str, str]:
+    variables = {}
+    for name, value in _as(_Table, table, where).items():
+        if not VARIABLE.fullmatch(name):
+            raise UsageError(
+                f"{name!r} in {where} is not a variable's name; use letters, digits and _"
+            )
+        variables[name] = str(_as(_VariableValue, value, f"{name} of {where}"))
+    return variables
+
+
+def _as_env(table: object, where: str) -> Variables:
     """Name and value pairs, sorted so that their order in the recipe does not change the key."""
-    if not isinstance(value, dict):
-        raise UsageError(f'{where} must be a table, like env = {{ MAX_JOBS = "8" }}')
-    _as_variable_names(tuple(value), where)
-    pairs = []
-    for name, item in sorted(value.items()):
-        # A float is refused, since 9.0 and 9.10 would not stay the text that was written.
-        text = str(item) if type(item) is int else item
-        pairs.append((name, _as_string(text, f"{name} of {where}")))
-    return tuple(pairs)
+    variables = _as_variables(table, where)
+    _as_variable_names(tuple(variables), where)
+    return tuple(sorted(variables.items()))
 
 
 def _check_names(names: Iterable[str], known: Iterable[str], what: str) -> None:

@@ -100,6 +100,11 @@ def test_a_mistake_stops_a_script_and_leaves_nothing_inherited(fat, words, named
         ('[install]\nsource-dir = "src"', "absolute path"),
         ('[install]\nwheels = ["../x.whl"]', "not inside the tarball"),
         ('[install]\npass-env = ["SLURM_JOB_ID"]', "MPI"),
+        ("[install]\nwheel-deps = 1", "wheel-deps in [install] must be true or false"),
+        ("[profiles.gpu]\nsetup = [1]", "setup in [profiles.gpu] must be a list of strings"),
+        ('[install]\nsetup = ["\\u0000"]', "setup in [install] holds a NUL"),
+        ("[job-env]\nA = true", "A of [job-env] must be a string"),
+        ('[step]\nrun = ["true"]', "write [[step]]"),
         ('[job-env]\nA = "{rnak}"', "did you mean 'rank'"),
     ],
 )
