@@ -31,8 +31,8 @@ from fatsqsh.container.runtime import Mount
 from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import modified, unique
-from fatsqsh.portable.constants import PIP_CACHE, ROOT_WITHOUT_LAYER, WHEELS_HAVE_EXPIRED
 from fatsqsh.core.manifest import Stamp
+from fatsqsh.portable.constants import PIP_CACHE, ROOT_WITHOUT_LAYER, WHEELS_HAVE_EXPIRED
 from fatsqsh.portable.exchange import BuildAnswer
 from fatsqsh.portable.records import Resolved
 from fatsqsh.portable.steps import (

@@ -43,7 +43,7 @@ def test_modes_follow_the_image_and_not_the_builder(fat, users):
 def test_a_wheel_is_searched_for_secrets(fat, method):
     fat.recipe('[install]\nsecrets = ["TOKEN"]')
     fat.tarball(dict([wheel("app", more={"app/settings": "a long token"})]))
-    answer = fat.fallback("recipe", "--method", method, TOKEN="a long token")
+    answer = fat.fallback("secret", "--method", method, TOKEN="a long token")
     assert "app/settings holds the value of the secret TOKEN" in answer.reason
 
 

@@ -4,13 +4,10 @@ import gc
 import importlib
 import pkgutil
 
-from fatsqsh.container.script import encoded_guest
-
 import fatsqsh
 from fatsqsh.container.guest_archive import builder_archive
 
 # Forking costs by the process's size. So this comes first, and the imports reuse its garbage.
-encoded_guest()
 builder_archive()
 gc.collect()
 for module in pkgutil.walk_packages(fatsqsh.__path__, "fatsqsh."):
