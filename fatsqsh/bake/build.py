@@ -11,14 +11,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from fatsqsh.bake.builder import Builder, ContainerBuilder
-from fatsqsh.bake.methods import (
-    BuildOutput,
-    build_by_graft,
-    build_layered,
-    build_plainly,
-    graft_layered_entry,
-)
-from fatsqsh.bake.stack import Base, open_base
+from fatsqsh.bake.fat_image import graft_layered_entry
+from fatsqsh.bake.image import Written, write_image
+from fatsqsh.bake.stack import Stack, on_either_root, open_base
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.bake.tarball import get_tarball
 from fatsqsh.cache import events, failures, snapshots
@@ -35,7 +30,7 @@ from fatsqsh.container.site import require_all_in_the_key
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, report, tasks
 from fatsqsh.core.context import mask
-from fatsqsh.core.errors import Failure, NeedsPlainBuild, Superseded
+from fatsqsh.core.errors import Failure, Superseded
 from fatsqsh.core.files import user_name
 from fatsqsh.core.manifest import JobStart, Manifest, Part, Stamp, Validators
 from fatsqsh.core.request import Method, Request
@@ -47,7 +42,7 @@ from fatsqsh.sources.changes import note_fetched
 from fatsqsh.sources.live import record_reads
 from fatsqsh.sources.remote_versions import RequiredUrls
 from fatsqsh.sources.source import Fetched
-from fatsqsh.sources.staleness import base_source, tarball_source, why_stale
+from fatsqsh.sources.staleness import base_source, change_since, tarball_source
 from fatsqsh.squashfs.superblock import ImageError
 
 _CLEAN_UP_SECONDS = 15
@@ -123,9 +118,8 @@ class _Build:
             with open_base(fetched) as base:
                 with suppress(ImageError):  # unsquashfs may read what we cannot
                     base.require_architecture(self.request.arch)
-                return self._build(
-                    StepRunner(self.request, builder, work, tarball, self.urls), base
-                )
+                runner = StepRunner(self.request, builder, work, tarball, self.urls)
+                return on_either_root(runner, base, self.cache, self._build)
 
     def record_failure(self, failure: Failure, log: BuildLog) -> Failure:
         failure.log = str(log.path)
@@ -143,27 +137,11 @@ class _Build:
         if self.replaces:
             note_fetched(self.request, self.replaces.stamp.validators, fetched.validators)
 
-    def _build(self, runner: StepRunner, base: Base) -> Entry:
-        method = self.request.settings.method
-        why_plain = "asked for with --method"
-        build_on_overlay = build_layered
-        if not self.request.settings.layered:
-            self._require_space(base.image.superblock.bytes_used)
-            build_on_overlay = build_by_graft
-        if method != Method.PLAIN:
-            try:
-                with staging(self.claim) as staged:
-                    return self._publish(staged, build_on_overlay(runner, base, staged), runner)
-            except NeedsPlainBuild as error:
-                why_plain = str(error)
-            except ImageError as error:
-                why_plain = f"cannot graft onto the base: {error}"
-        if method == Method.GRAFT:
-            raise Failure(Cause.RUNTIME, f"{why_plain}; --method auto would build the plain way")
-        self._require_space(base.image.superblock.bytes_used)
-        report.note(f"building the plain way ({why_plain})")
+    def _build(self, stack: Stack) -> Entry:
+        if stack.why_plain or not self.request.settings.layered:
+            self._require_space(stack.base.image.superblock.bytes_used)
         with staging(self.claim) as staged:
-            return self._publish(staged, build_plainly(runner, base, staged, why_plain), runner)
+            return self._publish(staged, write_image(stack, staged), stack)
 
     def _layers_to_graft(self) -> Entry | None:
         """The key's layered entry, if a fat image is wanted and can be grafted from that entry."""
@@ -171,7 +149,9 @@ class _Build:
         if settings.layered or settings.refresh or settings.method == Method.PLAIN:
             return None
         entry = use(self.cache, self.layered_slot)
-        if entry is None or why_stale(self.request, entry):
+        if entry is None or entry.id == self.request.stale_build:
+            return None
+        if change_since(self.request, entry.stamp.validators):
             return None
         if not may_build_on(self.cache, [*entry.below[1:], entry.path]):
             return None
@@ -199,29 +179,30 @@ class _Build:
                 "make room with `fatsqsh prune --min-free`",
             )
 
-    def _publish(self, staged: Staged, output: BuildOutput, runner: StepRunner) -> Entry:
+    def _publish(self, staged: Staged, written: Written, stack: Stack) -> Entry:
+        runner = stack.runner
         if not self.request.settings.is_private:  # nobody else will look for it by its key
             base_source(self.request).require_unchanged()
             tarball_source(self.request).require_unchanged()
         # Add up the time that a job on the base image would spend, which each hit saves.
         getting_source = ("download", "unpack tarball", "unpack checkout")
         seconds = report.seconds_in(*getting_source, *runner.performed)
-        seconds += sum(layer.seconds_saved for layer in output.layers)
+        seconds += sum(layer.seconds_saved for layer in stack.layers)
         replaced = list(runner.answer.replaced)
         if replaced:
             report.note(describe_replacements(replaced))
         stamp = Stamp(
             install_seconds=round(seconds, 1),
-            below=output.below,
+            below=written.below,
             validators=self.validators,
             replaced=replaced or None,
             start=_job_start(self.request),
         )
         if self.request.is_observed:
             record_reads(self.cache, self.request, runner.plan.tree, runner.opened)
-        entry = self._publish_image(staged, stamp, output.checksum)
-        self._publish_manifest(entry, describe_install(output, runner))
-        events.record_layers(self.cache, self.request.key, [one.reused for one in output.layers])
+        entry = self._publish_image(staged, stamp, written.checksum)
+        self._publish_manifest(entry, describe_install(stack, written))
+        events.record_layers(self.cache, self.request.key, [one.reused for one in stack.layers])
         return entry
 
     def _publish_image(self, staged: Staged, stamp: Stamp, checksum: Sequence[Part]) -> Entry:
@@ -278,16 +259,17 @@ def _refuse_newer_format(slot: Slot) -> None:
         raise Failure(Cause.FORMAT, f"{slot.path} is of a newer format; upgrade fatsqsh")
 
 
-def describe_install(output: BuildOutput, runner: StepRunner) -> Manifest:
+def describe_install(stack: Stack, written: Written) -> Manifest:
     """The part of the manifest that stays valid when a layered entry becomes a fat image."""
-    layers = [layer.use() for layer in output.layers]
+    runner = stack.runner
+    layers = [layer.use() for layer in stack.layers]
     return Manifest(
         runtime=runner.builder.name,
-        method=output.method,
-        method_reason=output.method_reason,
+        method=Method.PLAIN if stack.why_plain else Method.GRAFT,
+        method_reason=stack.why_plain,
         layer=next(reversed(layers), None),
         layers=layers,
-        lies_on=[lower.slot for lower in output.below or () if lower.slot] or None,
+        lies_on=[lower.slot for lower in written.below or () if lower.slot] or None,
         tarball_sha256=runner.tarball.result().sha256,
         packages=runner.answer.packages,
         replaced=runner.answer.replaced,

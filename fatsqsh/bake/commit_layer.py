@@ -36,7 +36,7 @@ from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.core import report
 from fatsqsh.core.files import unique
-from fatsqsh.core.manifest import Stamp
+from fatsqsh.core.manifest import LowerImage, Stamp
 from fatsqsh.core.request import digest
 from fatsqsh.core.units import show_size
 from fatsqsh.squashfs.reader import has_path_in
@@ -46,7 +46,7 @@ _SMALLEST_SHARED = 1 << 18  # bytes. A smaller commit is not worth one more moun
 
 class Split(NamedTuple):
     top: Path  # the directory to pack as the entry itself
-    whole: Layer | None  # the whole commit that it lies on
+    below: list[LowerImage]  # the stack, and then any whole commit that `top` is a difference from
 
 
 class CommitLayers:
@@ -67,18 +67,22 @@ class CommitLayers:
 
     def split(self, changes: Path, claim: Claim) -> Split:
         if self._stack.runner.request.settings.is_private:  # no later commit will share it
-            return Split(changes, None)
+            return self._split(changes)
         try:
             with report.step("compare"):
                 files = list_files(changes)
         except OSError:  # a step has left a file that not even its owner can read
-            return Split(changes, None)
+            return self._split(changes)
         if total_bytes(files) < _SMALLEST_SHARED:
-            return Split(changes, None)
+            return self._split(changes)
         if split := self._on_nearest(changes, files):
             return split
         whole = self._store_whole(changes, files, claim)
-        return Split(self._difference(changes, files, files), whole)  # which holds no file
+        # The entry itself is then the commit's difference from itself: an image without files.
+        return self._split(self._difference(changes, files, files), whole)
+
+    def _split(self, top: Path, whole: Layer | None = None) -> Split:
+        return Split(top, [*self._stack.lower_images(), *(whole.lower_images if whole else ())])
 
     def _recent(self) -> list[Entry]:
         if self._stack.runner.request.settings.refresh:
@@ -103,7 +107,7 @@ class CommitLayers:
                     for path in (self._list_path(entry), self._changes_path(entry)):
                         with suppress(OSError):  # prune goes by the file's time
                             os.utime(path)
-                    return Split(top, layer)
+                    return self._split(top, layer)
         return None
 
     def _difference(self, changes: Path, files: FileList, earlier: FileList) -> Path:

@@ -6,19 +6,18 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from fatsqsh.bake.lookup import baked_answer, base_answer
+from fatsqsh.bake.lookup import baked_answer, base_answer, look
 from fatsqsh.cache import failures
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.marks import find
-from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import Answer, Request, Status
 from fatsqsh.core.units import show_duration
 from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import keep_snapshot, require_storable
-from fatsqsh.sources.staleness import change_since, why_stale
+from fatsqsh.sources.staleness import change_since
 
 if TYPE_CHECKING:
     from fatsqsh.bake.builder import Builder
@@ -43,7 +42,7 @@ def find_or_build(
 ) -> tuple[Status, Entry]:
     freshness = FreshnessCheck(request, cache)
 
-    def look() -> tuple[Status, Entry] | None:
+    def look_again() -> tuple[Status, Entry] | None:
         if entry := freshness.look():
             return Status.HIT, entry
         return None
@@ -53,7 +52,7 @@ def find_or_build(
 
         return Status.BUILT, bake(request, claim, replaces=freshness.outdated, builder=builder)
 
-    if hit := look():
+    if hit := look_again():
         return hit
     prepare_to_build(request, cache)
     here = os.uname().machine
@@ -62,7 +61,7 @@ def find_or_build(
             Cause.ARCHITECTURE,
             f"this {here} node cannot build for {request.arch}; use `fatsqsh submit`",
         )
-    return one_at_a_time(cache, request.key, look, build)
+    return one_at_a_time(cache, request.key, look_again, build)
 
 
 def prepare_to_build(request: Request, cache: Cache) -> None:
@@ -96,20 +95,17 @@ class FreshnessCheck:
 
     def request_for_builder(self) -> Request:
         """The request, naming the image rejected here so that a builder job rejects it too."""
-        return self.request._replace(stale_build=self.outdated.id if self.outdated else "")
+        if self.outdated is None:
+            return self.request
+        return self.request._replace(stale_build=self.outdated.id)
 
     def _current_image(self) -> Entry | None:
-        entry = find(self.cache, self.request.key, self.request.settings.layered)
-        if not entry or (self.outdated and entry.id == self.outdated.id):
+        if self.request.settings.refresh and self._first_look:
+            self.outdated = find(self.cache, self.request.key, self.request.settings.layered)
             return None
-        is_refreshed = self.request.settings.refresh and self._first_look
-        if not is_refreshed:
-            change = why_stale(self.request, entry)
-            if not change:
-                return entry
-            report.note(f"{change} since {self.request.key} was built")
-        self.outdated = entry
-        return None
+        found = look(self.request_for_builder(), self.cache)
+        self.outdated = found.stale or self.outdated
+        return found.hit
 
     def raise_remembered_failure(self) -> None:
         record = failures.recall(self.cache, self.request.key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from fatsqsh.core.request import Answer, Request, Status
 from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import snapshot_slot
 from fatsqsh.sources.registry_base import RegistryBase
-from fatsqsh.sources.staleness import base_source, why_stale
+from fatsqsh.sources.staleness import base_source, change_since
 
 _BOOKKEEPING_SECONDS = 2
 _QUESTION_SECONDS = 2
@@ -32,12 +33,28 @@ class _StepAnswer(Record):
     build: str = ""
 
 
+class Found(NamedTuple):
+    hit: Entry | None = None
+    stale: Entry | None = None  # the image that a build would replace
+
+
+def look(request: Request, cache: Cache) -> Found:
+    """The one check for a hit: the key has a whole image, and no input has changed since."""
+    entry = find(cache, request.key, request.settings.layered)
+    if entry is None or entry.id == request.stale_build:
+        return Found(stale=entry)
+    if change := change_since(request, entry.stamp.validators):
+        report.note(f"{change} since {request.key} was built")
+        return Found(stale=entry)
+    return Found(hit=entry)
+
+
 def lookup(request: Request) -> Answer:
     """The cached image, or else the base. Never builds or locks, and asks servers only briefly."""
     request = _in_a_hurry(request)
     cache = Cache.of(request.settings)
     try:
-        if entry := _current_entry(request, cache):
+        if entry := look(request, cache).hit:
             return baked_answer(request, cache, Status.HIT, entry)
     except Exception as error:
         return base_answer(request, cache, Failure.of(error))
@@ -92,7 +109,7 @@ def _built_from_snapshot(request: Request, cache: Cache, decided: Answer) -> Ent
     """A build removes its checkout's snapshot, so a queued fallback has to take that build."""
     if not decided.snapshot_slot or snapshots.find(cache, request.snapshot_name):
         return None
-    return _current_entry(request._replace(settings=request.settings._replace(layered=True)), cache)
+    return look(request.as_layered(), cache).hit
 
 
 def _in_a_hurry(request: Request) -> Request:
@@ -102,16 +119,6 @@ def _in_a_hurry(request: Request) -> Request:
     seconds = min(_QUESTION_SECONDS, request.settings.network_timeout)
     settings = request.settings._replace(network_timeout=seconds, build_timeout=seconds)
     return request._replace(settings=settings)
-
-
-def _current_entry(request: Request, cache: Cache) -> Entry | None:
-    entry = find(cache, request.key, request.settings.layered)
-    if entry is None:
-        return None
-    if change := why_stale(request, entry):
-        report.note(f"{change} since {request.key} was built")
-        return None
-    return entry
 
 
 def baked_answer(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.cache.directory import Cache
@@ -14,15 +14,18 @@ from fatsqsh.cache.verify import may_build_on
 from fatsqsh.container import mksquashfs
 from fatsqsh.container.roots import Root
 from fatsqsh.core import report
-from fatsqsh.core.errors import Failure
+from fatsqsh.core.errors import Failure, NeedsPlainBuild
 from fatsqsh.core.manifest import LayerUse, LowerImage
 from fatsqsh.core.records import Json
+from fatsqsh.core.request import Method
 from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.source import Fetched
 from fatsqsh.squashfs.image import Image, options_like
 from fatsqsh.squashfs.reader import first_block, read_node
 from fatsqsh.squashfs.superblock import ImageError
 from fatsqsh.squashfs.tree import FILE
+
+T = TypeVar("T")
 
 _ELF_MACHINES = {
     3: "i386",
@@ -104,10 +107,12 @@ class Layer(NamedTuple):
 
 
 class Stack:
-    def __init__(self, runner: StepRunner, base: Base, cache: Cache) -> None:
+    def __init__(self, runner: StepRunner, base: Base, cache: Cache, why_plain: str | None) -> None:
+        """With `why_plain`, the root is the unpacked base, and so no step has a layer."""
         self.runner = runner
         self.base = base
         self.cache = cache
+        self.why_plain = why_plain
         self.layers: list[Layer] = []
         self.builds_layers = True  # if False, sharing stops at the first layer not in the cache
 
@@ -130,7 +135,25 @@ class Stack:
         return self.runner.builder.mounted([*self.images, *on_top], self.runner.work, beside)
 
     def pack(self, changes: Path, output: Path) -> None:
-        """Pack what was written to a root as one more layer."""
-        # The graft writes tables of its own, so the layer's need not be compressed.
-        options = [*options_like(self.base.image), "-noI", "-noX", "-no-exports"]
+        """Pack what was written to a root: one more layer, or all of an unpacked base."""
+        options = options_like(self.base.image)
+        if not self.why_plain:  # a graft writes its own tables, so a layer's are not compressed
+            options = [*options, "-noI", "-noX", "-no-exports"]
         mksquashfs.pack(changes, output, options, self.runner.builder.namespaces.as_root)
+
+
+def on_either_root(runner: StepRunner, base: Base, cache: Cache, build: Callable[[Stack], T]) -> T:
+    """Call `build` for an overlay on the base, or where that fails, for the unpacked base."""
+    method = runner.request.settings.method
+    why_plain = "asked for with --method"
+    if method != Method.PLAIN:
+        try:
+            return build(Stack(runner, base, cache, why_plain=None))
+        except NeedsPlainBuild as error:
+            why_plain = str(error)
+        except ImageError as error:
+            why_plain = f"cannot graft onto the base: {error}"
+    if method == Method.GRAFT:
+        raise Failure(Cause.RUNTIME, f"{why_plain}; --method auto would build the plain way")
+    report.note(f"building the plain way ({why_plain})")
+    return build(Stack(runner, base, cache, why_plain))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fatsqsh.bake.commit_layer import CommitLayers
 from fatsqsh.bake.layer_key import LayerKey, describe_changes, layer_key, project_identity
+from fatsqsh.bake.leaks import file_system_time
 from fatsqsh.bake.new_layer import NewLayer, make_layer
 from fatsqsh.bake.stack import Layer, Stack
 from fatsqsh.cache.claim import Claim, one_at_a_time
@@ -17,7 +19,7 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.layers import Layers, recent_layers
 from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
-from fatsqsh.container.roots import Root
+from fatsqsh.container.roots import Root, unpacked
 from fatsqsh.core import report
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import unique
@@ -37,15 +39,21 @@ class Installed(NamedTuple):
 
 @contextmanager
 def install(
-    stack: Stack, unpacked: Root | None = None, on_layer: Callable[[Layer], None] | None = None
+    stack: Stack, on_layer: Callable[[Sequence[Path]], None] = lambda images: None
 ) -> Iterator[Installed]:
-    """Perform the plan's steps. Every build method uses this loop.
+    """Perform the plan's steps, and search what they wrote for secrets.
 
     Each step gets a layer, cached or newly built, until a step cannot be shared. That step and
-    the rest write to the commit's root. A build on an `unpacked` base has no layers.
+    the rest write to the commit's root. In a plain build, that root is the unpacked base.
     """
     runner = stack.runner
-    commit_root = unpacked
+    commit_root = None
+    unpacked_at = 0
+    if stack.why_plain:
+        runner.tarball.result()  # a bad tarball should not cost minutes of unpacking
+        with report.step("unpack base"):
+            commit_root = unpacked(stack.images, runner.work, runner.builder.namespaces)
+        unpacked_at = file_system_time(runner.work)
     checks = []
     with ExitStack() as mounts:
         for group in runner.groups():
@@ -58,16 +66,16 @@ def install(
                     runner.perform(throwaway_root, group)
             elif layer := _layer_of(stack, group):
                 stack.layers.append(layer)
-                if on_layer:
-                    on_layer(layer)
+                on_layer(layer.images)
             else:
                 commit_root = mounts.enter_context(
                     stack.mounted(beside=CommitLayers(stack).latest())
                 )
                 runner.perform(commit_root, group)
         assert commit_root, "every plan puts the source in place, which no layer can hold"
+        runner.leaks.require_clean(commit_root.changes, written_since=unpacked_at)
         yield Installed(commit_root, checks)
-    if not unpacked:
+    if not stack.why_plain:
         runner.discard(commit_root)
 
 

@@ -144,6 +144,10 @@ class Request(NamedTuple):
         """The same request, for which no server is asked."""
         return self._replace(settings=self.settings._replace(offline=True))
 
+    def as_layered(self) -> Request:
+        """The same request, which takes a layered entry as well as a fat image."""
+        return self._replace(settings=self.settings._replace(layered=True))
+
     def missing_files(self) -> list[Reference]:
         """The local inputs that the key identifies by size and times, but that do not exist."""
         keyed: list[Reference] = [self.base]

@@ -68,8 +68,7 @@ def answer_on_node(values: Values) -> tuple[Request, Answer]:
         return exact_entry(values)
     request = request_from(values)
     warn_of_discarded_writes(request)
-    layered = request._replace(settings=request.settings._replace(layered=True))
-    return request, lookup_for_step(layered)
+    return request, lookup_for_step(request.as_layered())
 
 
 def start_container(

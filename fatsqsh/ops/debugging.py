@@ -12,26 +12,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fatsqsh.bake.builder import ContainerBuilder
-from fatsqsh.bake.methods import install_unpacked
-from fatsqsh.bake.stack import Base, Stack, open_base
+from fatsqsh.bake.lookup import look
+from fatsqsh.bake.stack import Stack, on_either_root, open_base
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.bake.steps import install
 from fatsqsh.bake.tarball import Tarball, get_tarball
 from fatsqsh.cache.directory import Cache
-from fatsqsh.cache.marks import find
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.roots import Root
 from fatsqsh.container.runtime import Container, Mount, Runtime
 from fatsqsh.container.workdir import work_directory
-from fatsqsh.core import context, process, report, tasks
+from fatsqsh.core import context, process, tasks
 from fatsqsh.core.errors import Failure, NeedsPlainBuild
-from fatsqsh.core.request import Method, Request
+from fatsqsh.core.request import Request
 from fatsqsh.launch.run import command_pid
 from fatsqsh.portable.constants import HOST_MOUNT_DIR
 from fatsqsh.portable.errors import Cause, FailedCommand
 from fatsqsh.portable.exchange import BuildAnswer, BuildRequest, read_answer
 from fatsqsh.sources.remote_versions import RequiredUrls
-from fatsqsh.sources.staleness import base_source, why_stale
+from fatsqsh.sources.staleness import base_source
 
 Announce = Callable[[Failure, FailedCommand], None]
 
@@ -59,10 +58,7 @@ class _DebugFinished(Exception):
 
 def is_built(request: Request) -> bool:
     """Whether `build` would answer with a hit."""
-    if request.settings.refresh:
-        return False
-    entry = find(Cache.of(request.settings), request.key, request.settings.layered)
-    return entry is not None and not why_stale(request, entry)
+    return not request.settings.refresh and bool(look(request, Cache.of(request.settings)).hit)
 
 
 def debug(request: Request, command: Sequence[str], announce: Announce) -> int | None:
@@ -83,7 +79,7 @@ def debug(request: Request, command: Sequence[str], announce: Announce) -> int |
     ):
         runner = StepRunner(request, builder, work, tarball, RequiredUrls(request))
         try:
-            _build(runner, base, cache)
+            on_either_root(runner, base, cache, _build_on_cached_layers)
         except _DebugFinished as finished:
             return finished.status
     return None
@@ -93,26 +89,10 @@ def _get_tarball(request: Request, work: Path) -> Tarball:
     return get_tarball(request, work, on_fetched=lambda fetched: None)
 
 
-def _build(runner: StepRunner, base: Base, cache: Cache) -> None:
-    method = runner.request.settings.method
-    if method != Method.PLAIN:
-        try:
-            _build_on_cached_layers(runner, base, cache)
-            return
-        except NeedsPlainBuild as why:
-            if method == Method.GRAFT:
-                raise
-            report.note(f"building the plain way ({why})")
-    with install_unpacked(Stack(runner, base, cache)) as (root, checks):
-        runner.check(root, checks)
-
-
-def _build_on_cached_layers(runner: StepRunner, base: Base, cache: Cache) -> None:
-    stack = Stack(runner, base, cache)
+def _build_on_cached_layers(stack: Stack) -> None:
     stack.builds_layers = False
     with install(stack) as (root, checks):
-        runner.leaks.require_clean(root.changes)
-        runner.check(root, checks)
+        stack.runner.check(root, checks)
 
 
 class _DebugBuilder(ContainerBuilder):

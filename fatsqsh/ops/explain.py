@@ -18,7 +18,7 @@ from fatsqsh.core.request import Request
 from fatsqsh.ops.describing import Difference, input_differences
 from fatsqsh.slurm.control import job_state
 from fatsqsh.slurm.submit import recorded_job
-from fatsqsh.sources.staleness import why_stale
+from fatsqsh.sources.staleness import change_since
 from fatsqsh.squashfs.superblock import ImageError
 
 
@@ -108,7 +108,7 @@ def _image_finding(request: Request, cache: Cache) -> KeyFinding | None:
     except (ImageError, OSError) as error:
         text = f"{slot.path} cannot be used: {error}. `fatsqsh build` replaces it"
         return KeyFinding(KeyState.DAMAGED, text)
-    change = why_stale(request, entry)
+    change = change_since(request, entry.stamp.validators)
     if change:
         text = f"{change} since it was built, so `build` builds it again"
         return KeyFinding(KeyState.STALE, text, modified(slot.path))

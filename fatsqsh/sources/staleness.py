@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fatsqsh.cache.entry import Entry
 from fatsqsh.core import tasks
 from fatsqsh.core.manifest import UrlVersion, Validators
 from fatsqsh.core.references import RegistryImage, Url
@@ -31,13 +30,6 @@ def tarball_source(request: Request) -> Source:
     if isinstance(request.tarball, Url):
         return UrlTarball(request.tarball, request)
     return LocalTarball(request.tarball, request)
-
-
-def why_stale(request: Request, entry: Entry) -> str:
-    """Why `entry` differs from what a build would give now, or "" if no reason is known."""
-    if entry.id == request.stale_build:
-        return "an input has changed"
-    return change_since(request, entry.stamp.validators)
 
 
 def change_since(request: Request, validators: Validators | None) -> str:
