@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Callable, Mapping
-from itertools import count, takewhile
+from collections.abc import Callable
 from typing import TypeVar
 
 from fatsqsh.core import context, tasks
@@ -13,19 +11,16 @@ from fatsqsh.core.context import hide, hide_passwords, hide_variables
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.options import Values
 from fatsqsh.core.recipe import Additions, load_recipe, read_pyproject
-from fatsqsh.core.records import Record, from_json, parse_json, to_json
 from fatsqsh.core.references import LocalFile, parse_base, parse_tarball
 from fatsqsh.core.request import Checkout, Launcher, Request, Settings
-from fatsqsh.core.variables import Variable, identify, keyed_values
+from fatsqsh.core.variables import identify, keyed_values
 from fatsqsh.portable.constants import HEADER_VARIABLE
 from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.records import GitState
 
 T = TypeVar("T")
 
 
-# A builder job gets `HandedOver` as JSON, split over this name with the suffixes _1, _2 and so on.
-HANDED_OVER_VARIABLE = "FATSQSH_BUILDER_REQUEST"
+BUILDER_REQUEST = "FATSQSH_BUILDER_REQUEST"  # begins the names of a builder job's variables
 _LARGEST_STUB = 64 << 10  # bytes
 
 
@@ -41,9 +36,10 @@ def settings_from(values: Values) -> Settings:
 
 def request_from(values: Values) -> Request:
     """Raises a failure if the file system of the inputs hangs."""
+    if f"{BUILDER_REQUEST}_1" in context.environ():
+        return _request_of_builder_job()
     settings = settings_from(values)
-    handed = handed_over()
-    if values.source and not handed:
+    if values.source:
         base, recipe = _with_timeout(settings, lambda: read_pyproject(values.source))
         values.base = values.base or base
         values.recipe = values.recipe or recipe
@@ -51,22 +47,40 @@ def request_from(values: Values) -> Request:
     # The base, tarball and recipe are often on the cache's file system, and hang when it does.
     request = _with_timeout(settings, lambda: _read_references(values, settings))
     if values.source:
-        request = request._replace(checkout=_read_checkout(values, settings, handed))
-    if handed:
-        additions = handed.additions
-        request = request._replace(stale_build=handed.stale_build, readers=handed.readers)
-    else:
-        additions = _with_timeout(settings, lambda: _read_additions(values, request))
+        request = request._replace(checkout=_read_checkout(values, settings))
+    additions = _with_timeout(settings, lambda: _read_additions(values, request))
     if not request.source and not additions.packages and request.recipe.install.needs_source:
         raise _nothing_to_install(values)
     hide_secrets(request)
-    variables = _with_timeout(settings, lambda: _read_variables(request, handed))
+    install = request.recipe.install
+    variables = _with_timeout(settings, lambda: identify(keyed_values(install), install))
     request = request._replace(recipe=request.recipe.with_additions(additions), variables=variables)
-    if request.checkout and request.checkout.files is not None and values.live:
+    if request.checkout and values.live:
         from fatsqsh.sources.live import as_live
 
         request = request._replace(checkout=as_live(request, request.checkout))
     return request
+
+
+def _request_of_builder_job() -> Request:
+    """Its submitter's request, if this node sees the same local files under the same names."""
+    from fatsqsh.bake.handover import received  # no other call needs it
+
+    handover = received(BUILDER_REQUEST)
+    assert handover
+    assert handover.request
+    request = handover.request
+    hide_secrets(request)
+    values = {variable.name: variable.value for variable in request.variables}
+    here = request._replace(variables=identify(values, request.recipe.install))
+    if isinstance(request.base, LocalFile):
+        here = here._replace(base=LocalFile.at(request.base.path))
+    if isinstance(request.tarball, LocalFile):
+        here = here._replace(tarball=LocalFile.at(request.tarball.path))
+    if here.key != request.key:
+        advice = "a local base, tarball or directory of wheels must be on a shared file system"
+        raise UsageError(f"the builder's key is {here.key}, not {request.key}; {advice}")
+    return here
 
 
 def _check_options(values: Values) -> None:
@@ -120,17 +134,8 @@ def _read_references(values: Values, settings: Settings) -> Request:
     )
 
 
-def _read_checkout(values: Values, settings: Settings, handed: HandedOver | None) -> Checkout:
+def _read_checkout(values: Values, settings: Settings) -> Checkout:
     path = values.source
-    if handed and handed.content:
-        return Checkout(
-            path,
-            handed.content,
-            git=handed.git,
-            is_live=values.live,
-            whole_content=handed.whole_content,
-            planned_content=handed.planned_content,
-        )
     from fatsqsh.sources.scan import scan_checkout
 
     if not _with_timeout(settings, lambda: os.path.isdir(path)):
@@ -158,18 +163,12 @@ def _read_additions(values: Values, request: Request) -> Additions:
     return additions
 
 
-def _read_variables(request: Request, handed: HandedOver | None) -> tuple[Variable, ...]:
-    """A builder job takes its submitter's values: Slurm and the node's files may give others."""
-    install = request.recipe.install
-    return identify(handed.variables if handed else keyed_values(install), install)
-
-
 def hide_secrets(request: Request) -> None:
     """Mask the request's tokens and logins for the rest of this call."""
     install = request.recipe.install
     hide_variables(*install.passed_names)
-    for line in install.package_lines:
-        hide_passwords(line)
+    for text in (*install.package_lines, *(variable.value for variable in request.variables)):
+        hide_passwords(text)
     if request.tarball:
         hide_passwords(request.tarball.address)
         _hide_header()
@@ -185,30 +184,3 @@ def _hide_header() -> None:
             hide(secret)
     except InstallError as error:
         raise UsageError(str(error)) from None
-
-
-class HandedOver(Record):
-    content: str = ""  # the checkout's hash, if its snapshot is in the cache
-    additions: Additions = Additions()
-    git: GitState | None = None
-    readers: int = 0o777
-    stale_build: str = ""
-    whole_content: str = ""
-    planned_content: str = ""
-    variables: Mapping[str, str] = {}
-
-    def dumps(self) -> str:
-        return json.dumps(to_json(self))
-
-
-def handed_over() -> HandedOver | None:
-    """What the submitter passed to this builder job. None outside a builder job."""
-    parts = (context.environ().get(f"{HANDED_OVER_VARIABLE}_{number}", "") for number in count(1))
-    text = "".join(takewhile(bool, parts))
-    if not text:
-        return None
-    handed = from_json(HandedOver, parse_json(text))
-    if handed is None:
-        problem = "this node has another release of fatsqsh than the one that submitted the build"
-        raise Failure(Cause.RUNTIME, f"{problem}; submit it again")
-    return handed

@@ -56,7 +56,7 @@ def enter_command(
 
     def start(cleanup: ExitStack) -> Started:
         # Imported here because only the container's owner needs them, not every task.
-        from fatsqsh.launch.start import answer_on_node, start_container
+        from fatsqsh.launch.node_container import answer_on_node, start_container
         from fatsqsh.slurm.control import job_has_ended
 
         request, answer = answer_on_node(values)

@@ -100,7 +100,6 @@ def run_command(
     values = read_options(RunOptions, options)
     if values.key:
         request, result = exact_entry(values)
-        strict = True
     else:
         request = request_from(values)
         live_mounts(request)  # refuse a checkout that cannot be mounted before building

@@ -8,6 +8,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fatsqsh.container.mksquashfs import limits
 from fatsqsh.container.runtime import Container, Launch, Mount, Pull, helper_program
 from fatsqsh.container.site import ACCESS_TOKEN, enroot_setting, network_variables
@@ -144,7 +146,7 @@ def _import_image(pull: Pull, output: Path, private: Path) -> None:
     """Run `enroot import`. A retry with the same `private` reuses the downloaded layers."""
     env = _import_environment(pull, private)
     _write_login(pull, private)
-    uri = f"docker://{pull.image._replace(user='').for_pyxis()}"
+    uri = f"docker://{replace(pull.image, user='').for_pyxis()}"
     # `output` exists already, and Enroot refuses to overwrite a file.
     imported = private / "image.sqsh"
     imported.unlink(missing_ok=True)

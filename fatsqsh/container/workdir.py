@@ -35,6 +35,7 @@ _REMOVE_IN_BACKGROUND = """{
 } &"""
 
 
+@context.once_per_call
 def choose_parent(wanted: str | None) -> Path:
     """Where to put work directories: `wanted` if usable, else the best of the usual places."""
     if wanted:

@@ -27,9 +27,6 @@ class Failure(Exception):
         self.output = mask(output)
         self.log = ""
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Failure, (self.cause, str(self)), vars(self)
-
     @property
     def is_of_the_recipe(self) -> bool:
         """Whether the build would fail on any node, so that a job should not try it again."""

@@ -282,12 +282,6 @@ def in_parts(name: str, text: str) -> dict[str, str]:
     }
 
 
-def joined_parts(parts: dict[str, str]) -> str:
-    """A shell word that joins the variables of `in_parts`. The shell exits if one is missing."""
-    expansions = "".join(f"${{{name}:?}}" for name in parts)
-    return f'"{expansions}"'
-
-
 def environment_of(proc: Path) -> dict[str, str]:
     """The variables that the process with this /proc directory started with."""
     env = {}

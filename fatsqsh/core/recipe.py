@@ -102,8 +102,6 @@ class Recipe(NamedTuple):
     install: Install = Install()
     job_env: Mapping[str, str] = MappingProxyType({})
     profiles: tuple[str, ...] = ()
-    text: str = ""
-    additions: Additions = Additions()  # `install` includes them, and `text` does not
     job_cache: Mapping[str, CacheScope] = MappingProxyType({})
 
     def with_additions(self, additions: Additions) -> Recipe:
@@ -117,7 +115,7 @@ class Recipe(NamedTuple):
                 constraints=tuple(additions.constraints),
             )
             install = install._replace(steps=(*install.steps, packages))
-        return self._replace(install=install, additions=additions)
+        return self._replace(install=install)
 
     def keyed(self) -> JsonObject:
         """What counts in the key: the values that are not the defaults."""
@@ -206,9 +204,7 @@ def parse_recipe(text: str, profiles: Sequence[str] = ()) -> Recipe:
     install = install._replace(steps=tuple(tables))
     _check_secrets(install)
     job_env = _job_env(document.get("job-env", {}))
-    return Recipe(
-        install, job_env, chosen, text, job_cache=_job_cache(document.get("job-cache", {}))
-    )
+    return Recipe(install, job_env, chosen, job_cache=_job_cache(document.get("job-cache", {})))
 
 
 def _with_profile(install: Install, profile: Mapping[str, Any]) -> Install:

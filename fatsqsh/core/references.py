@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from fatsqsh.core.context import hide_passwords
 from fatsqsh.core.errors import UsageError
+from fatsqsh.core.records import Record
 from fatsqsh.portable.masking import mask_urls
 
 DOCKER_HUB = "registry-1.docker.io"
@@ -79,7 +80,7 @@ class FileState(NamedTuple):
     ctime: int
 
 
-class LocalFile(NamedTuple):
+class LocalFile(Record, tag=True):
     """A file as it was when the call began."""
 
     path: str
@@ -112,7 +113,7 @@ class LocalFile(NamedTuple):
         return self.path
 
 
-class RegistryImage(NamedTuple):
+class RegistryImage(Record, tag=True):
     host: str
     repository: str
     version: str  # a tag, or sha256:…
@@ -149,7 +150,7 @@ class RegistryImage(NamedTuple):
         return f"{host}/{self.repository}:{self.version}"
 
 
-class Url(NamedTuple):
+class Url(Record, tag=True):
     """An HTTP address. `secret` is the address as given; printing the object masks it."""
 
     secret: str

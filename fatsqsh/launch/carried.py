@@ -1,24 +1,18 @@
-"""Carries a request and its answer to `fatsqsh enter` on a job's nodes, in srun's environment.
+"""Hands a request and its answer to `fatsqsh enter` on a job's nodes, through srun's environment.
 
-The nodes then need not read the recipe, scan a checkout or look the key up. Any of those may have
-changed while the job was queued, and only the caller has asked the remote servers.
+The nodes do not look the key up again, since only the caller has asked the remote servers.
 """
 
 from __future__ import annotations
 
-import base64
 import os
-import pickle
-import zlib
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
+from fatsqsh.bake.handover import Handover, received
 from fatsqsh.bake.read_request import hide_secrets, request_from
 from fatsqsh.core import context
 from fatsqsh.core.context import mask
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.options import Values
-from fatsqsh.core.process import in_parts
 from fatsqsh.core.references import Url, parse_tarball
 from fatsqsh.core.request import Answer, Request
 from fatsqsh.core.variables import identify, keyed_values
@@ -31,38 +25,22 @@ CARRIED = "FATSQSH_CARRIED_"
 # Has `enter` build a fat image at this path: see slurm/node_images.py. It is no argument, because
 # other users see those, and could take the name.
 LINK_VARIABLE = f"{CARRIED}IMAGE"
+_DOCUMENT = f"{CARRIED}PART"
 _TARBALL = "FATSQSH_TARBALL"
 
-# The most bytes to carry with a checkout's list of files. Only a fallback without a snapshot reads
-# that list, and Linux allows a program's variables 2 MiB in all.
-_LONGEST_FOR_A_HIT = 100_000
-_LONGEST_FOR_A_FALLBACK = 1_000_000
 
-
-class Carried(NamedTuple):
-    request: Request | None  # None if the recipe has a secret, and so may not be printed
-    answer: Answer
-    # What a build on the node needs of the caller's variables. The job does not get these.
-    build_variables: Mapping[str, str]
-    inherited: Sequence[str] = ()  # the variables that were left out for being secret
-
-
-def carry(request: Request, answer: Answer, with_secrets: bool = True) -> Carried:
+def carry(request: Request, answer: Answer, with_secrets: bool = True) -> Handover:
     """Without secrets, the result may be printed. The job must then inherit them from srun."""
     names = [*request.recipe.install.passed_names, "NETRC", HEADER_VARIABLE]
     variables = passed_variables(context.environ(), names)
     variables |= {one.name: one.value for one in request.variables if one.value}
-    recipe = request.recipe
-    recipe = recipe._replace(
-        job_env=dict(recipe.job_env), job_cache=dict(recipe.job_cache), text=""
-    )
     if answer.failure and not answer.failure.is_of_the_recipe:
         answer = answer._replace(failure=None)  # the caller has reported it
-    carried = Carried(request._replace(recipe=recipe), answer, variables)
+    carried = Handover(request, answer, variables)
     return carried if with_secrets else _without_secrets(carried)
 
 
-def _without_secrets(carried: Carried) -> Carried:
+def _without_secrets(carried: Handover) -> Handover:
     request = carried.request
     assert request
     secret_names = {*request.recipe.install.passed_names, HEADER_VARIABLE}
@@ -80,9 +58,9 @@ def _without_secrets(carried: Carried) -> Carried:
         inherited.append(_TARBALL)
     recipe = repr(request.recipe)
     if mask_urls(recipe) == recipe:
-        return Carried(request, carried.answer, harmless, inherited)
+        return Handover(request, carried.answer, harmless, inherited)
     inherited += [name for name in context.environ() if name.startswith("FATSQSH_")]
-    return Carried(None, carried.answer, harmless, inherited)
+    return Handover(None, carried.answer, harmless, inherited)
 
 
 def _may_hold_secret(value: str) -> bool:
@@ -91,34 +69,19 @@ def _may_hold_secret(value: str) -> bool:
     return has_login or mask(value) != value
 
 
-def as_variables(carried: Carried) -> dict[str, str]:
-    text = _encode(carried)
-    request = carried.request
-    needs_list = not carried.answer.is_baked and not carried.answer.snapshot_slot
-    longest = _LONGEST_FOR_A_FALLBACK if needs_list else _LONGEST_FOR_A_HIT
-    if request and request.checkout and len(text) > longest:
-        unlisted = request.checkout._replace(files=None, sizes={}, left_out=())
-        text = _encode(carried._replace(request=request._replace(checkout=unlisted)))
-    return {f"{CARRIED}KEY": carried.answer.key, **in_parts(f"{CARRIED}PART", text)}
-
-
-def _encode(carried: Carried) -> str:
-    return base64.b64encode(zlib.compress(pickle.dumps(carried))).decode()
+def as_variables(carried: Handover) -> dict[str, str]:
+    answer = carried.answer
+    assert answer
+    needs_file_list = not answer.is_baked and not answer.snapshot_slot
+    return {f"{CARRIED}KEY": answer.key, **carried.as_variables(_DOCUMENT, needs_file_list)}
 
 
 def carried_call(values: Values) -> tuple[Request, Answer] | None:
     """What this node was handed, if anything. The call's context gets the build's variables."""
-    call = context.current()
-    parts: list[str] = []
-    while part := call.environ.get(f"{CARRIED}PART_{len(parts) + 1}"):
-        parts.append(part)
-    if not parts:
+    carried = received(_DOCUMENT)
+    if carried is None or carried.answer is None:
         return None
-    try:
-        carried: Carried = pickle.loads(zlib.decompress(base64.b64decode("".join(parts))))
-    except (ImportError, AttributeError, TypeError):
-        problem = "this node has another release of fatsqsh than the one that made the srun line"
-        raise Failure(Cause.RUNTIME, f"{problem}; submit the job again") from None
+    call = context.current()
     call.environ = {**call.environ, **carried.build_variables}
     request = _with_inherited_secrets(carried, values)
     hide_secrets(request)
@@ -129,7 +92,7 @@ def carried_call(values: Values) -> tuple[Request, Answer] | None:
     return request, carried.answer
 
 
-def _with_inherited_secrets(carried: Carried, values: Values) -> Request:
+def _with_inherited_secrets(carried: Handover, values: Values) -> Request:
     request = carried.request
     if request is None:
         return request_from(values)

@@ -12,7 +12,6 @@ from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.roots import Root
 from fatsqsh.container.runtime import Container, Mount
 from fatsqsh.container.site import unshares_pids
-from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process, report
 from fatsqsh.core.request import Answer, Request
 from fatsqsh.core.units import show_some
@@ -20,11 +19,10 @@ from fatsqsh.launch.gpus import GPU_VARIABLES, require_driver
 from fatsqsh.launch.job import (
     START,
     TO_WORKING_DIRECTORY,
-    job_inputs,
     live_mounts,
     warn_of_discarded_writes,
 )
-from fatsqsh.launch.root import job_root
+from fatsqsh.launch.start import prepare
 from fatsqsh.portable.constants import HOST_MOUNT_DIR, is_under_tmp
 
 _CONTAINER_SCRIPT = f"""
@@ -51,20 +49,14 @@ def run(
     # Enroot's hook for the driver runs before the job has its variables.
     for_hooks = {name: variables[name] for name in variables if name.startswith("NVIDIA_")}
     require_driver(runtime.name, {**context.environ(), **for_hooks})
-    with (
-        work_directory(request.settings.work_dir) as work,
-        job_root(request, result, runtime, work, strict) as (root, result),
-    ):
-        ours, host_mounts = job_inputs(request, result)
-        exchange = work / "exchange"
-        _write_variables(exchange, variables, ours)
-        mounts = [
-            Mount(str(exchange), HOST_MOUNT_DIR, writable=True),
-            *host_mounts,
-            *live_mounts(request),
-            *mounts,
-        ]
-        launch = root.launch(runtime, Container(_CONTAINER_SCRIPT, command, mounts, for_job=True))
+    with prepare(request, result, runtime, strict) as job:
+        root = job.root
+        exchange = root.work / "exchange"
+        _write_variables(exchange, variables, job.variables)
+        # The kernel store is mounted within the exchange directory, so that comes first.
+        job.mounts.insert(0, Mount(str(exchange), HOST_MOUNT_DIR, writable=True))
+        mounts = [*live_mounts(request), *mounts]
+        launch = job.launch(Container(_CONTAINER_SCRIPT, command, mounts, for_job=True))
 
         def signal_target() -> int | None:
             if unshares_pids():  # the pid inside the container would name another process here

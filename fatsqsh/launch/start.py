@@ -1,148 +1,112 @@
-"""Starts the container for a node's tasks, with the site's hooks, and opens its namespaces."""
+"""The start of a job's container on this node, for `run` and `enter` alike.
+
+Its root is the answer's images, mounted or else unpacked. On a fallback, those are built first.
+"""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from fatsqsh.bake.exact import exact_entry
-from fatsqsh.bake.lookup import lookup_for_step, take_over
-from fatsqsh.bake.read_request import request_from
-from fatsqsh.container.choose import choose_runtime
-from fatsqsh.container.runtime import Container, Launch, Mount
-from fatsqsh.container.site import unshares_pids
+from fatsqsh.bake.lookup import base_answer
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.verify import check_small_layers, retire_damaged
+from fatsqsh.container.roots import Root, overlay, unpacked
+from fatsqsh.container.runtime import Container, Launch, Mount, Runtime, probe_namespaces
 from fatsqsh.container.workdir import work_directory
-from fatsqsh.core import context, process, report
-from fatsqsh.core.errors import Failure, UsageError
-from fatsqsh.core.options import Values
-from fatsqsh.core.process import environment_of
-from fatsqsh.core.request import Answer, Request, RuntimeName
-from fatsqsh.launch.carried import carried_call
-from fatsqsh.launch.container_options import OWN_LINE, ContainerOptions
-from fatsqsh.launch.gpus import require_driver
-from fatsqsh.launch.job import (
-    START,
-    TO_WORKING_DIRECTORY,
-    WorkingDirectory,
-    job_inputs,
-    live_mounts,
-    warn_of_discarded_writes,
-    working_directory_of,
-)
-from fatsqsh.launch.named import JobHasEnded, shared_namespaces, sweep_named_roots
-from fatsqsh.launch.owner import NAMESPACES, Running, Started
-from fatsqsh.launch.root import job_root
+from fatsqsh.core import report
+from fatsqsh.core.errors import Failure, NeedsPlainBuild
+from fatsqsh.core.request import Answer, Request
+from fatsqsh.launch.job import job_inputs
+from fatsqsh.launch.named import named_root
+from fatsqsh.launch.read_ahead import reading_ahead
 from fatsqsh.portable.errors import Cause
-
-_READY_MARKER = "fatsqsh-container-is-ready"
-# The first process stops itself, so that its namespaces, variables and cwd can be read from /proc.
-_STOP_SELF = f"/bin/sh -c 'echo; echo {_READY_MARKER} $$; while :; do kill -s STOP $$; done'"
-_WITHOUT_ENTRY_POINT = f"{TO_WORKING_DIRECTORY}\nexec {_STOP_SELF}"
-_WITH_ENTRY_POINT = f"[ -f /etc/rc ] && exec /bin/sh /etc/rc {_STOP_SELF}\nexec {_STOP_SELF}"
-
-# These belong to a single task, or would disturb Enroot's programs. pyxis hides them too.
-_HIDDEN_FROM_ENROOT = (
-    "PATH",
-    "LD_LIBRARY_PATH",
-    "LD_PRELOAD",
-    "SLURM_PROCID",
-    "SLURM_LOCALID",
-    "SLURM_TASK_PID",
-    "PMIX_RANK",
-    "PMI_FD",
-    "ENROOT_LIBRARY_PATH",
-    "ENROOT_SYSCONF_PATH",
-)
+from fatsqsh.sources.staleness import base_source
 
 
-def answer_on_node(values: Values) -> tuple[Request, Answer]:
-    """The answer that came with the srun line, or else a lookup of layers or a fat image."""
-    if carried := carried_call(values):
-        request, decided = carried
-        if decided.failure:  # only a failure of the recipe is carried
-            raise decided.failure
-        return request, take_over(request, decided)
-    if values.key:
-        return exact_entry(values)
-    request = request_from(values)
-    warn_of_discarded_writes(request)
-    return request, lookup_for_step(request.as_layered())
+class Prepared(NamedTuple):
+    """All that a container needs, but for the command and the caller's own options."""
 
+    root: Root
+    runtime: Runtime
+    variables: dict[str, str]  # those of the answer, and the job's script
+    mounts: list[Mount]
 
-def start_container(
-    request: Request,
-    answer: Answer,
-    options: ContainerOptions,
-    strict: bool,
-    job_has_ended: JobHasEnded,
-    cleanup: ExitStack,
-) -> Started:
-    _require_mount_sources(options.mounts)
-    strict = strict or bool(request.exact)
-    runtime = choose_runtime(request.settings.runtime)
-    require_driver(runtime.name, context.environ())
-    if runtime.name is RuntimeName.ENROOT and unshares_pids():
-        advice = "set it to n for this step"
-        raise UsageError(f"tasks cannot join the namespace that ENROOT_UNSHARE_PID makes; {advice}")
-    if strict and not answer.is_baked:
-        why = answer.failure or f"there is no image for {answer.key}"
-        raise Failure(Cause.MISSING, f"{why}, and --strict is set")
-    if answer.failure:
-        report.note(f"falling back: {answer.failure}")
-    work = cleanup.enter_context(work_directory(request.settings.work_dir))
-    sweep_named_roots(work.parent, job_has_ended)
-    opening = job_root(request, answer, runtime, work, strict, options.name)
-    root, answer = cleanup.enter_context(opening)
-    variables, host_mounts = job_inputs(request, answer)
-    start = WorkingDirectory()
-    if not options.workdir and OWN_LINE not in context.environ():
-        start = working_directory_of(request)
-    caller = (os.geteuid(), os.getegid())
-    container = Container(
-        script=_WITH_ENTRY_POINT if options.entrypoint else _WITHOUT_ENTRY_POINT,
-        arguments=[],
-        mounts=[*host_mounts, *start.mounts, *live_mounts(request), *options.mounts],
-        for_job=True,
-        user=None if options.remap_root else caller,
-        started_by=caller,
-        mount_home=options.mount_home,
-        variables={name: value for name, value in context.environ().items() if name in options.env},
-    )
-    with _stopped_container(root.launch(runtime, container)) as proc:
-        namespaces = _open_namespaces(proc, cleanup)
-        if options.name:
-            namespaces = cleanup.enter_context(shared_namespaces(root, namespaces))
-        prefix = ["/bin/sh", "-c", START, "fatsqsh", *start.command([])]
-        running = Running(environment_of(proc), variables, os.readlink(proc / "cwd"), prefix)
-        return Started(running, namespaces)
-
-
-def _require_mount_sources(mounts: Sequence[Mount]) -> None:
-    for mount in mounts:
-        is_optional = "nofail" in mount.options.split(",")
-        if mount.source.startswith("/") and not is_optional and not os.path.exists(mount.source):
-            raise UsageError(f"--container-mounts: {mount.source} does not exist on this node")
+    def launch(self, container: Container) -> Launch:
+        mounts = [*self.mounts, *container.mounts]
+        return self.root.launch(self.runtime, container._replace(mounts=mounts))
 
 
 @contextmanager
-def _stopped_container(launch: Launch) -> Iterator[Path]:
-    """Yields the /proc directory of the container's first process, and ends that process after."""
-    env = {name: value for name, value in launch.env.items() if name not in _HIDDEN_FROM_ENROOT}
-    with process.spawn(launch.command, env) as child:
-        for line in child.lines():
-            if line.startswith(f"{_READY_MARKER} "):
-                yield Path("/proc", line.split()[1])
-                return
-            child.record(line)
-    raise child.failure(Cause.RUNTIME, "the container did not start; try `fatsqsh doctor`")
+def prepare(
+    request: Request, answer: Answer, runtime: Runtime, strict: bool, name: str = ""
+) -> Iterator[Prepared]:
+    """A container with a `name` keeps its root for the job's other steps."""
+    strict = strict or bool(request.exact)
+    if strict and not answer.is_baked:
+        why = answer.failure or f"there is no image for {answer.key}"
+        raise Failure(Cause.MISSING, f"{why}, and --strict is set")
+    with (
+        work_directory(request.settings.work_dir) as work,
+        _job_root(request, answer, runtime, work, strict, name) as (root, answer),
+    ):
+        yield Prepared(root, runtime, *job_inputs(request, answer))
 
 
-def _open_namespaces(proc: Path, cleanup: ExitStack) -> Sequence[int]:
-    """Open descriptors keep the namespaces alive, with no process in them."""
-    namespaces = []
-    for kind in NAMESPACES:
-        namespaces.append(os.open(proc / "ns" / kind, os.O_RDONLY))
-        cleanup.callback(os.close, namespaces[-1])
-    return namespaces
+@contextmanager
+def _job_root(
+    request: Request, answer: Answer, runtime: Runtime, work: Path, strict: bool, name: str
+) -> Iterator[tuple[Root, Answer]]:
+    """Yields the root and its answer, which is a fallback if the baked images cannot be read."""
+    namespaces = probe_namespaces(runtime)
+    with ExitStack() as mounts:
+
+        def open_root() -> Root:
+            if name:
+                identity = [name, request.key, answer.build]
+                opening = named_root(identity, work, lambda: unpacked(images(), work, namespaces))
+                path = mounts.enter_context(opening)
+                return Root(path, namespaces.as_root, changes=path, work=work)
+            stack = images()
+            if not request.settings.unpack:
+                if request.settings.read_ahead:
+                    shared = [image for image in stack if not image.is_relative_to(work)]
+                    mounts.enter_context(reading_ahead(Cache.of(request.settings), shared))
+                try:
+                    return mounts.enter_context(overlay(stack, work, namespaces))
+                except NeedsPlainBuild as why:
+                    report.note(f"unpacking the image: {why}")
+            return unpacked(stack, work, namespaces)
+
+        def images() -> Sequence[Path]:
+            if answer.is_baked:
+                return answer.images
+            from fatsqsh.bake.fallback import build_on_node  # a hit does not load the builder
+
+            return build_on_node(request, work)
+
+        if answer.is_baked:
+            try:
+                check_small_layers(answer.images[1:])
+                root = open_root()
+                if answer.layers:  # a base that was replaced just now would give a mixed stack
+                    base_source(request).require_unchanged()
+            except (Failure, OSError) as error:
+                mounts.close()
+                answer = _fall_back(request, answer.images, Failure.of(error), strict)
+        if not answer.is_baked:
+            root = open_root()
+        yield root, answer.stacked()
+
+
+def _fall_back(request: Request, images: Sequence[Path], failure: Failure, strict: bool) -> Answer:
+    """Also removes any damaged layer, so that the next request builds it again."""
+    cache = Cache.of(request.settings)
+    with suppress(Failure, OSError):
+        retire_damaged(cache, images[1:])
+    if strict:
+        raise Failure(failure.cause, f"{failure}, and --strict is set", failure.output)
+    report.note(f"falling back: {failure}")
+    return base_answer(request, cache, failure)

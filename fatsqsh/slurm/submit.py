@@ -23,7 +23,13 @@ from fatsqsh.core import context, report
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import Answer, Request, Status
 from fatsqsh.portable.errors import Cause
-from fatsqsh.slurm.builder_job import Builder, Handover, hand_over, job_name, submit_builder_job
+from fatsqsh.slurm.builder_job import (
+    Builder,
+    BuilderScript,
+    builder_script,
+    job_name,
+    submit_builder_job,
+)
 from fatsqsh.slurm.control import Ending, JobState, cancel, cluster_name, job_state
 from fatsqsh.slurm.follow import (
     BuilderJob,
@@ -217,8 +223,8 @@ def build_in_allocation(request: Request, job: str, builder_command: Sequence[st
         prepare_to_build(request, cache)
         log = create_job_log(cache, request.key)
         timeout = request.settings.lock_timeout + request.settings.build_timeout
-        handover = hand_over(freshness.request_for_builder(), builder_command, log)
-        with _builder_step(handover, job, log) as step:
+        script = builder_script(freshness.request_for_builder(), builder_command, log)
+        with _builder_step(script, job, log) as step:
             status = follow(step, cache, timeout)
         entry = await_image(step, status, freshness).entry
         return baked_answer(request, cache, status, entry, waited=time.monotonic() - began)
@@ -227,11 +233,11 @@ def build_in_allocation(request: Request, job: str, builder_command: Sequence[st
 
 
 @contextmanager
-def _builder_step(handover: Handover, job: str, log: Path) -> Iterator[_BuilderStep]:
+def _builder_step(builder: BuilderScript, job: str, log: Path) -> Iterator[_BuilderStep]:
     command = ["srun", f"--jobid={job}", "--nodes=1", "--ntasks=1", "--overlap", "--mpi=none"]
     command += ["--export=ALL", "--job-name=fatsqsh"]
     command += ["/bin/sh", "-c", f'eval "${_SCRIPT_VAR}"']
-    environment = handover.environment | {_SCRIPT_VAR: handover.script}
+    environment = builder.environment | {_SCRIPT_VAR: builder.script}
     with (
         open(log, "ab") as output,
         subprocess.Popen(

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fatsqsh.cache.bases import Imports, Tag
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.directory import Cache, Readers
@@ -146,7 +148,7 @@ class Importer:
     def _next_pull(self) -> Pull:
         """Pull by digest when it is known, in case the tag moves during the import."""
         self._contact_registry()
-        image = self.image._replace(version=self.digest or self.image.version)
+        image = replace(self.image, version=self.digest or self.image.version)
         login = self.registry.login
         if login and login.user == IDENTITY_TOKEN and self.runtime.name == RuntimeName.ENROOT:
             # Enroot cannot trade an identity token for an access token, so we do.

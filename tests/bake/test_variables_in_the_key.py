@@ -9,7 +9,7 @@ from fatsqsh.container.site import installer_variables
 from fatsqsh.core import context
 from fatsqsh.core.options import RequestOptions, read_options
 from fatsqsh.portable.variables import CHOOSE_PACKAGES, CONNECTION
-from fatsqsh.slurm.builder_job import hand_over
+from fatsqsh.slurm.builder_job import builder_script
 from tests.support.artifacts import PACKAGES, read, wheel
 from tests.support.driver import PROGRAM, QUICK
 
@@ -96,7 +96,7 @@ def test_a_builder_job_builds_with_its_submitters_values(fat, request_with):
     request = request_with(ARCH_LIST="9.0")
     only_on_the_login_node.unlink()
     log = fat.tmp_dir / "builder.log"
-    job = hand_over(request, PROGRAM, log)
+    job = builder_script(request, PROGRAM, log)
     ours = {name: value for name, value in job.environment.items() if name.startswith("FATSQSH_")}
     assert fat.shell(job.script, **ours, OF_THE_NODE="1").code == 0, log.read_text()
     hit = fat("lookup", "--strict", ARCH_LIST="9.0", PIP_INDEX_URL=INDEX)

@@ -5,8 +5,6 @@ import os
 import pytest
 
 from fatsqsh.core.context import Context, using
-from fatsqsh.core.request import Settings
-from fatsqsh.slurm.builder_job import settings_variables
 from fatsqsh.slurm.control import JobState, active_jobs, cluster_name
 
 
@@ -39,11 +37,6 @@ def test_the_configuration_is_read_again_in_the_next_call(fake):
         fake("scontrol", f"ClusterName = {name}")
         with using(Context()):
             assert cluster_name() == name
-
-
-def test_every_setting_reaches_the_builder():
-    expected = {f"FATSQSH_{name.upper()}" for name in Settings._fields}
-    assert settings_variables(Settings("/cache")).keys() == expected
 
 
 @pytest.mark.parametrize(
