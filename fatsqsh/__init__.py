@@ -23,10 +23,10 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fatsqsh.api import Result, build, import_image, key, lookup, prune, submit
+    from fatsqsh.core.causes import Cause
     from fatsqsh.core.context import Listener, Outcome
     from fatsqsh.core.errors import Failure, UsageError
     from fatsqsh.core.request import Status
-    from fatsqsh.portable.errors import Cause
 else:
 
     def __getattr__(name):

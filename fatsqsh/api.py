@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Unpack
 from fatsqsh.bake import lookup as cached
 from fatsqsh.bake.read_request import request_from, settings_from
 from fatsqsh.core import context, report, tasks
+from fatsqsh.core.build_records import Replacement
+from fatsqsh.core.causes import Cause as Cause
 from fatsqsh.core.context import Listener as Listener
 from fatsqsh.core.context import Outcome as Outcome
 from fatsqsh.core.context import mask
@@ -30,8 +32,6 @@ from fatsqsh.core.options import (
 from fatsqsh.core.references import is_local_base, parse_base
 from fatsqsh.core.request import Answer, Launcher, Request
 from fatsqsh.core.request import Status as Status
-from fatsqsh.portable.errors import Cause as Cause
-from fatsqsh.portable.records import Replacement
 
 if TYPE_CHECKING:
     from fatsqsh.ops.pruning import PruneOptions, PruneReport
@@ -198,7 +198,7 @@ def _answer(values: Values, ask: Callable[[Request], Answer]) -> Result:
 
 def _result(values: Values, request: Request, answer: Answer) -> Result:
     if values.launcher is Launcher.HOOK:
-        from fatsqsh.bake.stubs import with_stub
+        from fatsqsh.export.stubs import with_stub
 
         answer = with_stub(request, answer)
     return Result(answer, request)

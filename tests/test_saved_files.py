@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from fatsqsh.portable.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
-from fatsqsh.portable.plan import Plan
-from fatsqsh.portable.recipe import Install
+from fatsqsh.core.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
+from fatsqsh.core.install import Install
+from fatsqsh.plan.plan import Plan
 from fatsqsh.sources.archives import unpack
 from tests.support.artifacts import project, tarball, wheel
 

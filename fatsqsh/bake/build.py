@@ -11,7 +11,6 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from fatsqsh.bake.builder import Builder, ContainerBuilder
-from fatsqsh.bake.fat_image import graft_layered_entry
 from fatsqsh.bake.image import Written, write_image
 from fatsqsh.bake.stack import Stack, on_either_root, open_base
 from fatsqsh.bake.step_runner import StepRunner
@@ -29,6 +28,8 @@ from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.site import require_all_in_the_key
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, report, tasks
+from fatsqsh.core.build_records import describe_replacements
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.context import mask
 from fatsqsh.core.errors import Failure, Superseded
 from fatsqsh.core.files import user_name
@@ -36,8 +37,7 @@ from fatsqsh.core.manifest import JobStart, Manifest, Part, Stamp, Validators
 from fatsqsh.core.request import Method, Request
 from fatsqsh.core.units import MIB, show_duration, show_size, show_time
 from fatsqsh.core.version import __version__
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.records import describe_replacements
+from fatsqsh.export.fat_image import graft_layered_entry
 from fatsqsh.sources.changes import note_fetched
 from fatsqsh.sources.live import record_reads
 from fatsqsh.sources.remote_versions import RequiredUrls

@@ -7,7 +7,9 @@ builder that starts no container.
 from __future__ import annotations
 
 import errno
+import json
 import os
+import pickle
 import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -15,24 +17,37 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
+
 from fatsqsh.container.guest_archive import builder_archive
 from fatsqsh.container.roots import Root, overlay, without_traces
 from fatsqsh.container.runtime import Container, Mount, Namespaces, Runtime, probe_namespaces
 from fatsqsh.container.site import host_uv
 from fatsqsh.core import process, report, tasks
+from fatsqsh.core.causes import Cause
+from fatsqsh.core.constants import EARLIER_COMMIT, HOST_MOUNT_DIR, MOUNTED_TREE
 from fatsqsh.core.errors import NeedsPlainBuild
 from fatsqsh.core.files import remove_tree
-from fatsqsh.portable.constants import EARLIER_COMMIT, MOUNTED_TREE
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.exchange import (
-    ENTRY_SCRIPT,
+from fatsqsh.guest.exchange import (
+    ANSWER_FILE,
+    ARCHIVE_FILE,
     READ_ONLY_FILE,
+    REQUEST_FILE,
     STARTED_FILE,
     BuildAnswer,
     BuildRequest,
-    read_answer,
-    write_request,
 )
+
+_PICKLE_PROTOCOL = 5  # the newest that Python 3.8 reads
+_NO_PYTHON = BuildAnswer(
+    cause=Cause.BASE, error="the base has no python3 on its PATH; use one with Python 3.8 or later"
+)
+# What a container runs, once the image's shell has started up.
+ENTRY_SCRIPT = f"""
+: >{HOST_MOUNT_DIR}/{STARTED_FILE}
+command -v python3 >/dev/null && exec python3 -I -S -B -X utf8 {HOST_MOUNT_DIR}/{ARCHIVE_FILE}
+echo '{_NO_PYTHON.dumps()}' >{HOST_MOUNT_DIR}/{ANSWER_FILE}
+"""
 
 
 class Builder(Protocol):
@@ -123,3 +138,21 @@ class ContainerBuilder:
                 "a step renamed a directory of the base, which fails across devices on an overlay"
             )
         raise child.failure(answer.cause or Cause.RUNTIME, answer.error or "the container failed")
+
+
+def write_request(tmp_dir: Path, request: BuildRequest, archive: bytes) -> Path:
+    """Prepare an empty directory to be a container's /tmp. Returns the exchange directory in it."""
+    tmp_dir.chmod(0o1777)
+    exchange = tmp_dir / Path(HOST_MOUNT_DIR).name
+    exchange.mkdir()
+    (exchange / REQUEST_FILE).write_bytes(pickle.dumps(request, _PICKLE_PROTOCOL))
+    (exchange / ARCHIVE_FILE).write_bytes(archive)
+    return exchange
+
+
+def read_answer(exchange: Path) -> BuildAnswer:
+    """Only an answer file proves success: an image's scripts can exit with 0 and run nothing."""
+    try:
+        return msgspec.convert(json.loads((exchange / ANSWER_FILE).read_text()), BuildAnswer)
+    except (OSError, ValueError, msgspec.ValidationError):
+        return BuildAnswer(cause=Cause.RUNTIME, error="the install ended without an answer")

@@ -12,10 +12,10 @@ from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.marks import find
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import Answer, Request, Status
 from fatsqsh.core.units import show_duration
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import keep_snapshot, require_storable
 from fatsqsh.sources.staleness import change_since
 

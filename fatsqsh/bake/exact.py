@@ -13,14 +13,14 @@ from fatsqsh.cache.directory import Cache, time_limited
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.marks import find, find_build
 from fatsqsh.cache.pins import find_pin, is_pin_name
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
+from fatsqsh.core.install import Install
 from fatsqsh.core.manifest import JobStart
 from fatsqsh.core.options import Values
 from fatsqsh.core.recipe import Recipe, load_recipe
 from fatsqsh.core.references import LocalFile
 from fatsqsh.core.request import Answer, Checkout, ExactEntry, Request, Status
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.recipe import Install
 
 
 def exact_entry(values: Values) -> tuple[Request, Answer]:

@@ -15,10 +15,10 @@ from fatsqsh.cache.entry import lower_slots
 from fatsqsh.cache.layout import Area
 from fatsqsh.cache.marks import lease_to_this_job
 from fatsqsh.core import report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import Method, Request
 from fatsqsh.core.units import DAY
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import keep_snapshot
 from fatsqsh.sources.scan import scan_checkout
 

@@ -17,11 +17,11 @@ import msgspec
 from msgspec.structs import replace
 
 from fatsqsh.core import context
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.process import in_parts
 from fatsqsh.core.records import Record
 from fatsqsh.core.request import Answer, Request
-from fatsqsh.portable.errors import Cause
 
 # A checkout's list of files is needed only by a build without a snapshot, and Linux allows a
 # program's variables 2 MiB in all. So the list is left out of a document of more bytes than these.

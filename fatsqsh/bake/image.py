@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fatsqsh.bake.commit_layer import CommitLayers
-from fatsqsh.bake.fat_image import grafting
 from fatsqsh.bake.stack import Stack
-from fatsqsh.bake.steps import install
+from fatsqsh.bake.step_loop import install
 from fatsqsh.cache.publish import Staged
 from fatsqsh.core import report
 from fatsqsh.core.manifest import LowerImage, Part
+from fatsqsh.export.fat_image import grafting
 
 
 class Written(NamedTuple):

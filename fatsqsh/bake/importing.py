@@ -6,17 +6,17 @@ import os
 from functools import partial
 
 from fatsqsh.bake.read_request import settings_from
-from fatsqsh.bake.stubs import stub_for
 from fatsqsh.cache.bases import Imports
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.marks import lease_to_this_job
 from fatsqsh.core import report, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.options import Values
 from fatsqsh.core.recipe import Recipe
 from fatsqsh.core.references import RegistryImage, parse_base
 from fatsqsh.core.request import Launcher, Request
-from fatsqsh.portable.errors import Cause
+from fatsqsh.export.stubs import stub_for
 from fatsqsh.sources.importer import Importer
 
 

@@ -12,15 +12,14 @@ from typing import NamedTuple
 from fatsqsh.container.site import installer_variables, uses_login_shell
 from fatsqsh.core import tasks
 from fatsqsh.core.context import mask
+from fatsqsh.core.masking import mask_urls
+from fatsqsh.core.passed_variables import CONNECTION
 from fatsqsh.core.request import Request, digest
 from fatsqsh.core.units import show_some
 from fatsqsh.core.variables import identify
-from fatsqsh.portable.inputs import Inputs
-from fatsqsh.portable.masking import mask_urls
-from fatsqsh.portable.plan import Plan
-from fatsqsh.portable.requirements import Flag, TargetKind
-from fatsqsh.portable.steps import InstallRequirements, Step
-from fatsqsh.portable.variables import CONNECTION
+from fatsqsh.guest.requirements import Flag, TargetKind
+from fatsqsh.guest.steps import Inputs, InstallRequirements, Step
+from fatsqsh.plan.plan import Plan
 
 # Raise this number when the stamps of earlier layers would be misread, so that none is reused.
 # The entries that lie on those layers name them by their files, and keep working.

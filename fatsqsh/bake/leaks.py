@@ -10,10 +10,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from fatsqsh.core import report, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.masking import LOGIN_IN_URL, MASK, secret_of_login, spellings_of
-from fatsqsh.portable.variables import PATHS_AND_INDEXES
+from fatsqsh.core.masking import LOGIN_IN_URL, MASK, secret_of_login, spellings_of
+from fatsqsh.core.passed_variables import PATHS_AND_INDEXES
 
 # A shorter value would be found by chance in files that have nothing to do with it.
 SHORTEST_VALUE = 8

@@ -14,10 +14,10 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.marks import find, find_build, lease_to_this_job, use
 from fatsqsh.core import context, report, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.records import Record
 from fatsqsh.core.request import Answer, Request, Status
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.checkout import snapshot_slot
 from fatsqsh.sources.registry_base import RegistryBase
 from fatsqsh.sources.staleness import base_source, change_since

@@ -29,13 +29,13 @@ from fatsqsh.container import mksquashfs
 from fatsqsh.container.roots import Root, lower_view
 from fatsqsh.container.runtime import Mount
 from fatsqsh.core import report
+from fatsqsh.core.build_records import Resolved
+from fatsqsh.core.constants import PIP_CACHE, ROOT_WITHOUT_LAYER, WHEELS_HAVE_EXPIRED
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import modified, unique
 from fatsqsh.core.manifest import Stamp
-from fatsqsh.portable.constants import PIP_CACHE, ROOT_WITHOUT_LAYER, WHEELS_HAVE_EXPIRED
-from fatsqsh.portable.exchange import BuildAnswer
-from fatsqsh.portable.records import Resolved
-from fatsqsh.portable.steps import (
+from fatsqsh.guest.exchange import BuildAnswer
+from fatsqsh.guest.steps import (
     Action,
     Amend,
     Group,

@@ -7,22 +7,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from fatsqsh.core.causes import InstallError
 from fatsqsh.core.context import hide_passwords
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.recipe import Additions
 from fatsqsh.core.request import Checkout
-from fatsqsh.portable.errors import InstallError
-from fatsqsh.portable.projects import read_toml
-from fatsqsh.portable.requirements import (
-    VARIABLE,
-    Directive,
-    Flag,
-    RequirementLine,
-    RequirementsReader,
-    TargetKind,
-    parse_line,
-)
-from fatsqsh.portable.unfollowed import ignored_settings
+from fatsqsh.guest.projects import read_toml
+from fatsqsh.guest.requirements import VARIABLE, Directive, Flag, RequirementLine, TargetKind
+from fatsqsh.plan.requirement_files import RequirementsReader, parse_line
+from fatsqsh.plan.unfollowed import ignored_settings
 
 _URL = re.compile(r"[A-Za-z][\w+.-]*:")
 _INCLUDE_FLAGS = (Flag.INCLUDE, Flag.CONSTRAIN)

@@ -7,15 +7,14 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from fatsqsh.core import context, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.context import hide, hide_passwords, hide_variables
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.options import Values
 from fatsqsh.core.recipe import Additions, load_recipe, read_pyproject
-from fatsqsh.core.references import LocalFile, parse_base, parse_tarball
+from fatsqsh.core.references import LocalFile, header_secrets, parse_base, parse_tarball
 from fatsqsh.core.request import Checkout, Launcher, Request, Settings
 from fatsqsh.core.variables import identify, keyed_values
-from fatsqsh.portable.constants import HEADER_VARIABLE
-from fatsqsh.portable.errors import Cause, InstallError
 
 T = TypeVar("T")
 
@@ -115,7 +114,7 @@ def _with_timeout(settings: Settings, read: Callable[[], T]) -> T:
 def _read_references(values: Values, settings: Settings) -> Request:
     base = parse_base(values.base)
     if isinstance(base, LocalFile) and base.state and base.state.size <= _LARGEST_STUB:
-        from fatsqsh.bake.stubs import base_behind  # a hit on a real base does not load this
+        from fatsqsh.export.stubs import base_behind  # a hit on a real base does not load this
 
         base = base_behind(base)
     tarball = None
@@ -171,16 +170,5 @@ def hide_secrets(request: Request) -> None:
         hide_passwords(text)
     if request.tarball:
         hide_passwords(request.tarball.address)
-        _hide_header()
-
-
-def _hide_header() -> None:
-    if not context.environ().get(HEADER_VARIABLE):
-        return
-    from fatsqsh.portable.variables import header_secrets
-
-    try:
         for secret in header_secrets(context.environ()):
             hide(secret)
-    except InstallError as error:
-        raise UsageError(str(error)) from None

@@ -14,11 +14,11 @@ from fatsqsh.cache.verify import may_build_on
 from fatsqsh.container import mksquashfs
 from fatsqsh.container.roots import Root
 from fatsqsh.core import report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, NeedsPlainBuild
 from fatsqsh.core.manifest import LayerUse, LowerImage
 from fatsqsh.core.records import Json
 from fatsqsh.core.request import Method
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.source import Fetched
 from fatsqsh.squashfs.image import Image, options_like
 from fatsqsh.squashfs.reader import first_block, read_node

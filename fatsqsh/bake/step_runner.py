@@ -15,13 +15,10 @@ from fatsqsh.container.site import mount_variables
 from fatsqsh.core import allocation, report, tasks
 from fatsqsh.core.files import remove_tree
 from fatsqsh.core.request import Request
-from fatsqsh.portable.exchange import (
-    BuildAnswer,
-    BuildRequest,
-)
-from fatsqsh.portable.inputs import visible_tree
-from fatsqsh.portable.plan import Plan
-from fatsqsh.portable.steps import Group, Stage, group_steps
+from fatsqsh.guest.exchange import BuildAnswer, BuildRequest
+from fatsqsh.guest.steps import Group, Stage
+from fatsqsh.plan.inputs import visible_tree
+from fatsqsh.plan.plan import Plan, group_steps
 from fatsqsh.sources.remote_versions import RequiredUrls
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.core import context, report, tasks
+from fatsqsh.core.causes import Cause, InstallError
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import Request
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.plan import Plan
+from fatsqsh.plan.plan import Plan
 from fatsqsh.sources.archives import unpack
 from fatsqsh.sources.source import Fetched
 from fatsqsh.sources.staleness import tarball_source

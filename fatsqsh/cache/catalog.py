@@ -12,13 +12,13 @@ from fatsqsh.cache.entry import format_of, is_newer
 from fatsqsh.cache.layout import Area, Slot, key_of
 from fatsqsh.cache.pins import all_pins, find_pin, is_pin_name
 from fatsqsh.core import report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.files import modified, names_in, remove
 from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.records import JsonObject, from_json
 from fatsqsh.core.report import END_KEPT, START_KEPT, gap
 from fatsqsh.core.units import DAY
-from fatsqsh.portable.errors import Cause
 
 _KEY_LENGTH = 16
 _IMAGE_NAME = r"fat-(?P<key>[0-9a-f]{16})\.sqsh"

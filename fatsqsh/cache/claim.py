@@ -23,11 +23,11 @@ from msgspec.structs import replace
 from fatsqsh.cache.directory import Cache, read_record
 from fatsqsh.cache.layout import Area
 from fatsqsh.core import context, report, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, Superseded
 from fatsqsh.core.files import has_ended, names_in, remove, this_process, unique
 from fatsqsh.core.records import Record, to_json
 from fatsqsh.core.units import show_duration
-from fatsqsh.portable.errors import Cause
 
 T = TypeVar("T")
 

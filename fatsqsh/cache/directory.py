@@ -19,11 +19,11 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from fatsqsh.cache.layout import Area, Layout, Slot
 from fatsqsh.core import tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import names_in, remove
 from fatsqsh.core.records import JsonObject, R, Record, from_json, parse_json, to_json
 from fatsqsh.core.request import Settings
-from fatsqsh.portable.errors import Cause
 
 T = TypeVar("T")
 P = ParamSpec("P")

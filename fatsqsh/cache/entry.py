@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.layout import Area, Slot
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import LowerImage, Stamp
 from fatsqsh.core.records import JsonObject, from_json, parse_json, to_json
 from fatsqsh.core.request import FORMAT, LAYERED_FORMAT, digest
 from fatsqsh.core.units import MIB, show_size
-from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.superblock import PAGE, ImageError, page_aligned, read_superblock
 
 _MAGIC = b"fatsqsh\n"

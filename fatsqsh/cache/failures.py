@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from fatsqsh.cache.directory import Cache, read_json, time_limited, write_record
 from fatsqsh.core import context
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.files import modified, read_small_file, remove, unique
 from fatsqsh.core.manifest import Validators
+from fatsqsh.core.passed_variables import passed_variables
 from fatsqsh.core.records import Record, from_json
 from fatsqsh.core.request import Request
-from fatsqsh.portable.errors import Cause
 
 
 class RememberedFailure(Record):
@@ -60,8 +61,6 @@ def forget(cache: Cache, key: str) -> None:
 
 def _caller_hash(request: Request, salt: str) -> str:
     """A hash of the caller's variables and .netrc: slow and salted, since they hold passwords."""
-    from fatsqsh.portable.variables import passed_variables
-
     variables = passed_variables(context.environ(), request.recipe.install.passed_names)
     logins = ""
     with suppress(OSError, KeyError, UsageError):

@@ -20,12 +20,12 @@ from fatsqsh.cache.layout import Slot
 from fatsqsh.cache.lustre import create_striped
 from fatsqsh.cache.marks import mark
 from fatsqsh.core import tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, Superseded
 from fatsqsh.core.files import remove, unique
 from fatsqsh.core.manifest import Manifest, Part, Stamp
 from fatsqsh.core.records import to_json
 from fatsqsh.core.units import MIB
-from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.copy import write_all
 from fatsqsh.squashfs.superblock import ImageError, Superblock, page_aligned, read_superblock
 

@@ -16,10 +16,10 @@ from fatsqsh.cache.entry import Entry, NewerFormat, images_below, inspect, read_
 from fatsqsh.cache.layout import Slot
 from fatsqsh.cache.marks import take
 from fatsqsh.core import report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import LAYERED_FORMAT
 from fatsqsh.core.units import MIB
-from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError

@@ -10,13 +10,13 @@ from fatsqsh.cli.console import say, say_failure, set_verbose
 from fatsqsh.cli.parameters import MayWrapCommand, Verbose, wrapped_command
 from fatsqsh.cli.tables import printable
 from fatsqsh.core import context
+from fatsqsh.core.causes import FailedCommand
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.options import (
     RequestOptions,
     read_options,
 )
 from fatsqsh.ops.debugging import debug, is_built
-from fatsqsh.portable.errors import FailedCommand
 
 DEBUG_SETTINGS = {"cls": MayWrapCommand, "options_metavar": "[OPTIONS] [-- CMD...]"}
 

@@ -14,6 +14,7 @@ from fatsqsh.cache.inventory import Lease
 from fatsqsh.cache.pins import Pin
 from fatsqsh.cli.parameters import Format, TableFormat, open_cache
 from fatsqsh.cli.tables import Row, counted, print_json, print_table, printable
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.options import CacheOptions
 from fatsqsh.core.records import JsonObject
@@ -29,7 +30,6 @@ from fatsqsh.ops.listing import (
     list_cache,
     uses_by_job,
 )
-from fatsqsh.portable.errors import Cause
 
 _COLUMNS = ("KEY", "BASE", "SOURCE", "PROFILES", "OWNER", "FREES", "LAYERS", "USED", "STATE")
 _LONG_HASH = r"([0-9a-f]{8})[0-9a-f]{12,}"

@@ -16,8 +16,8 @@ from fatsqsh.cli.app import COMMANDS, application
 from fatsqsh.cli.console import choose_listener, say, say_failure
 from fatsqsh.cli.output import print_refusal
 from fatsqsh.core import context
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, Interrupted, UsageError
-from fatsqsh.portable.errors import Cause
 
 # These commands' output goes to `eval`, which drops the exit status, so errors are printed as code.
 _EVALUATED_COMMANDS = ("build", "lookup", "submit", "install-script")

@@ -12,9 +12,9 @@ from fatsqsh.bake.read_request import settings_from
 from fatsqsh.cli.console import say, say_failure
 from fatsqsh.cli.parameters import Format
 from fatsqsh.core import context
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.options import CacheOptions, RequestOptions, read_options
-from fatsqsh.portable.errors import Cause
 
 if TYPE_CHECKING:
     from fatsqsh.api import Result

@@ -9,11 +9,11 @@ import typer
 from fatsqsh.bake.ensure import ensure
 from fatsqsh.bake.exact import exact_entry
 from fatsqsh.bake.read_request import request_from
-from fatsqsh.bake.stubs import with_stub
 from fatsqsh.cli.console import say
 from fatsqsh.cli.output import report_fallback
 from fatsqsh.cli.parameters import MayWrapCommand, Strict, WrappingCommand, wrapped_command
 from fatsqsh.core import context, process
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.options import (
     ACCOUNT,
@@ -29,6 +29,7 @@ from fatsqsh.core.options import (
     read_options,
 )
 from fatsqsh.core.request import Answer, Launcher, Request
+from fatsqsh.export.stubs import with_stub
 from fatsqsh.launch.container_options import for_pyxis_alone, split_container_options
 from fatsqsh.launch.job import (
     WorkingDirectory,
@@ -36,7 +37,6 @@ from fatsqsh.launch.job import (
     warn_of_discarded_writes,
     working_directory_of,
 )
-from fatsqsh.portable.errors import Cause
 from fatsqsh.slurm.builder_job import builder_from, timeout_from
 from fatsqsh.slurm.control import value_in
 from fatsqsh.slurm.keepalive import keep_in_use

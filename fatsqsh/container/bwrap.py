@@ -15,12 +15,12 @@ from fatsqsh.container.runtime import Container, Launch, Mount, Pull
 from fatsqsh.container.seccomp import pretend_filter
 from fatsqsh.container.site import IDENTITY_TOKEN, network_variables, uses_login_shell
 from fatsqsh.core import context, process
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import remove_tree
+from fatsqsh.core.passed_variables import passed_variables
 from fatsqsh.core.references import docker_arch
 from fatsqsh.core.request import RuntimeName
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.variables import passed_variables, start_command
 from fatsqsh.squashfs.image import LIKE_ENROOT
 
 _SYSTEM_MOUNTS = (
@@ -37,6 +37,33 @@ _SYSTEM_MOUNTS = (
 # bwrap reads its seccomp filter from a descriptor. A shell opens it, and then becomes bwrap.
 _FILTER_DESCRIPTOR = "8"
 _BWRAP_WITH_FILTER = f'exec bwrap "$@" {_FILTER_DESCRIPTOR}<"$0"'
+
+
+# Enroot reads /etc/environment as text, not as shell, and strips one pair of quotes. It
+# replaces ${NAME} by the caller's value, so one at the start of a line is empty here.
+_ENVIRONMENT = r"""
+unset LC_ALL
+export HOME="${HOME:-/root}" USER=root
+export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+[ -r /etc/environment ] && while read -r line || [ -n "$line" ]; do
+    while [ "$line" != "${line#\$\{*\}}" ]; do line=${line#*\}}; done
+    name=${line%%=*} value=${line#*=}
+    case $name in "$line" | '' | [0-9]* | *[!A-Za-z0-9_]*) continue ;; esac
+    case $value in [\"\']*[\"\']) value=${value#?} value=${value%?} ;; esac
+    export "$name=$value"
+done </etc/environment
+unset name value line
+"""
+# Enroot starts a login shell, so we do too: the image's profile may replace PATH, and so decide
+# which Python gets the packages.
+_LOGIN = """
+shell=/bin/sh
+[ -r /etc/passwd ] && while IFS=: read -r _ _ id _ _ _ program; do
+    [ "$id" = 0 ] && [ -x "$program" ] && shell=$program && break
+done </etc/passwd
+exec "${SHELL:-$shell}" -l -c "$0" fatsqsh "$@"
+"""
+_NO_LOGIN = 'exec /bin/sh -c "$0" fatsqsh "$@"'
 
 
 class Bwrap:
@@ -66,7 +93,7 @@ class Bwrap:
         if seccomp_filter:
             command += ["--seccomp", _FILTER_DESCRIPTOR]
         command += ["--chdir", "/", "--"]
-        command += [*start_command(container.script, uses_login_shell()), *container.arguments]
+        command += [*_start_command(container.script, uses_login_shell()), *container.arguments]
         return Launch(command, env={})
 
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
@@ -74,6 +101,13 @@ class Bwrap:
 
     def downloads(self, private: Path) -> Path:
         return private / "oci/blobs/sha256"
+
+
+def _start_command(script: str, login_shell: bool) -> list[str]:
+    """A command that runs `script` as Enroot would. Appended words are the script's arguments."""
+    if login_shell:
+        return ["/bin/sh", "-c", _ENVIRONMENT + _LOGIN, script]
+    return ["/bin/sh", "-c", _ENVIRONMENT + _NO_LOGIN, script]
 
 
 def _user_options(user: tuple[int, int] | None) -> list[str]:

@@ -14,10 +14,10 @@ from fatsqsh.container.mksquashfs import limits
 from fatsqsh.container.runtime import Container, Launch, Mount, Pull, helper_program
 from fatsqsh.container.site import ACCESS_TOKEN, enroot_setting, network_variables
 from fatsqsh.core import allocation, context, process
+from fatsqsh.core.causes import Cause
+from fatsqsh.core.passed_variables import passed_variables
 from fatsqsh.core.references import DOCKER_HUB
 from fatsqsh.core.request import RuntimeName
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.variables import passed_variables
 from fatsqsh.squashfs.image import LIKE_ENROOT
 
 _LINKS_IN_CONTAINER = "/run/.fatsqsh-links"

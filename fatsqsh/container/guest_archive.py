@@ -12,7 +12,9 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 from importlib.util import MAGIC_NUMBER
 
-_PACKAGES = ("fatsqsh.guest", "fatsqsh.portable", "packaging", "tomli", "tomli_w")
+_PACKAGES = ("fatsqsh.guest", "packaging", "tomli", "tomli_w")
+# The guest may import these of fatsqsh.core, so they keep to Python 3.8 and its own library.
+_OF_CORE = "__init__ build_records causes constants install kernel masking passed_variables"
 _ENTRY_POINT = {
     "__main__.py": b"from fatsqsh.guest.main import main\nmain()\n",
     "fatsqsh/__init__.py": b"",
@@ -25,16 +27,22 @@ _UNCHECKED_BYTECODE = (1).to_bytes(4, "little") + bytes(8)
 def builder_archive() -> bytes:
     """A zip of the sources with bytecode, so an image with our Python version need not compile."""
     members = dict(_ENTRY_POINT)
-    for package in _PACKAGES:
-        for name, file in _modules_in(files(package), package.replace(".", "/")):
-            members[name] = file.read_bytes()
-            code = SourceFileLoader(name, str(file)).get_code(name)
-            members[f"{name}c"] = MAGIC_NUMBER + _UNCHECKED_BYTECODE + marshal.dumps(code)
+    for name, file in _modules():
+        members[name] = file.read_bytes()
+        code = SourceFileLoader(name, str(file)).get_code(name)
+        members[f"{name}c"] = MAGIC_NUMBER + _UNCHECKED_BYTECODE + marshal.dumps(code)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in sorted(members.items()):
             archive.writestr(zipfile.ZipInfo(name), data)
     return buffer.getvalue()
+
+
+def _modules() -> Iterator[tuple[str, Traversable]]:
+    for module in _OF_CORE.split():
+        yield f"fatsqsh/core/{module}.py", files("fatsqsh.core") / f"{module}.py"
+    for package in _PACKAGES:
+        yield from _modules_in(files(package), package.replace(".", "/"))
 
 
 def _modules_in(package: Traversable, prefix: str) -> Iterator[tuple[str, Traversable]]:

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from fatsqsh.core import allocation, context, process, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import remove_tree
 from fatsqsh.core.units import MIB
-from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError

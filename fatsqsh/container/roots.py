@@ -13,11 +13,10 @@ from typing import NamedTuple
 from fatsqsh.container import mksquashfs
 from fatsqsh.container.mksquashfs import unpack_layer
 from fatsqsh.container.runtime import Container, Launch, Namespaces, Runtime, helper_program
-from fatsqsh.core import context, process
+from fatsqsh.core import context, kernel, process
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, NeedsPlainBuild
 from fatsqsh.core.files import mount_points_under
-from fatsqsh.portable import kernel
-from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.superblock import ImageError
 

@@ -10,12 +10,11 @@ from pathlib import Path
 
 from fatsqsh.container.runtime import Mount
 from fatsqsh.core import context, process
+from fatsqsh.core.causes import Cause
+from fatsqsh.core.constants import HOST_MOUNT_DIR
 from fatsqsh.core.context import hide_passwords
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.variables import Variable, default_user_directory, environ_d
-from fatsqsh.portable.constants import HOST_MOUNT_DIR
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.variables import (
+from fatsqsh.core.passed_variables import (
     CERTIFICATES,
     CHOOSE_PACKAGES,
     CONNECTION,
@@ -23,6 +22,7 @@ from fatsqsh.portable.variables import (
     passed_variables,
     replace_paths,
 )
+from fatsqsh.core.variables import Variable, default_user_directory, environ_d
 
 # User names that mark a login's password as a token. The first is Docker's own convention.
 IDENTITY_TOKEN = "<token>"  # long-lived; exchanged for an access token

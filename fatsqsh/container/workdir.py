@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fatsqsh.core import context, process, report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import (
     file_system,
@@ -25,7 +26,6 @@ from fatsqsh.core.files import (
     this_process,
 )
 from fatsqsh.core.units import HOUR, MIB
-from fatsqsh.portable.errors import Cause
 
 _LARGE = 64 * MIB
 _COST_OF_A_FILE = MIB // 16  # removing a file takes about as long as freeing this many bytes

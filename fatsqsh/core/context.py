@@ -14,7 +14,8 @@ from enum import StrEnum
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
-from fatsqsh.portable.masking import Secrets, mask_urls
+from fatsqsh.core.masking import Secrets, mask_urls
+from fatsqsh.core.passed_variables import passed_variables
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -104,8 +105,6 @@ def once_per_call(function: Callable[P, T]) -> Callable[P, T]:
 
 def hide_variables(*secret_names: str) -> None:
     """Hide the values of these variables, and the logins and tokens in indexes and proxies."""
-    from fatsqsh.portable.variables import passed_variables
-
     variables = passed_variables(environ(), secret_names)
     current().secrets.add_variables(variables, secret_names)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import signal
 
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.context import mask
-from fatsqsh.portable.errors import Cause
 
 
 class UsageError(Exception):

@@ -6,10 +6,10 @@ The fields are in the order in which they are written. See core/records.py for t
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fatsqsh.core.build_records import Replacement, Resolved
 from fatsqsh.core.recipe import CacheScope
 from fatsqsh.core.records import Record
 from fatsqsh.core.request import FORMAT
-from fatsqsh.portable.records import Replacement, Resolved
 
 
 class Part(Record, order=True):

@@ -18,9 +18,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fatsqsh.core import context, report, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.context import mask
 from fatsqsh.core.errors import Failure, NotInstalled
-from fatsqsh.portable.errors import Cause
 
 Command = Sequence[str | Path]
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from fatsqsh.core.constants import NEVER_PASSED, decode_text
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.files import read_small_file
+from fatsqsh.core.install import COMMAND_LINE_STEP, Install, InstallerName, StepTable, Variables
 from fatsqsh.core.records import JsonObject
-from fatsqsh.portable.constants import NEVER_PASSED, decode_text
-from fatsqsh.portable.recipe import COMMAND_LINE_STEP, Install, InstallerName, StepTable, Variables
 
 # What each {placeholder} of [job-env] becomes in the job's shell.
 PLACEHOLDERS = MappingProxyType(

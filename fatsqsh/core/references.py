@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 from urllib.parse import unquote, urlsplit
 
+from fatsqsh.core.constants import HEADER_VARIABLE
 from fatsqsh.core.context import hide_passwords
 from fatsqsh.core.errors import UsageError
+from fatsqsh.core.masking import mask_urls
 from fatsqsh.core.records import Record
-from fatsqsh.portable.masking import mask_urls
 
 DOCKER_HUB = "registry-1.docker.io"
 DOCKER_HUB_NAMES = ("docker.io", "index.docker.io", DOCKER_HUB)
@@ -27,6 +29,9 @@ _IMAGE_SUFFIXES = (".squashfs", ".sqfs", ".sqshfs", ".squash", ".sfs", ".img")
 _TOKENS = "access_token|private_token|job_token"
 
 Identity = dict[str, str | int]
+
+
+_HEADER = re.compile(r"([A-Za-z0-9_-]+):[ \t]*([!-~][ -~]*)")
 
 
 class _Signature(NamedTuple):
@@ -282,6 +287,27 @@ def parse_tarball(text: str) -> LocalFile | Url:
         "give an http(s):// URL (with / ? # in a password percent-encoded), "
         "a file:/// URL or a path"
     )
+
+
+def origin_headers(environ: Mapping[str, str]) -> dict[str, str]:
+    """The header that the user has set for the tarball's server, if any."""
+    text = environ.get(HEADER_VARIABLE, "").strip()
+    if not text:
+        return {}
+    header = _HEADER.fullmatch(text)
+    if not header:
+        example = "Authorization: Bearer TOKEN"
+        message = f"{HEADER_VARIABLE} must be one line of ASCII, such as '{example}'"
+        raise UsageError(message)
+    return {header[1]: header[2]}
+
+
+def header_secrets(environ: Mapping[str, str]) -> list[str]:
+    """The header's value, and also the bare token, which a server may quote without "Bearer"."""
+    secrets = []
+    for value in origin_headers(environ).values():
+        secrets += [value, value.split(maxsplit=1)[-1]]
+    return secrets
 
 
 def parse_arch(text: str) -> str:

@@ -13,6 +13,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from fatsqsh.core.build_records import CheckoutOrigin, GitState, Replacement
+from fatsqsh.core.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.core.context import mask_json
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.recipe import Recipe
@@ -20,8 +22,6 @@ from fatsqsh.core.records import Json, JsonObject
 from fatsqsh.core.references import LocalFile, Reference, RegistryImage, Url
 from fatsqsh.core.units import DAY, HOUR, MINUTE
 from fatsqsh.core.variables import Variable
-from fatsqsh.portable.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
-from fatsqsh.portable.records import CheckoutOrigin, GitState, Replacement
 
 FORMAT = 1
 LAYERED_FORMAT = 2  # of a layered entry's files; the key still uses FORMAT

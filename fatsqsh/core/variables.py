@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.core import context
+from fatsqsh.core.install import Install
+from fatsqsh.core.masking import MASK, mask_urls
+from fatsqsh.core.passed_variables import CHOOSE_PACKAGES, CONNECTION, replace_paths
 from fatsqsh.core.references import Url
-from fatsqsh.portable.masking import MASK, mask_urls
-from fatsqsh.portable.recipe import Install
-from fatsqsh.portable.variables import CHOOSE_PACKAGES, CONNECTION, replace_paths
 
 # The files that pip and uv read in a directory of --find-links.
 _PACKAGE_OR_PAGE = r"(?i).*\.(whl|zip|tar(\.\w+)?|t[gblx]z|html?)"

@@ -13,15 +13,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Sequence
 
+from fatsqsh.core.build_records import Resolved
+from fatsqsh.core.causes import InstallError
+from fatsqsh.core.constants import PIP_CACHE, WHEELS_HAVE_EXPIRED
 from fatsqsh.guest.dependencies import install_requirements
 from fatsqsh.guest.installers import read_pip_report
 from fatsqsh.guest.pip_launcher import BUILD_REPORTS_VARIABLE
+from fatsqsh.guest.requirements import Directive, Flag, RequirementLine
+from fatsqsh.guest.steps import InstallRequirements
 from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.constants import PIP_CACHE, WHEELS_HAVE_EXPIRED
-from fatsqsh.portable.errors import InstallError
-from fatsqsh.portable.records import Resolved
-from fatsqsh.portable.requirements import Directive, Flag, RequirementLine
-from fatsqsh.portable.steps import InstallRequirements
 
 _WHEELS = Path(PIP_CACHE, "wheels")
 # For the requirements of each build environment, one to a line: the files that they resolved to.

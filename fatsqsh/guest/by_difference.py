@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Callable, Iterable, Mapping
 
+from fatsqsh.core.build_records import Resolved
+from fatsqsh.core.constants import PIP_CACHE, ROOT_WITHOUT_LAYER
 from fatsqsh.guest.build_requirements import (
     drop_outdated_wheels,
     observe_builds,
@@ -29,17 +31,15 @@ from fatsqsh.guest.packages import (
     set_requested,
     version_bounds_of,
 )
-from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.constants import PIP_CACHE, ROOT_WITHOUT_LAYER
-from fatsqsh.portable.records import Resolved
-from fatsqsh.portable.requirements import Directive, Flag, RequirementLine
-from fatsqsh.portable.steps import (
+from fatsqsh.guest.requirements import Directive, Flag, RequirementLine
+from fatsqsh.guest.steps import (
     Amend,
     InstallAndReport,
     InstallRequirements,
     PackageDifference,
     Resolve,
 )
+from fatsqsh.guest.workspace import Workspace
 
 # These options only affect which packages are chosen. Others may change where or how they install.
 _CHOOSING_OPTION = re.compile(

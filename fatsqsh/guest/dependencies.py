@@ -14,11 +14,10 @@ from urllib.parse import unquote, urlsplit
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from fatsqsh.guest.git_logins import GitLogins
 from fatsqsh.guest.installers import Installer, choose_installer
 from fatsqsh.guest.packages import InstalledRecord, read_origin, version_bounds_of
-from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.git import GitLogins
-from fatsqsh.portable.requirements import (
+from fatsqsh.guest.requirements import (
     Directive,
     Flag,
     RequirementLine,
@@ -29,8 +28,9 @@ from fatsqsh.portable.requirements import (
     parse_target,
     render_requirements,
 )
-from fatsqsh.portable.steps import InstallRequirements, names_one_of
-from fatsqsh.portable.wheels import Wheel, best_wheels, marker_holds
+from fatsqsh.guest.steps import InstallRequirements, names_one_of
+from fatsqsh.guest.wheels import Wheel, best_wheels, marker_holds
+from fatsqsh.guest.workspace import Workspace
 
 
 def install_requirements(action: InstallRequirements, workspace: Workspace, *options: str) -> None:

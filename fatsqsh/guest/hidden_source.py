@@ -12,8 +12,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from fatsqsh.core.constants import BAKED_SOURCE, HOME_IN_IMAGE
 from fatsqsh.guest.trees import copy_tree
-from fatsqsh.portable.constants import BAKED_SOURCE, HOME_IN_IMAGE
 
 _BAKED = Path(BAKED_SOURCE)
 _FSTAB = Path("/etc/fstab")

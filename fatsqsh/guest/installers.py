@@ -21,6 +21,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from fatsqsh.core.build_records import Resolved
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.constants import HOST_MOUNT_DIR
+from fatsqsh.core.install import InstallerName
 from fatsqsh.guest.packages import (
     InstalledRecord,
     Python,
@@ -31,13 +35,9 @@ from fatsqsh.guest.packages import (
 )
 from fatsqsh.guest.placeholders import placeholders
 from fatsqsh.guest.programs import LineOrigins, Program, run_with_retries
+from fatsqsh.guest.requirements import Flag, RequirementLine
+from fatsqsh.guest.wheels import Wheel
 from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.constants import HOST_MOUNT_DIR
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.recipe import InstallerName
-from fatsqsh.portable.records import Resolved
-from fatsqsh.portable.requirements import Flag, RequirementLine
-from fatsqsh.portable.wheels import Wheel
 
 # Where a venv's base Python may have a pip: installed, or bundled for `ensurepip`.
 _PIP_PLACES = (

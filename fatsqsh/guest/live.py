@@ -13,17 +13,12 @@ import shutil
 from pathlib import Path
 from typing import Dict, Iterable, Iterator, List, Sequence, Tuple
 
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.constants import HOME_IN_IMAGE, OMITTED_FILE_TEXT, UNMOUNTED_MARK, UV_ENVIRONMENT
 from fatsqsh.guest.locks import write_stand_in_environment
 from fatsqsh.guest.packages import Python, ask_python, installed_since_base, read_record
+from fatsqsh.guest.projects import is_project
 from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.constants import (
-    HOME_IN_IMAGE,
-    OMITTED_FILE_TEXT,
-    UNMOUNTED_MARK,
-    UV_ENVIRONMENT,
-)
-from fatsqsh.portable.detect import is_project
-from fatsqsh.portable.errors import Cause, InstallError
 
 # By the last part of a module's name: its directories in the source, and whether each is a project.
 Places = Dict[str, List[Tuple[str, bool]]]

@@ -20,6 +20,7 @@ import tomli_w
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from fatsqsh.core.causes import Cause, InstallError
 from fatsqsh.guest.installers import (
     is_on,
     pip_settings,
@@ -35,21 +36,21 @@ from fatsqsh.guest.programs import (
     network_faults_in,
     run_with_retries,
 )
-from fatsqsh.guest.trees import copy_tree
-from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.lock_files import PYLOCK, Lock, uv_settings
-from fatsqsh.portable.projects import (
+from fatsqsh.guest.projects import (
+    PYLOCK,
     Toml,
     can_be_editable,
     declared_metadata,
     group_requirements,
     read_toml,
+    uv_settings,
     version_variables,
 )
-from fatsqsh.portable.requirements import parse_target
-from fatsqsh.portable.steps import InstallPylock, LockCheck, Sync
-from fatsqsh.portable.wheels import dependencies, marker_holds
+from fatsqsh.guest.requirements import parse_target
+from fatsqsh.guest.steps import InstallPylock, Lock, LockCheck, Sync
+from fatsqsh.guest.trees import copy_tree
+from fatsqsh.guest.wheels import dependencies, marker_holds
+from fatsqsh.guest.workspace import Workspace
 
 # An image may set these variables for uv, but they would contradict the lock or our arguments.
 _IGNORED_VARIABLES = ("UV_CONSTRAINT", "UV_OVERRIDE", "UV_FROZEN", "UV_LOCKED", "UV_MANAGED_PYTHON")

@@ -9,7 +9,17 @@ import sys
 from pathlib import Path
 from typing import Sequence
 
+from fatsqsh.core import kernel
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.constants import HOST_MOUNT_DIR, MARKER, is_under_tmp
 from fatsqsh.guest import hidden_source
+from fatsqsh.guest.exchange import (
+    ANSWER_FILE,
+    READ_ONLY_FILE,
+    REQUEST_FILE,
+    BuildAnswer,
+    BuildRequest,
+)
 from fatsqsh.guest.job_variables import bake_job_variables
 from fatsqsh.guest.live import forget_files_of_base, prepare_for_mount, require_no_omitted_file
 from fatsqsh.guest.opened_files import OpenedFiles
@@ -22,20 +32,10 @@ from fatsqsh.guest.packages import (
     source_path_of,
     take_base_versions,
 )
+from fatsqsh.guest.perform import perform, remove_git_link
 from fatsqsh.guest.programs import mask_all_output, secrets_of
-from fatsqsh.guest.steps import perform, remove_git_link
+from fatsqsh.guest.steps import PlaceSource, Stage, Step
 from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable import kernel
-from fatsqsh.portable.constants import HOST_MOUNT_DIR, MARKER, is_under_tmp
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.exchange import (
-    ANSWER_FILE,
-    READ_ONLY_FILE,
-    REQUEST_FILE,
-    BuildAnswer,
-    BuildRequest,
-)
-from fatsqsh.portable.steps import PlaceSource, Stage, Step
 
 
 def main() -> None:

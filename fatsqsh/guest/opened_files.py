@@ -13,7 +13,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from fatsqsh.portable import kernel
+from fatsqsh.core import kernel
 
 _OPENED = 0x20
 _MOVED_AWAY = 0x40

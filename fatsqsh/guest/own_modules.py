@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.constants import is_within
 from fatsqsh.guest.packages import (
     Distribution,
     Python,
@@ -24,8 +26,6 @@ from fatsqsh.guest.packages import (
     source_path_of,
 )
 from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.constants import is_within
-from fatsqsh.portable.errors import Cause, InstallError
 
 _REDIRECT = "_fatsqsh_checkout"
 # For each named module, prints every place where it is, starting with the one that an import would

@@ -16,10 +16,10 @@ from urllib.parse import unquote
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from fatsqsh.portable.constants import EARLIER_COMMIT, HOME_IN_IMAGE, LINKED_WHEELS, is_within
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.records import Replacement
-from fatsqsh.portable.wheels import marker_holds
+from fatsqsh.core.build_records import Replacement
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.constants import EARLIER_COMMIT, HOME_IN_IMAGE, LINKED_WHEELS, is_within
+from fatsqsh.guest.wheels import marker_holds
 
 # The blank line ends whatever a sitecustomize may have printed.
 _DESCRIBE_PYTHON = """

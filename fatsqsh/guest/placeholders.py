@@ -28,7 +28,7 @@ from fatsqsh.guest.packages import (
     version_bounds_of,
     write_record,
 )
-from fatsqsh.portable.wheels import Wheel, meets_version_bounds
+from fatsqsh.guest.wheels import Wheel, meets_version_bounds
 
 _INSTALLER = "fatsqsh-placeholder"
 

@@ -19,10 +19,10 @@ from enum import Enum
 from pathlib import Path
 from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
 
-from fatsqsh.portable.constants import STEP_PREFIX
-from fatsqsh.portable.errors import Cause, FailedCommand, InstallError
-from fatsqsh.portable.masking import MaskedStream, Secrets
-from fatsqsh.portable.recipe import Install
+from fatsqsh.core.causes import Cause, FailedCommand, InstallError
+from fatsqsh.core.constants import STEP_PREFIX
+from fatsqsh.core.install import Install
+from fatsqsh.core.masking import MaskedStream, Secrets
 
 # The text before an HTTP status in the messages of pip, uv, apt, git and curl.
 _STATUS = r"(HTTP( error|/[\d.]+)?:?|error:?|status( code)?:?|response\.\.\.)\s+\(?"

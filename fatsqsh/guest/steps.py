@@ -1,203 +1,289 @@
-"""Performs the steps of an install in a builder's container."""
+"""The steps of an install as plain records, and how they are divided among containers.
+
+guest/perform.py performs them. The name of an action's class is part of its layers' file names, so it
+must not change.
+"""
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Iterator, Sequence
+from enum import Enum, auto
+from typing import Callable, Mapping, NamedTuple, Sequence, Union
 
-from packaging.utils import canonicalize_name
+from fatsqsh.core.build_records import Resolved
+from fatsqsh.core.constants import STEP_PREFIX
+from fatsqsh.core.install import StepTable
+from fatsqsh.guest.requirements import Directive, Flag, RequirementLine, TargetKind, parse_target
+from fatsqsh.guest.wheels import Wheel, dependencies, marker_may_hold
 
-from fatsqsh.guest.by_difference import resolve_or_amend
-from fatsqsh.guest.dependencies import install_requirements
-from fatsqsh.guest.installers import Pip, choose_installer
-from fatsqsh.guest.locks import install_pylock, sync_uv_lock
-from fatsqsh.guest.own_modules import put_own_modules_first
-from fatsqsh.guest.packages import ask_python, note_base_packages
-from fatsqsh.guest.programs import NetworkError, Program, run
-from fatsqsh.guest.trees import copy_tree
-from fatsqsh.guest.workspace import Workspace
-from fatsqsh.portable.constants import LINKED_WHEELS
-from fatsqsh.portable.errors import Cause, FailedCommand, InstallError
-from fatsqsh.portable.git import can_ask_git
-from fatsqsh.portable.projects import ANY_PYTHON
-from fatsqsh.portable.requirements import render_requirements
-from fatsqsh.portable.steps import (
-    Action,
-    AskBackend,
-    InstallPylock,
+_NOT_FOR_BUILDS = (Flag.REQUIREMENT, Flag.EDITABLE, Flag.INCLUDE, Flag.REQUIRE_HASHES, Flag.UNKNOWN)
+
+
+class Stage(Enum):
+    """Where the result of a step ends up."""
+
+    LAYER = auto()  # in a layer that several commits share
+    COMMIT = auto()  # in the image of this commit alone
+    METADATA = auto()  # in the plan, which needs a project's metadata to make the later steps
+    CHECK = auto()  # nowhere: the step only tests the finished image
+
+
+class Inputs(NamedTuple):
+    identity: object  # the step's instructions as JSON; part of the layer's key
+    parts: Mapping[str, object]  # the same instructions by name, to explain what changed
+    files: tuple[str, ...] = ()  # from the top of the source, with links and empty directories
+    source_wheels: tuple[Wheel, ...] = ()  # the source's packages, which the resolution saw
+
+
+class Step(NamedTuple):
+    name: str
+    stage: Stage
+    action: Action
+    env: Mapping[str, str]  # the recipe's variables for this step
+    inputs: Inputs | None = None  # of a step of Stage.LAYER
+    uses_source_dir: bool = True
+    note: str = ""  # shown to the user before the step runs
+    env_without_git: Mapping[str, str] = {}  # projects' versions, if the image has no git to ask
+
+    @property
+    def announcement(self) -> str:
+        """The line that the guest prints as the step begins."""
+        return STEP_PREFIX + self.name.replace("step ", "", 1)
+
+
+class RunCommands(NamedTuple):
+    commands: tuple[str, ...]
+    directory: str
+
+
+class PlaceSource(NamedTuple):
+    """Copies the source to source-dir. Wheels are large and removed later, so they are linked."""
+
+    wheels: tuple[Wheel, ...]
+    links_git: bool = False  # a checkout's .git is linked too, until the last step has run
+
+
+class InstallWheels(NamedTuple):
+    wheels: tuple[Wheel, ...]
+
+
+class InstallRequirements(NamedTuple):
+    groups: tuple[tuple[RequirementLine, ...], ...]  # the files' entries, and the recipe's
+    source_wheels: tuple[Wheel, ...] = ()  # the source's packages, which count as installed
+    # (source package, extra) pairs whose dependencies to install
+    wanted: tuple[tuple[str, str], ...] = ()
+    args: tuple[str, ...] = ()
+    directory: str = "."  # where the installer runs, from the top of the source
+
+    def own_requirements(self) -> list[object]:
+        """The source packages' requirements. `meets_version_bounds` checks bounds among them.
+
+        Those bounds are left out here, because every commit changes the packages' versions.
+        """
+        names = {wheel.name for wheel in self.source_wheels}
+        return [
+            (wheel.name, wheel.tag, [_unversioned(line, names) for line in wheel.requires])
+            for wheel in self.source_wheels
+        ]
+
+    def possible_entries(self) -> list[RequirementLine]:
+        """Every line that this action may install, whichever Python the image has."""
+        return self.entries() + self.dependency_entries(self.source_wheels, marker_may_hold)
+
+    def entries(self) -> list[RequirementLine]:
+        return [entry for group in self.groups for entry in group]
+
+    def options_for_builds(self) -> tuple[RequirementLine, ...]:
+        """The option lines, such as indexes, that also apply to a package's build requirements."""
+        return tuple(line for line in self.entries() if line.directive.flag not in _NOT_FOR_BUILDS)
+
+    def dependency_entries(
+        self, wheels: Sequence[Wheel], applies: Callable[[str, str], bool]
+    ) -> list[RequirementLine]:
+        """The dependencies of the `wanted` packages, and of source packages that a line names."""
+        names = {wheel.name for wheel in wheels}
+        wanted = list(self.wanted)
+        for entry in self.entries():
+            target = entry.target
+            if not target or entry.is_constraint or not names_one_of(entry, names):
+                continue
+            if applies(target.marker, ""):
+                wanted += [(target.name, extra) for extra in ("", *target.extras)]
+        lines = dependencies(wheels, wanted, applies)
+        return [RequirementLine(Directive(Flag.REQUIREMENT, line)) for line in lines]
+
+
+def names_one_of(entry: RequirementLine, names: set[str]) -> bool:
+    target = entry.target
+    return target is not None and target.kind is TargetKind.NAME and target.name in names
+
+
+def _unversioned(line: str, source_names: set[str]) -> object:
+    target = parse_target(line)
+    return (target.name, target.extras, target.marker) if target.name in source_names else line
+
+
+class AskBackend(NamedTuple):
+    """Has pip work out a project's metadata. It runs on a copy, and leaves nothing in the image."""
+
+    directory: str
+    options: tuple[RequirementLine, ...]
+    args: tuple[str, ...]
+
+
+class LockCheck(Enum):
+    """Whether `uv lock --locked` checks, before an install, that uv.lock is up to date."""
+
+    NONE = auto()
+    # uv may have to build a project to learn its version, but the step lacks the project's code.
+    # So a stale lock fails the step, and any other failure of the check is ignored.
+    ATTEMPT = auto()
+    STRICT = auto()  # any failure of the check fails the step
+
+
+class Package(NamedTuple):
+    name: str
+    path: str = ""  # empty unless the package is local
+    is_source_project: bool = False  # a workspace member or editable; installed with the commit
+    is_virtual: bool = False  # only its dependencies are installed
+    registry: str = ""  # the URL or the directory of its index
+
+
+class Lock(NamedTuple):
+    """A lock file and the projects that it covers. Every path starts at the top of the source."""
+
+    path: str
+    project: str
+    root: str  # the root of the project's uv workspace, or else the project itself
+    members: tuple[str, ...]  # workspace members, as pyproject.toml lists them now
+    packages: tuple[Package, ...]
+
+    @property
+    def source_projects(self) -> list[Package]:
+        return [package for package in self.packages if package.is_source_project]
+
+    @property
+    def indexes(self) -> list[str]:
+        return sorted({package.registry for package in self.packages if "://" in package.registry})
+
+    @property
+    def wheel_directories(self) -> list[str]:
+        """Local directories that served as an index."""
+        local = {package.registry for package in self.packages} - {"", *self.indexes}
+        return [os.path.join(self.root, path) for path in sorted(local)]
+
+
+class Sync(NamedTuple):
+    """Installs from a uv.lock, with `uv sync`."""
+
+    lock: Lock
+    table: StepTable
+    check: LockCheck
+    installs_projects: bool = False  # True: only the source's projects. False: all other packages
+
+
+class InstallPylock(NamedTuple):
+    lock: Lock
+    table: StepTable
+    installs_projects: bool = False  # True: only the source's projects. False: all other packages
+
+
+class Resolve(NamedTuple):
+    """Asks the installer which packages it would add, without installing them."""
+
+    requirements: InstallRequirements
+
+
+class InstallAndReport(NamedTuple):
+    """Installs the requirements, and reports the packages if the installer can name them."""
+
+    requirements: InstallRequirements
+
+
+class PackageDifference(NamedTuple):
+    """A package whose version or file has changed is both removed and added."""
+
+    removed: tuple[Resolved, ...]
+    added: tuple[Resolved, ...]
+    relabelled: tuple[Resolved, ...]  # only `is_requested` has changed
+    wanted: tuple[Resolved, ...]  # every package of the new resolution, changed or not
+
+    @classmethod
+    def between(cls, earlier: Sequence[Resolved], wanted: Sequence[Resolved]) -> PackageDifference:
+        before = {_artifact(package): package for package in earlier}
+        after = {_artifact(package): package for package in wanted}
+        return cls(
+            removed=tuple(before[artifact] for artifact in before if artifact not in after),
+            added=tuple(after[artifact] for artifact in after if artifact not in before),
+            relabelled=tuple(
+                after[artifact]
+                for artifact in after
+                if before.get(artifact, after[artifact]) != after[artifact]
+            ),
+            wanted=tuple(wanted),
+        )
+
+    @property
+    def names(self) -> set[str]:
+        return {package.name for package in self.removed + self.added}
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.removed or self.added or self.relabelled)
+
+    def __str__(self) -> str:
+        removed = [f"-{package.name} {package.version}" for package in self.removed]
+        added = [f"+{package.name} {package.version}" for package in self.added]
+        return ", ".join(removed + added) or "which packages are asked for by name"
+
+
+def _artifact(package: Resolved) -> tuple[str, str, str]:
+    return package.name, package.version, package.file
+
+
+class Amend(NamedTuple):
+    """Applies a difference to a layer. If `workspace.resolved` stays None, discard the root."""
+
+    requirements: InstallRequirements
+    difference: PackageDifference
+
+
+Action = Union[
+    RunCommands,
+    PlaceSource,
     InstallRequirements,
     InstallWheels,
-    PlaceSource,
-    RunCommands,
-    Stage,
-    Step,
+    AskBackend,
     Sync,
-)
-from fatsqsh.portable.wheels import Wheel, best_wheels, require_undamaged
+    InstallPylock,
+    Resolve,
+    InstallAndReport,
+    Amend,
+]
 
 
-def perform(steps: Sequence[Step], workspace: Workspace) -> None:
-    common_env = workspace.env
-    if steps[0].stage in (Stage.LAYER, Stage.COMMIT):
-        note_base_packages(common_env)
-    for step in steps:
-        print(step.announcement, flush=True)
-        if "PYTHONPATH" in common_env and _may_import_packages(step):
-            workspace.env = common_env
-            put_own_modules_first(ask_python(common_env), workspace)
-        workspace.is_commit_step = step.stage is Stage.COMMIT
-        label = step.name if step.name.startswith("step ") else f"step {step.name}"
-        workspace.env = {**common_env, **step.env}
-        if not can_ask_git(workspace.tree, workspace.env):
-            workspace.env = {**common_env, **step.env_without_git, **step.env}
-        failed_command = FailedCommand([], workspace.env, str(workspace.source_dir))
-        try:
-            with _inputs_in_place(step, workspace):
-                _perform_action(step.action, workspace)
-        except InstallError as error:
-            raise InstallError(
-                error.cause, f"{label}: {error}", error.failed_command or failed_command
-            ) from None
-        except OSError as error:
-            print(error, flush=True)
-            raise InstallError(Cause.FILESYSTEM, f"{label}: {error}", failed_command) from None
-    workspace.env = common_env
+class Group(NamedTuple):
+    """The steps of one container, which starts with the image's own variables and an empty /tmp.
 
+    So only the root filesystem passes from one group to the next, as with a layer.
+    """
 
-def _may_import_packages(step: Step) -> bool:
-    """Whether the step runs the user's code, which must import the same packages as a job."""
-    if step.stage is Stage.LAYER:
-        return isinstance(step.action, RunCommands)
-    return step.stage is Stage.COMMIT and not isinstance(step.action, (PlaceSource, InstallWheels))
+    steps: tuple[Step, ...]
+    follows_source: bool  # an earlier group has worked in source-dir
+    completes_image: bool
 
+    @property
+    def stage(self) -> Stage:
+        return self.steps[0].stage
 
-def _perform_action(action: Action, workspace: Workspace) -> None:
-    if isinstance(action, RunCommands):
-        run_commands(action, workspace)
-    elif isinstance(action, PlaceSource):
-        place_source(action, workspace)
-    elif isinstance(action, InstallRequirements):
-        install_requirements(action, workspace)
-    elif isinstance(action, InstallWheels):
-        install_wheels(action, workspace)
-    elif isinstance(action, AskBackend):
-        ask_backend(action, workspace)
-    elif isinstance(action, Sync):
-        sync_uv_lock(action, workspace)
-    elif isinstance(action, InstallPylock):
-        install_pylock(action, workspace)
-    else:
-        resolve_or_amend(action, workspace)
+    @property
+    def visible_files(self) -> tuple[str, ...] | None:
+        """The source files that this group may see. None means all of them."""
+        if self.stage is Stage.CHECK:
+            return ()  # a check sees only what is published
+        inputs = self.steps[0].inputs
+        return None if inputs is None else inputs.files
 
-
-@contextmanager
-def _inputs_in_place(step: Step, workspace: Workspace) -> Iterator[None]:
-    """Copy a step's inputs to source-dir, and remove the unchanged ones before the next step."""
-    if step.inputs is None or not step.inputs.files:
-        yield
-        return
-    paths = [workspace.source_dir / file for file in step.inputs.files]
-    directories = {parent for path in paths for parent in path.parents if not parent.exists()}
-    copy_tree(workspace.tree, workspace.source_dir)
-    placed = {path: _signature(path) for path in paths}
-    yield
-    for path, signature in placed.items():
-        if path.is_dir() and not path.is_symlink():
-            directories.add(path)
-        elif signature and _signature(path) == signature:
-            path.unlink()
-    for directory in sorted(directories, reverse=True):
-        with suppress(OSError):  # the step has made something there
-            directory.rmdir()
-
-
-def _signature(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.lstat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns
-
-
-def run_commands(action: RunCommands, workspace: Workspace) -> None:
-    os.makedirs(action.directory, exist_ok=True)
-    for command in action.commands:
-        # The command goes in a file, since every user of the node can see a process's arguments.
-        script = workspace.write("command.sh", command)
-        shell = ["sh", "-e", str(script)]
-        run(Program(f"`{command}`", shell, workspace.env, Path(action.directory)))
-
-
-def place_source(action: PlaceSource, workspace: Workspace) -> None:
-    linked = {str(workspace.tree / wheel.path) for wheel in action.wheels}
-    if action.links_git:
-        linked.add(str(workspace.tree / ".git"))
-    copy_tree(workspace.tree, workspace.source_dir, linked)
-
-
-def remove_git_link(workspace: Workspace) -> None:
-    link = workspace.source_dir / ".git"
-    if link.is_symlink() and os.readlink(link) == str(workspace.tree / ".git"):
-        _remove_keeping_times(link)
-
-
-def install_wheels(action: InstallWheels, workspace: Workspace) -> None:
-    # pip records where a wheel came from, and `source_path_of` knows the source's by this path.
-    links = Path(LINKED_WHEELS)
-    shutil.rmtree(links, ignore_errors=True)
-    links.mkdir(parents=True)
-    for wheel in best_wheels(action.wheels):
-        link = links / wheel.file_name
-        if not link.exists():
-            link.symlink_to(workspace.tree / wheel.path)
-    files = sorted(links.iterdir())
-    installer = choose_installer(workspace, may_fetch_uv=False)
-    options = ["--force-reinstall", "--no-deps", *installer.unzip_options(links / "unzipped")]
-    try:
-        installer.install([*options, *map(str, files)], Path("/"))
-    except InstallError:
-        for link in files:  # pip's traceback does not name a damaged wheel
-            require_undamaged(link)
-        raise
-    shutil.rmtree(links)
-    for wheel in action.wheels:
-        _remove_keeping_times(workspace.source_dir / wheel.path)
-
-
-def _remove_keeping_times(path: Path) -> None:
-    before = path.parent.stat()
-    path.unlink(missing_ok=True)
-    os.utime(path.parent, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-def ask_backend(action: AskBackend, workspace: Workspace) -> None:
-    copy = workspace.scratch / "project"
-    copy_tree(workspace.tree, copy)
-    report = workspace.scratch / "report.json"
-    options = workspace.write(
-        "options.txt", render_requirements(action.options, copy, workspace.env)
-    )
-    arguments = ["--report", str(report), "--requirement", str(options)]
-    if "--no-build-isolation" in action.args:
-        arguments.append("--no-build-isolation")
-    try:
-        Pip(workspace, ask_python(workspace.env)).dry_run(
-            [*arguments, str(copy / action.directory)]
-        )
-    except NetworkError:
-        raise
-    except InstallError:  # as with pip before 22.2; the project is then installed in one step
-        return
-    metadata = json.loads(report.read_text("utf-8"))["install"][0]["metadata"]
-    workspace.project = Wheel(
-        path=action.directory,
-        name=canonicalize_name(metadata["name"]),
-        version=metadata["version"],
-        tag=ANY_PYTHON,
-        requires=tuple(metadata.get("requires_dist", ())),
-        extras=tuple(metadata.get("provides_extra", ())),
-    )
+    @property
+    def works_in_source(self) -> bool:
+        return self.stage in (Stage.LAYER, Stage.COMMIT) and self.steps[0].uses_source_dir

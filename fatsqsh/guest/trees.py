@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Container
 
-from fatsqsh.portable.constants import HOST_MOUNT_DIR
+from fatsqsh.core.constants import HOST_MOUNT_DIR
 
 _PIECE_SIZE = 1 << 20
 _BLOCK_SIZE = 512  # the unit of st_blocks

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Mapping
 from urllib.parse import unquote, urlsplit
 
-from fatsqsh.portable.constants import MOUNTED_TREE, NEVER_PASSED
-from fatsqsh.portable.recipe import Install
-from fatsqsh.portable.records import Resolved
-from fatsqsh.portable.variables import CERTIFICATES, INDEXES
-from fatsqsh.portable.wheels import Wheel
+from fatsqsh.core.build_records import Resolved
+from fatsqsh.core.constants import MOUNTED_TREE, NEVER_PASSED
+from fatsqsh.core.install import Install
+from fatsqsh.core.passed_variables import CERTIFICATES, INDEXES
+from fatsqsh.guest.wheels import Wheel
 
 
 class Workspace:

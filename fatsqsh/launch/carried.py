@@ -10,16 +10,16 @@ import os
 from fatsqsh.bake.handover import Handover, received
 from fatsqsh.bake.read_request import hide_secrets, request_from
 from fatsqsh.core import context
+from fatsqsh.core.causes import Cause
+from fatsqsh.core.constants import HEADER_VARIABLE
 from fatsqsh.core.context import mask
 from fatsqsh.core.errors import Failure
+from fatsqsh.core.masking import mask_urls
 from fatsqsh.core.options import Values
+from fatsqsh.core.passed_variables import passed_variables
 from fatsqsh.core.references import Url, parse_tarball
 from fatsqsh.core.request import Answer, Request
 from fatsqsh.core.variables import identify, keyed_values
-from fatsqsh.portable.constants import HEADER_VARIABLE
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.masking import mask_urls
-from fatsqsh.portable.variables import passed_variables
 
 CARRIED = "FATSQSH_CARRIED_"
 # Has `enter` build a fat image at this path: see slurm/node_images.py. It is no argument, because

@@ -13,7 +13,9 @@ from typing import NoReturn
 
 from fatsqsh.container.seccomp import pretend_filter
 from fatsqsh.core import context
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.kernel import install_seccomp_filter
 from fatsqsh.core.process import environment_of
 from fatsqsh.core.request import digest
 from fatsqsh.launch.carried import CARRIED
@@ -31,8 +33,6 @@ from fatsqsh.launch.owner import (
     send,
     start_owner,
 )
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.kernel import install_seccomp_filter
 
 # The host's locale may not exist in the image.
 _LOCALE_VARIABLES = ("LANG", "LANGUAGE", "LC_ALL")

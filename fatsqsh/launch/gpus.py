@@ -6,9 +6,9 @@ What has Enroot mount the driver is baked into the image: see guest/job_variable
 import os
 from collections.abc import Mapping
 
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import RuntimeName
-from fatsqsh.portable.errors import Cause
 
 # Without cgroups, only these keep a task off other jobs' GPUs. The task's values therefore reach
 # the container under every launcher, and override the image's.

@@ -20,22 +20,21 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, NoReturn, TypedDict
 
-from fatsqsh.bake.stubs import NEEDS_HOOK, STUB_DIRECTORY, STUB_RECORD, StubRecord, images_of
 from fatsqsh.cache.directory import Cache, read_json
 from fatsqsh.cache.marks import lease_to_this_job
 from fatsqsh.cache.verify import check_small_layers, retire_damaged
 from fatsqsh.container.roots import ALREADY_INSIDE, Root, overlay, unpacked
 from fatsqsh.container.workdir import work_directory
-from fatsqsh.core import context, process
+from fatsqsh.core import context, kernel, process
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, NeedsPlainBuild
 from fatsqsh.core.files import file_system, is_local, mount_points_under
 from fatsqsh.core.options import READ_AHEAD, UNPACK, WORK_DIR, PathName, Switch, read_options
 from fatsqsh.core.records import from_json
+from fatsqsh.export.stubs import NEEDS_HOOK, STUB_DIRECTORY, STUB_RECORD, StubRecord, images_of
 from fatsqsh.launch.owner import detach
 from fatsqsh.launch.read_ahead import reading_ahead
 from fatsqsh.launch.unpack_stub import CHANGES, unpack_stub
-from fatsqsh.portable import kernel
-from fatsqsh.portable.errors import Cause
 
 _HOOK = """\
 #!/bin/sh

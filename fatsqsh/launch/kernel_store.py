@@ -13,11 +13,11 @@ from fatsqsh.cache.catalog import manifest_of
 from fatsqsh.cache.directory import Cache, time_limited
 from fatsqsh.cache.kernels import scope_of_build, store_of
 from fatsqsh.container.runtime import Mount
+from fatsqsh.core.constants import HOST_MOUNT_DIR
 from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.recipe import CacheScope
 from fatsqsh.core.request import Answer, Request
 from fatsqsh.launch.script import guest_program
-from fatsqsh.portable.constants import HOST_MOUNT_DIR
 
 _COMPILERS = {
     "TRITON_CACHE_DIR": CacheScope.CONTENTS,

@@ -17,12 +17,12 @@ from pathlib import Path
 
 from fatsqsh.container.roots import Root
 from fatsqsh.core import context
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import remove_tree
 from fatsqsh.core.request import digest
 from fatsqsh.core.units import DAY
 from fatsqsh.launch.owner import Process
-from fatsqsh.portable.errors import Cause
 
 # Takes a job's id. Returns False if Slurm cannot tell.
 JobHasEnded = Callable[[str], bool]

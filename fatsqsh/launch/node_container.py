@@ -15,6 +15,7 @@ from fatsqsh.container.runtime import Container, Launch, Mount
 from fatsqsh.container.site import unshares_pids
 from fatsqsh.container.workdir import choose_parent
 from fatsqsh.core import context, process, report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.options import Values
 from fatsqsh.core.process import environment_of
@@ -33,7 +34,6 @@ from fatsqsh.launch.job import (
 from fatsqsh.launch.named import JobHasEnded, shared_namespaces, sweep_named_roots
 from fatsqsh.launch.owner import NAMESPACES, Running, Started
 from fatsqsh.launch.start import prepare
-from fatsqsh.portable.errors import Cause
 
 _READY_MARKER = "fatsqsh-container-is-ready"
 # The first process stops itself, so that its namespaces, variables and cwd can be read from /proc.

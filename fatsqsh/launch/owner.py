@@ -24,9 +24,9 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from fatsqsh.core import context, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.context import mask
 from fatsqsh.core.errors import Failure, UsageError
-from fatsqsh.portable.errors import Cause
 
 # Joined in this order. net, ipc and uts are the host's unless the site sets ENROOT_UNSHARE_*.
 NAMESPACES = ("user", "cgroup", "net", "ipc", "uts", "mnt")

@@ -13,6 +13,7 @@ from fatsqsh.container.roots import Root
 from fatsqsh.container.runtime import Container, Mount
 from fatsqsh.container.site import unshares_pids
 from fatsqsh.core import context, process, report
+from fatsqsh.core.constants import HOST_MOUNT_DIR, is_under_tmp
 from fatsqsh.core.request import Answer, Request
 from fatsqsh.core.units import show_some
 from fatsqsh.launch.gpus import GPU_VARIABLES, require_driver
@@ -23,7 +24,6 @@ from fatsqsh.launch.job import (
     warn_of_discarded_writes,
 )
 from fatsqsh.launch.start import prepare
-from fatsqsh.portable.constants import HOST_MOUNT_DIR, is_under_tmp
 
 _CONTAINER_SCRIPT = f"""
 echo $$ >{HOST_MOUNT_DIR}/pid

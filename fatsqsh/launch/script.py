@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from shlex import quote
 
-from fatsqsh.core.errors import UsageError
-from fatsqsh.core.process import fits_one_variable
-from fatsqsh.core.recipe import PLACEHOLDER, PLACEHOLDERS
-from fatsqsh.core.request import Request
-from fatsqsh.portable.constants import (
+from fatsqsh.core.constants import (
     BAKED_SOURCE,
     MARKER,
     UNMOUNTED_MARK,
     UV_ENVIRONMENT,
     is_under_tmp,
 )
+from fatsqsh.core.errors import UsageError
+from fatsqsh.core.process import fits_one_variable
+from fatsqsh.core.recipe import PLACEHOLDER, PLACEHOLDERS
+from fatsqsh.core.request import Request
 
 # An image sets PYTHONNOUSERSITE itself. The script does too, for a stored image that lacks it.
 _SCRIPT = """\

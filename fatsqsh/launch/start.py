@@ -17,12 +17,12 @@ from fatsqsh.container.roots import Root, overlay, unpacked
 from fatsqsh.container.runtime import Container, Launch, Mount, Runtime, probe_namespaces
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, NeedsPlainBuild
 from fatsqsh.core.request import Answer, Request
 from fatsqsh.launch.job import job_inputs
 from fatsqsh.launch.named import named_root
 from fatsqsh.launch.read_ahead import reading_ahead
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.staleness import base_source
 
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fatsqsh.bake.stubs import STUB_DIRECTORY, STUB_RECORD
 from fatsqsh.container import mksquashfs
 from fatsqsh.container.roots import ALREADY_INSIDE, unpacked
 from fatsqsh.core import process
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.files import remove_tree
-from fatsqsh.portable.errors import Cause
+from fatsqsh.export.stubs import STUB_DIRECTORY, STUB_RECORD
 
 CHANGES = f"{STUB_DIRECTORY}/upper"  # what a job wrote while the stub's entry was mounted
 

@@ -11,11 +11,11 @@ import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fatsqsh.bake.builder import ContainerBuilder
+from fatsqsh.bake.builder import ContainerBuilder, read_answer
 from fatsqsh.bake.lookup import look
 from fatsqsh.bake.stack import Stack, on_either_root, open_base
+from fatsqsh.bake.step_loop import install
 from fatsqsh.bake.step_runner import StepRunner
-from fatsqsh.bake.steps import install
 from fatsqsh.bake.tarball import Tarball, get_tarball
 from fatsqsh.cache.directory import Cache
 from fatsqsh.container.choose import choose_runtime
@@ -23,12 +23,12 @@ from fatsqsh.container.roots import Root
 from fatsqsh.container.runtime import Container, Mount, Runtime
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process, tasks
+from fatsqsh.core.causes import Cause, FailedCommand
+from fatsqsh.core.constants import HOST_MOUNT_DIR
 from fatsqsh.core.errors import Failure, NeedsPlainBuild
 from fatsqsh.core.request import Request
+from fatsqsh.guest.exchange import BuildAnswer, BuildRequest
 from fatsqsh.launch.run import command_pid
-from fatsqsh.portable.constants import HOST_MOUNT_DIR
-from fatsqsh.portable.errors import Cause, FailedCommand
-from fatsqsh.portable.exchange import BuildAnswer, BuildRequest, read_answer
 from fatsqsh.sources.remote_versions import RequiredUrls
 from fatsqsh.sources.staleness import base_source
 

@@ -21,11 +21,11 @@ from fatsqsh.cache.catalog import (
 from fatsqsh.cache.directory import Cache, read_json
 from fatsqsh.cache.marks import find_build
 from fatsqsh.cache.pins import find_pin, is_pin_name
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.recipe import DEFAULTS
 from fatsqsh.core.records import Json, JsonObject, from_json
-from fatsqsh.portable.errors import Cause
 
 # The fields that name a base or tarball. The other fields describe its state.
 _NAMING_FIELDS = ("path", "image", "url", "id")

@@ -11,13 +11,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.bake.stubs import STUB_RECORD
 from fatsqsh.cache.directory import Cache, time_limited
 from fatsqsh.container.site import configuration_directories
 from fatsqsh.core import context, process
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import file_system, is_local, remove
 from fatsqsh.core.request import Launcher, Settings
+from fatsqsh.export.stubs import STUB_RECORD
 from fatsqsh.ops.doctor_node import OVERLAY, CheckState, Finding, examine_node, room
 from fatsqsh.slurm.control import configuration
 from fatsqsh.slurm.site import Plugin, find_pyxis

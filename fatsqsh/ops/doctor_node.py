@@ -17,11 +17,11 @@ from fatsqsh.container.roots import overlay
 from fatsqsh.container.runtime import Namespaces, Runtime, probe_namespaces
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, NotInstalled
 from fatsqsh.core.files import file_system, is_local
 from fatsqsh.core.request import RuntimeName, Settings
 from fatsqsh.core.units import GIB, show_size
-from fatsqsh.portable.errors import Cause
 
 SLOW = "builds unpack the base, which is slow"
 ROOM = 50 * GIB  # for one image from a large base, with a margin

@@ -19,11 +19,11 @@ from fatsqsh.cache.layout import cluster_label
 from fatsqsh.cache.pins import Pin, add_pin, all_pins, find_pin, is_pin_name, remove_pins
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.core import report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.files import user_name
 from fatsqsh.core.manifest import LowerImage, Stamp
 from fatsqsh.core.units import show_size
-from fatsqsh.portable.errors import Cause
 from fatsqsh.slurm.control import cluster_name
 
 _PARSABLE_JOB = r"(?P<id>[0-9]{1,18})(?:[_+][0-9]+)?(?:;(?P<cluster>.+))?"

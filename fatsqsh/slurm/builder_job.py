@@ -15,12 +15,12 @@ from fatsqsh.bake.handover import Handover
 from fatsqsh.bake.read_request import BUILDER_REQUEST
 from fatsqsh.cache.directory import Cache
 from fatsqsh.core import process
+from fatsqsh.core.causes import Cause
+from fatsqsh.core.constants import HEADER_VARIABLE
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.options import Values
 from fatsqsh.core.request import Request
 from fatsqsh.core.units import HOUR, MINUTE
-from fatsqsh.portable.constants import HEADER_VARIABLE
-from fatsqsh.portable.errors import Cause
 from fatsqsh.slurm import control
 from fatsqsh.slurm.control import client_environment, value_in
 from fatsqsh.sources.checkout import keep_snapshot

@@ -13,11 +13,11 @@ from fatsqsh.cache.directory import Cache, read_record, time_limited, write_reco
 from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.marks import find
 from fatsqsh.core import report, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.records import Record, parse_json
 from fatsqsh.core.request import Status
 from fatsqsh.core.units import show_duration
-from fatsqsh.portable.errors import Cause
 from fatsqsh.slurm.control import Ending, JobState, job_state
 
 # The interval between squeue calls grows from the minimum to the maximum.

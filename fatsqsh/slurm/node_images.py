@@ -15,11 +15,11 @@ from contextlib import suppress
 
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import remove, unique
 from fatsqsh.core.request import Answer, Request
 from fatsqsh.launch.carried import LINK_VARIABLE, as_variables, carry
-from fatsqsh.portable.errors import Cause
 from fatsqsh.slurm.control import client_environment
 
 _READY = "fatsqsh-image-is-ready"

@@ -16,8 +16,10 @@ from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.container.runtime import Mount
 from fatsqsh.core import context, process
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.files import unique
+from fatsqsh.core.masking import mask_urls
 from fatsqsh.core.options import BuilderOptions, read_options
 from fatsqsh.core.request import Answer, Launcher, Request, digest
 from fatsqsh.launch.carried import as_variables, carry
@@ -37,8 +39,6 @@ from fatsqsh.launch.job import (
     job_inputs,
     live_mounts,
 )
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.masking import mask_urls
 from fatsqsh.slurm.builder_job import Builder
 from fatsqsh.slurm.control import Ending, job_state, value_in
 from fatsqsh.slurm.site import site_setting, uses_pmix

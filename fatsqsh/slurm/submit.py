@@ -20,9 +20,9 @@ from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry
 from fatsqsh.core import context, report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import Answer, Request, Status
-from fatsqsh.portable.errors import Cause
 from fatsqsh.slurm.builder_job import (
     Builder,
     BuilderScript,

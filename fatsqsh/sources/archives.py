@@ -27,10 +27,10 @@ from typing import IO, cast
 from zlib_ng import gzip_ng
 
 from fatsqsh.core import tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.units import MIB
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.wheels import is_wheel, wheel_file_name
+from fatsqsh.guest.wheels import is_wheel, wheel_file_name
 
 if sys.version_info >= (3, 14):
     import tarfile

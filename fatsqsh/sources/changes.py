@@ -14,11 +14,11 @@ from typing import TypeVar
 from fatsqsh.cache.directory import Cache, read_record, time_limited, write_record
 from fatsqsh.cache.layout import Area
 from fatsqsh.core import report, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import TarballValidators, UrlVersion, Validators
 from fatsqsh.core.records import Record, to_json
 from fatsqsh.core.request import Request, Settings, digest
-from fatsqsh.portable.errors import Cause
 
 T = TypeVar("T")
 

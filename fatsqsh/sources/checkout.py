@@ -11,12 +11,12 @@ from fatsqsh.cache import snapshots
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.marks import lease_to_this_job
 from fatsqsh.core import context, report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import remove
 from fatsqsh.core.manifest import Validators
 from fatsqsh.core.request import Checkout, Request
 from fatsqsh.core.units import show_some
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.source import Fetched
 
 

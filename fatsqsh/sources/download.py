@@ -10,12 +10,12 @@ import requests
 from msgspec.structs import replace
 
 from fatsqsh.core import context, report, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.context import hide, hide_passwords
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import TarballValidators
-from fatsqsh.core.references import Url
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.variables import PROXIES, origin_headers
+from fatsqsh.core.passed_variables import PROXIES
+from fatsqsh.core.references import Url, origin_headers
 from fatsqsh.sources import http
 
 _RETRY_PAUSES = (0.5, 1, 2, 4)

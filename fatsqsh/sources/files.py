@@ -12,11 +12,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from fatsqsh.core import report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import TarballValidators, Validators
 from fatsqsh.core.references import LocalFile, Url
 from fatsqsh.core.request import Request
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.changes import Question, tarball_change
 from fatsqsh.sources.source import Fetched
 

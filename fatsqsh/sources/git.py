@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.core import context, process, report, tasks
+from fatsqsh.core.build_records import GitState
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.git import copy_history
-from fatsqsh.portable.records import GitState
 
 # Overrides, because a repository's config could hide a change or make git run a program.
 _CONFIG_OVERRIDES = (
@@ -38,6 +37,11 @@ _LINE_ENDING_ATTRIBUTES = ("text", "eol", "crlf")
 # An index entry with a SHA-1 id and no conflict, assume-unchanged or skip-worktree flag.
 _USUAL_ENTRY = re.compile(r"H (1[02]0[0-7]{3} [0-9a-f]{40}) 0")
 _SUBMODULE_MODE = "160000"
+
+
+_CONFIG = "[core]\nrepositoryformatversion = 0\n"
+_CONFIG_FOR_SHA256 = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n"
+_SHA1_DIGITS = 40
 
 
 class Listing(NamedTuple):
@@ -212,3 +216,45 @@ def _size_of(path: str) -> int | None:
         return os.lstat(path).st_size
     except OSError:
         return None
+
+
+def copy_history(
+    git: Sequence[str], env: Mapping[str, str], state: GitState, git_dir: Path
+) -> None:
+    """Create a small `git_dir` with every commit and tag up to HEAD, but no file's contents.
+
+    The command `git` runs git on the checkout. Raises CalledProcessError.
+    """
+
+    def run_git(command: Sequence[str], *words: str, given: bytes = b"") -> bytes:
+        return subprocess.run(
+            [*command, *words], input=given, env=env, cwd="/", capture_output=True, check=True
+        ).stdout
+
+    (git_dir / "refs").mkdir(parents=True)
+    (git_dir / "objects").mkdir()
+    is_sha1 = len(state.commit) == _SHA1_DIGITS
+    (git_dir / "config").write_text(_CONFIG if is_sha1 else _CONFIG_FOR_SHA256)
+    commit = state.commit
+    tag_format = "--format=%(objectname) %(refname)"
+    tags = run_git(git, "for-each-ref", f"--merged={commit}", tag_format, "refs/tags")
+    branch = f"{commit} {state.branch}\n" if state.branch else ""
+    (git_dir / "packed-refs").write_bytes(branch.encode(errors="surrogateescape") + tags)
+    head = f"ref: {state.branch}" if state.branch else commit
+    (git_dir / "HEAD").write_text(head + "\n", "utf-8", "surrogateescape")
+    if run_git(git, "rev-parse", "--is-shallow-repository").strip() == b"true":
+        (git_dir / "shallow").write_bytes(run_git(git, "rev-list", "--max-parents=0", commit))
+
+    objects = run_git(git, "rev-list", commit).split()
+    objects += run_git(git, "rev-parse", commit + "^{tree}").split()
+    objects += re.findall(rb"(?m)^040000 tree (\w+)", run_git(git, "ls-tree", "-rd", commit))
+    objects += re.findall(rb"(?m)^\w+", tags)
+    pack = run_git(git, "pack-objects", "-q", "--stdout", given=b"\n".join(objects) + b"\n")
+
+    copy = [git[0], f"--git-dir={git_dir}", f"--work-tree={git_dir.parent}"]
+    run_git(copy, "index-pack", "--stdin", given=pack)
+    run_git(copy, "read-tree", commit)
+    if not state.is_dirty:
+        # Filters such as LFS make files differ from their blobs, which the copy would call dirty.
+        names = run_git(copy, "ls-files", "-z")
+        run_git(copy, "update-index", "-z", "--assume-unchanged", "--stdin", given=names)

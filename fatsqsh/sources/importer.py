@@ -23,13 +23,13 @@ from fatsqsh.container.runtime import Pull, Runtime
 from fatsqsh.container.site import ACCESS_TOKEN, IDENTITY_TOKEN, enroot_setting
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import report, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import unique
 from fatsqsh.core.manifest import Stamp
 from fatsqsh.core.records import Record
 from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import Request, RuntimeName
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.credentials import Login
 from fatsqsh.sources.registry import Registry
 

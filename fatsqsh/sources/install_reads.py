@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from fatsqsh.core.records import Record
 from fatsqsh.core.request import LINK
-from fatsqsh.portable.projects import BUILD_FILES
+from fatsqsh.guest.projects import BUILD_FILES
 from fatsqsh.sources.scan import entry_of
 
 _SCRIPT = re.compile(r".*(\.(py|sh|cmake|mk)|CMakeLists\.txt|Makefile|meson\.build|build\.rs)")

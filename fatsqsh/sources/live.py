@@ -20,17 +20,14 @@ from typing import NamedTuple
 from fatsqsh.cache.directory import Cache, read_record, time_limited, write_record
 from fatsqsh.cache.layout import Area
 from fatsqsh.core import context, report
+from fatsqsh.core.causes import InstallError
 from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.install import DETECT, Install
 from fatsqsh.core.records import Record
 from fatsqsh.core.request import Checkout, Request, digest
 from fatsqsh.core.units import show_some
-from fatsqsh.portable.defaults import is_detected, with_defaults
-from fatsqsh.portable.detect import DETECTED_REQUIREMENTS
-from fatsqsh.portable.errors import InstallError
-from fatsqsh.portable.plan import Plan
-from fatsqsh.portable.projects import ANY_PYTHON, BUILD_FILES
-from fatsqsh.portable.recipe import DETECT, Install
-from fatsqsh.portable.steps import (
+from fatsqsh.guest.projects import ANY_PYTHON, BUILD_FILES
+from fatsqsh.guest.steps import (
     AskBackend,
     InstallPylock,
     InstallRequirements,
@@ -40,8 +37,11 @@ from fatsqsh.portable.steps import (
     Step,
     Sync,
 )
-from fatsqsh.portable.unfollowed import DEPENDENCY_FILES
-from fatsqsh.portable.wheels import Wheel
+from fatsqsh.guest.wheels import Wheel
+from fatsqsh.plan.defaults import is_detected, with_defaults
+from fatsqsh.plan.detect import DETECTED_REQUIREMENTS
+from fatsqsh.plan.plan import Plan
+from fatsqsh.plan.unfollowed import DEPENDENCY_FILES
 from fatsqsh.sources.install_reads import InstallReads, reads_of
 
 _MOST_RECORDS = 10  # for one plan, such as one for each branch that is in use

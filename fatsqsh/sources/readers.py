@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from fatsqsh.cache.directory import Cache, Readers, time_limited
 from fatsqsh.core import context
+from fatsqsh.core.constants import HEADER_VARIABLE
+from fatsqsh.core.masking import mask_urls
+from fatsqsh.core.passed_variables import replace_paths
 from fatsqsh.core.references import LocalFile, Url
 from fatsqsh.core.request import Request
-from fatsqsh.portable.constants import HEADER_VARIABLE
-from fatsqsh.portable.masking import mask_urls
-from fatsqsh.portable.variables import replace_paths
 from fatsqsh.sources.checkout import paths_of
 
 

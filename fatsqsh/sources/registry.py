@@ -13,11 +13,11 @@ import requests
 
 from fatsqsh.cache.bases import Imports, Tag
 from fatsqsh.container.site import IDENTITY_TOKEN, enroot_setting, is_on, network_variables
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.context import hide
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.records import parse_json
 from fatsqsh.core.references import RegistryImage, docker_arch
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.credentials import Login, find_logins
 from fatsqsh.sources.http import Session, basic_auth, explain, status_line
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from fatsqsh.cache.bases import Imports, imports_of
 from fatsqsh.cache.entry import Entry
 from fatsqsh.core import tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import Validators
 from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import Request
-from fatsqsh.portable.errors import Cause
 from fatsqsh.sources.changes import Question
 from fatsqsh.sources.source import Fetched
 

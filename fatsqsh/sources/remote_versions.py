@@ -13,18 +13,18 @@ from urllib.parse import unquote, urlsplit
 
 from fatsqsh.container.site import installer_variables
 from fatsqsh.core import process, report, tasks
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.context import hide_passwords, mask
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import UrlVersion
+from fatsqsh.core.masking import mask_urls, may_be_a_token
+from fatsqsh.core.passed_variables import CERTIFICATES, INDEXES, PROXIES
 from fatsqsh.core.request import Request, digest
 from fatsqsh.core.units import show_duration
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.git import GitLogins
-from fatsqsh.portable.inputs import changing_url
-from fatsqsh.portable.masking import mask_urls, may_be_a_token
-from fatsqsh.portable.requirements import logical_lines, parse_line
-from fatsqsh.portable.steps import InstallRequirements, Step
-from fatsqsh.portable.variables import CERTIFICATES, INDEXES, PROXIES
+from fatsqsh.guest.git_logins import GitLogins
+from fatsqsh.guest.steps import InstallRequirements, Step
+from fatsqsh.plan.inputs import changing_url
+from fatsqsh.plan.requirement_files import logical_lines, parse_line
 from fatsqsh.sources import http
 from fatsqsh.sources.changes import UNFINISHED, Question
 

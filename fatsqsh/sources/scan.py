@@ -14,11 +14,11 @@ from functools import cache
 from pathlib import Path
 
 from fatsqsh.core import tasks
+from fatsqsh.core.build_records import GitState
+from fatsqsh.core.causes import Cause
+from fatsqsh.core.constants import OMITTED_FILE_TEXT
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.request import EXECUTABLE, LINK, PLAIN, Checkout, Settings
-from fatsqsh.portable.constants import OMITTED_FILE_TEXT
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.records import GitState
 from fatsqsh.sources.git import Repository
 
 # sbatch writes job output to the submit directory. If it were in the key, no job would ever hit.

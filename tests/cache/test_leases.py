@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from fatsqsh.bake.stubs import STUB_RECORD
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.marks import find_build
+from fatsqsh.export.stubs import STUB_RECORD
 from fatsqsh.slurm.keepalive import keep_in_use_with
 from tests.support.artifacts import read
 from tests.support.driver import WITH_A_LAYER, wait_until

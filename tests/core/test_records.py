@@ -11,9 +11,9 @@ from fatsqsh.cache.claim import Holder
 from fatsqsh.cache.directory import Cache, json_bytes, replace_file, write_record
 from fatsqsh.cache.entry import has_newer_format, inspect, peek, stamp_bytes
 from fatsqsh.cache.events import Event, EventKind
+from fatsqsh.core.build_records import Replacement, Resolved
 from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.records import from_json, parse_json, to_json
-from fatsqsh.portable.records import Replacement, Resolved
 from fatsqsh.squashfs.superblock import PAGE
 from tests.support.driver import DATA
 

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
+from fatsqsh.core.build_records import CheckoutOrigin
+from fatsqsh.core.causes import InstallError
 from fatsqsh.core.recipe import Additions, parse_recipe
-from fatsqsh.portable.errors import InstallError
-from fatsqsh.portable.plan import Plan
-from fatsqsh.portable.records import CheckoutOrigin
+from fatsqsh.plan.plan import Plan
 from tests.support.artifacts import wheel
 from tests.support.checkouts import Checkout
 from tests.support.projects import BACKEND, static_project

@@ -10,8 +10,8 @@ import tarfile
 
 import pytest
 
+from fatsqsh.core.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.core.errors import Failure
-from fatsqsh.portable.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.sources.archives import unpack
 from tests.support.artifacts import member, tarball
 from tests.support.damage import damaged

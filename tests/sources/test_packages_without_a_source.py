@@ -33,8 +33,8 @@ def test_lookup_loads_the_reader_of_requirements_only_for_packages(fat):
         return fat("lookup", *words, PYTHONPROFILEIMPORTTIME=1).stderr
 
     fat.built()
-    assert "portable.requirements" not in imports()
-    assert "portable.requirements" in imports("--package=left")
+    assert "plan.requirement_files" not in imports()
+    assert "plan.requirement_files" in imports("--package=left")
 
 
 def test_a_recipe_may_need_no_source(fat, no_source):

@@ -14,11 +14,11 @@ from pathlib import Path
 from fatsqsh.container.roots import Root
 from fatsqsh.container.runtime import Namespaces
 from fatsqsh.core import report
+from fatsqsh.core.causes import Cause
+from fatsqsh.core.constants import MARKER
 from fatsqsh.core.errors import Failure
-from fatsqsh.portable.constants import MARKER
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.exchange import BuildAnswer
-from fatsqsh.portable.steps import PlaceSource, RunCommands
+from fatsqsh.guest.exchange import BuildAnswer
+from fatsqsh.guest.steps import PlaceSource, RunCommands
 from tests.support.artifacts import pack
 
 

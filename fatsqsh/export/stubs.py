@@ -17,11 +17,11 @@ from fatsqsh.cache.entry import SLOT_NAME
 from fatsqsh.cache.marks import find_build
 from fatsqsh.container import mksquashfs
 from fatsqsh.core import report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.records import Record, from_json, parse_json, to_json
 from fatsqsh.core.references import LocalFile
 from fatsqsh.core.request import Answer, Request, Settings
-from fatsqsh.portable.errors import Cause
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_file, read_node
 from fatsqsh.squashfs.superblock import ImageError

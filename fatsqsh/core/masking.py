@@ -11,7 +11,7 @@ import re
 from typing import Collection, Iterator, Mapping
 from urllib.parse import quote, quote_plus, unquote
 
-from fatsqsh.portable.variables import PATHS_AND_INDEXES
+from fatsqsh.core.passed_variables import PATHS_AND_INDEXES
 
 MASK = "***"
 

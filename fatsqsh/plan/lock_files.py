@@ -4,49 +4,16 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from fatsqsh.portable.detect import is_project, matching
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.projects import Toml, read_toml, tool_settings
-from fatsqsh.portable.requirements import is_inside
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.guest.projects import PYLOCK, Toml, is_project, read_toml, tool_settings
+from fatsqsh.guest.steps import Lock, Package
+from fatsqsh.plan.detect import matching
+from fatsqsh.plan.requirement_files import is_inside
 
 UV_LOCK = "uv.lock"
-PYLOCK = "pylock.toml"
-
-
-class Package(NamedTuple):
-    name: str
-    path: str = ""  # empty unless the package is local
-    is_source_project: bool = False  # a workspace member or editable; installed with the commit
-    is_virtual: bool = False  # only its dependencies are installed
-    registry: str = ""  # the URL or the directory of its index
-
-
-class Lock(NamedTuple):
-    """A lock file and the projects that it covers. Every path starts at the top of the source."""
-
-    path: str
-    project: str
-    root: str  # the root of the project's uv workspace, or else the project itself
-    members: tuple[str, ...]  # workspace members, as pyproject.toml lists them now
-    packages: tuple[Package, ...]
-
-    @property
-    def source_projects(self) -> list[Package]:
-        return [package for package in self.packages if package.is_source_project]
-
-    @property
-    def indexes(self) -> list[str]:
-        return sorted({package.registry for package in self.packages if "://" in package.registry})
-
-    @property
-    def wheel_directories(self) -> list[str]:
-        """Local directories that served as an index."""
-        local = {package.registry for package in self.packages} - {"", *self.indexes}
-        return [os.path.join(self.root, path) for path in sorted(local)]
 
 
 def find_lock(tree: Path, project: str) -> Lock | None:
@@ -82,10 +49,6 @@ def _require_no_local_sources(tree: Path, project: str, root: str) -> None:
             if any("workspace" in source or "path" in source for source in sources):
                 problem = f"{project!r} takes {name} from its own tree, but has no {UV_LOCK}"
                 raise InstallError(Cause.RECIPE, f"{problem}; run `uv lock`")
-
-
-def uv_settings(directory: Path) -> Toml:
-    return {**tool_settings(directory, "uv"), **read_toml(directory / "uv.toml")}
 
 
 def _workspace_root(tree: Path, project: str) -> str:

@@ -11,37 +11,23 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator, Mapping, Sequence
 
-from fatsqsh.portable.actions import (
-    ProjectLine,
-    find_projects,
-    locked_project,
-    only_projects,
-    read_requirements,
-    without_projects,
+from fatsqsh.core.build_records import CheckoutOrigin
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.constants import MOUNTED_TREE
+from fatsqsh.core.install import Install, StepTable
+from fatsqsh.guest.projects import (
+    declared_metadata,
+    version_variables,
 )
-from fatsqsh.portable.constants import MOUNTED_TREE
-from fatsqsh.portable.defaults import is_detected, with_defaults
-from fatsqsh.portable.detect import find_requirement_files, find_wheels
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.inputs import (
-    Inputs,
-    NamedFiles,
-    NotShared,
-    RequirementPaths,
-    files_under,
-    find_inputs,
-    named_files,
-)
-from fatsqsh.portable.projects import declared_metadata, version_variables
-from fatsqsh.portable.recipe import Install, StepTable
-from fatsqsh.portable.records import CheckoutOrigin
-from fatsqsh.portable.steps import (
+from fatsqsh.guest.steps import (
     Action,
     AskBackend,
+    Group,
+    Inputs,
     InstallRequirements,
     InstallWheels,
     PlaceSource,
@@ -49,8 +35,26 @@ from fatsqsh.portable.steps import (
     Stage,
     Step,
 )
-from fatsqsh.portable.unfollowed import Followed, require_all_followed, unfollowed
-from fatsqsh.portable.wheels import Wheel, read_wheel
+from fatsqsh.guest.wheels import Wheel, read_wheel
+from fatsqsh.plan.actions import (
+    ProjectLine,
+    find_projects,
+    locked_project,
+    only_projects,
+    read_requirements,
+    without_projects,
+)
+from fatsqsh.plan.defaults import is_detected, with_defaults
+from fatsqsh.plan.detect import find_requirement_files, find_wheels
+from fatsqsh.plan.inputs import (
+    NamedFiles,
+    NotShared,
+    RequirementPaths,
+    files_under,
+    find_inputs,
+    named_files,
+)
+from fatsqsh.plan.unfollowed import Followed, require_all_followed, unfollowed
 
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 
@@ -302,3 +306,29 @@ def _errors_prefixed(table: StepTable) -> Iterator[None]:
         yield
     except InstallError as error:
         raise InstallError(error.cause, f"{table.name}: {error}") from None
+
+
+def group_steps(steps: Iterable[Step]) -> Iterator[Group]:
+    """Lazy, because the steps after a Stage.METADATA step depend on that step's result."""
+    follows_source = False
+    for members, completes_image in _divide(steps):
+        group = Group(members, follows_source, completes_image)
+        yield group
+        follows_source = follows_source or group.works_in_source
+
+
+def _divide(steps: Iterable[Step]) -> Iterator[tuple[tuple[Step, ...], bool]]:
+    waiting: list[Step] = []
+    for step in steps:
+        # Commands may change the image's profile, which only the next container reads.
+        if waiting and (
+            step.stage is not Stage.COMMIT or isinstance(waiting[-1].action, RunCommands)
+        ):
+            yield tuple(waiting), step.stage is Stage.CHECK
+            waiting = []
+        if step.stage is Stage.COMMIT:
+            waiting.append(step)
+        else:
+            yield (step,), False
+    if waiting:
+        yield tuple(waiting), True

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Callable, Iterable, Sequence
 
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.recipe import DETECT
-from fatsqsh.portable.requirements import is_inside
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.install import DETECT
+from fatsqsh.guest.projects import is_project
+from fatsqsh.plan.requirement_files import is_inside
 
 DETECTED_REQUIREMENTS = ("requirements-dev.txt", "requirements.txt")
-_PROJECT_FILES = ("pyproject.toml", "setup.py")
 # Requirement files in directories of these names serve something other than the project itself.
 _SIDE_DIRECTORIES = frozenset(
     """doc docs documentation example examples demo demos sample samples tutorial tutorials
@@ -27,10 +27,6 @@ def find_requirement_files(tree: Path, patterns: Iterable[str]) -> list[Path]:
 
 def find_wheels(tree: Path, patterns: Iterable[str]) -> list[Path]:
     return _find(tree, patterns, "wheels", _detect_wheels)
-
-
-def is_project(directory: Path) -> bool:
-    return any(os.path.isfile(directory / name) for name in _PROJECT_FILES)
 
 
 def _find(

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fatsqsh.core import context
 from fatsqsh.core.context import hide_variables, mask
-from fatsqsh.portable.masking import MaskedStream, Secrets
+from fatsqsh.core.masking import MaskedStream, Secrets
 
 AWKWARD = 'Zq1 it\'s "é"/+\\\tZq2\nZq3'
 

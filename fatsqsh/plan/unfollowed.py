@@ -9,19 +9,26 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Iterable, Iterator, Sequence
 
 from packaging.utils import canonicalize_name
 
-from fatsqsh.portable.defaults import has_lock, has_separate_requirements
-from fatsqsh.portable.detect import is_project
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.lock_files import PYLOCK, UV_LOCK, uv_settings
-from fatsqsh.portable.projects import declared_metadata, is_package, read_toml, tool_settings
-from fatsqsh.portable.recipe import Install
-from fatsqsh.portable.requirements import RequirementLine, TargetKind, parse_target
-from fatsqsh.portable.wheels import Wheel
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.install import Install
+from fatsqsh.guest.projects import (
+    PYLOCK,
+    declared_metadata,
+    is_package,
+    is_project,
+    read_toml,
+    tool_settings,
+    uv_settings,
+)
+from fatsqsh.guest.requirements import RequirementLine, TargetKind, parse_target
+from fatsqsh.guest.wheels import Wheel
+from fatsqsh.plan.defaults import has_lock, has_separate_requirements
+from fatsqsh.plan.lock_files import UV_LOCK
 
 _CONDA = "put its packages in the base, or install them in a [[step]]'s run"
 _AS_PROJECT = "name its directory as a [[step]]'s project"

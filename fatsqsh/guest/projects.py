@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shutil
+import time
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 import tomli
 from packaging.utils import canonicalize_name
 
-from fatsqsh.portable.constants import decode_text
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.git import scm_version
-from fatsqsh.portable.records import GitState
-from fatsqsh.portable.requirements import parse_target
-from fatsqsh.portable.wheels import Wheel, without_marker
+from fatsqsh.core.build_records import GitState
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.constants import decode_text
+from fatsqsh.guest.requirements import parse_target
+from fatsqsh.guest.wheels import Wheel, without_marker
 
 Toml = Mapping[str, Any]
 
@@ -24,6 +26,15 @@ BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _UNKNOWN_VERSION = "9999"
 _TAKES_VERSION_FROM_GIT = re.compile(r"setuptools[-_]scm|hatch-vcs|use_scm_version|\"scm\"")
 _PRETENDED_VERSIONS = ("SETUPTOOLS_SCM_PRETEND_VERSION", "PDM_BUILD_SCM_VERSION")
+
+
+_VERSION_IN_TAG = re.compile(r"\d+(\.\d+)*([-.]?(a|b|rc|post|dev)\.?\d+)*")
+
+
+_PROJECT_FILES = ("pyproject.toml", "setup.py")
+
+
+PYLOCK = "pylock.toml"
 
 
 def read_toml(path: Path) -> Toml:
@@ -105,6 +116,14 @@ def is_package(project: Path) -> bool:
     return bool(tool_settings(project, "poetry")) or "[metadata]" in build_files_text(project)
 
 
+def uv_settings(directory: Path) -> Toml:
+    return {**tool_settings(directory, "uv"), **read_toml(directory / "uv.toml")}
+
+
+def is_project(directory: Path) -> bool:
+    return any(os.path.isfile(directory / name) for name in _PROJECT_FILES)
+
+
 def can_be_editable(project: Path, args: Sequence[str]) -> bool:
     """False if an editable install would rebuild on import, when its build tools are gone."""
     if "--no-build-isolation" in args:
@@ -132,3 +151,22 @@ def version_variables(tree: Path, directory: str, git: GitState | None = None) -
     if re.search(r"fallback[-_]version", text):
         return {}
     return dict.fromkeys(_PRETENDED_VERSIONS, "0+unknown")
+
+
+def can_ask_git(tree: Path, env: Mapping[str, str]) -> bool:
+    return (tree / ".git").exists() and shutil.which("git", path=env.get("PATH")) is not None
+
+
+def scm_version(state: GitState, has_local_part: bool) -> str:
+    """As setuptools-scm counts by default: 2.5.0 at that tag, and 2.5.1.dev3+g1a2b3c4d5 after."""
+    tagged = _VERSION_IN_TAG.search(state.tag)
+    if tagged and not state.distance and not state.is_dirty:
+        return tagged[0]
+    following = re.sub(r"\d+$", lambda last: str(int(last[0]) + 1), tagged[0] if tagged else "0.0")
+    version = f"{following.partition('.dev')[0]}.dev{state.distance}"
+    if not has_local_part:
+        return version
+    version += f"+g{state.commit[:9]}"
+    if state.is_dirty:
+        version += time.strftime(".d%Y%m%d", time.gmtime())
+    return version

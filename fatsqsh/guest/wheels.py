@@ -15,8 +15,8 @@ from packaging.requirements import Requirement
 from packaging.tags import parse_tag, sys_tags
 from packaging.utils import canonicalize_name
 
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.requirements import parse_target
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.guest.requirements import parse_target
 
 _DIST_INFO = r"([\w.+!-]+)\.dist-info/"
 _LARGEST_METADATA = 16 << 20

@@ -9,30 +9,35 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Iterable, Mapping, NamedTuple, Sequence
+from typing import NamedTuple
 
-from fatsqsh.portable.detect import find_requirement_files, is_project
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.inputs import Inputs, files_under
-from fatsqsh.portable.lock_files import PYLOCK, Lock, find_lock
-from fatsqsh.portable.projects import (
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.install import StepTable
+from fatsqsh.guest.projects import (
+    PYLOCK,
     can_be_editable,
     declared_metadata,
     group_requirements,
+    is_project,
     read_toml,
 )
-from fatsqsh.portable.recipe import StepTable
-from fatsqsh.portable.requirements import (
-    VARIABLE,
-    Directive,
-    Flag,
-    RequirementLine,
-    RequirementsReader,
-    is_inside,
+from fatsqsh.guest.requirements import VARIABLE, Directive, Flag, RequirementLine
+from fatsqsh.guest.steps import (
+    Action,
+    Inputs,
+    InstallPylock,
+    InstallRequirements,
+    Lock,
+    LockCheck,
+    Sync,
 )
-from fatsqsh.portable.steps import Action, InstallPylock, InstallRequirements, LockCheck, Sync
-from fatsqsh.portable.wheels import Wheel
+from fatsqsh.guest.wheels import Wheel
+from fatsqsh.plan.detect import find_requirement_files
+from fatsqsh.plan.inputs import files_under
+from fatsqsh.plan.lock_files import find_lock
+from fatsqsh.plan.requirement_files import RequirementsReader, is_inside
 
 # Installer arguments that name a file. They become requirement lines, so the file counts as input.
 _NAMES_A_FILE = re.compile(r"(-[rcfe]|--(?:requirement|constraint|find-links|editable)\b)=?(.*)")

@@ -21,13 +21,12 @@ from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.container.roots import Root, unpacked
 from fatsqsh.core import report
+from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import unique
 from fatsqsh.core.request import digest
-from fatsqsh.portable.errors import Cause
-from fatsqsh.portable.inputs import Inputs
-from fatsqsh.portable.steps import Group, Stage, Step
-from fatsqsh.portable.wheels import meets_version_bounds
+from fatsqsh.guest.steps import Group, Inputs, Stage, Step
+from fatsqsh.guest.wheels import meets_version_bounds
 from fatsqsh.sources.remote_versions import Unanswered
 from fatsqsh.squashfs.image import options_like
 

@@ -15,16 +15,10 @@ from pip._internal.models.selection_prefs import SelectionPreferences
 from pip._internal.network.session import PipSession
 from pip._internal.req.req_file import parse_requirements
 
-from fatsqsh.portable.errors import InstallError
-from fatsqsh.portable.inputs import NotShared, RequirementPaths, changing_url
-from fatsqsh.portable.requirements import (
-    Flag,
-    RequirementsReader,
-    Target,
-    TargetKind,
-    parse_target,
-    render_requirements,
-)
+from fatsqsh.core.causes import InstallError
+from fatsqsh.guest.requirements import Flag, Target, TargetKind, parse_target, render_requirements
+from fatsqsh.plan.inputs import NotShared, RequirementPaths, changing_url
+from fatsqsh.plan.requirement_files import RequirementsReader
 
 STARTS = ["", "", "", "a", "b[x]>=1 ; os_name == 'posix'", "./local", "c @ https://f.example/c#x"]
 OPTIONS = [

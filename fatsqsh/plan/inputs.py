@@ -8,24 +8,23 @@ from __future__ import annotations
 import os
 import re
 import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import NamedTuple
 
-from fatsqsh.portable.detect import matching
-from fatsqsh.portable.errors import Cause, InstallError
-from fatsqsh.portable.requirements import (
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.passed_variables import INSTALLER_FILES
+from fatsqsh.guest.requirements import (
     VARIABLE,
     Directive,
     Flag,
     RequirementLine,
-    RequirementsReader,
     TargetKind,
     expand,
-    is_inside,
     parse_target,
 )
-from fatsqsh.portable.variables import INSTALLER_FILES
-from fatsqsh.portable.wheels import Wheel
+from fatsqsh.plan.detect import matching
+from fatsqsh.plan.requirement_files import RequirementsReader, is_inside
 
 _SELF_CONTAINED = (
     Flag.NO_INDEX,
@@ -41,13 +40,6 @@ _INDEXES = (Flag.INDEX_URL, Flag.EXTRA_INDEX_URL, Flag.FIND_LINKS)
 _HASHED_URL = re.compile(r"https?://[^#]*#(.*&)?sha(256|384|512)=[0-9a-f]{64}")
 _COMMIT_URL = re.compile(r"(git|hg)\+(https?|ssh|git)://[^#]*@[0-9a-f]{40}(#|$)")
 _ASKABLE_URL = re.compile(r"(https?|git\+(https?|ssh|git))://")
-
-
-class Inputs(NamedTuple):
-    identity: object  # the step's instructions as JSON; part of the layer's key
-    parts: Mapping[str, object]  # the same instructions by name, to explain what changed
-    files: tuple[str, ...] = ()  # from the top of the source, with links and empty directories
-    source_wheels: tuple[Wheel, ...] = ()  # the source's packages, which the resolution saw
 
 
 def find_inputs(tree: Path, patterns: Iterable[str]) -> tuple[str, ...]:

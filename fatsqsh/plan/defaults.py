@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from fatsqsh.portable.detect import find_requirement_files, is_project
-from fatsqsh.portable.lock_files import PYLOCK, UV_LOCK
-from fatsqsh.portable.projects import build_files_text, is_package
-from fatsqsh.portable.recipe import DETECT, Install
+from fatsqsh.core.install import DETECT, Install
+from fatsqsh.guest.projects import PYLOCK, build_files_text, is_package, is_project
+from fatsqsh.plan.detect import find_requirement_files
+from fatsqsh.plan.lock_files import UV_LOCK
 
 _REQUIREMENTS = "requirements.txt"
 _NAMES_THAT_FILE = re.compile(r"(?<![\w-])(?<!\w/)requirements\.txt")

@@ -2,14 +2,14 @@
 
 import pytest
 
+from fatsqsh.core.install import DETECT, Install
 from fatsqsh.guest.dependencies import plan_calls
 from fatsqsh.guest.programs import NetworkFault, network_faults_in
-from fatsqsh.portable.detect import find_requirement_files
-from fatsqsh.portable.plan import Plan
-from fatsqsh.portable.recipe import DETECT, Install
-from fatsqsh.portable.requirements import RequirementsReader
-from fatsqsh.portable.steps import Stage
-from fatsqsh.portable.wheels import Wheel, dependencies
+from fatsqsh.guest.steps import Stage
+from fatsqsh.guest.wheels import Wheel, dependencies
+from fatsqsh.plan.detect import find_requirement_files
+from fatsqsh.plan.plan import Plan
+from fatsqsh.plan.requirement_files import RequirementsReader
 
 
 def touch(tree, *paths):
