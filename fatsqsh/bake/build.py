@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from fatsqsh.bake.builder import Builder, ContainerBuilder
 from fatsqsh.bake.image import Written, write_image
+from fatsqsh.bake.source_tree import get_source_tree
 from fatsqsh.bake.stack import Stack, on_either_root, open_base
 from fatsqsh.bake.step_runner import StepRunner
-from fatsqsh.bake.tarball import get_tarball
 from fatsqsh.cache import events, failures, snapshots
 from fatsqsh.cache.catalog import BuildLog, keep_manifest, manifest_of
 from fatsqsh.cache.claim import Claim
@@ -42,7 +42,7 @@ from fatsqsh.sources.changes import note_fetched
 from fatsqsh.sources.live import record_reads
 from fatsqsh.sources.remote_versions import RequiredUrls
 from fatsqsh.sources.source import Fetched
-from fatsqsh.sources.staleness import base_source, change_since, tarball_source
+from fatsqsh.sources.staleness import base_source, change_since, source_to_install
 from fatsqsh.squashfs.superblock import ImageError
 
 _CLEAN_UP_SECONDS = 15
@@ -110,7 +110,7 @@ class _Build:
         builder = builder or ContainerBuilder(choose_runtime(self.request.settings.runtime))
         with (
             work_directory(self.request.settings.work_dir, may_linger=True) as work,
-            tasks.Task(lambda: get_tarball(self.request, work, self._note_fetched)) as tarball,
+            tasks.Task(lambda: get_source_tree(self.request, work, self._note_fetched)) as source,
         ):
             fetched = base_source(self.request).fetch(work)
             self.base_validators = fetched.validators
@@ -118,7 +118,7 @@ class _Build:
             with open_base(fetched) as base:
                 with suppress(ImageError):  # unsquashfs may read what we cannot
                     base.require_architecture(self.request.arch)
-                runner = StepRunner(self.request, builder, work, tarball, self.urls)
+                runner = StepRunner(self.request, builder, work, source, self.urls)
                 return on_either_root(runner, base, self.cache, self._build)
 
     def record_failure(self, failure: Failure, log: BuildLog) -> Failure:
@@ -183,7 +183,7 @@ class _Build:
         runner = stack.runner
         if not self.request.settings.is_private:  # nobody else will look for it by its key
             base_source(self.request).require_unchanged()
-            tarball_source(self.request).require_unchanged()
+            source_to_install(self.request).require_unchanged()
         # Add up the time that a job on the base image would spend, which each hit saves.
         getting_source = ("download", "unpack tarball", "unpack checkout")
         seconds = report.seconds_in(*getting_source, *runner.performed)
@@ -270,7 +270,7 @@ def describe_install(stack: Stack, written: Written) -> Manifest:
         layer=next(reversed(layers), None),
         layers=layers,
         lies_on=[lower.slot for lower in written.below or () if lower.slot] or None,
-        tarball_sha256=runner.tarball.result().sha256,
+        tarball_sha256=runner.source.result().sha256,
         packages=runner.answer.packages,
         replaced=runner.answer.replaced,
         project=min(runner.answer.projects, default=None),

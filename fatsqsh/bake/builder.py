@@ -26,7 +26,7 @@ from fatsqsh.container.site import host_uv
 from fatsqsh.core import process, report, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.constants import EARLIER_COMMIT, HOST_MOUNT_DIR, MOUNTED_TREE
-from fatsqsh.core.errors import NeedsPlainBuild
+from fatsqsh.core.errors import CannotMount
 from fatsqsh.core.files import remove_tree
 from fatsqsh.guest.exchange import (
     ANSWER_FILE,
@@ -55,9 +55,9 @@ class Builder(Protocol):
     namespaces: Namespaces  # in which its roots are unpacked and packed
 
     def mounted(
-        self, images: Sequence[Path], work: Path, beside: Path | None
+        self, images: Sequence[Path], work: Path, earlier_commit: Path | None
     ) -> AbstractContextManager[Root]:
-        """A writable root on `images`, lowest first. Steps can also read the image `beside`."""
+        """A writable root on `images`, lowest first. Steps can also read `earlier_commit`."""
 
     def perform(
         self, root: Root, request: BuildRequest, tree: Path, mounts: Sequence[Mount]
@@ -77,16 +77,16 @@ class ContainerBuilder:
         self._starts_writable = False
 
     def mounted(
-        self, images: Sequence[Path], work: Path, beside: Path | None
+        self, images: Sequence[Path], work: Path, earlier_commit: Path | None
     ) -> AbstractContextManager[Root]:
-        return overlay(images, work, self.namespaces, beside=beside)
+        return overlay(images, work, self.namespaces, earlier_commit=earlier_commit)
 
     def perform(
         self, root: Root, request: BuildRequest, tree: Path, mounts: Sequence[Mount]
     ) -> BuildAnswer:
         mounts = [*mounts, *host_uv(), Mount(str(tree), MOUNTED_TREE)]
-        if root.beside:
-            mounts.append(Mount(str(root.beside), EARLIER_COMMIT))
+        if root.earlier_commit:
+            mounts.append(Mount(str(root.earlier_commit), EARLIER_COMMIT))
         with without_traces(root):
             return self._run_guest(root, request, mounts)
 
@@ -130,11 +130,11 @@ class ContainerBuilder:
             message = f"{self.runtime.name} did not start the container; try `fatsqsh doctor`"
             failure = child.failure(Cause.RUNTIME, message)
             if on_overlay and failure.cause is Cause.RUNTIME:
-                raise NeedsPlainBuild(f"{self.runtime.name} did not start on the overlay")
+                raise CannotMount(f"{self.runtime.name} did not start on the overlay")
             raise failure
         # The errno of a step's subprocess is visible only in the text that it printed.
         if on_overlay and any(os.strerror(errno.EXDEV) in line for line in child.tail):
-            raise NeedsPlainBuild(
+            raise CannotMount(
                 "a step renamed a directory of the base, which fails across devices on an overlay"
             )
         raise child.failure(answer.cause or Cause.RUNTIME, answer.error or "the container failed")

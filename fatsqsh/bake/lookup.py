@@ -80,7 +80,7 @@ def lookup_for_step(request: Request) -> Answer:
     except Failure as failure:
         return own_answer or base_answer(request.taken_offline(), cache, failure)
     status = Status.HIT if first.build else Status.MISS
-    announced = Answer(status, request.key, "", slot=first.slot, build=first.build)
+    announced = Answer(status, request.key, slot=first.slot, build=first.build)
     return own_answer or take_over(request, announced)
 
 
@@ -134,19 +134,15 @@ def baked_answer(
         events.record(cache, replace(_event(status, request.key), image=entry.id, saved=saved))
 
     with tasks.Task(lease_and_record, grace=_BOOKKEEPING_SECONDS):
-        replaced = entry.stamp.replaced or ()
-        answer = Answer(
+        slot = cache.stack(request.key).name if entry.below else request.key
+        return Answer(
             status,
             request.key,
-            str(entry.path),
-            replaced=replaced,
-            slot=request.key,
+            replaced=entry.stamp.replaced or (),
+            slot=slot,
             build=entry.id,
+            stack=[str(path) for path in (*entry.below, entry.path)],
         )
-        if not entry.below:
-            return answer
-        layers = [str(path) for path in (*entry.below, entry.path)]
-        return answer._replace(image=layers[0], layers=layers, slot=cache.stack(request.key).name)
 
 
 def base_answer(request: Request, cache: Cache, failure: Failure | None = None) -> Answer:

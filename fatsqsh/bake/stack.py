@@ -15,7 +15,7 @@ from fatsqsh.container import mksquashfs
 from fatsqsh.container.roots import Root
 from fatsqsh.core import report
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import Failure, NeedsPlainBuild
+from fatsqsh.core.errors import CannotMount, Failure
 from fatsqsh.core.manifest import LayerUse, LowerImage
 from fatsqsh.core.records import Json
 from fatsqsh.core.request import Method
@@ -131,8 +131,12 @@ class Stack:
         base = base_as_lower(self.cache, self.base.image.path)
         return [base, *(lower for layer in self.layers for lower in layer.lower_images)]
 
-    def mounted(self, *on_top: Path, beside: Path | None = None) -> AbstractContextManager[Root]:
-        return self.runner.builder.mounted([*self.images, *on_top], self.runner.work, beside)
+    def mounted(
+        self, *on_top: Path, earlier_commit: Path | None = None
+    ) -> AbstractContextManager[Root]:
+        return self.runner.builder.mounted(
+            [*self.images, *on_top], self.runner.work, earlier_commit
+        )
 
     def pack(self, changes: Path, output: Path) -> None:
         """Pack what was written to a root: one more layer, or all of an unpacked base."""
@@ -149,7 +153,7 @@ def on_either_root(runner: StepRunner, base: Base, cache: Cache, build: Callable
     if method != Method.PLAIN:
         try:
             return build(Stack(runner, base, cache, why_plain=None))
-        except NeedsPlainBuild as error:
+        except CannotMount as error:
             why_plain = str(error)
         except ImageError as error:
             why_plain = f"cannot graft onto the base: {error}"

@@ -49,7 +49,7 @@ def install(
     commit_root = None
     unpacked_at = 0
     if stack.why_plain:
-        runner.tarball.result()  # a bad tarball should not cost minutes of unpacking
+        runner.source.result()  # a bad tarball should not cost minutes of unpacking
         with report.step("unpack base"):
             commit_root = unpacked(stack.images, runner.work, runner.builder.namespaces)
         unpacked_at = file_system_time(runner.work)
@@ -68,7 +68,7 @@ def install(
                 on_layer(layer.images)
             else:
                 commit_root = mounts.enter_context(
-                    stack.mounted(beside=CommitLayers(stack).latest())
+                    stack.mounted(earlier_commit=CommitLayers(stack).latest())
                 )
                 runner.perform(commit_root, group)
         assert commit_root, "every plan puts the source in place, which no layer can hold"

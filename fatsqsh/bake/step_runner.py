@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fatsqsh.bake.builder import Builder
 from fatsqsh.bake.leaks import LeakSearch
-from fatsqsh.bake.tarball import Tarball
+from fatsqsh.bake.source_tree import SourceTree
 from fatsqsh.container.roots import Root
 from fatsqsh.container.runtime import Mount
 from fatsqsh.container.site import mount_variables
@@ -28,13 +28,13 @@ class StepRunner:
         request: Request,
         builder: Builder,
         work: Path,
-        tarball: tasks.Task[Tarball],
+        source: tasks.Task[SourceTree],
         urls: RequiredUrls,
     ) -> None:
         self.request = request
         self.builder = builder
         self.work = work
-        self.tarball = tarball
+        self.source = source
         self.answer = BuildAnswer()  # from the container that completed the image
         self.performed: set[str] = set()  # the steps that a job on the base would perform too
         self.opened: set[str] | None = set()  # in a live checkout. None if that is not known
@@ -48,8 +48,8 @@ class StepRunner:
 
     @property
     def plan(self) -> Plan:
-        """The install plan. Blocks until the tarball is unpacked."""
-        return self.tarball.result().plan
+        """The install plan. Blocks until the source is unpacked."""
+        return self.source.result().plan
 
     def groups(self) -> Iterator[Group]:
         """Report the plan's notes, then yield its groups of steps."""

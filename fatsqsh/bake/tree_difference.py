@@ -176,7 +176,9 @@ def write_difference(
 ) -> None:
     """Make the directory `top`. `is_below` tells whether the images below may have a path."""
     equal = _equal_files(files, earlier)
-    merged = {"": False}  # the directories in which both sets show, and whether they hide the rest
+    # The directories in which a job sees the earlier commit's files through this one's. The value
+    # says whether the earlier commit has hidden the files of the images below it there.
+    merged = {"": False}
     stored = []
     for name, file in files.items():
         parent = os.path.dirname(name)

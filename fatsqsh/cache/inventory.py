@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from fatsqsh.cache import layout
 from fatsqsh.cache.claim import Holder
 from fatsqsh.cache.directory import Cache, read_record
 from fatsqsh.cache.entry import peek
-from fatsqsh.cache.layout import RECORD_AREAS, SLOT_KINDS, STACK_PREFIX, Area, Kind, Slot, key_of
+from fatsqsh.cache.layout import SLOT_KINDS, STACK_PREFIX, Area, Kind, Name, Slot, key_of
 from fatsqsh.cache.pins import Pin, all_pins
 from fatsqsh.core.files import has_ended, modified
 from fatsqsh.core.manifest import LowerImage
@@ -25,31 +26,14 @@ from fatsqsh.core.request import digest
 from fatsqsh.core.units import DAY, HOUR
 
 _CLOCKS_MAY_DIFFER = 600  # seconds, between a builder's node and the cache
-
-_KEY = r"[0-9a-f]{16}"
-_SLOT = rf"{_KEY}|(?:base|deps|source|wheels)-{_KEY}(?:-[0-9a-f]+)?"
-_ENTRY = rf"(?:{STACK_PREFIX})?{_KEY}"
-_CLAIM = rf"{_SLOT}|submit-{_KEY}"
-_OWNER = r"(?P<process>[0-9a-f]{16}-\d+)\.[0-9a-f]+"
-
-# The names in each directory, as layout.py makes them.
-_AT_THE_TOP = rf"fat-(?P<key>{_KEY})\.(?P<suffix>sqsh|json)|directory\.{_OWNER}"
-_BASE_OR_LAYER = rf"(?P<name>{_KEY}-[0-9a-f]+)\.sqsh"
-_REGISTRY_LAYER = rf"(?P<name>{_KEY}-[0-9a-f]+)\.[a-z]+-[0-9a-f]{{64}}"
-_SNAPSHOT = rf"(?P<name>(?P<key>{_KEY})(?:-[0-9a-f]+)?)\.tar"
-_RECORD = rf"{_KEY}\.json"
-_STACK = rf"(?P<key>{_KEY})\.(?P<suffix>sqsh|json|log)"
-_HELD = rf"(?P<key>{_ENTRY})\.[0-9a-f]+"
-_LOCK = r"claim\.(?P<number>\d+)|flock"
-_MARK = rf"({_SLOT}|{_ENTRY}(?:\.[0-9a-f]+)?)(?:\.(pin|prune)|\.lease\.([\w-]+)\.(\d+))?"
-_KERNEL_STORE = rf"(\d+|group)-{_KEY}"
 _LONGEST_QUEUE = 30 * DAY
 _STUB_IN_USE = 7 * DAY  # for so long after a rebuild, a new job may still be given the old stub
-_STUB = rf"(?P<name>{_SLOT}|{_ENTRY})\.[0-9a-f-]+\.sqsh"
-_LOG = rf"(?P<key>{_KEY})\.(?P<suffix>log|failed|[0-9a-f]+(?:\.sbatch)?\.log|[\w-]+\.job)"
-_UNFINISHED = rf"(?P<name>{_CLAIM}|file|clock)\.{_OWNER}"
 
-_KEY_IN_NAME = re.compile(rf"(?:{Kind.SNAPSHOT}-|{Area.LOGS}/)?(?P<key>{_KEY})(?:[.-].*)?")
+_CLAIM_OR_FLOCK = re.compile(r"claim\.(?P<number>\d+)|flock")
+_KERNEL_ARCHIVE = re.compile(r".*\.(zip|part)")
+_KEY_IN_NAME = re.compile(rf"(?:{Kind.SNAPSHOT}-|{Area.LOGS}/)?(?P<key>[0-9a-f]{{16}})(?:[.-].*)?")
+
+_Listing = dict[str, os.DirEntry[str]]
 
 
 class Lease(NamedTuple):
@@ -106,12 +90,12 @@ class Inventory:
         self.traps: list[str] = []  # of prunes that were killed
         self._cache = cache
         self._marks_of_replaced: dict[str, str] = {}  # their paths, by the name of the held link
+        self._listings: dict[Area, _Listing] = {}
         if not exists:
             return
         self._root = str(cache.root)
         self._scan_locks()
-        self._scan_images()
-        self._scan_stacks()
+        self._scan_entries()
         self._scan_bases_and_layers()
         self._scan_marks()
         self._scan_pins()
@@ -153,10 +137,10 @@ class Inventory:
         return [item for item in self.items.values() if item.replaced_key]
 
     def _scan_locks(self) -> None:
-        for _, directory in self._entries(Area.LOCKS, _CLAIM):
+        for _, directory in self._entries(layout.CLAIMS):
             files = []
             claims = {}
-            for match, entry in _scan(directory.path, _LOCK):
+            for match, entry in _matching(_list(directory.path), _CLAIM_OR_FLOCK):
                 files.append(entry.path)
                 if match["number"]:
                     claims[int(match["number"])] = entry.path
@@ -168,29 +152,29 @@ class Inventory:
                     continue
             self.stale_paths += [*files, directory.path]
 
-    def _scan_images(self) -> None:
-        for match, entry in _scan(self._root, _AT_THE_TOP):
-            key, suffix, process = match.groups()
-            if process:  # a directory that has not got its final name
-                if self._is_dead(process, modified(entry.path)):
-                    self.stale_paths.append(entry.path)
-                continue
-            if status := _file_status(entry):
-                self._add_to_entry(key, suffix, entry.path, status)
+    def _scan_entries(self) -> None:
+        for prefix, image, *others in (
+            ("", layout.FAT_IMAGE, layout.FAT_MANIFEST),
+            (STACK_PREFIX, layout.STACK, layout.STACK_MANIFEST, layout.STACK_LOG),
+        ):
+            for match, _, status in self._files(image):
+                self._add_image(prefix + match["key"], status)
+            for match, path, status in self._files(*others):
+                self._add_file(prefix + match["key"], path, status)
 
-    def _scan_stacks(self) -> None:
-        for match, path, status in self._files(Area.STACKS, _STACK):
-            self._add_to_entry(STACK_PREFIX + match["key"], match["suffix"], path, status)
-
-    def _add_to_entry(self, name: str, suffix: str, path: str, status: os.stat_result) -> None:
+    def _add_image(self, name: str, status: os.stat_result) -> Item:
         item = self._item(name)
         item.size += status.st_size
-        if suffix == "sqsh":
-            item.image_time = item.last_use = status.st_mtime
-            item.inode = status.st_ino
-            item.uid = status.st_uid
-        else:
-            item.files.append(path)
+        item.image_time = status.st_mtime
+        item.last_use = max(item.last_use, status.st_mtime)
+        item.inode = status.st_ino
+        item.uid = status.st_uid
+        return item
+
+    def _add_file(self, name: str, path: str, status: os.stat_result) -> None:
+        item = self._item(name)
+        item.size += status.st_size
+        item.files.append(path)
 
     def _copy_pins_and_leases_to_stacks(self) -> None:
         """Pins and leases name a key, so apply them to the key's layered entry too."""
@@ -257,39 +241,29 @@ class Inventory:
         return (entry and entry.stamp.below) or ()
 
     def _scan_bases_and_layers(self) -> None:
-        areas = {Kind.BASE: Area.BASES, Kind.LAYER: Area.LAYERS, Kind.WHEELS: Area.WHEELS}
-        for kind, area in areas.items():
-            for match, _, status in self._files(area, _BASE_OR_LAYER):
-                item = self._item(f"{kind}-{match['name']}")
-                item.image_time = item.last_use = status.st_mtime
-                item.size = status.st_size
-                item.uid = status.st_uid
-        for match, path, status in self._files(Area.BASES, _REGISTRY_LAYER):
-            item = self._item(f"{Kind.BASE}-{match['name']}")
-            item.size += status.st_size
-            item.files.append(path)
+        names = {Kind.BASE: layout.BASE, Kind.LAYER: layout.LAYER, Kind.WHEELS: layout.WHEELS}
+        for kind, name in names.items():
+            for match, _, status in self._files(name):
+                self._add_image(f"{kind}-{match['name']}", status)
+        for match, path, status in self._files(layout.REGISTRY_LAYER):
+            self._add_file(f"{Kind.BASE}-{match['name']}", path, status)
 
     def _scan_snapshots(self) -> None:
-        for match, _, status in self._files(Area.SNAPSHOTS, _SNAPSHOT):
-            key = match["key"]
-            item = self._item(self._cache.snapshot(match["name"]).name)
-            item.image_time = status.st_mtime
-            item.last_use = max(item.last_use, status.st_mtime)
-            item.size = status.st_size
-            item.uid = status.st_uid
+        for match, _, status in self._files(layout.SNAPSHOT):
+            item = self._add_image(self._cache.snapshot(match["snapshot"]).name, status)
+            key = item.key
             item.busy = key in self.builds
             # A job that holds a lease on the key may have been told to fall back.
             if key in self.items:
                 item.leases += self.items[key].leases
-        # Format 2 stored some snapshots as differences, with a link to a whole one. Nothing reads
-        # that link, and it may hold the files of a commit that has been removed.
-        for _, path, status in self._files(Area.SNAPSHOTS, _SNAPSHOT.replace("tar", "whole")):
+        # Nothing reads such a link, and it may hold the files of a commit that has been removed.
+        for _, path, status in self._files(layout.SNAPSHOT_LINK):
             self._lone_file(Kind.LEFTOVER, path, status)
 
     def _scan_held_links(self) -> None:
         replaced: defaultdict[Item, list[Item]] = defaultdict(list)
-        for match, entry in self._entries(Area.HELD, _HELD):
-            owner = self._item(match["key"])
+        for match, entry in self._entries(layout.HELD_LINK):
+            owner = self._item(match["slot"])
             # A link to the current image takes no space. The listing usually shows that for free,
             # but some file systems list other inode numbers than `stat` gives.
             if entry.inode() == owner.inode:
@@ -330,23 +304,21 @@ class Inventory:
         return [lease for lease in owner.leases if lease.time < until]
 
     def _scan_marks(self) -> None:
-        for match, entry in self._entries(Area.MARKS, _MARK):
-            name, suffix, cluster, job = match.groups()
-            if suffix == "prune":
-                self._scan_traps(entry.path)
+        for _, entry in self._entries(layout.MARK):
+            if "." in entry.name:
+                self._marks_of_replaced[entry.name] = entry.path
                 continue
-            if "." in name:
-                self._marks_of_replaced[name] = entry.path
-                continue
-            item = self._item(name)
-            if suffix == "pin":
-                item.pinned = True
-            elif job:
-                item.leases.append(Lease(cluster, job, modified(entry.path), entry.path))
-            else:
-                item.mark_time = modified(entry.path)
-                item.last_use = max(item.last_use, item.mark_time)
-                item.files.append(entry.path)
+            item = self._item(entry.name)
+            item.mark_time = modified(entry.path)
+            item.last_use = max(item.last_use, item.mark_time)
+            item.files.append(entry.path)
+        for match, _ in self._entries(layout.PIN):
+            self._item(match["slot"]).pinned = True
+        for match, entry in self._entries(layout.LEASE):
+            lease = Lease(match["cluster"], match["job"], modified(entry.path), entry.path)
+            self._item(match["slot"]).leases.append(lease)
+        for _, entry in self._entries(layout.TRAPS):
+            self._scan_traps(entry.path)
 
     def _scan_pins(self) -> None:
         self.pins = all_pins(self._cache)
@@ -354,24 +326,21 @@ class Inventory:
             self._item(pin.key).pinned = True
 
     def _scan_traps(self, directory: str) -> None:
-        for match, trap in _scan(directory, _OWNER):
+        for match, trap in _matching(_list(directory), layout.TRAP.pattern):
             if self._is_dead(match["process"], modified(trap.path)):
                 self.traps.append(trap.path)
         self.stale_paths.append(directory)
 
     def _scan_logs(self) -> None:
-        for match, path, status in self._files(Area.LOGS, _LOG):
-            if match["suffix"] == "log":  # of the build that made the published image
-                item = self._item(match["key"])
-                item.size += status.st_size
-                item.files.append(path)
-            else:
-                item = self._lone_file(Kind.LOG, path, status)
-                item.busy = match["key"] in self.builds
+        for match, path, status in self._files(layout.FAT_LOG):
+            self._add_file(match["key"], path, status)
+        lone = (layout.UNPUBLISHED_LOG, layout.JOB_LOG, layout.JOB, layout.FAILURE)
+        for match, path, status in self._files(*lone):
+            self._lone_file(Kind.LOG, path, status).busy = match["key"] in self.builds
 
     def _scan_kernels(self) -> None:
-        for _, directory in self._entries(Area.KERNELS, _KERNEL_STORE):
-            files = list(_scan(directory.path, r".*\.(zip|part)"))
+        for _, directory in self._entries(layout.KERNEL_STORE):
+            files = list(_matching(_list(directory.path), _KERNEL_ARCHIVE))
             for _, entry in files:
                 if status := _file_status(entry):
                     self._lone_file(Kind.KERNELS, entry.path, status)
@@ -380,20 +349,20 @@ class Inventory:
                 self.stale_paths.append(directory.path)
 
     def _scan_stubs(self) -> None:
-        for match, path, status in self._files(Area.STUBS, _STUB):
-            item = self._item(match["name"])
-            item.size += status.st_size
-            item.files.append(path)
+        for match, path, status in self._files(layout.STUB):
+            self._add_file(match["slot"], path, status)
 
     def _scan_records(self) -> None:
-        for area in RECORD_AREAS:
-            for _, path, status in self._files(area, _RECORD):
-                self._lone_file(Kind.LOG, path, status)
+        for _, path, status in self._files(*layout.RECORDS.values()):
+            self._lone_file(Kind.LOG, path, status)
 
     def _scan_unfinished_files(self) -> None:
-        for match, path, status in self._files(Area.UNFINISHED, _UNFINISHED):
+        for match, entry in self._entries(layout.UNFINISHED_DIRECTORY):
+            if self._is_dead(match["process"], modified(entry.path)):
+                self.stale_paths.append(entry.path)
+        for match, path, status in self._files(layout.UNFINISHED):
             item = self._lone_file(Kind.LEFTOVER, path, status)
-            holder = self.builds.get(match["name"], Holder())
+            holder = self.builds.get(match["work"], Holder())
             claimed = holder.process == match["process"]
             item.busy = claimed or not self._is_dead(match["process"], status.st_mtime)
 
@@ -411,21 +380,18 @@ class Inventory:
         self.items[name] = item
         return item
 
-    def _entries(
-        self, area: Area, pattern: str
-    ) -> Iterator[tuple[re.Match[str], os.DirEntry[str]]]:
-        directory = self._cache.area(area)
-        if directory.is_symlink():
-            return iter(())
-        return _scan(directory, pattern)
+    def _entries(self, name: Name) -> Iterator[tuple[re.Match[str], os.DirEntry[str]]]:
+        if name.area not in self._listings:
+            directory = self._cache.area(name.area)
+            is_link = name.area is not Area.TOP and directory.is_symlink()
+            self._listings[name.area] = {} if is_link else _list(directory)
+        return _matching(self._listings[name.area], name.pattern)
 
-    def _files(
-        self, area: Area, pattern: str
-    ) -> Iterator[tuple[re.Match[str], str, os.stat_result]]:
-        for match, entry in self._entries(area, pattern):
-            status = _file_status(entry)
-            if status:
-                yield match, entry.path, status
+    def _files(self, *names: Name) -> Iterator[tuple[re.Match[str], str, os.stat_result]]:
+        for name in names:
+            for match, entry in self._entries(name):
+                if status := _file_status(entry):
+                    yield match, entry.path, status
 
     def _is_dead(self, process: str, last_written: float) -> bool:
         """Whether `process` has exited, or been silent for an hour: far beyond any clock skew."""
@@ -463,14 +429,18 @@ def _kind_of(name: str) -> Kind:
     return Kind(name.partition("-")[0])
 
 
-def _scan(directory: Path | str, pattern: str) -> Iterator[tuple[re.Match[str], os.DirEntry[str]]]:
-    """The entries whose names match, other than symbolic links."""
-    match_name = re.compile(pattern).fullmatch
+def _list(directory: Path | str) -> _Listing:
+    """Its entries, other than symbolic links."""
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(directory) as entries:
-        for entry in entries:
-            match = match_name(entry.name)
-            if match and not entry.is_symlink():
-                yield match, entry
+        return {entry.name: entry for entry in entries if not entry.is_symlink()}
+    return {}
+
+
+def _matching(
+    listing: _Listing, pattern: re.Pattern[str]
+) -> Iterator[tuple[re.Match[str], os.DirEntry[str]]]:
+    for match in filter(None, map(pattern.fullmatch, listing)):
+        yield match, listing[match.string]
 
 
 def _file_status(entry: os.DirEntry[str]) -> os.stat_result | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fatsqsh.cache.catalog import manifest_of
 from fatsqsh.cache.directory import Cache
-from fatsqsh.cache.layout import Area
+from fatsqsh.cache.layout import KERNEL_STORE, Area
 from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.recipe import CacheScope
 from fatsqsh.core.request import digest
@@ -23,7 +23,7 @@ def store_of(cache: Cache, manifest: Manifest, is_of_group: bool) -> Path:
     inputs = manifest.inputs or {}
     layers = [layer.name for layer in manifest.layers]
     name = digest([inputs.get("arch"), layers or inputs.get("base")])
-    return cache.area(Area.KERNELS) / f"{'group' if is_of_group else os.geteuid()}-{name}"
+    return cache.path(KERNEL_STORE, owner="group" if is_of_group else str(os.geteuid()), key=name)
 
 
 def scope_of_build(key: str, build: str) -> str:

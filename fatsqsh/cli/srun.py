@@ -157,7 +157,7 @@ def _become_srun(values: Values, strict: bool, srun_options: list[str], command:
         if request.exact:
             problem = f"{request.key} is a layered entry, and {pyxis_flag} needs one image"
             raise Failure(Cause.MISSING, f"{problem}; use --launcher hook")
-        result = result._replace(image=build_on_each_node(request, result, pyxis_flag, program))
+        result = result._replace(stand_in=build_on_each_node(request, result, pyxis_flag, program))
     start = _working_directory(request, srun_options)
     line = pyxis_line(request, result, srun_options, shared=start.mounts)
     if launcher is Launcher.HOOK:

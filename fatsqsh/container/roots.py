@@ -15,7 +15,7 @@ from fatsqsh.container.mksquashfs import unpack_layer
 from fatsqsh.container.runtime import Container, Launch, Namespaces, Runtime, helper_program
 from fatsqsh.core import context, kernel, process
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import Failure, NeedsPlainBuild
+from fatsqsh.core.errors import CannotMount, Failure
 from fatsqsh.core.files import mount_points_under
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.superblock import ImageError
@@ -49,7 +49,7 @@ class Root(NamedTuple):
     changes: Path  # where its writes end up
     work: Path  # scratch space for the containers that start on it
     drivers: Sequence[str] = ()  # the ids of the processes that serve its images
-    beside: Path | None = None  # where one more image is mounted, which is no part of the root
+    earlier_commit: Path | None = None  # where that image is mounted, outside the root
 
     def launch(self, runtime: Runtime, container: Container, before: Sequence[str] = ()) -> Launch:
         """The command that starts a container on this root. `before` wraps the runtime."""
@@ -75,7 +75,7 @@ def overlay(
     images: Sequence[Path],
     work: Path,
     namespaces: Namespaces,
-    beside: Path | None = None,
+    earlier_commit: Path | None = None,
     stays_mounted: bool = False,
 ) -> Iterator[Root]:
     """Stack `images`, the lowest first. Writes go to a new place in `work`.
@@ -84,10 +84,10 @@ def overlay(
     There, `stays_mounted` lets a clone of the root's mount outlast the block and this process.
     """
     if namespaces.refusal:
-        raise NeedsPlainBuild(f"no user namespace: {namespaces.refusal}")
+        raise CannotMount(f"no user namespace: {namespaces.refusal}")
     for program in ("squashfuse", "nsenter"):
         if not process.which(program):
-            raise NeedsPlainBuild(f"{program} is not installed")
+            raise CannotMount(f"{program} is not installed")
     directory = _overlay_directory(work)
     owner = (0, 0) if namespaces.as_root else (os.geteuid(), os.getegid())
     command = [
@@ -98,7 +98,7 @@ def overlay(
     ]
     # The block's end kills a process group. A driver outside it ends with its last mount.
     prefix = "setsid " if stays_mounted else ""
-    for image in filter(None, [*images, beside]):
+    for image in filter(None, [*images, earlier_commit]):
         command += [prefix + _driver(image, owner), str(image)]
     with ExitStack() as held:
         if stays_mounted:
@@ -106,8 +106,8 @@ def overlay(
         holder = held.enter_context(process.spawn(command))
         pid, *drivers = _wait_until_mounted(holder)
         enter = ["nsenter", "--user", "--mount", "--preserve-credentials", "--target", pid]
-        beside = beside and directory / str(len(images) + 1)
-        yield Root(directory / "root", enter, directory / "upper", work, drivers, beside)
+        earlier_commit = earlier_commit and directory / str(len(images) + 1)
+        yield Root(directory / "root", enter, directory / "upper", work, drivers, earlier_commit)
 
 
 def _unmount_all(directory: Path) -> None:
@@ -136,7 +136,7 @@ def _overlay_directory(work: Path) -> Path:
         os.setxattr(directory / "work", "user.fatsqsh", b"")
     except OSError as error:
         reason = f"{work.parent} cannot hold an overlay's xattrs: {error.strerror}"
-        raise NeedsPlainBuild(reason) from None
+        raise CannotMount(reason) from None
     return directory
 
 
@@ -149,7 +149,7 @@ def _wait_until_mounted(holder: process.Child) -> list[str]:
     reason = "no reason"
     if holder.tail:
         reason = " ".join(holder.tail[0].split())
-    raise NeedsPlainBuild(f"cannot mount the overlay: {reason}")
+    raise CannotMount(f"cannot mount the overlay: {reason}")
 
 
 def _driver(image: Path, owner: tuple[int, int]) -> str:

@@ -29,7 +29,8 @@ class Container(NamedTuple):
     for_job: bool
     writable: bool = True
     user: tuple[int, int] | None = None  # a uid and a gid; None is root
-    started_by: tuple[int, int] | None = None  # whose account the hooks add, where `user` is root
+    # The user whom Enroot's hooks add to /etc/passwd, also in a container whose `user` is root.
+    started_by: tuple[int, int] | None = None
     mount_home: bool | None = None  # None leaves it to the site
     variables: Mapping[str, str] = {}  # override the image's, also for Enroot's hooks
 

@@ -59,8 +59,8 @@ class NotInstalled(Failure):
         self.fix = fix
 
 
-class NeedsPlainBuild(Failure):
-    """The overlay or the graft cannot be used here. Unpacking the base may still work."""
+class CannotMount(Failure):
+    """Images cannot be mounted under an overlay here. Unpacking them may still work."""
 
     def __init__(self, message: str) -> None:
         super().__init__(Cause.RUNTIME, message)

@@ -7,6 +7,7 @@ import pwd
 import re
 import stat
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -105,38 +106,42 @@ def has_ended(process: str) -> bool:
     return False
 
 
+class _Mount(NamedTuple):
+    point: Path
+    kind: str
+    options: list[str]
+
+
+def _mounts() -> Iterator[_Mount]:
+    """This process's mounts, in the order in which they were made."""
+    with suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as table:
+        for line in table:
+            _, escaped, kind, options = line.split(" ")[:4]
+            # The kernel spells white space and backslashes in octal.
+            point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped)
+            yield _Mount(Path(point), kind, options.split(","))
+
+
 def file_system(path: Path | str) -> tuple[str, list[str]]:
     """The type and options of the mount that holds `path`."""
     real = Path(os.path.realpath(path))
-    found = ("unknown", [""])
-    depth = 0
-    with suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as mounts:
-        for line in mounts:
-            _, escaped, kind, options = line.split(" ")[:4]
-            mount_point = Path(_unescape(escaped))
-            # The deepest mount point wins, and of two mounts on the same point, the later.
-            if len(mount_point.parts) >= depth and real.is_relative_to(mount_point):
-                found = (kind, options.split(","))
-                depth = len(mount_point.parts)
-    return found
+    holders = [mount for mount in _mounts() if real.is_relative_to(mount.point)]
+    if not holders:
+        return "unknown", [""]
+    # The deepest mount point wins, and of two mounts on the same point, the later.
+    holder = max(reversed(holders), key=lambda mount: len(mount.point.parts))
+    return holder.kind, holder.options
 
 
 def mount_points_under(directory: Path) -> list[Path]:
     """Without those that a later mount on `directory` itself has covered."""
     below: list[Path] = []
-    with open("/proc/self/mounts", errors="surrogateescape") as mounts:
-        for line in mounts:
-            point = Path(_unescape(line.split(" ")[1]))
-            if point == directory:
-                below.clear()
-            elif directory in point.parents:
-                below.append(point)
+    for mount in _mounts():
+        if mount.point == directory:
+            below.clear()
+        elif directory in mount.point.parents:
+            below.append(mount.point)
     return below
-
-
-def _unescape(mount_point: str) -> str:
-    """The kernel spells white space and backslashes in octal."""
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), mount_point)
 
 
 def is_local(path: Path | str) -> bool:

@@ -230,15 +230,15 @@ class Status(StrEnum):
 class Answer(NamedTuple):
     status: Status
     key: str
-    image: str
+    base: str = ""  # of a miss or a fallback: the base's file, or its name as pyxis spells it
     failure: Failure | None = None
     job: str = ""  # the builder that `submit --no-wait` left running
     replaced: Sequence[Replacement] = ()  # packages of the base
-    slot: str = ""  # the name under which the cache keeps `image`, if it lies there
-    build: str = ""  # the id of the image or layered entry, which differs between any two builds
+    slot: str = ""  # the name under which the cache keeps the entry, or else the base
+    build: str = ""  # the id of the entry, which differs between any two builds
     snapshot_slot: str = ""  # the name of the checkout's snapshot, which a fallback needs
-    # Of a layered entry: the base and the layers on it. `image` is then the base alone.
-    layers: Sequence[str] = ()
+    stack: Sequence[str] = ()  # the entry's files, the lowest first. A fat image is only one
+    stand_in: str = ""  # one file that stands for a whole stack, such as a stub
 
     @property
     def slots(self) -> list[str]:
@@ -246,9 +246,18 @@ class Answer(NamedTuple):
         return [slot for slot in (self.slot, self.snapshot_slot) if slot]
 
     @property
-    def images(self) -> list[Path]:
-        """Of a hit or a build: the files to stack, the lowest first."""
-        return [Path(image) for image in self.layers or [self.image]]
+    def image(self) -> str:
+        """What to give pyxis. It cannot stack layers, so of those it gets only the base."""
+        return self.stand_in or [*self.stack, self.base][0]
+
+    @property
+    def layers(self) -> Sequence[str]:
+        """The stack, if `image` does not have all of it."""
+        return () if self.skip_install else self.stack
+
+    @property
+    def stack_paths(self) -> list[Path]:
+        return [Path(image) for image in self.stack]
 
     @property
     def is_baked(self) -> bool:
@@ -257,13 +266,13 @@ class Answer(NamedTuple):
     @property
     def skip_install(self) -> bool:
         """Whether `image` has everything installed."""
-        return self.is_baked and not self.layers
+        return self.is_baked and (len(self.stack) == 1 or bool(self.stand_in))
 
     def stacked(self) -> Answer:
         """The answer as seen by a job whose root has all the layers mounted."""
         if not self.layers:
             return self
-        return self._replace(image=self.layers[-1], layers=())
+        return self._replace(stand_in=self.stack[-1])
 
     def variables(self) -> dict[str, str]:
         return {

@@ -44,10 +44,10 @@ def with_stub(request: Request, answer: Answer) -> Answer:
     """The same answer with a stub for its image. Unchanged if it is not baked, or none is made."""
     if not answer.is_baked:
         return answer
-    stub = stub_for(request.settings, answer.slot, answer.build, answer.images)
+    stub = stub_for(request.settings, answer.slot, answer.build, answer.stack_paths)
     if stub is None:
         return answer
-    return answer._replace(image=str(stub), layers=())
+    return answer._replace(stand_in=str(stub))
 
 
 def stub_for(settings: Settings, slot: str, build: str, images: Sequence[Path]) -> Path | None:

@@ -1,7 +1,6 @@
-"""The steps of an install as plain records, and how they are divided among containers.
+"""The steps of an install as plain records. plan/ makes them, and perform.py performs them.
 
-guest/perform.py performs them. The name of an action's class is part of its layers' file names, so it
-must not change.
+The name of an action's class is part of its layers' file names, so it must not change.
 """
 
 from __future__ import annotations

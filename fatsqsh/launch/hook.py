@@ -27,7 +27,7 @@ from fatsqsh.container.roots import ALREADY_INSIDE, Root, overlay, unpacked
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, kernel, process
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import Failure, NeedsPlainBuild
+from fatsqsh.core.errors import CannotMount, Failure
 from fatsqsh.core.files import file_system, is_local, mount_points_under
 from fatsqsh.core.options import READ_AHEAD, UNPACK, WORK_DIR, PathName, Switch, read_options
 from fatsqsh.core.records import from_json
@@ -127,7 +127,7 @@ def _replace_stub() -> None:
     try:
         _require_mountable(container)
         stack = _mount(images, container)
-    except NeedsPlainBuild as why:
+    except CannotMount as why:
         print(f"fatsqsh: unpacking the image: {why}", file=sys.stderr)
         _unpack(images, container)
     else:
@@ -160,14 +160,14 @@ def _require_mountable(container: _Container) -> None:
     ):
         raise Failure(Cause.BASE, "this image is a saved stub; save it with FATSQSH_UNPACK=1")
     if has_changes:
-        raise NeedsPlainBuild("it has the changes of an earlier start")
+        raise CannotMount("it has the changes of an earlier start")
     if not container.is_for_one_step:
-        raise NeedsPlainBuild("a container with a name may outlast this job step")
+        raise CannotMount("a container with a name may outlast this job step")
     # A hook sees --container-save as a variable, and so not when it is a flag of srun.
     environ = context.environ()
     saves = [environ[name] for name in environ if name.lower().endswith("pyxis_container_save")]
     if any(saves) or read_options(_HookOptions, {}).unpack:
-        raise NeedsPlainBuild("asked for with FATSQSH_UNPACK or --container-save")
+        raise CannotMount("asked for with FATSQSH_UNPACK or --container-save")
 
 
 def _mount(images: Sequence[Path], container: _Container) -> Root:

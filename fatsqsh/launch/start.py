@@ -18,7 +18,7 @@ from fatsqsh.container.runtime import Container, Launch, Mount, Runtime, probe_n
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import report
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import Failure, NeedsPlainBuild
+from fatsqsh.core.errors import CannotMount, Failure
 from fatsqsh.core.request import Answer, Request
 from fatsqsh.launch.job import job_inputs
 from fatsqsh.launch.named import named_root
@@ -76,26 +76,26 @@ def _job_root(
                     mounts.enter_context(reading_ahead(Cache.of(request.settings), shared))
                 try:
                     return mounts.enter_context(overlay(stack, work, namespaces))
-                except NeedsPlainBuild as why:
+                except CannotMount as why:
                     report.note(f"unpacking the image: {why}")
             return unpacked(stack, work, namespaces)
 
         def images() -> Sequence[Path]:
             if answer.is_baked:
-                return answer.images
+                return answer.stack_paths
             from fatsqsh.bake.fallback import build_on_node  # a hit does not load the builder
 
             return build_on_node(request, work)
 
         if answer.is_baked:
             try:
-                check_small_layers(answer.images[1:])
+                check_small_layers(answer.stack_paths[1:])
                 root = open_root()
                 if answer.layers:  # a base that was replaced just now would give a mixed stack
                     base_source(request).require_unchanged()
             except (Failure, OSError) as error:
                 mounts.close()
-                answer = _fall_back(request, answer.images, Failure.of(error), strict)
+                answer = _fall_back(request, answer.stack_paths, Failure.of(error), strict)
         if not answer.is_baked:
             root = open_root()
         yield root, answer.stacked()

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from fatsqsh.bake.builder import ContainerBuilder, read_answer
 from fatsqsh.bake.lookup import look
+from fatsqsh.bake.source_tree import SourceTree, get_source_tree
 from fatsqsh.bake.stack import Stack, on_either_root, open_base
 from fatsqsh.bake.step_loop import install
 from fatsqsh.bake.step_runner import StepRunner
-from fatsqsh.bake.tarball import Tarball, get_tarball
 from fatsqsh.cache.directory import Cache
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.roots import Root
@@ -25,7 +25,7 @@ from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process, tasks
 from fatsqsh.core.causes import Cause, FailedCommand
 from fatsqsh.core.constants import HOST_MOUNT_DIR
-from fatsqsh.core.errors import Failure, NeedsPlainBuild
+from fatsqsh.core.errors import CannotMount, Failure
 from fatsqsh.core.request import Request
 from fatsqsh.guest.exchange import BuildAnswer, BuildRequest
 from fatsqsh.launch.run import command_pid
@@ -74,10 +74,10 @@ def debug(request: Request, command: Sequence[str], announce: Announce) -> int |
     builder = _DebugBuilder(choose_runtime(request.settings.runtime), command, announce)
     with (
         work_directory(request.settings.work_dir) as work,
-        tasks.Task(lambda: _get_tarball(request, work)) as tarball,
+        tasks.Task(lambda: _get_source_tree(request, work)) as source,
         open_base(base_source(request).fetch(work)) as base,
     ):
-        runner = StepRunner(request, builder, work, tarball, RequiredUrls(request))
+        runner = StepRunner(request, builder, work, source, RequiredUrls(request))
         try:
             on_either_root(runner, base, cache, _build_on_cached_layers)
         except _DebugFinished as finished:
@@ -85,8 +85,8 @@ def debug(request: Request, command: Sequence[str], announce: Announce) -> int |
     return None
 
 
-def _get_tarball(request: Request, work: Path) -> Tarball:
-    return get_tarball(request, work, on_fetched=lambda fetched: None)
+def _get_source_tree(request: Request, work: Path) -> SourceTree:
+    return get_source_tree(request, work, on_fetched=lambda fetched: None)
 
 
 def _build_on_cached_layers(stack: Stack) -> None:
@@ -109,7 +109,7 @@ class _DebugBuilder(ContainerBuilder):
         self.last_start = None
         try:
             return super().perform(root, request, tree, mounts)
-        except NeedsPlainBuild:
+        except CannotMount:
             raise
         except Failure as failure:
             if self.last_start is None:

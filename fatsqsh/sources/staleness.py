@@ -21,7 +21,7 @@ def base_source(request: Request) -> Source:
     return LocalBase(request.base)
 
 
-def tarball_source(request: Request) -> Source:
+def source_to_install(request: Request) -> Source:
     """The source to install. A checkout counts too, since a build gets it as an archive."""
     if request.checkout:
         return CheckoutSource(request.checkout, request)
@@ -43,7 +43,7 @@ def change_since(request: Request, validators: Validators | None) -> str:
         tasks.Task(lambda: base_source(request).change_since(validators)) as base,
         tasks.Task(lambda: _requirements_change(request, validators.urls)) as urls,
     ):
-        changes = [tarball_source(request).change_since(validators)]
+        changes = [source_to_install(request).change_since(validators)]
         changes += [base.result(), urls.result()]
     return next(filter(None, changes), "")
 

@@ -34,7 +34,7 @@ class StandInBuilder:
     namespaces = Namespaces(as_root=[], own_pids=[], refusal="")
 
     @contextmanager
-    def mounted(self, images, work, beside):
+    def mounted(self, images, work, earlier_commit):
         """An empty directory, like the one in which an overlay collects its changes."""
         changes = Path(tempfile.mkdtemp(dir=work))
         changes.chmod(0o755)

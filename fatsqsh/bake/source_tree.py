@@ -15,30 +15,32 @@ from fatsqsh.core.request import Request
 from fatsqsh.plan.plan import Plan
 from fatsqsh.sources.archives import unpack
 from fatsqsh.sources.source import Fetched
-from fatsqsh.sources.staleness import tarball_source
+from fatsqsh.sources.staleness import source_to_install
 
 
-class Tarball(NamedTuple):
+class SourceTree(NamedTuple):
     tree: Path
     plan: Plan
     sha256: str | None  # None for a checkout, or no source
 
 
-def get_tarball(request: Request, work: Path, on_fetched: Callable[[Fetched], None]) -> Tarball:
+def get_source_tree(
+    request: Request, work: Path, on_fetched: Callable[[Fetched], None]
+) -> SourceTree:
     try:
-        fetched = tarball_source(request).fetch(work)
+        fetched = source_to_install(request).fetch(work)
         on_fetched(fetched)
         return _open(request, fetched, work)
     except InstallError as error:
         raise Failure(error.cause, str(error)) from None
 
 
-def _open(request: Request, fetched: Fetched, work: Path) -> Tarball:
+def _open(request: Request, fetched: Fetched, work: Path) -> SourceTree:
     """Nothing is unpacked unless the checksum matches."""
     tree = work / "tree"
     if request.source is None:
         tree.mkdir()
-        return Tarball(tree, _plan(request, tree), None)
+        return SourceTree(tree, _plan(request, tree), None)
     step = "unpack checkout"
     sha256 = None
     if request.tarball:
@@ -51,7 +53,7 @@ def _open(request: Request, fetched: Fetched, work: Path) -> Tarball:
             date_checkout(tree)
         if fetched.path.parent == work:  # a temporary copy that is no longer needed
             tasks.Task(fetched.path.unlink)
-        return Tarball(tree, _plan(request, tree), sha256)
+        return SourceTree(tree, _plan(request, tree), sha256)
 
 
 def _plan(request: Request, tree: Path) -> Plan:
