@@ -37,12 +37,12 @@ from fatsqsh.core.manifest import JobStart, Manifest, Part, Stamp, Validators
 from fatsqsh.core.request import Method, Request
 from fatsqsh.core.units import MIB, show_duration, show_size, show_time
 from fatsqsh.core.version import __version__
-from fatsqsh.export.fat_image import graft_layered_entry
+from fatsqsh.export.graft import graft_layered_entry
 from fatsqsh.sources.changes import note_fetched
+from fatsqsh.sources.inputs import base_source, change_since, source_to_install
 from fatsqsh.sources.live import record_reads
 from fatsqsh.sources.remote_versions import RequiredUrls
 from fatsqsh.sources.source import Fetched
-from fatsqsh.sources.staleness import base_source, change_since, source_to_install
 from fatsqsh.squashfs.superblock import ImageError
 
 _CLEAN_UP_SECONDS = 15

@@ -17,7 +17,7 @@ from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import Answer, Request, Status
 from fatsqsh.core.units import show_duration
 from fatsqsh.sources.checkout import keep_snapshot, require_storable
-from fatsqsh.sources.staleness import change_since
+from fatsqsh.sources.inputs import change_since
 
 if TYPE_CHECKING:
     from fatsqsh.bake.builder import Builder

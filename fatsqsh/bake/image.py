@@ -15,7 +15,7 @@ from fatsqsh.bake.step_loop import install
 from fatsqsh.cache.publish import Staged
 from fatsqsh.core import report
 from fatsqsh.core.manifest import LowerImage, Part
-from fatsqsh.export.fat_image import grafting
+from fatsqsh.export.graft import grafting
 
 
 class Written(NamedTuple):

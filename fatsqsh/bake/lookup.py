@@ -19,8 +19,7 @@ from fatsqsh.core.errors import Failure
 from fatsqsh.core.records import Record
 from fatsqsh.core.request import Answer, Request, Status
 from fatsqsh.sources.checkout import snapshot_slot
-from fatsqsh.sources.registry_base import RegistryBase
-from fatsqsh.sources.staleness import base_source, change_since
+from fatsqsh.sources.inputs import RegistryBase, base_source, change_since
 
 _BOOKKEEPING_SECONDS = 2
 _QUESTION_SECONDS = 2

@@ -14,8 +14,8 @@ from fatsqsh.core.errors import Failure
 from fatsqsh.core.request import Request
 from fatsqsh.plan.plan import Plan
 from fatsqsh.sources.archives import unpack
+from fatsqsh.sources.inputs import source_to_install
 from fatsqsh.sources.source import Fetched
-from fatsqsh.sources.staleness import source_to_install
 
 
 class SourceTree(NamedTuple):

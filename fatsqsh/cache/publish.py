@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,9 +18,8 @@ from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.directory import Cache, json_bytes
 from fatsqsh.cache.entry import Entry, format_of, peek, stamp_bytes
 from fatsqsh.cache.layout import Slot
-from fatsqsh.cache.lustre import create_striped
 from fatsqsh.cache.marks import mark
-from fatsqsh.core import tasks
+from fatsqsh.core import process, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, Superseded
 from fatsqsh.core.files import remove, unique
@@ -31,6 +31,15 @@ from fatsqsh.squashfs.superblock import ImageError, Superblock, page_aligned, re
 
 _WORTH_A_SYNC = 32 * MIB
 _NO_HARD_LINKS = (errno.EPERM, errno.EXDEV, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+# A progressive layout, so that only a large image spreads over several servers.
+_STRIPES = "-E 256M -c 1 -E 4G -c 4 -E -1 -c 16"
+# What `lfs getstripe` prints where nobody chose a layout: zeros, or Lustre's own single stripe.
+_NO_CHOICE = re.compile(
+    r"stripe_count: (0 stripe_size: 0|1 stripe_size: (1048576|4194304))"
+    r"( pattern: (0|raid0))? stripe_offset: -1"
+)
 
 
 class Staged(NamedTuple):
@@ -193,3 +202,34 @@ def _sync_directory(directory: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def create_striped(cache: Cache, path: Path) -> int:
+    """Create a file for writing, spread over several of Lustre's servers.
+
+    Lustre fixes a file's layout as the file is created. A layout that an admin has chosen stays.
+    """
+    if process.which("lfs"):
+        cache.mkdir(path.parent)
+        if options := _layout_options(cache, path.parent):
+            # On any other file system this fails, and makes no file or a plain one.
+            process.capture(["lfs", "setstripe", *options, path])
+            with suppress(FileNotFoundError):
+                os.chmod(path, cache.file_mode)
+                return cache.open(path, flags=0)
+    return cache.open(path)
+
+
+def _layout_options(cache: Cache, directory: Path) -> list[str]:
+    """Empty if a new file in `directory` inherits the admin's layout."""
+    inherited = _chosen_layout(directory)
+    # A layout that is set on the cache does not reach the directories that it has already.
+    if _chosen_layout(cache.root) not in ("", inherited):
+        return [f"--copy={cache.root}"]
+    return [] if inherited else _STRIPES.split()
+
+
+def _chosen_layout(directory: Path) -> str:
+    printed = process.capture(["lfs", "getstripe", "-d", "--raw", directory]).stdout
+    layout = " ".join(printed.replace(str(directory), "").split())
+    return "" if _NO_CHOICE.fullmatch(layout) else layout

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from fatsqsh.container.mksquashfs import pack
 from fatsqsh.container.runtime import Container, Launch, Mount, Pull
-from fatsqsh.container.seccomp import pretend_filter
 from fatsqsh.container.site import IDENTITY_TOKEN, network_variables, uses_login_shell
 from fatsqsh.core import context, process
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import remove_tree
+from fatsqsh.core.kernel import pretend_filter
 from fatsqsh.core.passed_variables import passed_variables
 from fatsqsh.core.references import docker_arch
 from fatsqsh.core.request import RuntimeName

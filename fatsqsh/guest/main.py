@@ -21,8 +21,12 @@ from fatsqsh.guest.exchange import (
     BuildRequest,
 )
 from fatsqsh.guest.job_variables import bake_job_variables
-from fatsqsh.guest.live import forget_files_of_base, prepare_for_mount, require_no_omitted_file
-from fatsqsh.guest.opened_files import OpenedFiles
+from fatsqsh.guest.live import (
+    OpenedFiles,
+    forget_files_of_base,
+    prepare_for_mount,
+    require_no_omitted_file,
+)
 from fatsqsh.guest.own_modules import put_own_modules_first
 from fatsqsh.guest.packages import (
     ask_python,

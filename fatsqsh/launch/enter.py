@@ -11,11 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from fatsqsh.container.seccomp import pretend_filter
 from fatsqsh.core import context
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
-from fatsqsh.core.kernel import install_seccomp_filter
+from fatsqsh.core.kernel import install_seccomp_filter, pretend_filter
 from fatsqsh.core.process import environment_of
 from fatsqsh.core.request import digest
 from fatsqsh.launch.carried import CARRIED

@@ -6,9 +6,10 @@ mount of them, so the kernel ends squashfuse when the last process that can see 
 Nothing has to watch the container, and the job depends on no Python of ours.
 
 Only a container of one job step is mounted. Slurm kills squashfuse with the step that started it,
-so a container that other steps may use is unpacked: see unpack_stub.py.
+so a container that other steps may use is unpacked: see `unpack_stub`.
 """
 
+import fcntl
 import os
 import re
 import shlex
@@ -16,25 +17,25 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, NoReturn, TypedDict
 
 from fatsqsh.cache.directory import Cache, read_json
 from fatsqsh.cache.marks import lease_to_this_job
 from fatsqsh.cache.verify import check_small_layers, retire_damaged
+from fatsqsh.container import mksquashfs
 from fatsqsh.container.roots import ALREADY_INSIDE, Root, overlay, unpacked
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, kernel, process
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import CannotMount, Failure
-from fatsqsh.core.files import file_system, is_local, mount_points_under
+from fatsqsh.core.files import file_system, is_local, mount_points_under, remove_tree
 from fatsqsh.core.options import READ_AHEAD, UNPACK, WORK_DIR, PathName, Switch, read_options
 from fatsqsh.core.records import from_json
 from fatsqsh.export.stubs import NEEDS_HOOK, STUB_DIRECTORY, STUB_RECORD, StubRecord, images_of
 from fatsqsh.launch.owner import detach
 from fatsqsh.launch.read_ahead import reading_ahead
-from fatsqsh.launch.unpack_stub import CHANGES, unpack_stub
 
 _HOOK = """\
 #!/bin/sh
@@ -47,6 +48,9 @@ exec {python} -I -X utf8 -m fatsqsh.launch.hook
 # cannot list, and prints this path. `enroot remove` needs no listing to remove an empty directory.
 _NO_EXPORT = f"{STUB_DIRECTORY}/nothing was saved. Set FATSQSH_UNPACK=1 to use --container-save"
 _SECONDS_BETWEEN_LOOKS = 0.2
+
+
+CHANGES = f"{STUB_DIRECTORY}/upper"  # what a job wrote while the stub's entry was mounted
 
 
 class _HookOptions(TypedDict, total=False):
@@ -210,6 +214,59 @@ def _unpack(images: Sequence[Path], container: _Container) -> None:
         tree = unpacked(images, work, ALREADY_INSIDE).path
         with container.visit():
             kernel.bind(tree, container.root)
+
+
+def unpack_stub(root: Path, images: Sequence[Path]) -> None:
+    """Turn a stub's directory into an ordinary container, which needs neither cache nor hook.
+
+    Of several steps that start the container at once, one unpacks and the others wait.
+    """
+    stub = root / STUB_DIRECTORY
+    with open(root / STUB_RECORD, "r+b") as record:
+        with _without_enroots_lock(root):
+            fcntl.flock(record, fcntl.LOCK_EX)
+            if not stub.exists():
+                return
+            tree = _unpack_with_changes(root, images)
+        for source in tree.iterdir():
+            target = root / source.name
+            if target.is_dir() and not target.is_symlink():
+                remove_tree(target)
+            if not os.path.lexists(target):  # Enroot's lock, for one, must stay the same file
+                source.rename(target)
+        (root / STUB_RECORD).unlink()  # from here on, the hook leaves this container alone
+        remove_tree(stub)
+
+
+def _unpack_with_changes(root: Path, images: Sequence[Path]) -> Path:
+    work = root / STUB_DIRECTORY / "unpacking"
+    remove_tree(work)  # a step may have been cancelled here
+    work.mkdir()
+    if (root / CHANGES).exists():
+        uncompressed = ["-noI", "-noD", "-noF"]
+        mksquashfs.pack((root / CHANGES).resolve(), work / "changes.sqsh", uncompressed)
+        images = [*images, work / "changes.sqsh"]
+    tree = unpacked(images, work, ALREADY_INSIDE).path
+    # As `enroot create` does, or the owner could neither export nor change some files of Red Hat's.
+    directories = ["-type", "d", "!", "-perm", "-700", "-exec", "chmod", "u+rwx", "{}", "+"]
+    files = ["-type", "f", "!", "-perm", "-400", "-exec", "chmod", "u+r", "{}", "+"]
+    process.run(["find", tree, *directories, "-o", *files], Cause.FILESYSTEM, "chmod")
+    return tree
+
+
+@contextmanager
+def _without_enroots_lock(root: Path) -> Iterator[None]:
+    """Enroot runs hooks under a lock, and fails another start that waits 30 seconds for it."""
+    inherited = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):  # the listing's own descriptor is closed already
+            if os.path.samestat(os.fstat(descriptor), os.stat(root / ".lock")):
+                inherited.append(descriptor)
+    for descriptor in inherited:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    yield
+    for descriptor in inherited:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 def _start_reading_ahead(cache: Cache, images: Sequence[Path], stack: Root) -> None:

@@ -23,7 +23,7 @@ from fatsqsh.core.request import Answer, Request
 from fatsqsh.launch.job import job_inputs
 from fatsqsh.launch.named import named_root
 from fatsqsh.launch.read_ahead import reading_ahead
-from fatsqsh.sources.staleness import base_source
+from fatsqsh.sources.inputs import base_source
 
 
 class Prepared(NamedTuple):

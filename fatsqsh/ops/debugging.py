@@ -29,8 +29,8 @@ from fatsqsh.core.errors import CannotMount, Failure
 from fatsqsh.core.request import Request
 from fatsqsh.guest.exchange import BuildAnswer, BuildRequest
 from fatsqsh.launch.run import command_pid
+from fatsqsh.sources.inputs import base_source
 from fatsqsh.sources.remote_versions import RequiredUrls
-from fatsqsh.sources.staleness import base_source
 
 Announce = Callable[[Failure, FailedCommand], None]
 

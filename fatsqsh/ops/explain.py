@@ -18,7 +18,7 @@ from fatsqsh.core.request import Request
 from fatsqsh.ops.describing import Difference, input_differences
 from fatsqsh.slurm.control import job_state
 from fatsqsh.slurm.submit import recorded_job
-from fatsqsh.sources.staleness import change_since
+from fatsqsh.sources.inputs import change_since
 from fatsqsh.squashfs.superblock import ImageError
 
 

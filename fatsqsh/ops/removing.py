@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.cache.catalog import full_key, kept_manifests
-from fatsqsh.cache.directory import Cache
+from packaging.utils import canonicalize_name, canonicalize_version, parse_wheel_filename
+
+from fatsqsh.cache.catalog import full_key, kept_manifests, manifest_of
+from fatsqsh.cache.directory import Cache, read_record
+from fatsqsh.cache.entry import peek
 from fatsqsh.cache.inventory import Inventory, Item
-from fatsqsh.cache.kernels import kernels_of
+from fatsqsh.cache.kernels import kernels_of, store_of
 from fatsqsh.cache.layers import is_whole_commit
-from fatsqsh.cache.layout import Kind
+from fatsqsh.cache.layout import Kind, key_of
 from fatsqsh.cache.prune import Reason, carry_out, plan_removal
 from fatsqsh.core.files import remove
-from fatsqsh.ops.copies import copies_of
+from fatsqsh.core.manifest import Manifest, Stamp
+from fatsqsh.ops.describing import flatten
 from fatsqsh.ops.pruning import Disposal, ask_slurm, outcome_of
+from fatsqsh.squashfs.image import Image
+from fatsqsh.squashfs.reader import read_tree
+from fatsqsh.squashfs.superblock import ImageError
+from fatsqsh.squashfs.tree import DIRECTORY
 
 
 class Removal(NamedTuple):
@@ -82,3 +93,146 @@ def remove_keys(
 
 def _is_entry(item: Item) -> bool:
     return item.kind == Kind.IMAGE and item.image_time is not None
+
+
+class Copies(NamedTuple):
+    items: list[Item]  # what belongs to no one entry, and can be made again
+    holders: list[str]  # the other keys whose images have the same content
+    unknown: list[str]  # the keys of fat images whose manifests are gone, and so may be holders
+
+
+class _Package(NamedTuple):
+    name: str
+    version: str
+
+    @classmethod
+    def of(cls, name: str, version: object) -> _Package:
+        return cls(canonicalize_name(name), canonicalize_version(str(version)))
+
+
+def copies_of(cache: Cache, inventory: Inventory, keys: set[str]) -> Copies:
+    if not keys:
+        return Copies([], [], [])
+    images = [*inventory.images(Kind.IMAGE), *inventory.replaced_images()]
+    manifests = {image: _manifest_of_image(cache, image) for image in images}
+    stamps = {layer: _stamp_of(cache, layer) for layer in inventory.images(Kind.LAYER)}
+
+    own_images = [image for image in images if image.key in keys]
+    own_manifests = [manifest for key in keys for manifest in _all_manifests(cache, key)]
+    own_layers = _layer_keys(cache, inventory, own_images, own_manifests)
+    own_layers |= {_layer_key(layer.name) for layer in stamps if stamps[layer].key in keys}
+    own_stamps = [stamps[layer] for layer in stamps if _layer_key(layer.name) in own_layers]
+
+    installed = {package for one in own_stamps for package in _resolved(one)}
+    for manifest in own_manifests:
+        installed |= {_Package.of(*pair) for pair in (manifest.packages or {}).items()}
+    wheels = {item: _wheels_in(cache, item) & installed for item in inventory.images(Kind.WHEELS)}
+    compiled = {package for packages in wheels.values() for package in packages}
+    # The project's other layers got those wheels from the cache too.
+    projects = {one.project for one in own_stamps}
+    for layer, one in stamps.items():
+        if one.project in projects and _resolved(one) & compiled:
+            own_layers.add(_layer_key(layer.name))
+
+    items = _layers_and_dependents(inventory, own_layers)
+    items += [item for item in wheels if wheels[item]]
+    items += _kernels_of_all_users(cache, inventory, own_manifests)
+    # A killed build leaves files whose names do not tell its key.
+    items += [one for one in inventory.items.values() if one.kind == Kind.LEFTOVER and not one.busy]
+
+    # A fat image holds a copy of each of its layers, and of any fat image used as its base.
+    own_paths = [str(cache.image(key).path) for key in keys]
+    holders = set()
+    unknown = set()
+    for image, manifest in manifests.items():
+        base = flatten(manifest.inputs or {}).get("base")
+        if base in own_paths or _layer_keys(cache, inventory, [image], [manifest]) & own_layers:
+            holders.add(image.key)
+        if not manifest.key and not image.lower_images:
+            unknown.add(image.key)
+    return Copies(items, sorted(holders - keys), sorted(unknown))
+
+
+def _manifest_of_image(cache: Cache, image: Item) -> Manifest:
+    if image.replaced_key:
+        return read_record(Manifest, cache.kept_manifest(key_of(image.replaced_key), image.build))
+    return manifest_of(cache, image.name)
+
+
+def _all_manifests(cache: Cache, key: str) -> list[Manifest]:
+    """Also of the key's builds that are gone, whose layers may have outlived them."""
+    current = [manifest_of(cache, slot.name) for slot in (cache.image(key), cache.stack(key))]
+    return current + [read_record(Manifest, path) for path in kept_manifests(cache, key)]
+
+
+def _stamp_of(cache: Cache, layer: Item) -> Stamp:
+    with suppress(OSError):
+        if entry := peek(cache.slot(layer.name)):
+            return entry.stamp
+    return Stamp()
+
+
+def _resolved(stamp: Stamp) -> set[_Package]:
+    return {_Package.of(package.name, package.version) for package in stamp.resolved or ()}
+
+
+def _layer_key(name: str) -> str:
+    """Layers with one key were built from the same inputs, so they hold the same secret."""
+    return name.removeprefix(f"{Kind.LAYER}-").partition("-")[0]
+
+
+def _layer_keys(
+    cache: Cache, inventory: Inventory, images: Iterable[Item], manifests: Iterable[Manifest]
+) -> set[str]:
+    """The keys of the layers that went into some builds, and of the layers below those."""
+    names = {lower.name for image in images for lower in image.lower_images}
+    for manifest in manifests:
+        uses = filter(None, [manifest.layer, *manifest.layers])
+        names |= {cache.layer(use.name).name for use in uses if use.name}
+        names |= set(manifest.lies_on or ())
+    names = {name for name in names if name.startswith(f"{Kind.LAYER}-")}
+    pending = list(names)  # it grows as the loop goes
+    for name in pending:
+        layer = inventory.items.get(name)
+        if layer is None:
+            continue
+        below = {lower.name for lower in layer.lower_images if lower.kind == Kind.LAYER}
+        pending += below - names
+        names |= below
+    return set(map(_layer_key, names))
+
+
+def _layers_and_dependents(inventory: Inventory, layer_keys: Collection[str]) -> list[Item]:
+    """The layers with these keys, and the layers above them, which are useless alone."""
+    layers = [item for item in inventory.images(Kind.LAYER) if _layer_key(item.name) in layer_keys]
+    for layer in layers:  # it grows as the loop goes
+        for above in layer.dependents:
+            if above.kind == Kind.LAYER and above not in layers:
+                layers.append(above)
+    return layers
+
+
+def _wheels_in(cache: Cache, item: Item) -> set[_Package]:
+    packages = set()
+    with suppress(OSError, ImageError), Image(cache.slot(item.name).path) as image:
+        directories = [read_tree(image)]  # it grows as the loop goes
+        for directory in directories:
+            for name, node in directory.children.items():
+                if node.kind == DIRECTORY:
+                    directories.append(node)
+                with suppress(ValueError):  # it is no wheel
+                    packages.add(_Package.of(*parse_wheel_filename(os.fsdecode(name))[:2]))
+    return packages
+
+
+def _kernels_of_all_users(
+    cache: Cache, inventory: Inventory, manifests: Iterable[Manifest]
+) -> list[Item]:
+    """A store's name is its user's id, and then what the jobs that share it have in common."""
+
+    def shared_part(store: Path) -> str:
+        return store.name.partition("-")[2]
+
+    stores = {shared_part(store_of(cache, one, is_of_group=True)) for one in manifests}
+    archives = [item for item in inventory.items.values() if item.kind == Kind.KERNELS]
+    return [item for item in archives if shared_part(Path(item.name).parent) in stores]

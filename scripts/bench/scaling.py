@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from fatsqsh.core.files import remove_tree
+from fatsqsh.export.graft import Graft
 from fatsqsh.squashfs.copy import copy_start, write_all
-from fatsqsh.squashfs.graft import Graft
 from fatsqsh.squashfs.image import LIKE_ENROOT, Image
 from fatsqsh.squashfs.reader import read_tree
 from scripts.bench.stage import Samples, Stage

@@ -81,14 +81,19 @@ def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
         assert (fat.tmp_dir / "variables").stat().st_size < 20_000
 
 
-@pytest.mark.parametrize("harm", ["purged", "damaged"])
+@pytest.mark.parametrize(
+    "harm, is_edited", [("purged", False), ("damaged", False), ("purged", True)]
+)
 @pytest.mark.stress
-def test_a_layer_that_is_lost_in_the_queue_gives_the_base_and_the_install(fat, cluster, harm):
+def test_a_layer_that_is_lost_in_the_queue_is_built_from_the_same_files(
+    fat, cluster, harm, is_edited
+):
     checkout = Checkout(fat, {"App/note": "one"}).use()
     layer = Path(fat.built("--layered").layers[-1])
-    name = f"lost-{harm}"
+    name = f"lost-{harm}-{is_edited}"
     call = fat.start("srun", "--layered", "--hold", "-J", name, "--", *SHOW).wait_for("queued")
-    checkout.write({"App/note": "two"})
+    if is_edited:
+        checkout.write({"App/note": "two"})
     if harm == "purged":
         for link in (layer, *fat.cache.glob("held/*")):
             link.unlink()
@@ -97,7 +102,8 @@ def test_a_layer_that_is_lost_in_the_queue_gives_the_base_and_the_install(fat, c
             file.seek(96)  # what follows the superblock
             file.write(bytes(200))
     cluster.run("scontrol", "release", *cluster.jobs(name))
-    assert call.wait().stdout == "0 one\n", call
+    assert call.wait().stdout == ("" if is_edited else "0 one\n"), call
+    assert ("App/note in the checkout" in call.stderr) == is_edited
 
 
 def test_a_node_without_fuse_unpacks_and_says_why(fat, cluster, layered, runtime):

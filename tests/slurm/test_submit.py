@@ -158,6 +158,9 @@ def test_a_caller_looks_once_more_before_it_falls_back(fat, cluster):
     assert call.wait().status == "hit"
 
 
+SEES_ANOTHER_TARBALL = """sh -c 'cp app.tar.gz new; mv -f new app.tar.gz; exec fatsqsh "$@"' sh"""
+
+
 @pytest.mark.parametrize(
     "options, named",
     first_is_quick(
@@ -165,7 +168,7 @@ def test_a_caller_looks_once_more_before_it_falls_back(fat, cluster):
             (["--partition", "none"], "invalid partition"),
             (["--time", "600"], "cannot start: it is PENDING (Partition"),
             (["--builder-command", "/none/fatsqsh"], "name one that runs there"),
-            (["--builder-command", "env FATSQSH_TARBALL_ID=other fatsqsh"], "shared file system"),
+            (["--builder-command", SEES_ANOTHER_TARBALL], "shared file system"),
         ]
     ),
 )

@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from fatsqsh.squashfs.graft import Graft
+from fatsqsh.export.graft import Graft
 from fatsqsh.squashfs.image import Image, options_like
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError

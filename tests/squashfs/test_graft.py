@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fatsqsh.core.files import remove_tree
+from fatsqsh.export.graft import Graft
 from fatsqsh.squashfs import copy
-from fatsqsh.squashfs.graft import Graft
 from fatsqsh.squashfs.image import Image, options_like
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import LAYOUT

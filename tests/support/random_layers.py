@@ -7,8 +7,8 @@ import stat
 from hypothesis import strategies as st
 
 from fatsqsh.container.roots import overlay
+from fatsqsh.export.graft import Graft
 from fatsqsh.squashfs import copy
-from fatsqsh.squashfs.graft import Graft
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import PAGE
