@@ -247,8 +247,11 @@ def _resolve(
 
 
 def observe_builds(workspace: Workspace) -> None:
-    # A compiled wheel depends on the packages that pip built it with, as on the numpy or torch
-    # whose headers it saw. pip's own cache of wheels ignores that.
+    """Have pip report the packages with which it compiles each source package.
+
+    A compiled wheel depends on them, as on the numpy or torch whose headers it saw. pip's own cache
+    of wheels ignores that.
+    """
     reports = workspace.scratch / "build-reports"
     reports.mkdir(exist_ok=True)
     workspace.env[BUILD_REPORTS_VARIABLE] = str(reports)

@@ -30,7 +30,7 @@ START = (
 )
 
 # As pyxis does by default, skip the image's entry point but keep its working directory.
-TO_WORKING_DIRECTORY = """cd /
+TO_WORKING_DIRECTORY = """
 [ -r /etc/rc ] && while read -r line; do
     case $line in 'cd '* | 'mkdir -p '*) eval "${line%% || exit*}" 2>/dev/null ;; esac
 done </etc/rc

@@ -27,6 +27,7 @@ from fatsqsh.launch.start import prepare
 
 _CONTAINER_SCRIPT = f"""
 echo $$ >{HOST_MOUNT_DIR}/pid
+cd /
 {TO_WORKING_DIRECTORY}
 . {HOST_MOUNT_DIR}/variables
 {START}
