@@ -6,6 +6,7 @@ import os
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.recipe import parse_recipe
@@ -181,7 +182,7 @@ def test_a_registry_image_stays_one_beside_files_of_its_name(tmp_dir, monkeypatc
 @pytest.mark.parametrize("name", ["r.example#app:1", "r.example/app:1", f"app@sha256:{'0' * 64}"])
 def test_a_registrys_user_may_be_an_email_address(name):
     image = parse_base(f"me+ci@corp.example@{name}")
-    assert image == parse_base(name)._replace(user="me+ci@corp.example")
+    assert image == replace(parse_base(name), user="me+ci@corp.example")
     assert parse_base(image.for_pyxis()) == image
 
 

@@ -32,6 +32,7 @@ def test_the_output_has_every_field_that_the_manual_promises(fat, small_base):
     Checkout(fat, FILES).use()
     key = fat.built("--layered").key
     fat.built("--layered", "--refresh")
+    fat("lookup", "--package=more")  # a miss leaves a snapshot
     fat.age(8)
     for command, *words in (
         ["list"],
