@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import fatsqsh
+from fatsqsh.launch.container_options import OWN_LINE
 from tests.support.driver import QUICK
 
 
@@ -99,7 +100,7 @@ def test_keywords_take_paths_numbers_and_the_flags_text(fat, base):
         recipe=str(recipe), profile="ray", cache_timeout="2.5s", max_unpacked_size="1K"
     )
     assert as_values.key == as_text.key != fatsqsh.key()
-    assert as_values.env == as_text.env
+    assert as_values.env | {OWN_LINE: "random"} == as_text.env | {OWN_LINE: "random"}
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_json_gives_what_the_api_gives_where_nothing_is_secret(fat):
     answer = fat("lookup")
     result = fatsqsh.lookup()
     assert answer.srun_args == result.srun_args
-    assert answer.env == result.env
+    assert answer.env | {OWN_LINE: "random"} == result.env | {OWN_LINE: "random"}
     assert [*answer.command, "a b"] == result.command(["a b"])
 
 

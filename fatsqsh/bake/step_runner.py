@@ -41,7 +41,9 @@ class StepRunner:
         self._variables, self._host_mounts = mount_variables(
             request.recipe.install.passed_names, request.variables
         )
-        secrets = () if request.settings.is_private else request.recipe.install.secrets
+        # pyxis can save a private fat image. Private layers never leave their job.
+        stays_in_job = request.settings.is_private and request.settings.layered
+        secrets = () if stays_in_job else request.recipe.install.secrets
         self.leaks = LeakSearch(secrets, self._variables)
         self.urls = urls
         self._noted: set[str] = set()

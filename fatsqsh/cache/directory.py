@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import IntEnum
-from functools import cached_property, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -173,7 +173,7 @@ class Cache(Layout):
     def file_mode(self) -> int:
         return self.mode & self._readers & 0o666
 
-    @cached_property
+    @tasks.lazy_property
     def _root(self) -> _Root:
         """The cache's root. Images are code, so a world-writable one gets a directory per user."""
         status = os.stat(self.directory)

@@ -11,7 +11,8 @@ from fatsqsh.core.errors import UsageError
 from fatsqsh.core.options import LaunchOptions, Values, read_options
 from fatsqsh.launch.carried import CARRIED, LINK_VARIABLE, carried_call
 from fatsqsh.launch.container_options import (
-    options_of_own_line,
+    options_in,
+    own_options_file,
     read_container_options,
     split_container_options,
 )
@@ -52,13 +53,17 @@ def enter_command(
     words, unknown = split_container_options(call.args)
     if unknown:
         raise UsageError(f"unknown argument {unknown[0]}; see `fatsqsh enter --help`")
-    container = read_container_options([*words, *options_of_own_line()])
+    if own_options := own_options_file():
+        words += options_in(own_options)
+    container = read_container_options(words)
 
     def start(cleanup: ExitStack) -> Started:
         # Imported here because only the container's owner needs them, not every task.
         from fatsqsh.launch.node_container import answer_on_node, start_container
         from fatsqsh.slurm.control import job_has_ended
 
+        if own_options:
+            cleanup.callback(own_options.unlink, missing_ok=True)
         request, answer = answer_on_node(values)
         return start_container(request, answer, container, strict, job_has_ended, cleanup)
 

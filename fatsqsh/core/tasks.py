@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from fatsqsh.core.errors import Failure
 
@@ -79,6 +79,20 @@ class Task(Generic[T]):
     def __exit__(self, *_: object) -> None:
         self._stop.set()
         self._done.wait(self._grace)
+
+
+class lazy_property(Generic[T]):
+    """`cached_property` without its lock, which up to Python 3.11 all objects of a class share.
+
+    With that lock, a thread that is stuck in one cache would stop every other cache too.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, _: type) -> T:
+        value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value
 
 
 def within(seconds: float, late: Failure, work: Callable[[], T], grace: float = 0) -> T:

@@ -27,11 +27,19 @@ CARRIED = "FATSQSH_CARRIED_"
 LINK_VARIABLE = f"{CARRIED}IMAGE"
 _DOCUMENT = f"{CARRIED}PART"
 _TARBALL = "FATSQSH_TARBALL"
+# These say where the logins for a server or a registry are.
+_LOGIN_FILES = (
+    "NETRC",
+    "ENROOT_CONFIG_PATH",
+    "REGISTRY_AUTH_FILE",
+    "DOCKER_CONFIG",
+    "XDG_CONFIG_HOME",
+)
 
 
 def carry(request: Request, answer: Answer, with_secrets: bool = True) -> Handover:
     """Without secrets, the result may be printed. The job must then inherit them from srun."""
-    names = [*request.recipe.install.passed_names, "NETRC", HEADER_VARIABLE]
+    names = [*request.recipe.install.passed_names, *_LOGIN_FILES, HEADER_VARIABLE]
     variables = passed_variables(context.environ(), names)
     variables |= {one.name: one.value for one in request.variables if one.value}
     if answer.failure and not answer.failure.is_of_the_recipe:

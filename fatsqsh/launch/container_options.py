@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.container.runtime import Mount
@@ -16,9 +16,9 @@ _SWITCHES = ("mount-home", "remap-root", "entrypoint")
 _IGNORED_FLAG = "--container-writable"  # the root is always writable
 _VARIABLES_FOR_PYXIS_ALONE = ("save", "unshare", "entrypoint-log")
 # Set by the API for a launcher's own srun line, which may add options that are meant for pyxis.
+# Its value begins the name of the file in which slurm/srun-prolog.sh brings those to a node.
 OWN_LINE = "FATSQSH_CARRIED_OWN_LINE"
-# Slurm hands srun's options for a plugin to the nodes in such variables.
-_SPANK_OPTION = re.compile(r"(?:SLURM_SPANK_)?_SLURM_SPANK_OPTION_pyxis_(\w+)")
+_SPANK_PREFIX = "_SLURM_SPANK_OPTION_pyxis_"
 # What pyxis takes as a mount's source, besides a path.
 _SPECIAL_SOURCES = {"tmpfs": "x-create=dir", "umount": "x-detach"}
 
@@ -82,17 +82,27 @@ def for_pyxis_alone(words: Sequence[str]) -> str | None:
     return None
 
 
-def options_of_own_line() -> list[str]:
-    """The options that a launcher gave srun. pyxis ignores them, since the line has no image."""
-    if OWN_LINE not in context.environ():
-        return []
-    words = set()
-    for variable, value in context.environ().items():
-        if option := _SPANK_OPTION.fullmatch(variable):
-            flag = "--" + option[1].replace("_", "-")
-            has_value = flag.removeprefix("--container-") in _WITH_VALUE
-            words.add(f"{flag}={value}" if has_value else flag)
-    return sorted(words)
+def own_options_file() -> Path | None:
+    """The file with the options that a launcher gave srun for pyxis, if it gave any."""
+    environ = context.environ()
+    if OWN_LINE not in environ:
+        return None
+    file = Path(f"{environ[OWN_LINE]}.{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}")
+    try:
+        return file if file.lstat().st_uid == os.geteuid() else None
+    except FileNotFoundError:
+        return None
+
+
+def options_in(file: Path) -> list[str]:
+    """pyxis itself ignores these options, since their line has no image."""
+    words = []
+    for variable in os.fsdecode(file.read_bytes()).split("\0")[:-1]:
+        name, _, value = variable.removeprefix(_SPANK_PREFIX).partition("=")
+        flag = "--" + name.replace("_", "-")
+        has_value = flag.removeprefix("--container-") in _WITH_VALUE
+        words.append(f"{flag}={value}" if has_value else flag)
+    return words
 
 
 def _options_in_variables() -> Iterator[str]:

@@ -21,12 +21,13 @@ from fatsqsh.launch.kernel_store import KernelStore, kernel_store
 from fatsqsh.launch.script import job_script, require_short
 
 SCRIPT = "FATSQSH_SCRIPT"
-JOB_RECORD = "FATSQSH_JOB_RECORD"  # how the variables of slurm/record-job.sh begin
+JOB_RECORD = "FATSQSH_JOB_RECORD"  # how the variables of slurm/srun-prolog.sh begin
+NEXT_PROLOG = "FATSQSH_CARRIED_PROLOG"  # the prolog that it runs when it is done
 
 # Shell code that runs the job script and then execs the command in "$@".
 START = (
     f'eval "${{{SCRIPT}:?must hold the job script}}" || exit; '
-    f'unset {SCRIPT} {JOB_RECORD}_FILE {JOB_RECORD}_START {JOB_RECORD}_NEXT; exec "$@"'
+    f'unset {SCRIPT} {JOB_RECORD}_FILE {JOB_RECORD}_START {NEXT_PROLOG}; exec "$@"'
 )
 
 # As pyxis does by default, skip the image's entry point but keep its working directory.

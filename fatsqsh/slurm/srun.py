@@ -34,6 +34,7 @@ from fatsqsh.launch.container_options import (
 from fatsqsh.launch.gpus import GPU_VARIABLES
 from fatsqsh.launch.job import (
     JOB_RECORD,
+    NEXT_PROLOG,
     SCRIPT,
     START,
     job_inputs,
@@ -98,8 +99,9 @@ def own_line(request: Request, answer: Answer, with_secrets: bool) -> SrunLine:
     program = read_options(BuilderOptions, {}).builder_command or Builder().builder_command
     # Either of these would have pyxis start a container around `fatsqsh enter`.
     starters = [name for name in map(variable_of, ("image", "name")) if name in context.environ()]
-    variables = {OWN_LINE: "1", **dict.fromkeys(starters, "")}
-    return enter_line(request, answer, False, [], program, with_secrets, variables)
+    variables = {OWN_LINE: f"/dev/shm/fatsqsh-{unique()}{unique()}", **dict.fromkeys(starters, "")}
+    line = enter_line(request, answer, False, [], program, with_secrets, variables)
+    return _with_our_prolog(line)
 
 
 def pyxis_line(
@@ -149,24 +151,29 @@ def _for_pyxis(mount: Mount) -> str:
 
 def with_job_record(line: SrunLine, request: Request, result: Answer) -> SrunLine:
     """Have srun's prolog record the new job's id, which pyxis gives us no other way to learn."""
-    script = Path(__file__).with_name("record-job.sh")
     event = replace(Event.now(EventKind.JOB, request.key), image=result.build or None)
     cache = Cache.of(request.settings)
     file = None
     with suppress(OSError, Failure):
         if result.failure is None or result.failure.cause is not Cause.TIMEOUT:
             file = cache.with_timeout(lambda: events.todays_file(cache))
-    if file is None or not os.access(script, os.X_OK):
+    if file is None:
+        return line
+    record = {
+        f"{JOB_RECORD}_FILE": str(file),
+        f"{JOB_RECORD}_START": event.line().removesuffix("}"),
+    }
+    return _with_our_prolog(line._replace(variables=line.variables | record))
+
+
+def _with_our_prolog(line: SrunLine) -> SrunLine:
+    script = Path(__file__).with_name("srun-prolog.sh")
+    if not os.access(script, os.X_OK):
         return line
     options = list(line.options)
     replaced = _pop_option(options, "--prolog", "SLURM_PROLOG") or [site_setting("SrunProlog")]
-    variables = {
-        f"{JOB_RECORD}_FILE": str(file),
-        f"{JOB_RECORD}_START": event.line().removesuffix("}"),
-        f"{JOB_RECORD}_NEXT": replaced[-1],
-    }
     options.insert(0, f"--prolog={script}")
-    return line._replace(options=options, variables=line.variables | variables)
+    return line._replace(options=options, variables=line.variables | {NEXT_PROLOG: replaced[-1]})
 
 
 def join_line(job: str, options: Sequence[str], program: Sequence[str]) -> SrunLine:

@@ -14,7 +14,6 @@ import ssl
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
 from http.client import IncompleteRead
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
@@ -122,7 +121,7 @@ class _Adapter(HTTPAdapter):
         self._environ = environ
         self._timeout = min(timeout, _LONGEST_TIMEOUT)
 
-    @cached_property
+    @tasks.lazy_property
     def _tls(self) -> ssl.SSLContext:
         """Loading certificates is slow, so it waits for the first connection that needs them."""
         return _tls_context(self._environ)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -52,7 +52,7 @@ class Importer:
         self.problem = ""
         self._has_contact = False
 
-    @cached_property
+    @tasks.lazy_property
     def runtime(self) -> Runtime:
         return choose_runtime(self.request.settings.runtime)
 

@@ -218,12 +218,18 @@ class _Scan:
         """The cache and the work directory, if they are inside the checkout."""
         names = []
         for directory in filter(None, (self.settings.cache_dir, self.settings.work_dir)):
-            real = Path(os.path.realpath(directory))
+            real = self._real_path(directory)
             if real == Path(self.top):
                 raise UsageError(f"{real} cannot be both --source and the cache or --work-dir")
             if real.is_relative_to(self.top):
                 names.append(str(real.relative_to(self.top)))
         return names
+
+    def _real_path(self, directory: str) -> Path:
+        """A directory that hangs is not in the checkout, which has answered."""
+        with tasks.Task(lambda: os.path.realpath(directory), grace=0) as resolving:
+            has_answered = resolving.wait(self.settings.cache_timeout)
+            return Path(resolving.result() if has_answered else os.path.abspath(directory))
 
     def _add_every_file(self, prefix: str) -> None:
         pending = [prefix]
@@ -363,6 +369,6 @@ def _member(checkout: Checkout, name: str, entry: str) -> Iterator[bytes]:
 def _changed(checkout: Checkout, name: str) -> Failure:
     return Failure(
         Cause.CHANGED,
-        f"{name} in {checkout} changed during the call; try again "
+        f"{name} in {checkout} changed during the call; call or submit again "
         "(if nothing wrote to it, git's index is wrong about it: `touch` it)",
     )

@@ -8,10 +8,11 @@ import struct
 import sys
 import zlib
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from fatsqsh.core import tasks
 from fatsqsh.squashfs import records
 from fatsqsh.squashfs import superblock as sb
 from fatsqsh.squashfs.superblock import COMPRESSORS, NO_TABLE, ImageError, read_superblock
@@ -133,7 +134,7 @@ class Image:
         rows = self.rows(self.superblock.id_table, self.superblock.id_count, records.U32)
         return [number for (number,) in rows]
 
-    @cached_property
+    @tasks.lazy_property
     def fragments(self) -> list[tuple[int, int]]:
         """The start and length of each block that holds the tails of several files."""
         block = self.superblock

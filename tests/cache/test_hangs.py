@@ -51,6 +51,9 @@ def test_a_file_system_that_does_not_answer(fat, sandbox, base):
     fat.env |= {"FATSQSH_CACHE_DIR": dead / "cache", "FATSQSH_CACHE_TIMEOUT": "1s"}
     answers = [fat.start(command) for command in ("lookup", "build", "submit")]
     answers.append(fat.start("lookup", "--base", dead / "base.sqsh"))
+    project = fat.write("project/pyproject.toml", "").parent
+    answers.append(fat.start("build", "--source", project, FATSQSH_TARBALL=""))
+    job = fat.start("run", "--", "cat", "/opt/src/App/note")
     operations = [fat.start(command) for command in ("prune", "list", "doctor")]
     for call in answers:
         assert call.wait().code == 0, call
@@ -58,6 +61,7 @@ def test_a_file_system_that_does_not_answer(fat, sandbox, base):
         assert call.cause == "timeout", call
     for call in operations:
         assert call.wait().code == 1, call
+    assert job.wait().stdout == "one", job
 
 
 @pytest.mark.parametrize("at", [r"^(pwrite|copy_file_range|fdatasync) tmp/[0-9a-f]", "^link "])

@@ -39,6 +39,18 @@ def test_the_api_on_two_nodes_with_options_for_pyxis(fat, cluster, installed, ca
     done = fat.spawn(*TWO_NODES, *python, FATSQSH_CACHE_DIR=cache).wait()
     assert done.stdout.split() in (["one", "one"], ["oneone"]), done
     assert done.stderr.count(BUILDS_ON_NODE) == builds
+    wait_until(lambda: not fat.shell("find /dev/shm -name 'fatsqsh-*'").stdout)
+
+
+@NEEDS_PYXIS
+def test_options_that_cannot_reach_the_nodes_stop_the_step(fat, cluster, installed):
+    fat.write("broken/sbcast", "#!/bin/sh\nexit 1\n").chmod(0o755)
+    path = f"{fat.tmp_dir}/broken:{fat.env['PATH']}"
+    python = [installed / "python", "-c", FROM_THE_API, "--container-workdir=/opt/src/App"]
+    done = fat.spawn(*python, FATSQSH_CACHE_DIR="/proc/none", PATH=path).wait()
+    assert done.code != 0
+    assert "did not reach the nodes" in done.stderr
+    assert BUILDS_ON_NODE not in done.stderr
 
 
 @NEEDS_PYXIS
@@ -108,6 +120,23 @@ def test_a_fallback_gets_the_secrets_and_its_job_does_not(fat, cluster, web):
     assert "CANARY" not in done.stdout + done.stderr
     assert "CARRIED" not in done.stdout
     assert [headers["Job-Token"] for headers in web.asked_for("note")] == ["CANARY-header"]
+
+
+@NEEDS_PYXIS
+def test_a_fallback_that_pyxis_would_save_is_searched_for_secrets(fat, cluster):
+    fat.recipe('[install]\nsecrets = ["TOKEN"]\nfinish = ["echo $TOKEN >/note"]')
+    call = [*fat.program, "srun", NO_CACHE, f"--container-save={fat.tmp_dir}/saved.sqsh", "--"]
+    done = fat.spawn("salloc", "-Q", *call, "true", TOKEN="CANARY-token").wait()
+    assert done.code == 1
+    assert "TOKEN" in done.stderr
+    assert not (fat.tmp_dir / "saved.sqsh").exists()
+
+
+def test_a_fallback_finds_the_registrys_login_when_nothing_is_exported(fat, cluster, push):
+    options = [NO_CACHE, "--export=NONE", "--base", push("private:1", "one")]
+    done = fat("srun", *options, "--", "sh", "-c", "echo $BASE")
+    assert done.stdout == "one\n", done
+    assert BUILDS_ON_NODE in done.stderr
 
 
 @pytest.mark.parametrize("is_built_meanwhile", [False, True])
