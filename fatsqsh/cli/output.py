@@ -63,14 +63,14 @@ def report_fallback(result: Result | Answer, strict: bool, for_job: bool = False
         return int(strict and not result.is_baked)
     if failure.cause is Cause.USAGE:
         raise UsageError(str(failure))
-    is_fatal = for_job and failure.is_of_the_recipe
+    is_fatal = strict or (for_job and failure.is_of_the_recipe)
     if is_fatal:
         say_failure(failure, "error")
     else:
         say_failure(failure, "falling back" if for_job else "falling back to the base image")
     if failure.is_of_the_recipe or failure.cause is Cause.SECRET:
         say("fatsqsh: for a shell in the failed build, give `fatsqsh debug` the same request")
-    return int(strict or is_fatal)
+    return int(is_fatal)
 
 
 def print_refusal(output: str, reason: str, status: int) -> None:

@@ -63,6 +63,8 @@ def test_strict_stops_a_script(fat):
     assert fat("lookup", "--strict").code == fat("lookup", FATSQSH_STRICT="yes").code == 1
     done = fat.shell('set -e; eval "$(fatsqsh build --strict --base /none.sqsh)"; echo on')
     assert (done.code, done.stdout) == (1, "")
+    assert "fatsqsh: error: " in done.stderr
+    assert "falling back" not in done.stderr
 
 
 @pytest.mark.parametrize(
