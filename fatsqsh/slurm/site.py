@@ -64,7 +64,7 @@ def uses_pmix(srun_options: Sequence[str]) -> bool:
 
 
 def site_setting(name: str) -> str:
-    """MpiDefault from this node's slurm.conf, or from the controller if the file cannot tell."""
+    """A setting from this node's slurm.conf, or from the controller if the file cannot tell."""
     try:
         text = slurm_conf().read_text(errors="replace")
     except OSError:
