@@ -7,7 +7,7 @@ every job.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Unpack
 
@@ -24,17 +24,17 @@ from fatsqsh.core.errors import UsageError as UsageError
 from fatsqsh.core.options import (
     ImportOptions,
     LookupOptions,
+    PruneOptions,
     RequestOptions,
     SubmitOptions,
-    Values,
-    read_options,
 )
 from fatsqsh.core.references import is_local_base, parse_base
 from fatsqsh.core.request import Answer, Launcher, Request
 from fatsqsh.core.request import Status as Status
+from fatsqsh.core.values import Values, read_flags_and_variables, read_options
 
 if TYPE_CHECKING:
-    from fatsqsh.ops.pruning import PruneOptions, PruneReport
+    from fatsqsh.ops.pruning import PruneReport
     from fatsqsh.slurm.srun import SrunLine
 
 
@@ -118,18 +118,18 @@ def build(*, listener: Listener | None = None, **options: Unpack[RequestOptions]
     from fatsqsh.bake.ensure import ensure
 
     with _in_context(context.Context(listener)):
-        return _answer(read_options(RequestOptions, options), ensure)
+        return _answer(RequestOptions, options, lambda request, _: ensure(request))
 
 
 def lookup(*, listener: Listener | None = None, **options: Unpack[LookupOptions]) -> Result:
     """The fat image if it is there, else the base. It never builds, or waits for a builder."""
     with _in_context(context.Context(listener)):
-        values = read_options(LookupOptions, options)
-        if values.key:
+        if read_flags_and_variables(LookupOptions, options).key:
             from fatsqsh.bake.exact import exact_entry
 
+            values = read_options(LookupOptions, options)
             return _result(values, *exact_entry(values))
-        return _answer(values, cached.lookup)
+        return _answer(LookupOptions, options, lambda request, _: cached.lookup(request))
 
 
 def submit(*, listener: Listener | None = None, **options: Unpack[SubmitOptions]) -> Result:
@@ -137,11 +137,11 @@ def submit(*, listener: Listener | None = None, **options: Unpack[SubmitOptions]
     from fatsqsh.slurm import submit as slurm
     from fatsqsh.slurm.builder_job import builder_from, timeout_from
 
+    def ask(request: Request, values: Values) -> Answer:
+        return slurm.submit(request, builder_from(values), timeout_from(values))
+
     with _in_context(context.Context(listener)):
-        values = read_options(SubmitOptions, options)
-        builder = builder_from(values)
-        timeout = timeout_from(values)
-        return _answer(values, lambda request: slurm.submit(request, builder, timeout))
+        return _answer(SubmitOptions, options, ask)
 
 
 def import_image(
@@ -158,7 +158,7 @@ def import_image(
     from fatsqsh.bake.importing import import_for_pyxis
 
     with _in_context(context.Context(listener)):
-        return import_for_pyxis(image, read_options(ImportOptions, options), strict)
+        return import_for_pyxis(image, options, strict)
 
 
 def key(*, listener: Listener | None = None, **options: Unpack[RequestOptions]) -> str:
@@ -175,7 +175,6 @@ def prune(*, listener: Listener | None = None, **options: Unpack[PruneOptions]) 
     from fatsqsh.cache.directory import Cache
     from fatsqsh.cache.prune import Budget
     from fatsqsh.ops import pruning
-    from fatsqsh.ops.pruning import PruneOptions
 
     with _in_context(context.Context(listener)):
         values = read_options(PruneOptions, options)
@@ -186,14 +185,20 @@ def prune(*, listener: Listener | None = None, **options: Unpack[PruneOptions]) 
         return pruning.prune(cache, budget, values.dry_run, values.work_dir)
 
 
-def _answer(values: Values, ask: Callable[[Request], Answer]) -> Result:
+def _answer(
+    group: type, options: Mapping[str, object], ask: Callable[[Request, Values], Answer]
+) -> Result:
+    values = read_flags_and_variables(group, options)
     try:
+        values = read_options(group, options)
         request = request_from(values)
     except Failure as failure:
+        if not values.base:
+            raise
         # The file system of the inputs hangs, so there is not even a key.
         base = _base_address(values.base.strip())
         return Result(Answer(Status.FALLBACK, "", base, failure), None)
-    return _result(values, request, ask(request))
+    return _result(values, request, ask(request, values))
 
 
 def _result(values: Values, request: Request, answer: Answer) -> Result:

@@ -40,8 +40,9 @@ from fatsqsh.core.version import __version__
 from fatsqsh.export.graft import graft_layered_entry
 from fatsqsh.sources.changes import note_fetched
 from fatsqsh.sources.inputs import base_source, change_since, source_to_install
-from fatsqsh.sources.live import record_reads
+from fatsqsh.sources.live import record_reads, remember_refusal
 from fatsqsh.sources.remote_versions import RequiredUrls
+from fatsqsh.sources.revision import revision_of
 from fatsqsh.sources.source import Fetched
 from fatsqsh.squashfs.superblock import ImageError
 
@@ -130,6 +131,8 @@ class _Build:
             log.end_with(ending)
             if failure.cause in (Cause.RECIPE, Cause.SECRET):
                 failures.remember(self.cache, self.request, failure, self.validators)
+            if failure.cause is Cause.NOT_LIVE:
+                remember_refusal(self.cache, self.request, str(failure))
         return failure
 
     def _note_fetched(self, fetched: Fetched) -> None:
@@ -227,6 +230,8 @@ class _Build:
         keep_manifest(self.cache, entry.stamp.name or self.request.key)  # of the replaced build
         publish_manifest(self.claim, entry, manifest)
         failures.forget(self.cache, self.request.key)
+        if self.request.is_live:
+            remember_refusal(self.cache, self.request, reason="")
         if self.request.checkout:
             snapshots.discard(self.cache, self.request.snapshot_name)
         if self.request.settings.refresh:
@@ -236,8 +241,7 @@ class _Build:
             report.note(f"built in {took}")
         elif entry.below:
             size = show_size(entry.size)
-            starters = "`fatsqsh run`, `srun` and `enter` start it with --layered"
-            report.note(f"built {self.request.key} in {took} ({size} of its own); {starters}")
+            report.note(f"built {self.request.key} in {took} ({size} of its own)")
         else:
             report.note(f"built {entry.path} in {took} (method: {manifest.method})")
 
@@ -297,4 +301,5 @@ def complete_manifest(
         validators=entry.stamp.validators or Validators(),
         size=entry.size,
         checksum=entry.stamp.checksum,
+        revision=revision_of(request),
     )

@@ -21,13 +21,14 @@ import msgspec
 
 from fatsqsh.container.guest_archive import builder_archive
 from fatsqsh.container.roots import Root, overlay, without_traces
-from fatsqsh.container.runtime import Container, Mount, Namespaces, Runtime, probe_namespaces
+from fatsqsh.container.runtime import Container, Namespaces, Runtime, probe_namespaces
 from fatsqsh.container.site import host_uv
 from fatsqsh.core import process, report, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.constants import EARLIER_COMMIT, HOST_MOUNT_DIR, MOUNTED_TREE
 from fatsqsh.core.errors import CannotMount
 from fatsqsh.core.files import remove_tree
+from fatsqsh.core.job_setup import Mount
 from fatsqsh.guest.exchange import (
     ANSWER_FILE,
     ARCHIVE_FILE,

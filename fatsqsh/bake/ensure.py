@@ -66,12 +66,14 @@ def find_or_build(
 
 def prepare_to_build(request: Request, cache: Cache) -> None:
     """Keep a checkout's snapshot, and decide who may read what `cache` stores from now on."""
-    from fatsqsh.sources.readers import readers_of_inputs  # no hit needs it
+    from fatsqsh.sources.readers import readers_of_inputs  # no hit needs these
+    from fatsqsh.sources.revision import revision_of
 
     keep_snapshot(request)
     cache.create()
     if request.checkout:
         require_storable(cache, request.checkout)
+        revision_of(request)
     cache.restrict(readers_of_inputs(cache, request))
 
 
@@ -108,6 +110,11 @@ class FreshnessCheck:
         return found.hit
 
     def raise_remembered_failure(self) -> None:
+        job = self.request.job
+        if job and job.may_freeze and not self.request.settings.refresh:
+            from fatsqsh.sources.live import raise_remembered_refusal
+
+            raise_remembered_refusal(self.cache, self.request)
         record = failures.recall(self.cache, self.request.key)
         if not record or record.id == self._dismissed_failure:
             return

@@ -14,13 +14,14 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.marks import find, find_build
 from fatsqsh.cache.pins import find_pin, is_pin_name
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import Failure
+from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.install import Install
 from fatsqsh.core.manifest import JobStart
-from fatsqsh.core.options import Values
+from fatsqsh.core.options import SETTINGS
 from fatsqsh.core.recipe import Recipe, load_recipe
 from fatsqsh.core.references import LocalFile
 from fatsqsh.core.request import Answer, Checkout, ExactEntry, Request, Status
+from fatsqsh.core.values import Values
 
 
 def exact_entry(values: Values) -> tuple[Request, Answer]:
@@ -31,13 +32,13 @@ def exact_entry(values: Values) -> tuple[Request, Answer]:
     recipe = Recipe(Install(source_dir=start.source_dir), start.job_env)
     recipe = recipe._replace(job_cache=start.job_cache or {})
     if values.recipe:  # these two tables are no part of the key, so they may have changed
-        given = load_recipe(values.recipe, ())
+        given = load_recipe(values.recipe, (), SETTINGS)
         recipe = recipe._replace(job_env=given.job_env, job_cache=given.job_cache)
+    if start.is_live and not values.source:
+        raise live_entry_refusal(key, "To run a checkout as it is now, add --source DIR")
     checkout = None
     if start.checkout:
-        path = start.checkout
-        if start.is_live and values.source:
-            path = os.path.realpath(values.source)
+        path = os.path.realpath(values.source) if values.source else start.checkout
         checkout = Checkout(path, content="", sizes={}, is_live=start.is_live)
     request = Request(
         base=LocalFile.at(str([*entry.below, entry.path][0])),
@@ -51,6 +52,14 @@ def exact_entry(values: Values) -> tuple[Request, Answer]:
         exact=ExactEntry(key, start.had_tarball),
     )
     return request, baked_answer(request, cache, Status.HIT, entry)
+
+
+def live_entry_refusal(key: str, other_way: str) -> UsageError:
+    return UsageError(
+        f"{key} is a live entry: it holds the packages, and none of the code. "
+        "To freeze the code, run `fatsqsh submit` in its checkout, and use that key; "
+        f"`fatsqsh show --job ID` says which code a job had. {other_way}"
+    )
 
 
 @time_limited

@@ -68,7 +68,7 @@ def _raise_remembered_failure(request: Request) -> None:
     try:
         FreshnessCheck(request, Cache.of(request.settings)).raise_remembered_failure()
     except Failure as failure:
-        if failure.is_of_the_recipe:
+        if failure.is_of_the_recipe or failure.cause is Cause.NOT_LIVE:
             raise
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from functools import partial
 
 from fatsqsh.bake.read_request import settings_from
@@ -12,15 +13,18 @@ from fatsqsh.cache.marks import lease_to_this_job
 from fatsqsh.core import report, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.options import Values
+from fatsqsh.core.options import ImportOptions
 from fatsqsh.core.recipe import Recipe
 from fatsqsh.core.references import RegistryImage, parse_base
 from fatsqsh.core.request import Launcher, Request
+from fatsqsh.core.values import read_options
 from fatsqsh.export.stubs import stub_for
 from fatsqsh.sources.importer import Importer
 
 
-def import_for_pyxis(name: str, values: Values, strict: bool, for_step: bool = False) -> str:
+def import_for_pyxis(
+    name: str, options: Mapping[str, object], strict: bool, for_step: bool = False
+) -> str:
     """What to give --container-image. A file is returned as it is.
 
     With `for_step`, all the nodes of this job step get the same image.
@@ -28,11 +32,12 @@ def import_for_pyxis(name: str, values: Values, strict: bool, for_step: bool = F
     image = parse_base(name)
     if not isinstance(image, RegistryImage):
         return image.path
-    arch = values.arch or os.uname().machine
-    request = Request(image, None, None, None, arch, Recipe(), settings_from(values))
     late = Failure(Cause.TIMEOUT, f"importing {image} took too long")
-    as_stub = values.launcher is Launcher.HOOK
     try:
+        values = read_options(ImportOptions, options)
+        arch = values.arch or os.uname().machine
+        request = Request(image, None, None, None, arch, Recipe(), settings_from(values))
+        as_stub = values.launcher is Launcher.HOOK
         seconds = request.settings.build_timeout
         cached = partial(_cached, request, image, as_stub, for_step)
         return tasks.within(seconds, late, cached, grace=15)

@@ -130,7 +130,8 @@ def baked_answer(
         saved = 0.0
         if status is Status.HIT:
             saved = round(max(0, (entry.stamp.install_seconds or 0) - waited), 1)
-        events.record(cache, replace(_event(status, request.key), image=entry.id, saved=saved))
+        event = event_of_job(EventKind(status), request.key)
+        events.record(cache, replace(event, image=entry.id, saved=saved))
 
     with tasks.Task(lease_and_record, grace=_BOOKKEEPING_SECONDS):
         slot = cache.stack(request.key).name if entry.below else request.key
@@ -160,7 +161,7 @@ def base_answer(request: Request, cache: Cache, failure: Failure | None = None) 
             image = base.imported_or_address()
         with suppress(OSError):  # there may be no cache
             slot = _keep_if_cached(cache, image)
-        event = _event(status, request.key)
+        event = event_of_job(EventKind(status), request.key)
         if failure:
             event = replace(event, cause=failure.cause)
         events.record(cache, event)
@@ -180,12 +181,14 @@ def _keep_if_cached(cache: Cache, image: str) -> str:
     return slot.name
 
 
-def _event(status: Status, key: str) -> Event:
+def event_of_job(kind: EventKind, key: str) -> Event:
+    """An event with the caller's Slurm job, if it has one."""
+
     def count(name: str) -> int:
         match = re.search(r"[0-9]{1,9}$", context.environ().get(name, ""))
         return int(match[0]) if match else 0
 
-    event = Event.now(EventKind(status), key)
+    event = Event.now(kind, key)
     job = context.environ().get("SLURM_JOB_ID")
     if not job:
         return event

@@ -27,12 +27,12 @@ from fatsqsh.cache.publish import publish, staging
 from fatsqsh.cache.verify import may_build_on
 from fatsqsh.container import mksquashfs
 from fatsqsh.container.roots import Root, lower_view
-from fatsqsh.container.runtime import Mount
 from fatsqsh.core import report
 from fatsqsh.core.build_records import Resolved
 from fatsqsh.core.constants import PIP_CACHE, ROOT_WITHOUT_LAYER, WHEELS_HAVE_EXPIRED
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import modified, unique
+from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.manifest import Stamp
 from fatsqsh.guest.exchange import BuildAnswer
 from fatsqsh.guest.steps import (

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from fatsqsh.core import context, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.context import hide, hide_passwords, hide_variables
 from fatsqsh.core.errors import Failure, UsageError
-from fatsqsh.core.options import Values
-from fatsqsh.core.recipe import Additions, load_recipe, read_pyproject
+from fatsqsh.core.options import SETTINGS
+from fatsqsh.core.recipe import Additions, load_recipe
 from fatsqsh.core.references import LocalFile, header_secrets, parse_base, parse_tarball
 from fatsqsh.core.request import Checkout, Launcher, Request, Settings
+from fatsqsh.core.values import Values
 from fatsqsh.core.variables import identify, keyed_values
 
 T = TypeVar("T")
@@ -21,6 +23,9 @@ T = TypeVar("T")
 
 BUILDER_REQUEST = "FATSQSH_BUILDER_REQUEST"  # begins the names of a builder job's variables
 _LARGEST_STUB = 64 << 10  # bytes
+_WRITE_TWO_LINES = """write these lines in your project's pyproject.toml:
+    [tool.fatsqsh]
+    base = "registry.example.com/pytorch:25.06\""""
 
 
 def settings_from(values: Values) -> Settings:
@@ -38,10 +43,7 @@ def request_from(values: Values) -> Request:
     if f"{BUILDER_REQUEST}_1" in context.environ():
         return _request_of_builder_job()
     settings = settings_from(values)
-    if values.source:
-        base, recipe = _with_timeout(settings, lambda: read_pyproject(values.source))
-        values.base = values.base or base
-        values.recipe = values.recipe or recipe
+    choose_source(values)
     _check_options(values)
     # The base, tarball and recipe are often on the cache's file system, and hang when it does.
     request = _with_timeout(settings, lambda: _read_references(values, settings))
@@ -82,9 +84,41 @@ def _request_of_builder_job() -> Request:
     return here
 
 
+def choose_source(values: Values) -> None:
+    """Take the source and the recipe from the project, where the call names none."""
+    if values.source and values.is_from_a_file("tarball"):
+        values.tarball = values.sha256 = values.tarball_id = None
+    project = values.project
+    if project and not _has_chosen_source(values):
+        values.source = str(project.directory)
+    if not values.source and values.is_from_a_file("live"):
+        values.live = None
+    if project is None or values.recipe:
+        return
+    if values.tarball:
+        values.recipe = project.recipe_for_tarball()
+    elif values.source and Path(values.source).resolve() == project.directory:
+        values.recipe = project.recipe_for_checkout()
+
+
+def _has_chosen_source(values: Values) -> bool:
+    """A source that is given and empty, as from an unset `$URL`, is chosen too: it is a mistake."""
+    if "tarball" in values.origins or "source" in values.origins or values.source:
+        return True
+    for name in ("package", "requirements"):
+        if getattr(values, name) and not values.is_from_a_file(name):
+            return True
+    if not values.recipe:
+        return False
+    recipe = _with_timeout(
+        settings_from(values), lambda: load_recipe(values.recipe, values.profile, SETTINGS)
+    )
+    return not recipe.install.needs_source
+
+
 def _check_options(values: Values) -> None:
     if not values.base:
-        raise UsageError("no base given; pass --base or set FATSQSH_BASE")
+        raise UsageError(f"no base given; pass --base, set FATSQSH_BASE, or {_WRITE_TWO_LINES}")
     if values.tarball and values.source:
         raise UsageError(
             "--tarball and --source exclude each other, also as FATSQSH_TARBALL and "
@@ -99,10 +133,11 @@ def _check_options(values: Values) -> None:
 def _nothing_to_install(values: Values) -> UsageError:
     if values.requirements:
         return UsageError(f"--requirements: {values.requirements[0]} names no package")
-    return UsageError(
-        "no tarball given; pass --tarball or set FATSQSH_TARBALL, "
-        "or else pass --source, --package or --requirements"
-    )
+    for name in ("tarball", "source"):
+        for origin in values.origins.get(name, ()):
+            return UsageError(f"no {name} given: {origin.place} is empty")
+    flags = "pass --tarball, --source, --package or --requirements"
+    return UsageError(f"no tarball given, and no project here; {flags}, or {_WRITE_TWO_LINES}")
 
 
 def _with_timeout(settings: Settings, read: Callable[[], T]) -> T:
@@ -127,7 +162,7 @@ def _read_references(values: Values, settings: Settings) -> Request:
         values.tarball_id or None,
         values.sha256,
         values.arch or os.uname().machine,
-        load_recipe(values.recipe, values.profile),
+        load_recipe(values.recipe, values.profile, SETTINGS),
         settings,
         option_files=list(filter(os.path.isfile, map(os.path.realpath, option_files))),
     )
@@ -135,16 +170,20 @@ def _read_references(values: Values, settings: Settings) -> Request:
 
 def _read_checkout(values: Values, settings: Settings) -> Checkout:
     path = values.source
-    from fatsqsh.sources.scan import scan_checkout
-
     if not _with_timeout(settings, lambda: os.path.isdir(path)):
         raise UsageError(f"--source: {path} is not a directory; an archive goes with --tarball")
+    return scanned(path, settings, bool(values.live))
+
+
+def scanned(path: str, settings: Settings, is_live: bool) -> Checkout:
+    from fatsqsh.sources.scan import scan_checkout
+
     # Use the longer timeout: a large checkout is slow to read even on a healthy file system.
     timeout_failure = Failure(Cause.TIMEOUT, f"reading {path} took too long (see --build-timeout)")
     return tasks.within(
         settings.build_timeout,
         timeout_failure,
-        lambda: scan_checkout(os.path.realpath(path), settings, values.live),
+        lambda: scan_checkout(os.path.realpath(path), settings, is_live),
     )
 
 

@@ -131,7 +131,7 @@ class _SharedStep:
         entry = self.cached.newest(self._is_usable)
         if entry is None:
             return None
-        report.note(f"reusing the layer of {self.step.name}, {entry.path.stem}")
+        report.note(f"reusing the layer of {self.step.name}")
         return Layer(self.step.name, entry, reused=True)
 
     def _is_usable(self, entry: Entry) -> bool:

@@ -10,10 +10,10 @@ from fatsqsh.bake.builder import Builder
 from fatsqsh.bake.leaks import LeakSearch
 from fatsqsh.bake.source_tree import SourceTree
 from fatsqsh.container.roots import Root
-from fatsqsh.container.runtime import Mount
 from fatsqsh.container.site import mount_variables
 from fatsqsh.core import allocation, report, tasks
 from fatsqsh.core.files import remove_tree
+from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.request import Request
 from fatsqsh.guest.exchange import BuildAnswer, BuildRequest
 from fatsqsh.guest.steps import Group, Stage

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache, read_record, write_record
-from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.layout import Area, Slot
+from fatsqsh.cache.entry import Entry, peek
+from fatsqsh.cache.layout import BASE, Area, Slot
 from fatsqsh.cache.marks import use
 from fatsqsh.core.context import once_per_call
 from fatsqsh.core.files import modified, names_in
@@ -96,6 +96,18 @@ class Imports:
 
     def _read_tag(self) -> Tag:
         return self._answer or read_record(Tag, self.cache.record(Area.BASES, self.name))
+
+
+def imports_named(cache: Cache, image: RegistryImage) -> list[Import]:
+    """Of every digest and architecture, the newest first. This does not count as a use."""
+    found = []
+    for name in names_in(cache.area(Area.BASES)) if cache.exists() else ():
+        if match := BASE.pattern.fullmatch(name):
+            slot = cache.base(match["name"])
+            with suppress(PermissionError):
+                if (entry := peek(slot)) and entry.stamp.image == str(image):
+                    found.append(Import(slot, entry))
+    return sorted(found, key=lambda one: -modified(one.slot.path))
 
 
 @once_per_call

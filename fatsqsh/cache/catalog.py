@@ -46,6 +46,10 @@ def keys_in(cache: Cache, logs_too: bool = False) -> list[str]:
     return sorted({match["key"] for match in matches if match})
 
 
+def is_like_a_key(text: str) -> bool:
+    return bool(re.fullmatch(_KEY_OR_PATH, text.strip().lower())) and not re.search(r"[:@#]", text)
+
+
 def full_key(cache: Cache, text: str, must_exist: bool = True, logs_too: bool = False) -> str:
     """The full key for `text`, which is a prefix of a key or an image's path."""
     if is_pin_name(text):

@@ -214,6 +214,12 @@ class Cache(Layout):
         cache.restrict(readers)
         return cache
 
+    def for_its_user_alone(self) -> Cache:
+        """The same cache, for files that not even a group that can write it may read."""
+        cache = copy.copy(self)
+        cache._readers = Readers.OWNER
+        return cache
+
     def made_from(self, *paths: Path | str) -> Cache:
         """The same cache, for files that are made from these."""
         return self.restricted(self.readers_of(paths))

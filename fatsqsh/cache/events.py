@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.layout import Area, key_of
+from fatsqsh.core.build_records import Revision
 from fatsqsh.core.files import names_in, remove
 from fatsqsh.core.records import Record, from_json, parse_json, to_json
 from fatsqsh.core.units import DAY
@@ -36,7 +37,7 @@ class EventKind(StrEnum):
     FALLBACK = "fallback"
     PRUNED = "pruned"
     LAYERS = "layers"
-    JOB = "job"  # Slurm has given an id to a job that was answered before it had one
+    JOB = "job"  # a job has started
 
 
 class Event(Record, omit_defaults=True):
@@ -52,6 +53,7 @@ class Event(Record, omit_defaults=True):
     layers_built: int | None = None
     layers_reused: int | None = None
     array_task: str | None = None  # such as 1234_7
+    revision: Revision | None = None  # of the checkout that a job started with
 
     def line(self) -> str:
         return json.dumps(to_json(self), separators=(",", ":"))
@@ -96,11 +98,17 @@ def read(cache: Cache) -> Iterator[Event]:
     if not cache.exists():
         return
     directory = cache.area(Area.EVENTS)
-    for name in sorted(filter(_FILE_NAME.fullmatch, names_in(directory))):
-        with suppress(OSError), open(directory / name, "rb") as file:
-            for line in file:
+    names = [] if directory.is_symlink() else names_in(directory)
+    for name in sorted(filter(_FILE_NAME.fullmatch, names)):
+        with suppress(OSError), open(directory / name, "rb", opener=_open_plain_file) as file:
+            for line in (file.read(2 * LARGEST_FILE) or b"").splitlines():
                 if event := from_json(Event, parse_json(line)):
                     yield event
+
+
+def _open_plain_file(path: str, flags: int) -> int:
+    """Another user may have put a link in its place, or a named pipe that never opens."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def expire(cache: Cache) -> None:

@@ -66,6 +66,7 @@ class Item:
     height: int = 0  # the length of the longest chain of dependents
     under_a_build: bool = False  # a build in progress may have it mounted
     uid: int | None = None  # of the user who made it
+    image_name: str = ""  # of an import: its name in the registry
 
     @property
     def key(self) -> str:
@@ -245,6 +246,10 @@ class Inventory:
         for kind, name in names.items():
             for match, _, status in self._files(name):
                 self._add_image(f"{kind}-{match['name']}", status)
+        for base in self.images(Kind.BASE):
+            with suppress(OSError):  # a reader may be shut out of it
+                entry = peek(self._cache.slot(base.name))
+                base.image_name = (entry and entry.stamp.image) or ""
         for match, path, status in self._files(layout.REGISTRY_LAYER):
             self._add_file(f"{Kind.BASE}-{match['name']}", path, status)
 

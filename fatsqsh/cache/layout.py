@@ -38,6 +38,7 @@ class Area(StrEnum):
     STEP_ANSWERS = "steps"  # the answers that the nodes of a job step share
     PINS = "pins"  # which build each pin holds
     MANIFESTS = "manifests"  # of builds that were removed, replaced or pinned
+    PATCHES = "patches"  # the uncommitted changes that jobs ran with
     MARKS = "used"  # also pins, leases and traps
 
 
@@ -96,6 +97,7 @@ UNPUBLISHED_LOG = Name(Area.LOGS, "{key}.{unique}.log")
 JOB_LOG = Name(Area.LOGS, "{key}.{unique}.sbatch.log")
 JOB = Name(Area.LOGS, "{key}.{cluster}.job")
 FAILURE = Name(Area.LOGS, "{key}.failed")
+PATCH = Name(Area.PATCHES, "{key}.{unique}.patch")
 CLAIMS = Name(Area.LOCKS, "{work}")
 MARK = Name(Area.MARKS, "{marked}")
 PIN = Name(Area.MARKS, "{slot}.pin")

@@ -20,6 +20,7 @@ from fatsqsh.core.records import Record, from_json
 from fatsqsh.core.request import digest
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
+_PINNED_SLOT = re.compile(r"(stack-)?[0-9a-f]{16}|base-[0-9a-f]{16}-[0-9a-f]+")
 _LIKE_A_KEY = re.compile(r"(fat-|stack-)?[0-9a-f]{1,16}(\.sqsh|\.json)?", re.IGNORECASE)
 
 
@@ -32,6 +33,7 @@ class Pin(Record):
     note: str = ""
     owner: str = ""
     time: float = 0
+    image: str = ""  # of an import, whose `key` is its slot: its name in the registry
 
     @property
     def label(self) -> str:
@@ -93,6 +95,6 @@ def _records(cache: Cache) -> dict[Path, Pin]:
     for name in sorted(names_in(cache.area(Area.PINS))) if cache.exists() else ():
         path = cache.area(Area.PINS) / name
         pin = from_json(Pin, read_json(path))
-        if pin and re.fullmatch(r"(stack-)?[0-9a-f]{16}", pin.slot) and pin.slot.endswith(pin.key):
+        if pin and _PINNED_SLOT.fullmatch(pin.slot) and pin.slot.endswith(pin.key):
             records[path] = pin
     return records

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from functools import partial
@@ -19,9 +19,11 @@ from fatsqsh.cache.entry import has_newer_format
 from fatsqsh.cache.inventory import Inventory, Item, Lease
 from fatsqsh.cache.layout import SLOT_KINDS, SQUASHFS_KINDS, Area, Kind, Slot, key_of
 from fatsqsh.cache.marks import clear_trap, take
+from fatsqsh.cache.parts import Part, in_each_part
+from fatsqsh.cache.patches import expire_patches
 from fatsqsh.core.files import modified, remove
 from fatsqsh.core.request import FORMAT
-from fatsqsh.core.units import DAY, HOUR
+from fatsqsh.core.units import DAY, HOUR, FreeSpace
 
 # The ids of a cluster's pending and running jobs, or None where that cluster cannot be asked.
 ActiveJobs = Callable[[str], set[str] | None]
@@ -157,16 +159,6 @@ def _protection(item: Item, now: float, active_jobs: ActiveJobs, force: bool) ->
     return None
 
 
-class FreeSpace(NamedTuple):
-    """An amount of free space, in bytes or as a percentage of the file system."""
-
-    size: int = 0
-    percent: float = 0
-
-    def of(self, total: int) -> int:
-        return max(self.size, int(total * self.percent / 100))
-
-
 class Budget(NamedTuple):
     older_than: float = 7 * DAY
     max_size: int | None = None
@@ -175,35 +167,48 @@ class Budget(NamedTuple):
 
 
 class PrunePlan(NamedTuple):
-    inventory: Inventory
+    inventories: Mapping[Part, Inventory]
     decisions: list[Decision]
-    excess: int  # the bytes by which the cache was over its budget
+    excess: int = 0  # the bytes by which the cache was over its budget
     is_out_of_reach: bool = False  # not even an empty cache would give the free space
+    errors: Sequence[str] = ()  # of the parts that could not be read
+
+    @property
+    def size(self) -> int:
+        return sum(inventory.size for inventory in self.inventories.values())
+
+    @property
+    def now(self) -> float:
+        return min((inventory.now for inventory in self.inventories.values()), default=time.time())
 
 
 def plan_prune(cache: Cache, budget: Budget, active_jobs: ActiveJobs) -> PrunePlan:
-    inventory = Inventory(cache)
+    """All the parts of a cache share one budget."""
+    errors: list[str] = []
+    inventories = in_each_part(cache, Inventory, errors)
+    plan = PrunePlan(inventories, [], errors=errors)
+    parts = {item: part for part in inventories for item in inventories[part].items.values()}
     excess = 0
     if budget.max_size is not None:
-        excess = inventory.size - budget.max_size
+        excess = plan.size - budget.max_size
     missing_space = 0
     if budget.min_free is not None and cache.exists():
         space = cache.space()
         missing_space = budget.min_free.of(space.total) - space.free
-    unpinned = sum(item.size for item in inventory.items.values() if not item.pinned)
+    unpinned = sum(item.size for item in parts if not item.pinned)
     is_out_of_reach = missing_space > unpinned
     if not is_out_of_reach:
         excess = max(excess, missing_space)
+
+    def is_newer_format(item: Item) -> bool:
+        with parts[item].acting() as own:
+            return _is_newer_format(own, item)
+
     decisions = decide(
-        inventory.items.values(),
-        inventory.now,
-        budget.older_than,
-        excess,
-        active_jobs,
-        partial(_is_newer_format, cache),
-        budget.force,
+        parts, plan.now, budget.older_than, excess, active_jobs, is_newer_format, budget.force
     )
-    return PrunePlan(inventory, decisions, max(excess, missing_space), is_out_of_reach)
+    excess = max(excess, missing_space)
+    return plan._replace(decisions=decisions, excess=excess, is_out_of_reach=is_out_of_reach)
 
 
 def plan_removal(
@@ -211,19 +216,31 @@ def plan_removal(
 ) -> PrunePlan:
     is_newer_format = partial(_is_newer_format, cache)
     decisions = decide_on_request(items, inventory.now, active_jobs, is_newer_format)
-    return PrunePlan(inventory, decisions, excess=0)
+    return PrunePlan({Part(cache): inventory}, decisions)
 
 
-def carry_out(
-    cache: Cache, plan: PrunePlan, active_jobs: ActiveJobs
-) -> tuple[list[Decision], list[str]]:
+def carry_out(plan: PrunePlan, active_jobs: ActiveJobs) -> tuple[list[Decision], list[str]]:
     """Remove what the plan chose. Returns the final decisions and the error messages."""
-    for trap in plan.inventory.traps:
+    outcomes: dict[Item, Decision] = {}
+    errors = []
+    for part, inventory in plan.inventories.items():
+        own = [one for one in plan.decisions if inventory.items.get(one.item.name) is one.item]
+        with part.acting() as cache:
+            done, problems = _carry_out(cache, inventory, own, active_jobs)
+        outcomes.update((decision.item, decision) for decision in done)
+        errors += problems
+    return [outcomes[decision.item] for decision in plan.decisions], errors
+
+
+def _carry_out(
+    cache: Cache, inventory: Inventory, decisions: list[Decision], active_jobs: ActiveJobs
+) -> tuple[list[Decision], list[str]]:
+    for trap in inventory.traps:
         clear_trap(Path(trap))
     outcomes = []
     errors = []
     gone: set[Item] = set()
-    for decision in plan.decisions:
+    for decision in decisions:
         item = decision.item
         try:
             if decision.remove and not gone.issuperset(item.dependents):
@@ -236,11 +253,12 @@ def carry_out(
         outcomes.append(decision)
         if decision.remove:
             gone.add(item)
-    _remove_ended_leases(plan.inventory, active_jobs)
-    _remove_stale_paths(plan.inventory)
-    if cache.exists():
+    _remove_ended_leases(inventory, active_jobs)
+    _remove_stale_paths(inventory)
+    with suppress(OSError):  # there may be no cache, or a user has closed a directory of theirs
         events.expire(cache)
-        expire_manifests(cache, plan.inventory.now)
+        expire_manifests(cache, inventory.now)
+        expire_patches(cache, inventory.now, {pin.key for pin in inventory.pins})
     return outcomes, errors
 
 
@@ -252,7 +270,7 @@ def _is_newer_format(cache: Cache, item: Item) -> bool:
     # An image's first file is its manifest, whose first bytes usually show the format. Reading them
     # is several times cheaper than opening the image too.
     with suppress(OSError, IndexError):
-        descriptor = os.open(item.files[0], os.O_RDONLY)
+        descriptor = os.open(item.files[0], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             if _START_OF_OUR_MANIFESTS.match(os.read(descriptor, 32)):
                 return False

@@ -1,7 +1,7 @@
 """The typer application: the commands by topic, and how a group of options becomes flags."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib import import_module
 from typing import Annotated, NamedTuple, get_args
 
@@ -11,7 +11,16 @@ from typer.core import TyperGroup
 from fatsqsh.core.options import Option, flag_of, options_in
 from fatsqsh.core.version import __version__
 
-_HELP_EPILOG = "Most options are also variables: --cache-dir is FATSQSH_CACHE_DIR."
+HELP_ALL = "--help-all"
+_HELP_EPILOG = "Most options are also variables and settings: --cache-dir is FATSQSH_CACHE_DIR."
+# What the help of a command that takes a request explains. Its other options are tuning.
+_EVERYDAY_OPTIONS = frozenset(
+    {
+        *("base", "tarball", "source", "live", "package", "recipe", "key", "cache_dir"),
+        *("mount", "env", "chdir", "container_writable", "container_remap_root"),
+        *("partition", "builder_partition", "no_wait"),
+    }
+)
 
 
 class _Topic(NamedTuple):
@@ -36,7 +45,7 @@ COMMANDS = {
 }
 
 
-def application(names: Iterable[str]) -> TyperGroup:
+def application(names: Iterable[str], shows_tuning: bool = True) -> TyperGroup:
     """The program with only the commands `names`, since importing each command takes time."""
     app = typer.Typer(
         add_completion=False,
@@ -50,8 +59,13 @@ def application(names: Iterable[str]) -> TyperGroup:
         identifier = name.replace("-", "_")
         # A command may have NAME_SETTINGS, which are further keywords for typer.
         settings = getattr(module, f"{identifier.upper()}_SETTINGS", {})
-        register = app.command(name, rich_help_panel=topic.title, epilog=_HELP_EPILOG, **settings)
-        register(_with_flags(getattr(module, f"{identifier}_command")))
+        command = getattr(module, f"{identifier}_command")
+        hidden = [] if shows_tuning else _tuning_of(command)
+        epilog = _HELP_EPILOG
+        if hidden:
+            epilog += f"\n\nTuning, which {HELP_ALL} explains: {' '.join(map(flag_of, hidden))}"
+        register = app.command(name, rich_help_panel=topic.title, epilog=epilog, **settings)
+        register(_with_flags(command, hidden))
     return typer.main.get_group(app)
 
 
@@ -72,20 +86,29 @@ def _program(
     """
 
 
-def _with_flags(command: Callable[..., int]) -> Callable[..., int]:
-    """Show typer a parameter for each option of the command's `**options: Unpack[Group]`."""
-    parameters = []
-    for parameter in inspect.signature(command).parameters.values():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            (group,) = get_args(parameter.annotation)
-            parameters += [_parameter(name, option) for name, option in options_in(group).items()]
-        else:
-            parameters.append(parameter)
+def _options_of(command: Callable[..., int]) -> dict[str, Option]:
+    """Those of the command's `**options: Unpack[Group]`."""
+    groups = get_args(inspect.get_annotations(command).get("options"))
+    return options_in(groups[0]) if groups else {}
+
+
+def _tuning_of(command: Callable[..., int]) -> list[str]:
+    options = _options_of(command)
+    return [name for name in options if "base" in options and name not in _EVERYDAY_OPTIONS]
+
+
+def _with_flags(command: Callable[..., int], hidden: Collection[str]) -> Callable[..., int]:
+    """Show typer a parameter for each option, in place of `**options`."""
+    command.__dict__.pop("__signature__", None)  # of an earlier application
+    own = inspect.signature(command).parameters.values()
+    parameters = [parameter for parameter in own if parameter.kind is not parameter.VAR_KEYWORD]
+    for name, option in _options_of(command).items():
+        parameters.append(_parameter(name, option, is_hidden=name in hidden))
     command.__dict__["__signature__"] = inspect.Signature(parameters)
     return command
 
 
-def _parameter(name: str, option: Option) -> inspect.Parameter:
+def _parameter(name: str, option: Option, is_hidden: bool) -> inspect.Parameter:
     """Typer only collects the text. `read_options` parses it and reads the variable."""
     flag = flag_of(name)
     kind: object = str | None
@@ -93,7 +116,7 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
         kind = list[str] | None
     if option.is_switch:
         kind = bool | None
-        # The opposite flag is there to overrule the variable.
+        # The opposite flag is there to overrule the variable and the settings.
         if option.has_variable and not name.startswith("no_"):
             flag += "/" + flag_of(f"no_{name}")
     declaration = typer.Option(
@@ -103,6 +126,7 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
         help=option.help,
         rich_help_panel=option.topic,
         show_default=False,
+        hidden=is_hidden,
     )
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=declaration, annotation=kind

@@ -12,10 +12,8 @@ from fatsqsh.cli.tables import printable
 from fatsqsh.core import context
 from fatsqsh.core.causes import FailedCommand
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.options import (
-    RequestOptions,
-    read_options,
-)
+from fatsqsh.core.options import RequestOptions
+from fatsqsh.core.values import read_options
 from fatsqsh.ops.debugging import debug, is_built
 
 DEBUG_SETTINGS = {"cls": MayWrapCommand, "options_metavar": "[OPTIONS] [-- CMD...]"}

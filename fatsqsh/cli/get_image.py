@@ -10,13 +10,8 @@ from fatsqsh.cli.console import set_verbose
 from fatsqsh.cli.output import check_format, print_result
 from fatsqsh.cli.parameters import AnswerFormat, Format, Strict, Verbose
 from fatsqsh.core import context
-from fatsqsh.core.options import (
-    ImportOptions,
-    LookupOptions,
-    RequestOptions,
-    SubmitOptions,
-    read_options,
-)
+from fatsqsh.core.options import ImportOptions, LookupOptions, RequestOptions, SubmitOptions
+from fatsqsh.core.values import read_flags_and_variables, read_options
 from fatsqsh.launch.script import job_script, require_short
 
 
@@ -69,7 +64,7 @@ def submit_command(
     """
     check_format(output, options)
     result = api.submit(listener=context.listener(), **options)
-    no_wait = read_options(SubmitOptions, options).no_wait
+    no_wait = read_flags_and_variables(SubmitOptions, options).no_wait
     return print_result(result, output, strict, with_job=no_wait)
 
 

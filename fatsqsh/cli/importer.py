@@ -8,7 +8,6 @@ from pathlib import Path
 from fatsqsh.cli.console import Plain, say
 from fatsqsh.core import context, process
 from fatsqsh.core.errors import Failure, UsageError
-from fatsqsh.core.options import ImportOptions, read_options
 
 _USAGE = "usage: fatsqsh-importer get URI | release"
 
@@ -54,8 +53,7 @@ def _from_cache(uri: str) -> str | None:
 
     with context.using(context.Context(Plain())):
         try:
-            values = read_options(ImportOptions, {})
-            return import_for_pyxis(uri, values, strict=True, for_step=True)
+            return import_for_pyxis(uri, {}, strict=True, for_step=True)
         except UsageError as error:
             say(f"fatsqsh: importing without the cache: {error}")
         except Exception as error:

@@ -1,9 +1,12 @@
 """`show`, `diff`, `explain` and `stats`."""
 
 import json
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Unpack
+
+import typer
 
 from fatsqsh.bake.read_request import request_from
 from fatsqsh.cache.events import KEPT_DAYS
@@ -19,6 +22,7 @@ from fatsqsh.cli.parameters import (
     switch,
 )
 from fatsqsh.cli.tables import Row, print_json, print_table, printable
+from fatsqsh.core.errors import UsageError
 from fatsqsh.core.manifest import LayerUse, TarballValidators
 from fatsqsh.core.options import (
     CacheOptions,
@@ -28,10 +32,10 @@ from fatsqsh.core.options import (
     Text,
     duration,
     one_of,
-    read_options,
 )
 from fatsqsh.core.records import JsonObject
-from fatsqsh.core.units import HOUR, show_duration, show_size, show_time
+from fatsqsh.core.units import HOUR, show_duration, show_size, show_some, show_time
+from fatsqsh.core.values import read_options
 from fatsqsh.ops.describing import (
     Description,
     Difference,
@@ -43,39 +47,66 @@ from fatsqsh.ops.describing import (
     read_log,
     show,
 )
-from fatsqsh.ops.explain import Explanation, explain
-from fatsqsh.ops.statistics import METHOD, Totals, Usage, gather
+from fatsqsh.ops.explain import SOURCE_CONTENT, Explanation, explain
+from fatsqsh.ops.jobs import describe_job, read_patch, uses_by_job
+from fatsqsh.ops.names import parts_with
+from fatsqsh.ops.statistics import METHOD, Statistics, Totals, gather
 
 ShowFormat = Annotated[Format, format_option(Format.TABLE, Format.JSON, Format.REQUIREMENTS)]
 StatsFormat = Annotated[Format, format_option(Format.TABLE, Format.JSON, Format.PROMETHEUS)]
+_MOST_FILES_SHOWN = 20
 
 
 def show_command(
-    key: Key,
+    key: Annotated[str, typer.Argument(metavar="[KEY]", help="A unique prefix is enough.")] = "",
+    job: Annotated[str, typer.Option(metavar="ID", help="What this Slurm job had.")] = "",
+    patch: Annotated[bool, typer.Option("--patch", help="Print the uncommitted changes.")] = False,
     log: Annotated[bool, switch("log", "Print the last build's log, even if it failed.")] = False,
     output: ShowFormat = Format.TABLE,
     **options: Unpack[CacheOptions],
 ) -> int:
-    """Show what went into an image.
+    """Show what went into an image, or into a job.
 
-    That is its inputs, digests, step times and packages.
+    That is its inputs, git commit, digests, step times and packages.
 
     Example:
       fatsqsh show 3f9c
       fatsqsh show 3f9c --log
       fatsqsh show 3f9c --format requirements > pinned.txt
+      fatsqsh show --job 4711 --patch | git apply
     """
+    if bool(key) == bool(job):
+        raise UsageError("give either a key or --job; see `fatsqsh show --help`")
     cache = open_cache(options)
+    use = None
+    if job:
+        part, uses = uses_by_job(cache, job)
+        use = uses[-1]
+        key = use.key
+        if len({(one.key, one.revision) for one in uses}) > 1:
+            say(f"fatsqsh: this is the last that job {job} ran; `list --job` shows the others")
+    else:
+        part = parts_with(cache, key)[0]
     if log:
-        _print_log(read_log(cache, key), output)
+        with part.acting() as own:
+            text = read_log(own, key)
+        _print_log(text, output)
         return 0
-    description = describe(cache, key)
+    with part.acting() as own:
+        description = describe_job(own, use) if use else describe(own, key)
+        if patch:
+            sys.stdout.buffer.write(read_patch(own, description.key, description.revision))
+            return 0
+    return _show(description, output)
+
+
+def _show(description: Description, output: Format) -> int:
     if output is Format.REQUIREMENTS:
         print("\n".join(exact_requirements(description)))
         return 0
     if description.is_gone:
-        say(f"fatsqsh: the image of {description.key} is gone; this is the manifest that it had")
-    if not description.stored:
+        say(f"fatsqsh: the image of {description.key} is gone; this is what is known of it")
+    elif not description.stored:
         path = description.image.with_suffix(".json")
         say(f"fatsqsh: {path} is gone or cannot be read; the image works without it")
     if output is Format.JSON:
@@ -131,6 +162,7 @@ def _summary_fields(description: Description) -> JsonObject:
         "image": str(description.image),
         "size": show_size(description.size),
         **flatten(manifest.inputs or {}),
+        "commit": (description.revision and description.revision.summary()) or None,
         "base digest": manifest.validators.base,
         "tarball sha256": manifest.tarball_sha256,
         "tarball etag": tarball.etag,
@@ -191,10 +223,15 @@ def explain_command(
     image was pruned, is being built or failed to build.
 
     Example:
-      fatsqsh explain --base base.sqsh --tarball "$URL" --recipe fatsqsh.toml
+      fatsqsh explain --base base.sqsh --tarball "$URL" --recipe recipe.toml
     """
-    request = request_from(read_options(RequestOptions, options))
-    explanation = explain(request, open_cache(options))
+    values = read_options(RequestOptions, options)
+    cache = open_cache(options)
+    explanation = explain(request_from(values), cache)
+    if explanation.is_nearest_live and values.live is None and values.source:
+        say("fatsqsh: explaining the live checkout of `run` and `srun`; --no-live is for `build`")
+        values.live = values.layered = True
+        explanation = explain(request_from(values), cache)
     if output is Format.JSON:
         _print_explanation_json(explanation)
     else:
@@ -211,7 +248,7 @@ def _print_explanation_json(explanation: Explanation) -> None:
     other = None
     if nearest:
         differences = [difference._asdict() for difference in nearest.differences]
-        other = {"key": nearest.key, "differences": differences}
+        other = {"key": nearest.key, "differences": differences, "files": nearest.files}
     print_json({"key": key, "state": state, "findings": listed, "nearest": other})
 
 
@@ -228,7 +265,10 @@ def _print_explanation(explanation: Explanation) -> None:
     if nearest:
         print(f"\nThe nearest image is {nearest.key}:")
         rows = [difference.shown() for difference in nearest.differences]
+        rows = [row for row in rows if row[0] != SOURCE_CONTENT or nearest.files is None]
         print_table(("INPUT", "THAT IMAGE", "THIS REQUEST"), rows)
+        if nearest.files:
+            print(printable(f"Files that differ: {show_some(nearest.files, _MOST_FILES_SHOWN)}"))
 
 
 class StatsOptions(CacheOptions, total=False):
@@ -250,7 +290,7 @@ def stats_command(output: StatsFormat = Format.TABLE, **options: Unpack[StatsOpt
     """
     values = read_options(StatsOptions, options)
     statistics = gather(open_cache(options), values.since)
-    window, totals, disk, replaced_size, by_user, by_project, usage = statistics
+    window, totals, disk, replaced_size, by_user, by_project, usage, imports = statistics
     if output is Format.JSON:
         print_json(
             {
@@ -262,6 +302,7 @@ def stats_command(output: StatsFormat = Format.TABLE, **options: Unpack[StatsOpt
                 "replaced_size": replaced_size,
                 "by_user": by_user,
                 "by_project": by_project,
+                "imports": imports,
                 **usage._asdict(),
             }
         )
@@ -272,19 +313,19 @@ def stats_command(output: StatsFormat = Format.TABLE, **options: Unpack[StatsOpt
         _gauge("shared_bytes", "Space that sharing saves.", usage.saved_by_sharing)
         _labelled_gauge("user_bytes", "Size of what each user made.", "user", by_user)
         _labelled_gauge("project_bytes", "Size of each project's files.", "project", by_project)
+        _labelled_gauge("import_bytes", "Size of each imported image.", "image", imports)
     elif values.by:
         sizes = by_user if values.by == "user" else by_project
         rows = [(name, show_size(size)) for name, size in sizes.items()]
         rows.append(("all", show_size(sum(sizes.values()))))
         print_table((values.by.upper(), "SIZE"), rows, right=("SIZE",))
     else:
-        _print_statistics(totals, disk, replaced_size, window, usage)
+        _print_statistics(statistics)
     return 0
 
 
-def _print_statistics(
-    totals: Totals, disk: Mapping[str, int], replaced_size: int, window: float, usage: Usage
-) -> None:
+def _print_statistics(statistics: Statistics) -> None:
+    window, totals, disk, replaced_size, _, _, usage, imports = statistics
     rows = [
         ("hits", str(totals.hits)),
         ("misses", str(totals.misses)),
@@ -298,7 +339,11 @@ def _print_statistics(
     ]
     print_table((f"LAST {show_duration(window)}", "TOTAL"), rows, right=("TOTAL",))
     print()
-    sizes = [(Kind(kind).noun, show_size(size)) for kind, size in disk.items()]
+    sizes = []
+    for kind, size in disk.items():
+        sizes.append((Kind(kind).noun, show_size(size)))
+        if kind == Kind.BASE:
+            sizes += [(f"  {image}", show_size(imports[image])) for image in imports]
     if replaced_size:
         sizes.insert(1, ("  of it replaced", show_size(replaced_size)))
     sizes.append(("other", show_size(max(0, usage.total - sum(disk.values())))))

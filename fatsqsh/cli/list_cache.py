@@ -9,26 +9,25 @@ import typer
 from msgspec.structs import asdict
 
 from fatsqsh.cache.claim import Holder
-from fatsqsh.cache.events import KEPT_DAYS
 from fatsqsh.cache.inventory import Lease
 from fatsqsh.cache.pins import Pin
 from fatsqsh.cli.parameters import Format, TableFormat, open_cache
 from fatsqsh.cli.tables import Row, counted, print_json, print_table, printable
-from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import Failure
+from fatsqsh.core.build_records import Revision
 from fatsqsh.core.options import CacheOptions
 from fatsqsh.core.records import JsonObject
 from fatsqsh.core.units import show_duration, show_size, show_time
 from fatsqsh.ops.describing import show
+from fatsqsh.ops.jobs import JobUse, uses_by_job
 from fatsqsh.ops.listing import (
     FailedBuild,
-    JobUse,
     ListedImage,
+    ListedImport,
     ListedSnapshot,
     Listing,
     ReplacedImage,
-    list_cache,
-    uses_by_job,
+    as_one,
+    list_parts,
 )
 
 _COLUMNS = ("KEY", "BASE", "SOURCE", "PROFILES", "OWNER", "FREES", "LAYERS", "USED", "STATE")
@@ -41,7 +40,7 @@ def list_command(
     output: TableFormat = Format.TABLE,
     **options: Unpack[CacheOptions],
 ) -> int:
-    """Show the images, the failed builds and the builds in progress.
+    """Show the images, the imports, the failed builds and those in progress.
 
     Each key has one row, and the most recently used comes first. FREES is the
     space that `fatsqsh rm KEY` would free.
@@ -51,26 +50,23 @@ def list_command(
       fatsqsh list --job 4711
     """
     cache = open_cache(options)
-    listing = list_cache(cache)
-    uses = []
+    listings = list_parts(cache)
+    listing = as_one(listings)
+    uses: list[JobUse] = []
     if job:
-        uses = uses_by_job(cache, job.strip())
-        if not uses:
-            advice = f"jobs are remembered for {KEPT_DAYS} days"
-            raise Failure(Cause.MISSING, f"{cache.directory} has no record of job {job}; {advice}")
+        _, uses = uses_by_job(cache, job)
         listing = listing.of_keys({use.key for use in uses})
     if output is Format.JSON:
         _print_listing_json(listing, uses)
     elif job:
-        rows = [_use_row(use, listing) for use in uses]
-        print_table(("JOB", "KEY", "AGO", "ITS IMAGE"), rows, right=("AGO",))
+        _print_uses(uses, listing)
     else:
-        _print_keys(listing)
+        _print_keys(listing, [row for one in listings for row in _cells_by_key(one).values()])
     return 0
 
 
 def _print_listing_json(listing: Listing, uses: list[JobUse]) -> None:
-    def with_time(record: FailedBuild | JobUse | Pin) -> JsonObject:
+    def with_time(record: FailedBuild | Pin) -> JsonObject:
         fields = asdict(record) if isinstance(record, Pin) else record._asdict()
         return {**fields, "time": show_time(record.time)}
 
@@ -83,16 +79,40 @@ def _print_listing_json(listing: Listing, uses: list[JobUse]) -> None:
             "failed": [with_time(build) for build in listing.failed],
             "pins": [with_time(pin) for pin in listing.pins],
             **listing.usage._asdict(),
-            "jobs": [with_time(use) for use in uses],
+            "jobs": [_use_fields(use) for use in uses],
+            "imports": [_import_fields(one) for one in listing.imports],
         }
     )
+
+
+def _use_fields(use: JobUse) -> JsonObject:
+    revision = use.revision or Revision()
+    fields: JsonObject = {"job": use.job, "key": use.key, "build": use.build}
+    code: JsonObject = {"commit": revision.commit or None, "dirty": revision.dirty}
+    return {**fields, "time": show_time(use.time), **code}
+
+
+def _import_fields(one: ListedImport) -> JsonObject:
+    leases = [_lease_fields(lease) for lease in one.leases]
+    shown = {"path": str(one.path), "last_use": show_time(one.last_use), "leases": leases}
+    return {**one._asdict(), **shown}
+
+
+def _print_uses(uses: list[JobUse], listing: Listing) -> None:
+    headings: Row = ("JOB", "KEY", "AGO", "ITS IMAGE")
+    rows = [_use_row(use, listing) for use in uses]
+    commits = [use.revision.summary(digits=12) if use.revision else "" for use in uses]
+    if any(commits):
+        headings = (*headings, "COMMIT")
+        rows = [(*row, commit or "-") for row, commit in zip(rows, commits, strict=True)]
+    print_table(headings, rows, right=("AGO",))
 
 
 def _use_row(use: JobUse, listing: Listing) -> Row:
     builds = [image.build for image in listing.images if image.key == use.key]
     names = [pin.label for pin in listing.pins if pin.build == use.build]
     if use.build is None:
-        state = "the base; the job installed for itself"
+        state = "none; the job fell back"
     elif names:
         state = f"pinned as {names[0]}"
     elif use.build in builds:
@@ -156,10 +176,9 @@ def _build_fields(name: str, holder: Holder) -> JsonObject:
     }
 
 
-def _print_keys(listing: Listing) -> None:
+def _print_keys(listing: Listing, rows: list[dict[str, str]]) -> None:
     """A column that would tell no two rows apart is left out, so that 80 columns are enough."""
-    rows = _cells_by_key(listing)
-    columns = {name: [row.get(name, "-") for row in rows.values()] for name in _COLUMNS}
+    columns = {name: [row.get(name, "-") for row in rows] for name in _COLUMNS}
     for name in ("BASE", "SOURCE"):
         columns[name] = short_addresses(columns[name])
     images = listing.images
@@ -173,15 +192,25 @@ def _print_keys(listing: Listing) -> None:
     table = list(zip(*columns.values(), strict=True))
     print_table(list(columns), table, right=("FREES", "LAYERS", "USED"))
     print(f"{summary}.")
+    _print_imports(listing)
     total, _, saved = listing.usage
     print(f"The cache takes {show_size(total)} in all, and sharing saves {show_size(saved)}.")
     if "LAYERS" in columns:
         print("LAYERS marks a layered entry, with the size of the layers that only it lies on.")
     for pin in listing.pins:
         note = pin.note and f": {pin.note}"
-        print(printable(f"{pin.owner} pinned {pin.key} as {pin.label}{note}"))
+        pinned = pin.image or f"{pin.key} as {pin.label}"
+        print(printable(f"{pin.owner} pinned {pinned}{note}"))
     if listing.failed:
         print("`fatsqsh show KEY --log` prints the log of a build that failed.")
+
+
+def _print_imports(listing: Listing) -> None:
+    rows = []
+    for one in listing.imports:
+        used = show_duration(listing.now - one.last_use)
+        rows.append((one.image, show(one.owner), show_size(one.size), used, _kept_cell(one)))
+    print_table(("IMPORT", "OWNER", "SIZE", "USED", "STATE"), rows, right=("SIZE", "USED"))
 
 
 def _cells_by_key(listing: Listing) -> dict[str, dict[str, str]]:
@@ -238,7 +267,7 @@ def _layers_cell(image: ListedImage) -> str:
     return show_size(image.own_layers_size)
 
 
-def _kept_cell(image: ListedImage) -> str:
+def _kept_cell(image: ListedImage | ListedImport) -> str:
     if image.pinned:
         return "pinned"
     if image.leases:

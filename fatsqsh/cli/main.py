@@ -7,17 +7,17 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NoReturn
 
 import typer
 
-from fatsqsh.cli.app import COMMANDS, application
+from fatsqsh.cli.app import COMMANDS, HELP_ALL, application
 from fatsqsh.cli.console import choose_listener, say, say_failure
 from fatsqsh.cli.output import print_refusal
 from fatsqsh.core import context
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import Failure, Interrupted, UsageError
+from fatsqsh.core.errors import CannotBeLive, Failure, Interrupted, UsageError
 
 # These commands' output goes to `eval`, which drops the exit status, so errors are printed as code.
 _EVALUATED_COMMANDS = ("build", "lookup", "submit", "install-script")
@@ -75,6 +75,9 @@ def _run_reporting_errors(words: list[str]) -> int:
     except typer.TyperException as error:
         failure = Failure(Cause.USAGE, _with_advice(error.format_message(), words[0]))
         status = 2
+    except CannotBeLive as error:
+        failure = Failure(Cause.NOT_LIVE, f"{error.LEAD}{error}")
+        status = 2
     except UsageError as error:
         failure = Failure(Cause.USAGE, str(error))
         status = 2
@@ -88,7 +91,7 @@ def _run_reporting_errors(words: list[str]) -> int:
     say_failure(failure, "error")
     if _may_be_evaluated(words[0]):
         with suppress(OSError):
-            print_refusal(_format_in(words), str(failure), status)
+            print_refusal(_format_in(words), failure, status)
     return status
 
 
@@ -98,7 +101,10 @@ def _invoke(words: list[str]) -> int:
     names = list(COMMANDS)
     if words[0] in COMMANDS:
         names = [words[0]]
-    program = application(names)
+    ours = list(takewhile(lambda word: word != "--", words))
+    program = application(names, shows_tuning=HELP_ALL in ours)
+    if HELP_ALL in ours:
+        words = [*words[:1], "--help"] if words[0] in COMMANDS else ["--help"]
     # Calling `program` itself would let typer print the errors and choose the exit statuses.
     with program.make_context("fatsqsh", list(words)) as call:
         status: int = program.invoke(call)

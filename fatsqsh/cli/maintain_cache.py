@@ -5,12 +5,12 @@ import os
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Annotated, Unpack
 
 import typer
 
 from fatsqsh import api
-from fatsqsh.cache.catalog import full_key
 from fatsqsh.cache.layout import SLOT_KINDS, STACK_PREFIX, Kind
 from fatsqsh.cache.pins import parse_pin_name
 from fatsqsh.cache.prune import Reason
@@ -21,12 +21,13 @@ from fatsqsh.cli.tables import Row, counted, print_json, print_table, printable
 from fatsqsh.core import context
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.files import user_name
-from fatsqsh.core.options import CacheOptions
+from fatsqsh.core.options import CacheOptions, PruneOptions
 from fatsqsh.core.records import JsonObject
 from fatsqsh.core.units import show_duration, show_size, show_time
-from fatsqsh.ops.keeping import lease, parse_job, pin, unpin
-from fatsqsh.ops.pruning import Disposal, PruneOptions, PruneReport
-from fatsqsh.ops.removing import Removal, remove_keys
+from fatsqsh.ops.keeping import entry_to_pin, lease, parse_job, pin, unpin
+from fatsqsh.ops.names import acting_on
+from fatsqsh.ops.pruning import Disposal, PruneReport
+from fatsqsh.ops.removing import Removal, remove_named
 from fatsqsh.ops.verifying import verify_cache
 
 WithLayers = Annotated[
@@ -96,7 +97,12 @@ def _print_prune_table(report: PruneReport) -> None:
     rows = [_removed_row(outcome, report.now) for outcome in shown]
     rows += _summed_rows([outcome for outcome in report.removed if outcome.kind not in SLOT_KINDS])
     rows = [(verb, *row) for row in rows]
-    print_table(("ACTION", "KIND", "NAME", "SIZE", "UNUSED", "WHY"), rows, right=("SIZE", "UNUSED"))
+    headings: Row = ("ACTION", "KIND", "NAME", "SIZE", "UNUSED", "WHY")
+    owners = [outcome.owner or "-" for outcome in shown]
+    if set(owners) - {"-", user_name(os.geteuid())}:
+        headings = (*headings, "OWNER")
+        rows = [(*row, owner) for row, owner in zip_longest(rows, owners, fillvalue="-")]
+    print_table(headings, rows, right=("SIZE", "UNUSED"))
     items = counted(len(report.removed), "item")
     print(f"{verb.capitalize()} {items}, {show_size(report.freed)}; {show_size(report.size)} left.")
     for reason, outcomes in _grouped(report.spared, lambda outcome: outcome.reason).items():
@@ -134,7 +140,7 @@ def rm_command(
     output: TableFormat = Format.TABLE,
     **options: Unpack[CacheOptions],
 ) -> int:
-    """Remove an image now, with its replaced copies and logs.
+    """Remove an image or an import now, with its replaced copies and logs.
 
     It spares what is pinned, leased to a Slurm job, being built or under
     another entry, and then exits with 1.
@@ -142,8 +148,9 @@ def rm_command(
     Example:
       fatsqsh rm 3f9c
       fatsqsh rm --with-layers 3f9c
+      fatsqsh rm registry.example.com/pytorch:25.06
     """
-    removal = remove_keys(open_cache(options), keys, with_layers, dry_run)
+    removal = remove_named(open_cache(options), keys, with_layers, dry_run)
     if output is Format.JSON:
         print_json(
             {
@@ -231,10 +238,13 @@ def pin_command(
     keys: Keys,
     name: Annotated[str, typer.Option(metavar="NAME", help="For `--key NAME`.")] = "",
     note: Annotated[str, typer.Option(metavar="TEXT", help="Why it is kept.")] = "",
+    live: Annotated[
+        bool, typer.Option("--live", help="Take a live entry, without its code.")
+    ] = False,
     output: TableFormat = Format.TABLE,
     **options: Unpack[CacheOptions],
 ) -> int:
-    """Keep this build of an image, whatever its age and the cache's budget.
+    """Keep this build of an image, or an import, whatever its age and the budget.
 
     The pin holds all that the build lies on, until `fatsqsh unpin`.
 
@@ -246,9 +256,15 @@ def pin_command(
     if name and len(keys) > 1:
         raise UsageError("--name is for one key")
     cache = open_cache(options)
-    for key in keys:
-        full_key(cache, key)  # so that a mistake in one key pins none
-    whole_keys = [pin(cache, key, name, note).key for key in keys]
+    entries = []
+    for key in keys:  # first, so that a mistake in one key pins none
+        with acting_on(cache, key) as part:
+            entries.append(entry_to_pin(part, key, live))
+    whole_keys = []
+    for key, entry in zip(keys, entries, strict=True):
+        with acting_on(cache, key) as part:
+            record = pin(part, key, entry, name, note)
+        whole_keys.append(record.image or record.key)
     if output is Format.JSON:
         print_json({"keys": whole_keys, "pinned": True, "name": name or None})
     else:
@@ -271,7 +287,8 @@ def unpin_command(
     whole_keys = []
     remaining = {}
     for prefix in keys:
-        unpinned = unpin(cache, prefix)
+        with acting_on(cache, prefix) as part:
+            unpinned = unpin(part, prefix)
         whole_keys.append(unpinned.key)
         remaining[unpinned.key] = unpinned.remaining
         if unpinned.other_owners:
@@ -325,6 +342,7 @@ def fields_of(outcome: Disposal) -> JsonObject:
         "explanation": outcome.explanation,
         "replaced": outcome.replaced,
         "owner": outcome.owner,
+        "image": outcome.image,
     }
 
 
@@ -337,9 +355,11 @@ def noun_of(outcome: Disposal) -> str:
 
 
 def short_name(outcome: Disposal) -> str:
-    """Just the key from the item's name. The JSON output has the whole name."""
+    """An import's name, or just the key from the item's. The JSON output has the whole name."""
     if outcome.kind in (Kind.LOG, Kind.LEFTOVER):
         return outcome.name
+    if outcome.image:
+        return outcome.image
     name = outcome.name.removeprefix("held/").removeprefix(STACK_PREFIX)
     return name.removeprefix(f"{outcome.kind}-")[:16]
 

@@ -13,8 +13,9 @@ from fatsqsh.cli.console import say, say_failure
 from fatsqsh.cli.parameters import Format
 from fatsqsh.core import context
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import Failure, UsageError
-from fatsqsh.core.options import CacheOptions, RequestOptions, read_options
+from fatsqsh.core.errors import CannotBeLive, Failure, UsageError
+from fatsqsh.core.options import CacheOptions, RequestOptions
+from fatsqsh.core.values import read_flags_and_variables
 
 if TYPE_CHECKING:
     from fatsqsh.api import Result
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 def check_format(output: Format, options: RequestOptions) -> None:
     """Refuse a cache path that the format `output` cannot print, before anything is built."""
     if output is Format.ENV:
-        values = read_options(CacheOptions, {"cache_dir": options.get("cache_dir")})
+        values = read_flags_and_variables(CacheOptions, {"cache_dir": options.get("cache_dir")})
         _check_one_line(settings_from(values).cache_dir)
 
 
@@ -61,8 +62,8 @@ def report_fallback(result: Result | Answer, strict: bool, for_job: bool = False
     failure = result.failure
     if failure is None:
         return int(strict and not result.is_baked)
-    if failure.cause is Cause.USAGE:
-        raise UsageError(str(failure))
+    if failure.cause is Cause.NOT_LIVE:
+        raise CannotBeLive(str(failure))
     is_fatal = strict or (for_job and failure.is_of_the_recipe)
     if is_fatal:
         say_failure(failure, "error")
@@ -73,11 +74,11 @@ def report_fallback(result: Result | Answer, strict: bool, for_job: bool = False
     return int(is_fatal)
 
 
-def print_refusal(output: str, reason: str, status: int) -> None:
+def print_refusal(output: str, failure: Failure, status: int) -> None:
     """Print an error result, which clears any inherited variables and makes `eval` fail."""
     if output == Format.JSON:
         nothing = {"status": "error", "key": None, "image": None, "skip_install": False}
-        print(json.dumps({**nothing, "reason": reason}))
+        print(json.dumps({**nothing, "reason": str(failure), "cause": failure.cause}))
     elif output == Format.ENV:
         print("FATSQSH_IMAGE=\nSKIP_INSTALL=0\nFATSQSH_KEY=\nFATSQSH_STATUS=error")
     else:

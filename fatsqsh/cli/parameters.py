@@ -11,10 +11,14 @@ from fatsqsh.bake.read_request import settings_from
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cli.console import say
 from fatsqsh.core.errors import UsageError
-from fatsqsh.core.options import CacheOptions, flag_of, one_of, options_in, read_options
+from fatsqsh.core.options import CacheOptions, flag_of, one_of, options_in
+from fatsqsh.core.values import read_options
 
 Key = Annotated[str, typer.Argument(metavar="KEY", help="A unique prefix is enough.")]
-Keys = Annotated[list[str], typer.Argument(metavar="KEY...", help="A unique prefix is enough.")]
+Keys = Annotated[
+    list[str],
+    typer.Argument(metavar="KEY...", help="A unique prefix is enough; or an import's name."),
+]
 
 _WRAPPED_COMMAND_KEY = "fatsqsh.command"
 

@@ -11,11 +11,11 @@ import shtab
 import typer
 from typer.core import TyperOption
 
-from fatsqsh.bake.read_request import settings_from
 from fatsqsh.cli.app import COMMANDS, application
 from fatsqsh.cli.parameters import Format, TableFormat
 from fatsqsh.cli.tables import Row, print_json, print_table
-from fatsqsh.core.options import NodeOptions, one_of, read_options
+from fatsqsh.core.options import AllOptions, NodeOptions, one_of
+from fatsqsh.core.values import read_options
 from fatsqsh.launch.hook import hook_script
 from fatsqsh.ops.doctor import diagnose
 
@@ -26,17 +26,22 @@ _PATHS = {"DIR": shtab.DIRECTORY, "FILE": shtab.FILE, "IMAGE": shtab.FILE, "URL|
 def doctor_command(output: TableFormat = Format.TABLE, **options: Unpack[NodeOptions]) -> int:
     """Check that this node can build images and share the cache.
 
-    Each finding comes with its fix. It exits with 1 if a build could not work.
+    It says where each setting came from, and gives each finding's fix. It exits
+    with 1 if a build could not work.
 
     Example:
       srun --partition=cpu fatsqsh doctor --cache-dir /scratch/fat
     """
-    diagnosis = diagnose(settings_from(read_options(NodeOptions, options)))
+    diagnosis = diagnose(read_options(AllOptions, options))
     if output is Format.JSON:
         findings = [finding._asdict() for finding in diagnosis.findings]
-        print_json({"can_build": diagnosis.can_build, "findings": findings})
+        settings = [setting._asdict() for setting in diagnosis.settings]
+        print_json({"can_build": diagnosis.can_build, "findings": findings, "settings": settings})
         return int(not diagnosis.can_build)
 
+    if diagnosis.settings:
+        print_table(("SETTING", "VALUE", "FROM"), diagnosis.settings)
+        print()
     rows: list[Row] = []
     for finding in diagnosis.findings:
         rows.append((finding.check, finding.state, finding.detail))

@@ -2,41 +2,27 @@
 
 import os
 import signal
-from typing import Annotated, Unpack
+from typing import Unpack
 
 import typer
 
 from fatsqsh.bake.ensure import ensure
-from fatsqsh.bake.exact import exact_entry
-from fatsqsh.bake.read_request import request_from
 from fatsqsh.cli.console import say
 from fatsqsh.cli.output import report_fallback
 from fatsqsh.cli.parameters import MayWrapCommand, Strict, WrappingCommand, wrapped_command
 from fatsqsh.core import context, process
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
+from fatsqsh.core.job_setup import JobSetup
 from fatsqsh.core.options import (
-    ACCOUNT,
-    CPUS,
-    MEM,
-    PARTITION,
-    QOS,
-    TIME,
-    BuilderOptions,
-    LaunchOptions,
-    Text,
-    Values,
-    read_options,
+    SrunOptions,
 )
 from fatsqsh.core.request import Answer, Launcher, Request
+from fatsqsh.core.values import Values, read_options
 from fatsqsh.export.stubs import with_stub
 from fatsqsh.launch.container_options import for_pyxis_alone, split_container_options
-from fatsqsh.launch.job import (
-    WorkingDirectory,
-    live_mounts,
-    warn_of_discarded_writes,
-    working_directory_of,
-)
+from fatsqsh.launch.job_record import JobRecord, revision_for_job
+from fatsqsh.launch.job_request import answered, exact_job, job_request, job_setup
 from fatsqsh.slurm.builder_job import builder_from, timeout_from
 from fatsqsh.slurm.control import value_in
 from fatsqsh.slurm.keepalive import keep_in_use
@@ -50,6 +36,7 @@ from fatsqsh.slurm.srun import (
     join_line,
     pyxis_line,
     with_job_record,
+    with_switches,
 )
 from fatsqsh.slurm.submit import build_in_allocation, is_off_the_nodes, submit
 
@@ -71,27 +58,17 @@ SHELL_SETTINGS = {
 _SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
 
 
-class SrunOptions(BuilderOptions, LaunchOptions, total=False):
-    """srun has a --partition and so on of its own, so the builder's begin with --builder-."""
-
-    builder_partition: Annotated[Text, PARTITION._replace(stands_for="partition")]
-    builder_account: Annotated[Text, ACCOUNT._replace(stands_for="account")]
-    builder_qos: Annotated[Text, QOS._replace(stands_for="qos")]
-    builder_time: Annotated[Text, TIME._replace(stands_for="time")]
-    builder_cpus: Annotated[Text, CPUS._replace(stands_for="cpus")]
-    builder_mem: Annotated[Text, MEM._replace(stands_for="mem")]
-
-
 def srun_command(
     call: typer.Context, strict: Strict = False, **options: Unpack[SrunOptions]
 ) -> int:
     """Build, then run CMD in the image as a Slurm job step.
 
     Options that are not listed here go to srun. Outside an allocation, a
-    CPU-only job builds the image before any GPU is asked for.
+    CPU-only job builds the image before any GPU is asked for. CMD runs as you,
+    on a read-only image, and sees your home and this directory.
 
     Example:
-      fatsqsh srun --gpus=8 -- python3 -m pytest /opt/src/App/tests
+      fatsqsh srun --gpus=8 -- python3 train.py
       fatsqsh srun --base base.sqsh --package einops -- python3 train.py
     """
     values = read_options(SrunOptions, options)
@@ -107,7 +84,7 @@ def shell_command(
     other option.
 
     Example:
-      fatsqsh shell --source . --live --gpus=1
+      fatsqsh shell --gpus=1
       fatsqsh shell --jobid 4711
     """
     values = read_options(SrunOptions, options)
@@ -123,34 +100,31 @@ def shell_command(
 
 def _become_srun(values: Values, strict: bool, srun_options: list[str], command: list[str]) -> int:
     check_options(srun_options)
+    pyxis_flag = for_pyxis_alone(split_container_options(srun_options)[0])
+    launcher = choose_launcher(values, pyxis_flag)
+    srun_options = with_switches(srun_options, values)
+    job = _job_setup(values, srun_options)
     if values.key:
-        request, result = exact_entry(values)
-        launcher = choose_launcher(values.launcher, layered=bool(result.layers))
+        request, result = exact_job(values, job)
         strict = True
     else:
-        launcher = choose_launcher(values.launcher, values.layered)
-        if launcher is Launcher.PYXIS:
-            values.layered = False  # pyxis cannot stack layers
-        request = request_from(values)
-        # Refuse what the launcher would refuse before building.
+        # pyxis cannot stack layers.
+        values.layered = launcher is not Launcher.PYXIS and values.layered is not False
+        request = job_request(values, job, is_live_by_default=True)
         if launcher is Launcher.ENROOT:
-            container_words(srun_options)
-        live_mounts(request)
+            container_words(srun_options)  # refuse what the launcher would refuse before building
         _find_srun()
-        result = _get_image(request, values, srun_options)
+        request, result = answered(request, lambda one: _get_image(one, values, srun_options))
     if status := report_fallback(result, strict, for_job=True):
         return status
     if launcher is Launcher.HOOK:
         result = with_stub(request, result)
     say(f"fatsqsh: key {request.key} ({result.status})")
-    warn_of_discarded_writes(request)
-    if chdir := value_in(srun_options, "--chdir", "-D"):
-        request = request._replace(chdir=os.path.realpath(chdir))
-    is_new_job = not context.environ().get("SLURM_JOB_ID")
-    for slot in result.slots if is_new_job else ():
-        keep_in_use(request.settings.cache_dir, slot)
+    request = request._replace(revision=revision_for_job(request))
+    if not context.environ().get("SLURM_JOB_ID"):
+        for slot in result.slots:
+            keep_in_use(request.settings.cache_dir, slot)
     program = builder_from(values).builder_command
-    pyxis_flag = for_pyxis_alone(split_container_options(srun_options)[0])
     if launcher is Launcher.ENROOT or not (result.skip_install or pyxis_flag):
         return _execute(enter_line(request, result, strict, srun_options, program), command)
     if pyxis_flag and not result.skip_install:
@@ -158,16 +132,31 @@ def _become_srun(values: Values, strict: bool, srun_options: list[str], command:
             problem = f"{request.key} is a layered entry, and {pyxis_flag} needs one image"
             raise Failure(Cause.MISSING, f"{problem}; use --launcher hook")
         result = result._replace(stand_in=build_on_each_node(request, result, pyxis_flag, program))
-    start = _working_directory(request, srun_options)
-    line = pyxis_line(request, result, srun_options, shared=start.mounts)
+    return _execute(_line_for_pyxis(request, result, launcher, srun_options), command)
+
+
+def _job_setup(values: Values, srun_options: list[str]) -> JobSetup:
+    chdir = value_in(srun_options, "--chdir", "-D")
+    workdir = value_in(srun_options, "--container-workdir")
+    has_workdir = bool(workdir or context.environ().get("PYXIS_CONTAINER_WORKDIR"))
+    return job_setup(values, chdir and os.path.realpath(chdir), has_workdir)
+
+
+def _line_for_pyxis(
+    request: Request, result: Answer, launcher: Launcher, srun_options: list[str]
+) -> SrunLine:
+    line = pyxis_line(request, result, srun_options)
     if launcher is Launcher.HOOK:
-        if values.unpack or value_in(srun_options, "--container-save"):
+        if request.settings.unpack or value_in(srun_options, "--container-save"):
             line.variables["FATSQSH_UNPACK"] = "1"
         if not request.settings.read_ahead:
             line.variables["FATSQSH_READ_AHEAD"] = "0"
-    if is_new_job:
-        line = with_job_record(line, request, result)
-    return _execute(line, start.command(command))
+    record = JobRecord.of(request, result)
+    if not context.environ().get("SLURM_JOB_ID"):
+        return with_job_record(line, record)
+    if request.checkout:
+        record.write()
+    return line
 
 
 def _execute(line: SrunLine, command: list[str]) -> int:
@@ -185,14 +174,6 @@ def _find_srun() -> str:
     if not srun:
         raise Failure(Cause.SLURM, "srun is not on PATH; `fatsqsh run` works without Slurm")
     return srun
-
-
-def _working_directory(request: Request, srun_options: list[str]) -> WorkingDirectory:
-    """If the user gives --container-workdir, that is used and no directory is mounted."""
-    inherited = context.environ().get("PYXIS_CONTAINER_WORKDIR")
-    if inherited or value_in(srun_options, "--container-workdir"):
-        return WorkingDirectory()
-    return working_directory_of(request)
 
 
 def _get_image(request: Request, values: Values, srun_options: list[str]) -> Answer:

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.container.mksquashfs import pack
-from fatsqsh.container.runtime import Container, Launch, Mount, Pull
+from fatsqsh.container.runtime import Container, Launch, Pull
 from fatsqsh.container.site import IDENTITY_TOKEN, network_variables, uses_login_shell
 from fatsqsh.core import context, process
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.files import remove_tree
+from fatsqsh.core.files import remove_tree, user_name
+from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.kernel import pretend_filter
 from fatsqsh.core.passed_variables import passed_variables
 from fatsqsh.core.references import docker_arch
@@ -34,16 +35,24 @@ _SYSTEM_MOUNTS = (
     ("--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"),
 )
 
+_ACCOUNT_FILES = ("passwd", "group")
 # bwrap reads its seccomp filter from a descriptor. A shell opens it, and then becomes bwrap.
+# Only that shell can see the root, so it also adds the image's accounts to any that we have made.
 _FILTER_DESCRIPTOR = "8"
-_BWRAP_WITH_FILTER = f'exec bwrap "$@" {_FILTER_DESCRIPTOR}<"$0"'
+_BWRAP_WITH_FILTER = f"""
+for file in {" ".join(_ACCOUNT_FILES)}; do
+    [ -f "$0/$file" ] && [ -f "$1/etc/$file" ] && cat "$1/etc/$file" >>"$0/$file"
+done
+shift
+exec bwrap "$@" {_FILTER_DESCRIPTOR}<"$0/seccomp"
+"""
 
 
 # Enroot reads /etc/environment as text, not as shell, and strips one pair of quotes. It
 # replaces ${NAME} by the caller's value, so one at the start of a line is empty here.
 _ENVIRONMENT = r"""
 unset LC_ALL
-export HOME="${HOME:-/root}" USER=root
+export HOME="${HOME:-/root}" USER="${USER:-root}"
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 [ -r /etc/environment ] && while read -r line || [ -n "$line" ]; do
     while [ "$line" != "${line#\$\{*\}}" ]; do line=${line#*\}}; done
@@ -74,14 +83,15 @@ class Bwrap:
 
     def launch(self, root: Path, container: Container, private: Path) -> Launch:
         seccomp_filter = pretend_filter(os.uname().machine)
-        filter_file = private / "seccomp"
-        filter_file.write_bytes(seccomp_filter)
+        (private / "seccomp").write_bytes(seccomp_filter)
 
-        command = ["/bin/sh", "-c", _BWRAP_WITH_FILTER, str(filter_file)]
+        command = ["/bin/sh", "-c", _BWRAP_WITH_FILTER, str(private), str(root)]
         command += [*_user_options(container.user), "--die-with-parent"]
         command += ["--bind", str(root), "/"]
         for option in _SYSTEM_MOUNTS:
             command += option
+        if container.user and container.user[0]:
+            command += _account_options(private, *container.user)
         if container.mount_home:
             command += ["--bind-try", context.environ().get("HOME", "/nonexistent"), "/root"]
         for mount in container.mounts:
@@ -114,6 +124,18 @@ def _user_options(user: tuple[int, int] | None) -> list[str]:
     if user is None:
         return ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL"]
     return ["--unshare-user", "--uid", str(user[0]), "--gid", str(user[1])]
+
+
+def _account_options(private: Path, uid: int, gid: int) -> list[str]:
+    """As Enroot's hook does, give the user a name in the container. Many programs ask for it."""
+    name = user_name(uid)
+    home = context.environ().get("HOME", "/")
+    (private / "passwd").write_bytes(os.fsencode(f"{name}:x:{uid}:{gid}::{home}:/bin/sh\n"))
+    (private / "group").write_bytes(os.fsencode(f"{name}:x:{gid}:\n"))
+    options = ["--setenv", "USER", name]
+    for file in _ACCOUNT_FILES:
+        options += ["--ro-bind", str(private / file), f"/etc/{file}"]
+    return options
 
 
 def _bind_option(mount: Mount) -> list[str]:

@@ -11,10 +11,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fatsqsh.container.mksquashfs import limits
-from fatsqsh.container.runtime import Container, Launch, Mount, Pull, helper_program
+from fatsqsh.container.runtime import Container, Launch, Pull, helper_program
 from fatsqsh.container.site import ACCESS_TOKEN, enroot_setting, network_variables
 from fatsqsh.core import allocation, context, process
 from fatsqsh.core.causes import Cause
+from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.passed_variables import passed_variables
 from fatsqsh.core.references import DOCKER_HUB
 from fatsqsh.core.request import RuntimeName
@@ -32,6 +33,9 @@ tmpfs /run tmpfs x-create=dir,rw,nosuid,nodev,mode=755 0 -1
 tmpfs /run/lock tmpfs x-create=dir,rw,nosuid,nodev,mode=1777 0 -1
 /etc/hosts /etc/hosts {_HOST_FILE}
 /etc/resolv.conf /etc/resolv.conf {_HOST_FILE}
+"""
+_WITH_HOME_OF_A_BUILD = """\
+hooks() { grep -q ^HOME= "$ENROOT_ENVIRON" || echo HOME=/root >>"$ENROOT_ENVIRON"; }
 """
 
 
@@ -53,7 +57,8 @@ class Enroot:
         fstab = private / "fstab"
         fstab.write_bytes(os.fsencode("".join(map(_fstab_line, mounts))))
         conf = private / "conf"
-        conf.write_text(f"mounts() {{ cat {shlex.quote(str(fstab))}; }}\n")
+        hooks = _WITH_HOME_OF_A_BUILD if container.logs_in_as_a_build else ""
+        conf.write_text(f"mounts() {{ cat {shlex.quote(str(fstab))}; }}\n{hooks}")
         rc = private / "rc"
         rc.write_bytes(os.fsencode(container.script))
 

@@ -8,17 +8,11 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from fatsqsh.core import context, process
+from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import RuntimeName
 
 _OWN_PIDS = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
-
-
-class Mount(NamedTuple):
-    source: str
-    target: str
-    writable: bool = False
-    options: str = ""  # for Enroot's fstab, where the user gave them in pyxis's way
 
 
 class Container(NamedTuple):
@@ -32,6 +26,8 @@ class Container(NamedTuple):
     # The user whom Enroot's hooks add to /etc/passwd, also in a container whose `user` is root.
     started_by: tuple[int, int] | None = None
     mount_home: bool | None = None  # None leaves it to the site
+    # Log in with a build's HOME, so that the image's profile is read, and not a mounted one.
+    logs_in_as_a_build: bool = False
     variables: Mapping[str, str] = {}  # override the image's, also for Enroot's hooks
 
 

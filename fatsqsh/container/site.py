@@ -8,12 +8,12 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fatsqsh.container.runtime import Mount
 from fatsqsh.core import context, process
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.constants import HOST_MOUNT_DIR
 from fatsqsh.core.context import hide_passwords
 from fatsqsh.core.errors import Failure
+from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.passed_variables import (
     CERTIFICATES,
     CHOOSE_PACKAGES,

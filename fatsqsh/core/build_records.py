@@ -42,6 +42,20 @@ class GitState(NamedTuple):
     is_top: bool  # the checkout is the whole work tree, and not a directory of it
 
 
+@dataclass(frozen=True)
+class Revision:
+    """Which code a checkout had, so that its user can get that code again."""
+
+    commit: str = ""  # empty without git
+    dirty: bool = False  # it had uncommitted changes
+    patch: str = ""  # the name under which the cache keeps those; empty if it does not
+    # For `explain`: a hash of each file that differs from the commit, or "" for a removed one.
+    changed: dict[str, str] | None = None
+
+    def summary(self, digits: int | None = None) -> str:
+        return self.commit[:digits] + (" + changes" if self.dirty else "")
+
+
 class CheckoutOrigin(NamedTuple):
     """What a plan needs to know of a checkout, besides its files."""
 

@@ -30,6 +30,7 @@ class Cause(str, Enum):
     TIMEOUT = "timeout"
     # The rest are for errors that never end in a fallback.
     MISSING = "missing"
+    NOT_LIVE = "not-live"
     REGISTRY = "registry"
     USAGE = "usage"
 

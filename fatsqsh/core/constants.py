@@ -7,10 +7,13 @@ from pathlib import Path
 
 HOME_IN_IMAGE = "/.fatsqsh"  # the directory for fatsqsh's own files in an image
 MARKER = HOME_IN_IMAGE + "/key"  # holds the key that the image was built for
-UV_ENVIRONMENT = HOME_IN_IMAGE + "/environment"  # what `uv run` takes for a venv in a live image
+UV_ENVIRONMENT = HOME_IN_IMAGE + "/environment"  # what `uv run` takes for a venv
 UNMOUNTED_MARK = ".fatsqsh-live"  # in the source-dir of a live image, until a mount covers it
 # A build sees this text in place of each large, untracked file of a live checkout.
 OMITTED_FILE_TEXT = b"fatsqsh --live does not store this file, because it is large and untracked\n"
+PLACEHOLDER_FILES = (".gitkeep", ".keep", ".gitignore")  # git keeps an empty directory by one
+# An image's /etc/environment has this variable's value as a line: see guest/job_variables.py.
+LOGIN_HOME = "FATSQSH_LOGIN_HOME"
 BAKED_SOURCE = HOME_IN_IMAGE + "/source"  # where an image keeps a source-dir that is under /tmp
 LINKED_WHEELS = HOME_IN_IMAGE + "/wheels"  # links to the source's wheels, for the installer
 # Files that the host provides to a container are mounted under this directory.

@@ -13,6 +13,12 @@ class UsageError(Exception):
     """A mistake in the call or the recipe. It exits with 2 and never falls back."""
 
 
+class CannotBeLive(UsageError):
+    """The checkout cannot be mounted. Unless --live was given, a job takes the frozen copy."""
+
+    LEAD = "the checkout cannot be live: "  # what the command line says before the reason
+
+
 class Failure(Exception):
     """An error that is no mistake in the call. After one in the cache, a job falls back.
 

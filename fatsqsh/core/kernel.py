@@ -1,4 +1,4 @@
-"""The system calls for mounts, namespaces, inotify and seccomp, which Python's library lacks."""
+"""The system calls for mounts, namespaces, ids, inotify and seccomp that Python's library lacks."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _MOVE_MOUNT = 429
 _WORKING_DIRECTORY = -100
 _CLONE_WHOLE_TREE = 0x8001
 _FROM_DESCRIPTOR = 0x4
+
+_SETGROUPS = {"x86_64": 116, "aarch64": 159, "riscv64": 159, "ppc64le": 81, "s390x": 206}
 
 _SET_NO_NEW_PRIVS = 38
 _SECCOMP_CALLS = {"x86_64": 317, "aarch64": 277}
@@ -101,6 +103,17 @@ def clone_mount(point: Path) -> int:
 
 def attach_clone(descriptor: int, point: Path) -> None:
     _call("syscall", _MOVE_MOUNT, descriptor, "", _WORKING_DIRECTORY, point, _FROM_DESCRIPTOR)
+
+
+def set_file_user(uid: int, gid: int, groups: list[int]) -> None:
+    """Have files checked against these ids, and made with them, in the calling thread alone."""
+    # The C library's setgroups would change every thread.
+    packed = struct.pack(f"{len(groups)}I", *groups)
+    _call("syscall", _SETGROUPS[os.uname().machine], len(groups), packed)
+    for function, wanted in (("setfsgid", gid), ("setfsuid", uid)):
+        _call(function, wanted)
+        if _call(function, wanted) != wanted:  # it reports no error, only the id that it had
+            raise OSError(errno.EPERM, f"{function}: {os.strerror(errno.EPERM)}")
 
 
 def new_inotify() -> int:

@@ -6,7 +6,7 @@ The fields are in the order in which they are written. See core/records.py for t
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fatsqsh.core.build_records import Replacement, Resolved
+from fatsqsh.core.build_records import Replacement, Resolved, Revision
 from fatsqsh.core.recipe import CacheScope
 from fatsqsh.core.records import Record
 from fatsqsh.core.request import FORMAT
@@ -135,3 +135,9 @@ class Manifest(Record):
     owner: str | None = None  # the user who built it
     project: str | None = None
     requirements: Sequence[str] | None = None  # exact lines for what the install added to the base
+    revision: Revision | None = None  # of its checkout
+
+    @property
+    def revision_of_its_code(self) -> Revision | None:
+        """A live entry has none of the code."""
+        return None if (self.inputs or {}).get("live") else self.revision

@@ -3,27 +3,28 @@
 A group of options is a TypedDict whose fields are `Annotated[type, Option(...)]`. That one
 declaration gives the API its typed keywords, and the command line its flags and its help.
 
-`cache_dir` is the keyword, `--cache-dir` the flag and `FATSQSH_CACHE_DIR` the variable.
+`cache_dir` is the keyword, `--cache-dir` the flag, `FATSQSH_CACHE_DIR` the variable and `cache-dir`
+the setting. core/values.py reads them.
 """
 
 import os
+import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, NamedTuple, TypedDict, TypeVar
 
 from fatsqsh.core import context
 from fatsqsh.core.errors import UsageError
+from fatsqsh.core.files import user_name
+from fatsqsh.core.job_setup import Mount
+from fatsqsh.core.recipe import VARIABLE
 from fatsqsh.core.references import parse_arch, parse_sha256
 from fatsqsh.core.request import Launcher, Method, RuntimeName
-from fatsqsh.core.units import parse_count, parse_duration, parse_size
+from fatsqsh.core.units import parse_count, parse_duration, parse_free_space, parse_size
 
 Choice = TypeVar("Choice", bound=str)
-Record = TypeVar("Record", bound=NamedTuple)
-
-_YES = ("1", "true", "yes", "on")
-_NO = ("0", "false", "no", "off")
-
 
 # What a keyword accepts. None leaves the option to its variable.
 Text = str | None
@@ -41,6 +42,7 @@ BUILDING = "How to build"
 LIMITS = "Time-outs and limits"
 BUILDER = "The builder job"
 CONTAINER = "The container"
+_PRUNING = "What to remove"
 
 
 class Option(NamedTuple):
@@ -55,23 +57,13 @@ class Option(NamedTuple):
     has_variable: bool = True
     # For an alias: the option whose variable is read and under whose name the value is stored.
     stands_for: str = ""
-    is_on_by_default: bool = False  # only for a switch
+    default: bool | None = False  # only for a switch. None leaves it to the command
+    # Only for a path: turns a setting's text and its file's directory into the flag's text.
+    anchor: Callable[[str, Path], str] | None = None
 
     @property
     def is_switch(self) -> bool:
         return not self.metavar
-
-
-class Values(SimpleNamespace):
-    """The parsed options of one call. An unset option is None, False or an empty list."""
-
-    def laid_over(self, defaults: Record) -> Record:
-        """`defaults`, with each field replaced by the option of the same name if that is set."""
-        record = defaults
-        for name, value in vars(self).items():
-            if name in record._fields and value not in (None, []):
-                record = record._replace(**{name: value})
-        return record
 
 
 def options_in(group: type) -> dict[str, Option]:
@@ -80,18 +72,6 @@ def options_in(group: type) -> dict[str, Option]:
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def read_options(group: type, given: Mapping[str, object]) -> Values:
-    """Parse what was `given`, and take from the variables whatever is absent or None."""
-    options = options_in(group)
-    for name in given:
-        if name not in options:
-            raise UsageError(f"unknown option {name!r}; the choices are: {', '.join(options)}")
-    values = Values()
-    for name, option in options.items():
-        setattr(values, option.stands_for or name, _read(name, option, given.get(name)))
-    return values
 
 
 def one_of(choices: Iterable[Choice]) -> Callable[[str], Choice]:
@@ -106,55 +86,42 @@ def one_of(choices: Iterable[Choice]) -> Callable[[str], Choice]:
     return parse
 
 
-def _read(name: str, option: Option, given: object) -> object:
-    source = flag_of(name)
-    variable = f"FATSQSH_{(option.stands_for or name).upper()}"
-    text = context.environ().get(variable)
-    try:
-        if given is None and option.has_variable and text:
-            source = variable
-            given = text
-            if option.split:
-                given = option.split(text)
-        return _parse(option, given)
-    except (UsageError, ValueError) as error:
-        raise UsageError(f"{source}: {error}") from None
-
-
-def _parse(option: Option, given: object) -> object:
-    if option.is_switch:
-        if given and isinstance(given, str):
-            return one_of(_YES + _NO)(given.lower()) in _YES
-        return option.is_on_by_default if given is None else bool(given)
-    if option.split:
-        if not isinstance(given, list | tuple):
-            given = [given]
-        texts = [_as_text(option, item) for item in given]
-        return [option.parse(text) for text in texts if text]
-    text = _as_text(option, given)
-    if not text:
-        return None
-    return option.parse(text)
-
-
-def _as_text(option: Option, given: object) -> str:
-    """Spell a keyword's value as its flag would be, so that both pass the same checks."""
-    if given is None:
-        return ""
-    if isinstance(given, str | os.PathLike):
-        text = os.fsdecode(given)
-        if "\0" in text:
-            raise UsageError("it holds a NUL character")
-        return text
-    if option.unit is not None and type(given) is int:
-        return f"{given}{option.unit}"
-    if option.unit is not None and type(given) is float:
-        return f"{given:f}{option.unit}"
-    raise UsageError(f"its value cannot be of type {type(given).__name__}")
-
-
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _path_in(text: str, directory: Path) -> str:
+    user = user_name(os.geteuid())
+    return os.path.join(directory, os.path.expanduser(re.sub(r"\$USER\b|\$\{USER\}", user, text)))
+
+
+def _base_in(text: str, directory: Path) -> str:
+    is_path = text.startswith(("/", ".", "~")) or (text.endswith(".sqsh") and "://" not in text)
+    return _path_in(text, directory) if is_path else text
+
+
+def _tarball_in(text: str, directory: Path) -> str:
+    return text if "://" in text else _path_in(text, directory)
+
+
+def _parse_mount(text: str) -> Mount:
+    source, _, target = text.removesuffix(":ro").partition(":")
+    target = target or os.path.abspath(source)
+    if not source or not target.startswith("/") or ":" in target:
+        raise UsageError(f"{text!r} is not SOURCE[:TARGET][:ro], with an absolute target")
+    writable = not text.endswith(":ro")
+    return Mount(os.path.abspath(source), os.path.normpath(target), writable)
+
+
+def _parse_variable(text: str) -> dict[str, str]:
+    name, has_value, value = text.partition("=")
+    if not VARIABLE.fullmatch(name):
+        raise UsageError(f"{name!r} is not a variable's name")
+    if has_value:
+        return {name: value}
+    if name in context.environ():
+        return {name: context.environ()[name]}
+    return {}
 
 
 def _split_at_commas(text: str) -> list[str]:
@@ -188,21 +155,31 @@ def _count(topic: str, help: str) -> Option:
 class InputOptions(TypedDict, total=False):
     """The options that go into the key."""
 
-    base: Annotated[PathName, Option(INPUTS, "IMAGE", "A .sqsh file or a registry image.")]
-    tarball: Annotated[PathName, Option(INPUTS, "URL|PATH", "A tar, a zip or a single wheel.")]
+    base: Annotated[
+        PathName, Option(INPUTS, "IMAGE", "A .sqsh file or a registry image.", anchor=_base_in)
+    ]
+    tarball: Annotated[
+        PathName, Option(INPUTS, "URL|PATH", "A tar, a zip or a single wheel.", anchor=_tarball_in)
+    ]
     sha256: Annotated[
         Text, Option(INPUTS, "HEX", "The tarball's checksum; saves asking for it.", parse_sha256)
     ]
     tarball_id: Annotated[Text, Option(INPUTS, "NAME", "Stands for the URL in the key.", str.strip)]
-    source: Annotated[PathName, Option(INPUTS, "DIR", "A checkout, in place of a tarball.")]
-    live: Annotated[Switch, Option(INPUTS, "", "Mount the checkout; an edit is then a hit.")]
+    source: Annotated[PathName, Option(INPUTS, "DIR", "A checkout (the nearest project upwards).")]
+    live: Annotated[
+        Switch, Option(INPUTS, "", "Mount the checkout (on for run, srun, shell).", default=None)
+    ]
     package: Annotated[
         Several, Option(INPUTS, "SPEC", "One more package; repeats.", str.strip, split=shlex.split)
     ]
     requirements: Annotated[
-        PathNames, Option(INPUTS, "FILE", "More packages; repeats.", split=shlex.split)
+        PathNames,
+        Option(INPUTS, "FILE", "More packages; repeats.", split=shlex.split, anchor=_path_in),
     ]
-    recipe: Annotated[PathName, Option(INPUTS, "FILE", "What to install (default: detect it).")]
+    recipe: Annotated[
+        PathName,
+        Option(INPUTS, "FILE", "What to install (the project's, or detect it).", anchor=_path_in),
+    ]
     profile: Annotated[
         Several,
         Option(INPUTS, "NAME", "A recipe's profile; repeats.", str.strip, split=_split_at_commas),
@@ -210,14 +187,19 @@ class InputOptions(TypedDict, total=False):
     arch: Annotated[Text, Option(INPUTS, "ARCH", "The architecture (this node's).", parse_arch)]
 
 
+NO_CONFIG = Option(CACHE, "", "Read no file of settings.")
+
+
 class CacheOptions(TypedDict, total=False):
     cache_dir: Annotated[
-        PathName, Option(CACHE, "DIR", "The cache ($XDG_CACHE_HOME/fatsqsh).", _absolute)
+        PathName,
+        Option(CACHE, "DIR", "The cache ($XDG_CACHE_HOME/fatsqsh).", _absolute, anchor=_path_in),
     ]
     cache_timeout: Annotated[Seconds, _timeout(CACHE, "Longest wait for its file system (10s).")]
+    no_config: Annotated[Switch, NO_CONFIG]
 
 
-WORK_DIR = Option(BUILDING, "DIR", "Node-local scratch for a build.", _absolute)
+WORK_DIR = Option(BUILDING, "DIR", "Node-local scratch for a build.", _absolute, anchor=_path_in)
 
 
 class NodeOptions(CacheOptions, total=False):
@@ -240,7 +222,9 @@ class RequestOptions(InputOptions, NodeOptions, total=False):
         Switch, Option(BUILDING, "", "Build again, every layer too.", has_variable=False)
     ]
     offline: Annotated[Switch, Option(BUILDING, "", "Do not ask if a URL or a tag has changed.")]
-    layered: Annotated[Switch, Option(BUILDING, "", "Keep the layers, and make no fat image.")]
+    layered: Annotated[
+        Switch, Option(BUILDING, "", "Make no fat image (on for run, srun, shell).", default=None)
+    ]
     retry_after: Annotated[Seconds, duration(BUILDING, "How long a failure is remembered (10m).")]
     deps_max_age: Annotated[Seconds, duration(BUILDING, "How long a layer is reused (24h).")]
     lock_timeout: Annotated[Seconds, duration(LIMITS, "Longest wait for another builder (45m).")]
@@ -268,7 +252,7 @@ class LookupOptions(RequestOptions, total=False):
 
 
 UNPACK = Option(CONTAINER, "", "Unpack the image, for a job that reads much.")
-READ_AHEAD = Option(CONTAINER, "", "Read ahead what earlier jobs read (on).", is_on_by_default=True)
+READ_AHEAD = Option(CONTAINER, "", "Read ahead what earlier jobs read (on).", default=True)
 
 
 class LaunchOptions(LookupOptions, total=False):
@@ -276,6 +260,52 @@ class LaunchOptions(LookupOptions, total=False):
     read_ahead: Annotated[Switch, READ_AHEAD]
     kernel_cache: Annotated[
         Switch, Option(CONTAINER, "", "Start with the kernels that earlier jobs compiled.")
+    ]
+    mount: Annotated[
+        Several,
+        Option(
+            CONTAINER,
+            "SRC[:DST][:ro]",
+            "One more path for CMD to see; repeats.",
+            _parse_mount,
+            split=shlex.split,
+            anchor=_path_in,
+        ),
+    ]
+    env: Annotated[
+        Several,
+        Option(
+            CONTAINER,
+            "NAME[=VALUE]",
+            "A variable for CMD; repeats.",
+            _parse_variable,
+            split=shlex.split,
+        ),
+    ]
+    # pyxis has these three too, and its variables set them as well.
+    container_writable: Annotated[
+        Switch, Option(CONTAINER, "", "Let CMD write to the image, and lose that.", default=None)
+    ]
+    container_remap_root: Annotated[Switch, Option(CONTAINER, "", "Run CMD as root.", default=None)]
+    container_mount_home: Annotated[
+        Switch, Option(CONTAINER, "", "Mount your home and this directory (on).", default=None)
+    ]
+    mount_data: Annotated[
+        Switch,
+        Option(CONTAINER, "", "Mount a checkout's data, and links' ends (on).", default=True),
+    ]
+
+
+class RunOptions(LaunchOptions, total=False):
+    chdir: Annotated[
+        Text,
+        Option(
+            CONTAINER,
+            "DIR",
+            "Where CMD starts, here or in the image.",
+            os.path.realpath,
+            has_variable=False,
+        ),
     ]
 
 
@@ -287,7 +317,7 @@ CPUS = _count(BUILDER, "Its CPUs (2).")
 MEM = Option(BUILDER, "SIZE", "Its memory, as sbatch reads it.")
 
 
-class BuilderOptions(RequestOptions, total=False):
+class BuilderJobOptions(CacheOptions, total=False):
     """The builder job's options that have the same names in `submit` and `srun`."""
 
     sbatch_arg: Annotated[
@@ -300,7 +330,7 @@ class BuilderOptions(RequestOptions, total=False):
     timeout: Annotated[Seconds, duration(BUILDER, "Longest wait for it (1h).")]
 
 
-class SubmitOptions(BuilderOptions, total=False):
+class SubmitOptions(RequestOptions, BuilderJobOptions, total=False):
     partition: Annotated[Text, PARTITION]
     account: Annotated[Text, ACCOUNT]
     qos: Annotated[Text, QOS]
@@ -308,3 +338,61 @@ class SubmitOptions(BuilderOptions, total=False):
     cpus: Annotated[Amount, CPUS]
     mem: Annotated[Text, MEM]
     no_wait: Annotated[Switch, Option(BUILDER, "", "Give its job id, and do not wait.")]
+
+
+class SrunOptions(LaunchOptions, BuilderJobOptions, total=False):
+    """srun has a --partition and so on of its own, so the builder's begin with --builder-."""
+
+    builder_partition: Annotated[Text, PARTITION._replace(stands_for="partition")]
+    builder_account: Annotated[Text, ACCOUNT._replace(stands_for="account")]
+    builder_qos: Annotated[Text, QOS._replace(stands_for="qos")]
+    builder_time: Annotated[Text, TIME._replace(stands_for="time")]
+    builder_cpus: Annotated[Text, CPUS._replace(stands_for="cpus")]
+    builder_mem: Annotated[Text, MEM._replace(stands_for="mem")]
+
+
+class PruneOptions(CacheOptions, total=False):
+    older_than: Annotated[Seconds, duration(_PRUNING, "What has been unused for longer (7d).")]
+    max_size: Annotated[Amount, size(_PRUNING, "Keep the cache within this size.")]
+    min_free: Annotated[
+        Amount, Option(_PRUNING, "SIZE|N%", "Keep this much space free.", parse_free_space, unit="")
+    ]
+    force: Annotated[
+        Switch, Option(_PRUNING, "", "Also what was used within the hour.", has_variable=False)
+    ]
+    dry_run: Annotated[Switch, Option(_PRUNING, "", "Make the plan, and remove nothing.")]
+    work_dir: Annotated[
+        PathName, WORK_DIR._replace(topic=_PRUNING, help="Where killed builds left their scratch.")
+    ]
+
+
+class AllOptions(SrunOptions, SubmitOptions, PruneOptions, total=False):
+    pass
+
+
+class Setting(NamedTuple):
+    name: str  # of its value
+    option: Option
+
+
+# These flags make sense for one call only.
+NOT_SETTINGS = (
+    *("source", "key", "refresh", "chdir", "no-wait", "no-config", "force", "dry-run"),
+    *("format", "strict", "verbose", "quiet"),
+)
+# A checkout may be anybody's, so its file must not run a program on the host, or reach the cache.
+NOT_FOR_PROJECTS = frozenset(
+    {"builder_command", "sbatch_arg", "cache_dir", "work_dir", "older_than", "max_size", "min_free"}
+)
+
+
+def _all_settings() -> dict[str, Setting]:
+    settings = {}
+    for name, option in options_in(AllOptions).items():
+        key = "mounts" if name == "mount" else flag_of(name).removeprefix("--")
+        if key not in NOT_SETTINGS:
+            settings[key] = Setting(option.stands_for or name, option)
+    return settings
+
+
+SETTINGS = MappingProxyType(_all_settings())

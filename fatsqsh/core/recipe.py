@@ -5,10 +5,9 @@ Throughout, the parameter `where` names a value's place in the recipe, for error
 
 from __future__ import annotations
 
-import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -20,6 +19,9 @@ from fatsqsh.core.errors import UsageError
 from fatsqsh.core.files import read_small_file
 from fatsqsh.core.install import COMMAND_LINE_STEP, Install, InstallerName, StepTable, Variables
 from fatsqsh.core.records import JsonObject
+
+PROJECT_FILE = "fatsqsh.toml"
+RECIPE_TABLES = ("install", "step", "profiles", "job-env", "job-cache")
 
 # What each {placeholder} of [job-env] becomes in the job's shell.
 PLACEHOLDERS = MappingProxyType(
@@ -80,7 +82,7 @@ def as_table(install: Install) -> JsonObject:
 
 
 DEFAULTS = MappingProxyType(as_table(Install()))
-_INSTALL_KEYS = tuple(name for name in DEFAULTS if name != "steps")
+INSTALL_KEYS = tuple(name for name in DEFAULTS if name != "steps")
 
 
 class Additions(NamedTuple):
@@ -125,7 +127,8 @@ class Recipe(NamedTuple):
         return {name: value for name, value in table.items() if value != DEFAULTS[name]}
 
 
-def load_recipe(path: str | None, profiles: Sequence[str]) -> Recipe:
+def load_recipe(path: str | None, profiles: Sequence[str], settings: Collection[str]) -> Recipe:
+    """A project's file may have these `settings` beside the recipe."""
     if path is None:
         if profiles:
             raise UsageError(
@@ -133,7 +136,9 @@ def load_recipe(path: str | None, profiles: Sequence[str]) -> Recipe:
             )
         return Recipe()
     try:
-        return parse_recipe(decode_text(read_small_file(path)), profiles)
+        text = decode_text(read_small_file(path))
+        is_of_project = path.endswith((PROJECT_FILE, "pyproject.toml")) or "tool.fatsqsh" in text
+        return parse_recipe(text, profiles, settings if is_of_project else ())
     except OSError as error:
         message = f"cannot read the recipe {path}: {error.strerror}; check --recipe"
         raise UsageError(message) from None
@@ -143,26 +148,7 @@ def load_recipe(path: str | None, profiles: Sequence[str]) -> Recipe:
         raise UsageError(f"recipe {path}: {error}") from None
 
 
-def read_pyproject(directory: str) -> tuple[str | None, str | None]:
-    """From a checkout's [tool.fatsqsh]: the base, and the file's path if the table has a recipe."""
-    path = os.path.join(directory, "pyproject.toml")
-    try:
-        text = decode_text(read_small_file(path), "replace")
-    except (OSError, UsageError):
-        return None, None
-    if "fatsqsh" not in text:
-        return None, None
-    try:
-        table = _tool_table(_parse_toml(text))
-        base = _as(str, table.pop("base", ""), "base in [tool.fatsqsh]")
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    if base.startswith(".") or (base.endswith(".sqsh") and "://" not in base):
-        base = os.path.join(directory, base)
-    return base or None, path if table else None
-
-
-def _parse_toml(text: str) -> dict[str, Any]:
+def parse_toml(text: str) -> dict[str, Any]:
     import tomllib  # here, so that a request without a recipe does not wait for it
 
     try:
@@ -171,31 +157,34 @@ def _parse_toml(text: str) -> dict[str, Any]:
         raise UsageError(f"not valid TOML: {error}") from None
 
 
-def _tool_table(pyproject: Mapping[str, Any]) -> dict[str, Any]:
+def tool_table(pyproject: Mapping[str, Any]) -> dict[str, Any] | None:
     tools = _as(_Table, pyproject.get("tool", {}), "[tool]")
-    return dict(_as(_Table, tools.get("fatsqsh", {}), "[tool.fatsqsh]"))
+    if "fatsqsh" not in tools:
+        return None
+    return dict(_as(_Table, tools["fatsqsh"], "[tool.fatsqsh]"))
 
 
-def parse_recipe(text: str, profiles: Sequence[str] = ()) -> Recipe:
-    """`text` is a recipe, or a pyproject.toml that has one under [tool.fatsqsh]."""
-    document = _parse_toml(text)
-    if tool_table := _tool_table(document):
-        document = {name: table for name, table in tool_table.items() if name != "base"}
+def parse_recipe(text: str, profiles: Sequence[str] = (), settings: Collection[str] = ()) -> Recipe:
+    """`text` is a recipe or a project's file. Its `settings` are no part of the recipe."""
+    document = parse_toml(text)
+    if (table := tool_table(document)) is not None:
+        document = table
+    document = {name: value for name, value in document.items() if name not in settings}
     for name in document:
-        if name in _INSTALL_KEYS:
+        if name in INSTALL_KEYS:
             raise UsageError(f"{name!r} belongs under an [install] line")
-    _check_names(document, ("install", "step", "profiles", "job-env", "job-cache"), "table")
+    check_names(document, RECIPE_TABLES, "table")
 
     steps = read_steps(document.get("step", []))
     install = Install(requirements=()) if steps else Install()  # steps turn detection off
     install = install._replace(**_install_fields(document.get("install", {}), "install"))
     defined = {}
-    for name, table in _as(_Table, document.get("profiles", {}), "[profiles]").items():
-        defined[name] = _install_fields(table, f"profiles.{name}")
+    for name, profile in _as(_Table, document.get("profiles", {}), "[profiles]").items():
+        defined[name] = _install_fields(profile, f"profiles.{name}")
     for step in steps:
         if step.profile is not None:
             defined.setdefault(step.profile, {})
-    _check_names(profiles, defined, "profile")
+    check_names(profiles, defined, "profile")
     # In the recipe's order, so that the order of the flags does not change the key.
     chosen = tuple(name for name in defined if name in profiles)
     for name in chosen:
@@ -229,7 +218,7 @@ def _check_secrets(install: Install) -> None:
 def _install_fields(value: object, where: str) -> Mapping[str, Any]:
     """A table's values, checked, under their names in `Install`."""
     table = _as(_Table, value, f"[{where}]")
-    _check_names(table, _INSTALL_KEYS, f"[{where}] key")
+    check_names(table, INSTALL_KEYS, f"[{where}] key")
     fields = {}
     for key, item in table.items():
         fields[key.replace("-", "_")] = _value_of(key, item, f"{key} in [{where}]")
@@ -246,7 +235,7 @@ def _value_of(key: str, value: object, where: str) -> object:
         case "env":
             return _as_env(value, where)
         case "installer":
-            _check_names([_as(str, value, where)], ("pip", "uv"), "installer")
+            check_names([_as(str, value, where)], ("pip", "uv"), "installer")
             return InstallerName(value)
         case "source-dir":
             return _as_source_dir(_as(str, value, where), where)
@@ -266,13 +255,13 @@ def _value_of(key: str, value: object, where: str) -> object:
 def _job_env(table: object) -> Mapping[str, str]:
     variables = _as_variables(table, "[job-env]")
     for text in variables.values():
-        _check_names(PLACEHOLDER.findall(text), PLACEHOLDERS, "[job-env] placeholder")
+        check_names(PLACEHOLDER.findall(text), PLACEHOLDERS, "[job-env] placeholder")
     return variables
 
 
 def _job_cache(table: object) -> Mapping[str, CacheScope]:
     scopes = _as_variables(table, "[job-cache]")
-    _check_names(scopes.values(), [one.value for one in CacheScope], "[job-cache] value")
+    check_names(scopes.values(), [one.value for one in CacheScope], "[job-cache] value")
     return {name: CacheScope(scope) for name, scope in scopes.items()}
 
 
@@ -300,7 +289,7 @@ def step_as_table(step: StepTable) -> JsonObject:
 
 
 def _read_step(table: Mapping[str, object], name: str) -> ConditionalStep:
-    _check_names(table, _STEP_KEYS, f"key in {name}:")
+    check_names(table, _STEP_KEYS, f"key in {name}:")
     fields: dict[str, Any] = {}
     for key, value in table.items():
         fields[key] = _value_of(key, value, f"{key} in {name}")
@@ -382,7 +371,7 @@ def _as_env(table: object, where: str) -> Variables:
     return tuple(sorted(variables.items()))
 
 
-def _check_names(names: Iterable[str], known: Iterable[str], what: str) -> None:
+def check_names(names: Iterable[str], known: Iterable[str], what: str) -> None:
     choices = list(known)
     for name in names:
         if name in choices:

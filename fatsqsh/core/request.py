@@ -13,10 +13,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from fatsqsh.core.build_records import CheckoutOrigin, GitState, Replacement
+from fatsqsh.core.build_records import CheckoutOrigin, GitState, Replacement, Revision
 from fatsqsh.core.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.core.context import mask_json
 from fatsqsh.core.errors import Failure
+from fatsqsh.core.job_setup import JobSetup
 from fatsqsh.core.recipe import Recipe
 from fatsqsh.core.records import Json, JsonObject
 from fatsqsh.core.references import LocalFile, Reference, RegistryImage, Url
@@ -131,7 +132,8 @@ class Request(NamedTuple):
     checkout: Checkout | None = None
     stale_build: str = ""  # for a builder job: the id of the image that its caller found stale
     exact: ExactEntry | None = None
-    chdir: str = ""  # the absolute path that --chdir names
+    job: JobSetup | None = None  # None unless fatsqsh itself starts a job
+    revision: Revision | None = None  # of the checkout, for a builder or a node that cannot ask git
     variables: Sequence[Variable] = ()  # those of the caller that decide what is installed
     option_files: Sequence[str] = ()  # the real paths of --recipe and --requirements
     readers: int = 0o777  # for a builder job: who may read the inputs that only its caller saw
@@ -139,6 +141,10 @@ class Request(NamedTuple):
     @property
     def source(self) -> LocalFile | Url | Checkout | None:
         return self.tarball or self.checkout
+
+    @property
+    def has_tarball(self) -> bool:
+        return self.tarball is not None or bool(self.exact and self.exact.had_tarball)
 
     def taken_offline(self) -> Request:
         """The same request, for which no server is asked."""

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fatsqsh.core.errors import UsageError
 
@@ -44,6 +45,26 @@ def parse_size(text: str) -> int:
     if suffix == "b":
         return int(float(number) * 1000**power)
     return int(float(number) * 1024**power)
+
+
+class FreeSpace(NamedTuple):
+    """An amount of free space, in bytes or as a percentage of the file system."""
+
+    size: int = 0
+    percent: float = 0
+
+    def of(self, total: int) -> int:
+        return max(self.size, int(total * self.percent / 100))
+
+
+def parse_free_space(text: str) -> FreeSpace:
+    """A size such as `500G`, or a share such as `10%`."""
+    match = re.fullmatch(r"(100|[0-9]{1,2}(?:\.[0-9]+)?) ?%", text.strip())
+    if match:
+        return FreeSpace(percent=float(match[1]))
+    if "%" in text:
+        raise UsageError(f"{text!r} is not a share of the disk; write one from 0% to 100%")
+    return FreeSpace(size=parse_size(text))
 
 
 def parse_count(text: str) -> int:

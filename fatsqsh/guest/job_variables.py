@@ -10,6 +10,7 @@ import os
 import re
 from pathlib import Path
 
+from fatsqsh.core.constants import LOGIN_HOME
 from fatsqsh.guest.packages import Python
 
 _ENVIRONMENT = Path("/etc/environment")
@@ -27,7 +28,15 @@ ${CUDA_VISIBLE_DEVICES}NVIDIA_VISIBLE_DEVICES=
 ${SLURM_GPUS_ON_NODE}${SLURM_STEP_GPUS}${SLURM_JOB_GPUS}NVIDIA_VISIBLE_DEVICES=
 fi"""
 
+# Enroot starts a login shell, which would read the ~/.profile of a mounted home, and might so put
+# the host's conda first on PATH. With this line, a job of ours logs in with the build's HOME.
+_LOGIN_HOME = f"""\
+if false; then
+${{{LOGIN_HOME}}}
+fi"""
+
 _DEFAULTS = {
+    "HOME": _LOGIN_HOME,
     # A mounted home brings the packages in ~/.local, which Python would put before the image's.
     "PYTHONNOUSERSITE": "PYTHONNOUSERSITE=1",
     # By default the hook mounts nvidia-smi, but not CUDA.
@@ -52,6 +61,7 @@ def bake_job_variables(python: Python) -> None:
     """Add the variables that /etc/environment lacks. Call this after the last step."""
     text = os.fsdecode(_ENVIRONMENT.read_bytes()) if _ENVIRONMENT.exists() else ""
     missing = [name for name in _DEFAULTS if not re.search(rf"^\s*{name}=", text, re.MULTILINE)]
+    missing = [name for name in missing if _DEFAULTS[name] not in text]
     if not missing:
         return
     lines = [text.rstrip("\n"), *(_DEFAULTS[name] for name in missing)]

@@ -19,8 +19,7 @@ from typing import Dict, Iterable, Iterator, List, Sequence, Tuple
 
 from fatsqsh.core import kernel
 from fatsqsh.core.causes import Cause, InstallError
-from fatsqsh.core.constants import HOME_IN_IMAGE, OMITTED_FILE_TEXT, UNMOUNTED_MARK, UV_ENVIRONMENT
-from fatsqsh.guest.locks import write_stand_in_environment
+from fatsqsh.core.constants import HOME_IN_IMAGE, OMITTED_FILE_TEXT, UNMOUNTED_MARK
 from fatsqsh.guest.packages import Python, ask_python, installed_since_base, read_record
 from fatsqsh.guest.projects import is_project
 from fatsqsh.guest.workspace import Workspace
@@ -106,14 +105,13 @@ def prepare_for_mount(workspace: Workspace) -> None:
             hidden.append(str(name))
     if hidden:
         names = ", ".join(sorted(hidden)[:_MOST_NAMED]) + (", …" if hidden[_MOST_NAMED:] else "")
-        problem = f"--live would hide what the install wrote into the source: {names}"
-        raise InstallError(Cause.USAGE, f"{problem}; leave --live out")
+        problem = f"a mount would hide what the install wrote into the source: {names}"
+        raise InstallError(Cause.NOT_LIVE, problem)
     if modules or egg_infos:
         places = _keep_modules(sorted(modules), workspace)
         facts = (str(workspace.source_dir), str(_GENERATED), places, sorted(egg_infos))
         (site / "_fatsqsh_generated.py").write_text(_FINDER % (facts,), "utf-8")
         (site / "_fatsqsh_generated.pth").write_text("import _fatsqsh_generated\n")
-    write_stand_in_environment(Path(UV_ENVIRONMENT), python)
     if not workspace.install.check:  # checks run on the image, without any mount
         _empty(workspace.source_dir)
     (workspace.source_dir / UNMOUNTED_MARK).touch()
@@ -156,8 +154,8 @@ def require_no_omitted_file(opened: Iterable[str], workspace: Workspace) -> None
             and path.stat().st_size == len(OMITTED_FILE_TEXT)
             and path.read_bytes() == OMITTED_FILE_TEXT
         ):
-            problem = f"the install reads {name}, which is untracked and too large for --live"
-            raise InstallError(Cause.USAGE, f"{problem}; `git add` it, or have git ignore it")
+            problem = f"the install reads {name}, which is untracked and large"
+            raise InstallError(Cause.NOT_LIVE, f"{problem}; `git add` it, or have git ignore it")
 
 
 def _is_module(path: Path) -> bool:

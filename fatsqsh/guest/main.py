@@ -11,7 +11,7 @@ from typing import Sequence
 
 from fatsqsh.core import kernel
 from fatsqsh.core.causes import Cause, InstallError
-from fatsqsh.core.constants import HOST_MOUNT_DIR, MARKER, is_under_tmp
+from fatsqsh.core.constants import HOST_MOUNT_DIR, MARKER, UV_ENVIRONMENT, is_under_tmp
 from fatsqsh.guest import hidden_source
 from fatsqsh.guest.exchange import (
     ANSWER_FILE,
@@ -27,6 +27,7 @@ from fatsqsh.guest.live import (
     prepare_for_mount,
     require_no_omitted_file,
 )
+from fatsqsh.guest.locks import write_stand_in_environment
 from fatsqsh.guest.own_modules import put_own_modules_first
 from fatsqsh.guest.packages import (
     ask_python,
@@ -103,6 +104,7 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
         python = ask_python(workspace.env)
         preferred = put_own_modules_first(python, workspace)
         bake_job_variables(python)
+        write_stand_in_environment(Path(UV_ENVIRONMENT), python)
         if request.is_live:
             prepare_for_mount(workspace)
     if source_is_hidden and group.works_in_source:

@@ -15,10 +15,10 @@ from fatsqsh.core.constants import HEADER_VARIABLE
 from fatsqsh.core.context import mask
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.masking import mask_urls
-from fatsqsh.core.options import Values
 from fatsqsh.core.passed_variables import passed_variables
 from fatsqsh.core.references import Url, parse_tarball
 from fatsqsh.core.request import Answer, Request
+from fatsqsh.core.values import Values
 from fatsqsh.core.variables import identify, keyed_values
 
 CARRIED = "FATSQSH_CARRIED_"

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.container.runtime import Mount
 from fatsqsh.core import context
 from fatsqsh.core.errors import UsageError
+from fatsqsh.core.job_setup import Mount
+from fatsqsh.core.values import Values
 
 _WITH_VALUE = ("mounts", "workdir", "env", "name")
 _SWITCHES = ("mount-home", "remap-root", "entrypoint")
-_IGNORED_FLAG = "--container-writable"  # the root is always writable
+_WRITABLE_FLAGS = {"--container-writable": True, "--container-readonly": False}
 _VARIABLES_FOR_PYXIS_ALONE = ("save", "unshare", "entrypoint-log")
 # Set by the API for a launcher's own srun line, which may add options that are meant for pyxis.
 # Its value begins the name of the file in which slurm/srun-prolog.sh brings those to a node.
@@ -28,9 +29,30 @@ class ContainerOptions(NamedTuple):
     workdir: str = ""
     env: tuple[str, ...] = ()  # the variables in which the job's value beats the image's
     name: str = ""
-    mount_home: bool | None = None  # None follows the site's Enroot settings
-    remap_root: bool = True  # as under `fatsqsh srun`
+    # These three are None unless they were given.
+    mount_home: bool | None = None
+    remap_root: bool | None = None
+    writable: bool | None = None
     entrypoint: bool = False
+
+    @property
+    def is_writable(self) -> bool:
+        """Steps share a named container in order to see each other's files."""
+        return bool(self.name) if self.writable is None else self.writable
+
+    def with_switches(self, values: Values) -> ContainerOptions:
+        """These switches are also options of ours, and so have variables and settings."""
+        return self._replace(
+            mount_home=values.container_mount_home,
+            remap_root=values.container_remap_root,
+            writable=values.container_writable,
+        )
+
+
+def stay_yourself_under_pmix(values: Values, uses_pmix: Callable[[], bool]) -> None:
+    """A PMIx server refuses a client that calls itself root, so only the flag makes one root."""
+    if values.container_remap_root and not values.is_a_flag("container_remap_root") and uses_pmix():
+        values.container_remap_root = False
 
 
 def is_container_option(word: str) -> bool:
@@ -52,10 +74,9 @@ def split_container_options(words: Sequence[str]) -> tuple[list[str], list[str]]
     return ours, others
 
 
-def read_container_options(words: Sequence[str]) -> ContainerOptions:
-    """`words` come from `split_container_options`, and beat pyxis's variables."""
-    # A PMIx server refuses a client that calls itself root.
-    options = ContainerOptions(remap_root="PMIX_RANK" not in context.environ())
+def read_container_options(words: Sequence[str], values: Values | None = None) -> ContainerOptions:
+    """`words` come from `split_container_options`, and beat `values` and pyxis's variables."""
+    options = ContainerOptions().with_switches(values) if values else ContainerOptions()
     for word in with_variables(words):
         options = _with_option(options, word)
     return options
@@ -106,7 +127,8 @@ def options_in(file: Path) -> list[str]:
 
 
 def _options_in_variables() -> Iterator[str]:
-    for name in (*_WITH_VALUE, *_SWITCHES):
+    """The other switches are options of ours, which read pyxis's variables themselves."""
+    for name in (*_WITH_VALUE, "entrypoint"):
         value = context.environ().get(variable_of(name))
         if value and name in _WITH_VALUE:
             yield f"--container-{name}={value}"
@@ -123,8 +145,8 @@ def variable_of(name: str) -> str:
 def _with_option(options: ContainerOptions, word: str) -> ContainerOptions:
     flag, _, value = word.partition("=")
     name = flag.removeprefix("--no-container-").removeprefix("--container-")
-    if flag == _IGNORED_FLAG:
-        return options
+    if word in _WRITABLE_FLAGS:
+        return options._replace(writable=_WRITABLE_FLAGS[word])
     if name in _SWITCHES and word == flag:
         is_on = flag.startswith("--container-")
         return options._replace(**{name.replace("-", "_"): is_on})  # type: ignore[arg-type]

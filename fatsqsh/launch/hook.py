@@ -29,10 +29,11 @@ from fatsqsh.container.roots import ALREADY_INSIDE, Root, overlay, unpacked
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, kernel, process
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import CannotMount, Failure
+from fatsqsh.core.errors import CannotMount, Failure, UsageError
 from fatsqsh.core.files import file_system, is_local, mount_points_under, remove_tree
-from fatsqsh.core.options import READ_AHEAD, UNPACK, WORK_DIR, PathName, Switch, read_options
+from fatsqsh.core.options import NO_CONFIG, READ_AHEAD, UNPACK, WORK_DIR, PathName, Switch
 from fatsqsh.core.records import from_json
+from fatsqsh.core.values import Values, read_flags_and_variables, read_options
 from fatsqsh.export.stubs import NEEDS_HOOK, STUB_DIRECTORY, STUB_RECORD, StubRecord, images_of
 from fatsqsh.launch.owner import detach
 from fatsqsh.launch.read_ahead import reading_ahead
@@ -57,6 +58,17 @@ class _HookOptions(TypedDict, total=False):
     unpack: Annotated[Switch, UNPACK]
     read_ahead: Annotated[Switch, READ_AHEAD]
     work_dir: Annotated[PathName, WORK_DIR]
+    no_config: Annotated[Switch, NO_CONFIG]
+
+
+@context.once_per_call
+def _options() -> Values:
+    """A mistake in a file of settings must not fail the jobs of a whole site."""
+    try:
+        return read_options(_HookOptions, {})
+    except (UsageError, Failure) as error:
+        print(f"fatsqsh: starting without the files of settings: {error}", file=sys.stderr)
+        return read_flags_and_variables(_HookOptions, {})
 
 
 class _Container:
@@ -135,7 +147,7 @@ def _replace_stub() -> None:
         print(f"fatsqsh: unpacking the image: {why}", file=sys.stderr)
         _unpack(images, container)
     else:
-        if read_options(_HookOptions, {}).read_ahead:
+        if _options().read_ahead:
             _start_reading_ahead(cache, images, stack)
     container.redo_early_mounts()
 
@@ -170,7 +182,7 @@ def _require_mountable(container: _Container) -> None:
     # A hook sees --container-save as a variable, and so not when it is a flag of srun.
     environ = context.environ()
     saves = [environ[name] for name in environ if name.lower().endswith("pyxis_container_save")]
-    if any(saves) or read_options(_HookOptions, {}).unpack:
+    if any(saves) or _options().unpack:
         raise CannotMount("asked for with FATSQSH_UNPACK or --container-save")
 
 
@@ -183,7 +195,7 @@ def _mount(images: Sequence[Path], container: _Container) -> Root:
         if not container.is_mounted_by_enroot and _can_hold_writes(stub):
             work = stub  # pyxis removes it with the container
         else:
-            wanted = read_options(_HookOptions, {}).work_dir
+            wanted = _options().work_dir
             work = held.enter_context(work_directory(wanted, last_user=lambda: stack.drivers[0]))
         stack = held.enter_context(overlay(images, work, ALREADY_INSIDE, stays_mounted=True))
         (stack.path / ".lock").touch()  # `enroot list` shows only containers that have one
@@ -209,7 +221,7 @@ def _unpack(images: Sequence[Path], container: _Container) -> None:
     # Enroot's own mount of the stub lasts as long as its first process, and so does our tree.
     environ = context.environ()
     first = "1" if environ.get("ENROOT_UNSHARE_PID") else environ["ENROOT_PID"]
-    wanted = read_options(_HookOptions, {}).work_dir
+    wanted = _options().work_dir
     with work_directory(wanted, last_user=lambda: first) as work:
         tree = unpacked(images, work, ALREADY_INSIDE).path
         with container.visit():

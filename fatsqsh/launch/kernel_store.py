@@ -12,8 +12,8 @@ from typing import NamedTuple
 from fatsqsh.cache.catalog import manifest_of
 from fatsqsh.cache.directory import Cache, time_limited
 from fatsqsh.cache.kernels import scope_of_build, store_of
-from fatsqsh.container.runtime import Mount
 from fatsqsh.core.constants import HOST_MOUNT_DIR
+from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.recipe import CacheScope
 from fatsqsh.core.request import Answer, Request
@@ -63,7 +63,7 @@ def _commit_scope(request: Request, answer: Answer) -> str | None:
     A live checkout may be edited at any moment, and so may the directory that a job without a
     source runs from. A fallback installs whatever the servers have today.
     """
-    has_source = request.source or (request.exact and request.exact.had_tarball)
+    has_source = request.checkout or request.has_tarball
     if answer.is_baked and has_source and not request.is_live:
         return scope_of_build(request.key, answer.build)
     return None

@@ -7,30 +7,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fatsqsh.bake.exact import exact_entry
 from fatsqsh.bake.lookup import lookup_for_step, take_over
-from fatsqsh.bake.read_request import request_from
 from fatsqsh.container.choose import choose_runtime
-from fatsqsh.container.runtime import Container, Launch, Mount
+from fatsqsh.container.runtime import Launch
 from fatsqsh.container.site import unshares_pids
 from fatsqsh.container.workdir import choose_parent
 from fatsqsh.core import context, process, report
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import UsageError
-from fatsqsh.core.options import Values
 from fatsqsh.core.process import environment_of
 from fatsqsh.core.request import Answer, Request, RuntimeName
+from fatsqsh.core.values import Values
 from fatsqsh.launch.carried import carried_call
-from fatsqsh.launch.container_options import OWN_LINE, ContainerOptions
-from fatsqsh.launch.gpus import require_driver
-from fatsqsh.launch.job import (
-    START,
-    TO_WORKING_DIRECTORY,
-    WorkingDirectory,
-    live_mounts,
-    warn_of_discarded_writes,
-    working_directory_of,
-)
+from fatsqsh.launch.container_options import ContainerOptions
+from fatsqsh.launch.job import START, TO_WORKING_DIRECTORY, require_sources
+from fatsqsh.launch.job_request import exact_job, job_request, job_setup
 from fatsqsh.launch.named import JobHasEnded, shared_namespaces, sweep_named_roots
 from fatsqsh.launch.owner import NAMESPACES, Running, Started
 from fatsqsh.launch.start import prepare
@@ -56,17 +47,17 @@ _HIDDEN_FROM_ENROOT = (
 )
 
 
-def answer_on_node(values: Values) -> tuple[Request, Answer]:
+def answer_on_node(values: Values, options: ContainerOptions) -> tuple[Request, Answer]:
     """The answer that came with the srun line, or else a lookup of layers or a fat image."""
     if carried := carried_call(values):
         request, decided = carried
         if decided.failure:  # only a failure of the recipe is carried
             raise decided.failure
         return request, take_over(request, decided)
+    job = job_setup(values, has_workdir=bool(options.workdir))
     if values.key:
-        return exact_entry(values)
-    request = request_from(values)
-    warn_of_discarded_writes(request)
+        return exact_job(values, job)
+    request = job_request(values, job, is_live_by_default=False)
     return request, lookup_for_step(request.as_layered())
 
 
@@ -78,9 +69,9 @@ def start_container(
     job_has_ended: JobHasEnded,
     cleanup: ExitStack,
 ) -> Started:
-    _require_mount_sources(options.mounts)
+    require_sources(options.mounts, "--container-mounts")
+    require_sources(request.job.mounts if request.job else (), "--mount")
     runtime = choose_runtime(request.settings.runtime)
-    require_driver(runtime.name, context.environ())
     if runtime.name is RuntimeName.ENROOT and unshares_pids():
         advice = "set it to n for this step"
         raise UsageError(f"tasks cannot join the namespace that ENROOT_UNSHARE_PID makes; {advice}")
@@ -88,34 +79,16 @@ def start_container(
         report.note(f"falling back: {answer.failure}")
     sweep_named_roots(choose_parent(request.settings.work_dir), job_has_ended)
     job = cleanup.enter_context(prepare(request, answer, runtime, strict, options.name))
-    start = WorkingDirectory()
-    if not options.workdir and OWN_LINE not in context.environ():
-        start = working_directory_of(request)
-    caller = (os.geteuid(), os.getegid())
-    container = Container(
-        script=_WITH_ENTRY_POINT if options.entrypoint else _WITHOUT_ENTRY_POINT,
-        arguments=[],
-        mounts=[*start.mounts, *live_mounts(request), *options.mounts],
-        for_job=True,
-        user=None if options.remap_root else caller,
-        started_by=caller,
-        mount_home=options.mount_home,
-        variables={name: value for name, value in context.environ().items() if name in options.env},
-    )
-    with _stopped_container(job.launch(container)) as proc:
+    if request.job is None and options.remap_root is None:  # as on a launcher's line for pyxis
+        options = options._replace(remap_root="PMIX_RANK" not in context.environ())
+    script = _WITH_ENTRY_POINT if options.entrypoint else _WITHOUT_ENTRY_POINT
+    with _stopped_container(job.launch(script, [], options)) as proc:
         namespaces = _open_namespaces(proc, cleanup)
         if options.name:
             namespaces = cleanup.enter_context(shared_namespaces(job.root, namespaces))
-        prefix = ["/bin/sh", "-c", START, "fatsqsh", *start.command([])]
+        prefix = ["/bin/sh", "-c", START, "fatsqsh", *job.view.command([])]
         running = Running(environment_of(proc), job.variables, os.readlink(proc / "cwd"), prefix)
         return Started(running, namespaces)
-
-
-def _require_mount_sources(mounts: Sequence[Mount]) -> None:
-    for mount in mounts:
-        is_optional = "nofail" in mount.options.split(",")
-        if mount.source.startswith("/") and not is_optional and not os.path.exists(mount.source):
-            raise UsageError(f"--container-mounts: {mount.source} does not exist on this node")
 
 
 @contextmanager

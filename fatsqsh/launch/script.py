@@ -36,27 +36,43 @@ fatsqsh_start() {{
 fatsqsh_start
 """
 
-# With these variables, `uv run` uses the baked packages, and neither makes nor changes a .venv.
 _LIVE = """\
     if [ -e {mark} ]; then
         printf '%s\\n' {problem} >&2
         return 1
     fi
-    export UV_PROJECT_ENVIRONMENT="${{UV_PROJECT_ENVIRONMENT:-{environment}}}"
-    export UV_NO_SYNC="${{UV_NO_SYNC:-1}}" UV_PYTHON_DOWNLOADS="${{UV_PYTHON_DOWNLOADS:-never}}"
 """
+# With these variables, `uv run` uses the baked packages, and neither makes nor changes a .venv.
+_FOR_UV = f"""\
+    if [ -d {UV_ENVIRONMENT} ]; then
+        export UV_PROJECT_ENVIRONMENT="${{UV_PROJECT_ENVIRONMENT:-{UV_ENVIRONMENT}}}"
+        export UV_NO_SYNC="${{UV_NO_SYNC:-1}}" UV_PYTHON_DOWNLOADS="${{UV_PYTHON_DOWNLOADS:-never}}"
+    fi
+"""
+# A site's TMPDIR is a directory of the host, which a job cannot make in a read-only image.
+_FOR_TMPDIR = '    [ -w "${TMPDIR:-/tmp}" ] || export TMPDIR=/tmp\n'
 
 
-def job_script(request: Request) -> str:
+def job_script(request: Request, home: str = "") -> str:
     """Shell text that fails on any image but the request's."""
+    job = request.job
     lines = _for_hidden_source(request) + _for_live_checkout(request)
+    if request.is_live or (job and (request.checkout or request.has_tarball)):
+        lines += _FOR_UV
+    if home:
+        lines += f"    export HOME={quote(home)}\n"
+    if job:
+        lines += _FOR_TMPDIR
     lines += _exports(request.recipe.job_env)
+    for name, value in job.variables.items() if job else ():
+        lines += f"    export {name}={quote(value)}\n"
     return _SCRIPT.format(key=request.key, marker=MARKER, lines=lines)
 
 
 def require_short(script: str) -> str:
     if not fits_one_variable(script):
-        raise UsageError("[job-env] is too long: a job's script must fit one variable of 120 kB")
+        limit = "a job's script must fit one variable of 120 kB"
+        raise UsageError(f"[job-env] or --env is too long: {limit}")
     return script
 
 
@@ -78,11 +94,7 @@ def _for_live_checkout(request: Request) -> str:
         return ""
     source_dir = request.recipe.install.source_dir
     problem = f"fatsqsh: this image is for --live; mount the checkout over {source_dir}"
-    return _LIVE.format(
-        mark=quote(f"{source_dir}/{UNMOUNTED_MARK}"),
-        problem=quote(problem),
-        environment=UV_ENVIRONMENT,
-    )
+    return _LIVE.format(mark=quote(f"{source_dir}/{UNMOUNTED_MARK}"), problem=quote(problem))
 
 
 def _exports(job_env: Mapping[str, str]) -> str:

@@ -5,6 +5,7 @@ Its root is the answer's images, mounted or else unpacked. On a fallback, those 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,29 +15,68 @@ from fatsqsh.bake.lookup import base_answer
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.verify import check_small_layers, retire_damaged
 from fatsqsh.container.roots import Root, overlay, unpacked
-from fatsqsh.container.runtime import Container, Launch, Mount, Runtime, probe_namespaces
+from fatsqsh.container.runtime import Container, Launch, Runtime, probe_namespaces
 from fatsqsh.container.workdir import work_directory
-from fatsqsh.core import report
+from fatsqsh.core import context, report
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import CannotMount, Failure
-from fatsqsh.core.request import Answer, Request
-from fatsqsh.launch.job import job_inputs
+from fatsqsh.core.job_setup import Mount
+from fatsqsh.core.request import Answer, Request, Status
+from fatsqsh.launch.container_options import ContainerOptions
+from fatsqsh.launch.gpus import require_driver
+from fatsqsh.launch.job import KERNEL_DIRECTORY, hook_variables, job_inputs
+from fatsqsh.launch.job_request import frozen_instead
 from fatsqsh.launch.named import named_root
 from fatsqsh.launch.read_ahead import reading_ahead
+from fatsqsh.launch.view import View
 from fatsqsh.sources.inputs import base_source
 
 
 class Prepared(NamedTuple):
-    """All that a container needs, but for the command and the caller's own options."""
+    """All that a container needs, but for the command and pyxis's options."""
 
+    request: Request
     root: Root
     runtime: Runtime
     variables: dict[str, str]  # those of the answer, and the job's script
-    mounts: list[Mount]
+    view: View
 
-    def launch(self, container: Container) -> Launch:
-        mounts = [*self.mounts, *container.mounts]
-        return self.root.launch(self.runtime, container._replace(mounts=mounts))
+    def launch(
+        self,
+        script: str,
+        arguments: list[str],
+        options: ContainerOptions,
+        first: Sequence[Mount] = (),
+    ) -> Launch:
+        """`first` are mounts that go below all others."""
+        mounts = [*first, *self.view.mounts, *options.mounts]
+        if self.request.settings.kernel_cache and not options.is_writable:
+            (self.root.work / "kernels").mkdir()
+            mounts.append(Mount(str(self.root.work / "kernels"), KERNEL_DIRECTORY, writable=True))
+        caller = (os.geteuid(), os.getegid())
+        is_own_line = self.request.job is None
+        container = Container(
+            script,
+            arguments,
+            [mount for mount in mounts if not mount.is_optional or os.path.exists(mount.source)],
+            for_job=True,
+            writable=options.is_writable,
+            user=None if options.remap_root else caller,
+            started_by=caller,
+            mount_home=options.mount_home if is_own_line else False,  # the view has the home
+            logs_in_as_a_build=not is_own_line,
+            variables={
+                name: value for name, value in context.environ().items() if name in options.env
+            },
+        )
+        launch = self.root.launch(self.runtime, container)
+        return launch._replace(env=launch.env | hook_variables(self.request))
+
+
+class _Opened(NamedTuple):
+    root: Root
+    images: Sequence[Path]
+    answer: Answer  # a fallback, if the baked images could not be read
 
 
 @contextmanager
@@ -44,23 +84,38 @@ def prepare(
     request: Request, answer: Answer, runtime: Runtime, strict: bool, name: str = ""
 ) -> Iterator[Prepared]:
     """A container with a `name` keeps its root for the job's other steps."""
+    require_driver(runtime.name, {**context.environ(), **hook_variables(request)})
     strict = strict or bool(request.exact)
     if strict and not answer.is_baked:
         why = answer.failure or f"there is no image for {answer.key}"
         raise Failure(Cause.MISSING, f"{why}, and --strict is set")
-    with (
-        work_directory(request.settings.work_dir) as work,
-        _job_root(request, answer, runtime, work, strict, name) as (root, answer),
-    ):
-        yield Prepared(root, runtime, *job_inputs(request, answer))
+    with ExitStack() as held:
+
+        def open_root() -> _Opened:
+            work = held.enter_context(work_directory(request.settings.work_dir))
+            return held.enter_context(_job_root(request, answer, runtime, work, strict, name))
+
+        try:
+            root, images, answer = open_root()
+        except Failure as failure:
+            if (frozen := frozen_instead(request, failure)) is None:
+                raise
+            request = frozen
+            answer = answer._replace(status=Status.FALLBACK, key=frozen.key, stack=(), build="")
+            root, images, answer = open_root()
+        if request.checkout and "SLURM_JOB_ID" in context.environ():
+            from fatsqsh.launch.job_record import JobRecord
+
+            JobRecord.of(request, answer).write()
+        yield Prepared(request, root, runtime, *job_inputs(request, answer, images))
 
 
 @contextmanager
 def _job_root(
     request: Request, answer: Answer, runtime: Runtime, work: Path, strict: bool, name: str
-) -> Iterator[tuple[Root, Answer]]:
-    """Yields the root and its answer, which is a fallback if the baked images cannot be read."""
+) -> Iterator[_Opened]:
     namespaces = probe_namespaces(runtime)
+    built_here: list[Path] = []
     with ExitStack() as mounts:
 
         def open_root() -> Root:
@@ -85,7 +140,8 @@ def _job_root(
                 return answer.stack_paths
             from fatsqsh.bake.fallback import build_on_node  # a hit does not load the builder
 
-            return build_on_node(request, work)
+            built_here.extend(build_on_node(request, work))
+            return built_here
 
         if answer.is_baked:
             try:
@@ -98,7 +154,10 @@ def _job_root(
                 answer = _fall_back(request, answer.stack_paths, Failure.of(error), strict)
         if not answer.is_baked:
             root = open_root()
-        yield root, answer.stacked()
+        # A later step of a fallback's named container has built nothing, and knows only the base.
+        yield _Opened(
+            root, built_here or answer.stack_paths or [Path(answer.base)], answer.stacked()
+        )
 
 
 def _fall_back(request: Request, images: Sequence[Path], failure: Failure, strict: bool) -> Answer:

@@ -20,12 +20,13 @@ from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.cache.directory import Cache
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.roots import Root
-from fatsqsh.container.runtime import Container, Mount, Runtime
+from fatsqsh.container.runtime import Container, Runtime
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process, tasks
 from fatsqsh.core.causes import Cause, FailedCommand
 from fatsqsh.core.constants import HOST_MOUNT_DIR
 from fatsqsh.core.errors import CannotMount, Failure
+from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.request import Request
 from fatsqsh.guest.exchange import BuildAnswer, BuildRequest
 from fatsqsh.launch.run import command_pid

@@ -21,6 +21,7 @@ from fatsqsh.cache.catalog import (
 from fatsqsh.cache.directory import Cache, read_json
 from fatsqsh.cache.marks import find_build
 from fatsqsh.cache.pins import find_pin, is_pin_name
+from fatsqsh.core.build_records import Revision
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import Manifest
@@ -38,9 +39,13 @@ class Description(NamedTuple):
     manifest: Manifest
     stored: JsonObject  # the manifest as it was written; empty if it is gone or cannot be read
     is_gone: bool = False  # only its manifest is left
+    revision: Revision | None = None  # of the code that it holds, or that a job had
 
     def as_json(self) -> JsonObject:
-        return {**self.stored, "key": self.key, "image": str(self.image), "size": self.size}
+        revision = self.revision or Revision()
+        code: JsonObject = {"commit": revision.commit or None, "dirty": revision.dirty}
+        stored = {name: value for name, value in self.stored.items() if name != "revision"}
+        return {**stored, "key": self.key, "image": str(self.image), "size": self.size, **code}
 
 
 class Log(NamedTuple):
@@ -68,10 +73,10 @@ def describe(cache: Cache, prefix: str) -> Description:
     elif not image.exists() and (kept := kept_manifests(cache, key)):
         stored = read_json(kept[0])
     manifest = from_json(Manifest, stored) or Manifest()
-    if image.exists():
-        return Description(key, image, image.stat().st_size, manifest, stored)
-    if stored:
-        return Description(key, image, manifest.size or 0, manifest, stored, is_gone=True)
+    if stored or image.exists():
+        size = image.stat().st_size if image.exists() else manifest.size or 0
+        revision = manifest.revision_of_its_code
+        return Description(key, image, size, manifest, stored, not image.exists(), revision)
     log = latest_log(cache, key)
     failure = Failure(Cause.MISSING, f"{key} has no image; see `fatsqsh list`")
     if log and (reason := why_failed(log)):

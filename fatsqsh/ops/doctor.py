@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import shlex
 import stat
 import tempfile
 from collections.abc import Sequence
@@ -11,12 +12,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fatsqsh.bake.read_request import settings_from
 from fatsqsh.cache.directory import Cache, time_limited
 from fatsqsh.container.site import configuration_directories
-from fatsqsh.core import context, process
+from fatsqsh.core import process
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import file_system, is_local, remove
+from fatsqsh.core.masking import mask_urls
+from fatsqsh.core.options import SETTINGS
 from fatsqsh.core.request import Launcher, Settings
+from fatsqsh.core.values import Values
 from fatsqsh.export.stubs import STUB_RECORD
 from fatsqsh.ops.doctor_node import OVERLAY, CheckState, Finding, examine_node, room
 from fatsqsh.slurm.control import configuration
@@ -30,21 +35,45 @@ _LOCAL_LOCKS_BY_DEFAULT = ("gpfs", "beegfs", "fuse")
 _LAUNCHERS = "launchers"
 
 
+class SettingInUse(NamedTuple):
+    name: str
+    value: str
+    origin: str  # a flag, a variable or a file
+
+
 class Diagnosis(NamedTuple):
     findings: list[Finding]
+    settings: list[SettingInUse]
 
     @property
     def can_build(self) -> bool:
         return all(finding.state != CheckState.FAILURE for finding in self.findings)
 
 
-def diagnose(settings: Settings) -> Diagnosis:
+def diagnose(values: Values) -> Diagnosis:
+    settings = settings_from(values)
     node_findings = list(examine_node(settings))
     cache_findings = _examine_cache(settings)
     pyxis_finding, pyxis = _examine_pyxis()
     launchers_finding = _examine_launchers(node_findings, has_pyxis=pyxis is not None)
-    for_pyxis = [pyxis_finding, _examine_hook(), _examine_importer(pyxis)]
-    return Diagnosis([*node_findings, *cache_findings, *for_pyxis, launchers_finding])
+    for_pyxis = [pyxis_finding, _examine_hook(values.launcher), _examine_importer(pyxis)]
+    return Diagnosis(
+        [*node_findings, *cache_findings, *for_pyxis, launchers_finding], _settings_in(values)
+    )
+
+
+def _settings_in(values: Values) -> list[SettingInUse]:
+    """A variable of --env may be a secret, so only its name is shown."""
+    keys = {setting.name: key for key, setting in SETTINGS.items()}
+    found = []
+    for name, origins in values.origins.items():
+        for origin in (origin for origin in origins if name in keys and origin.given != ""):
+            given = origin.given
+            shown = shlex.join(map(str, given)) if isinstance(given, list | dict) else str(given)
+            if name == "env":
+                shown = " ".join(word.partition("=")[0] for word in shlex.split(shown))
+            found.append(SettingInUse(keys[name], mask_urls(shown), origin.place))
+    return sorted(found, key=lambda setting: setting.name)
 
 
 def _examine_cache(settings: Settings) -> list[Finding]:
@@ -138,7 +167,7 @@ def _examine_modes(cache: Cache) -> Finding:
     mode = stat.S_IMODE(cache.directory.stat().st_mode)
     share = f"to share it: chgrp GROUP {cache.directory}; chmod 2770 {cache.directory}"
     if cache.root != cache.directory:
-        detail = f"{mode:o}: anyone can write, so each user has a private cache"
+        detail = f"{mode:o}: anyone can write, so each user has a private cache; root prunes all"
         return Finding("modes", CheckState.WARNING, detail, share)
     if mode & stat.S_IWGRP and mode & stat.S_ISVTX:
         detail = f"{mode:o}: the sticky bit keeps users from pruning for each other"
@@ -170,13 +199,13 @@ def _examine_pyxis() -> tuple[Finding, Plugin | None]:
     return Finding("pyxis", CheckState.WARNING, f"it is not in {plugstack}", fix), None
 
 
-def _examine_hook() -> Finding:
+def _examine_hook(launcher: Launcher | None) -> Finding:
     hooks = [
         hook for top in configuration_directories() for hook in sorted(top.glob("hooks.d/*.sh"))
     ]
     ours = [hook for hook in hooks if STUB_RECORD.encode() in _start_of(hook)]
     fix = "save what `fatsqsh hook` prints as Enroot's hooks.d/00-fatsqsh.sh, with mode 755"
-    if not ours and context.environ().get("FATSQSH_LAUNCHER") == Launcher.HOOK:
+    if not ours and launcher is Launcher.HOOK:
         return Finding("hook", CheckState.WARNING, "not installed, so no stub can start", fix)
     if not ours:
         return Finding("hook", CheckState.OK, "not installed; only --launcher hook needs it")
@@ -220,7 +249,7 @@ def _examine_pyxis_options(pyxis: Plugin) -> Finding:
         return Finding("pyxis", CheckState.OK, "it mounts images")
     detail = "it unpacks the whole image for every step, on every node"
     setting = f"with pyxis 0.22 or later, add use_squashfuse=1 to its line in {pyxis.file}"
-    fix = f"use the hook, or `fatsqsh srun --launcher enroot`; or, {setting}"
+    fix = f"`fatsqsh srun` mounts them. For other lines, use the hook; or, {setting}"
     return Finding("pyxis", CheckState.WARNING, detail, fix)
 
 

@@ -19,7 +19,10 @@ from fatsqsh.ops.describing import Difference, input_differences
 from fatsqsh.slurm.control import job_state
 from fatsqsh.slurm.submit import recorded_job
 from fatsqsh.sources.inputs import change_since
+from fatsqsh.sources.revision import changed_files
 from fatsqsh.squashfs.superblock import ImageError
+
+SOURCE_CONTENT = "source content"  # the difference between two checkouts, as two hashes
 
 
 class KeyState(StrEnum):
@@ -46,6 +49,7 @@ class KeyFinding(NamedTuple):
 class Nearest(NamedTuple):
     key: str
     differences: list[Difference]
+    files: list[str] | None = None  # in which its checkout differed, if that is known
 
 
 class Explanation(NamedTuple):
@@ -54,6 +58,12 @@ class Explanation(NamedTuple):
     findings: list[KeyFinding]  # about this key, the most important first
     nearest: Nearest | None  # the image whose inputs differ least; None if hit or stale
     now: float  # by the cache's clock
+
+    @property
+    def is_nearest_live(self) -> bool:
+        """Whether the request is for a frozen checkout, and the nearest image for a live one."""
+        differences = self.nearest.differences if self.nearest else ()
+        return Difference("live", True, None) in differences
 
 
 def explain(request: Request, cache: Cache) -> Explanation:
@@ -113,7 +123,9 @@ def _image_finding(request: Request, cache: Cache) -> KeyFinding | None:
         text = f"{change} since it was built, so `build` builds it again"
         return KeyFinding(KeyState.STALE, text, modified(slot.path))
     if slot.is_layered and not request.settings.layered:
-        text = "it is there as layers: use --layered, or `build` grafts them and installs nothing"
+        text = (
+            "it is there as layers: `run` and `srun` start it, and `build` only has to graft them"
+        )
         return KeyFinding(KeyState.LAYERED, text, modified(slot.path))
     return KeyFinding(KeyState.HIT, f"it is there: {slot.path}", modified(slot.path))
 
@@ -175,4 +187,9 @@ def _nearest_image(request: Request, cache: Cache) -> Nearest | None:
         built = modified(cache.manifest(latest_slot(cache, candidate.key).name))
         return len(inputs), len(candidate.differences), -built
 
-    return min(candidates, key=distance, default=None)
+    nearest = min(candidates, key=distance, default=None)
+    if nearest and request.checkout:
+        revision = manifest_of(cache, latest_slot(cache, nearest.key).name).revision
+        if revision:
+            return nearest._replace(files=changed_files(revision, request.checkout))
+    return nearest

@@ -10,7 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fatsqsh.bake.exact import live_entry_refusal
 from fatsqsh.cache import marks
+from fatsqsh.cache.bases import Imports, imports_named
 from fatsqsh.cache.catalog import full_key, keep_manifest
 from fatsqsh.cache.claim import Claim, one_at_a_time
 from fatsqsh.cache.directory import Cache
@@ -24,6 +26,7 @@ from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.files import user_name
 from fatsqsh.core.manifest import LowerImage, Stamp
 from fatsqsh.core.units import show_size
+from fatsqsh.ops.names import import_named
 from fatsqsh.slurm.control import cluster_name
 
 _PARSABLE_JOB = r"(?P<id>[0-9]{1,18})(?:[_+][0-9]+)?(?:;(?P<cluster>.+))?"
@@ -46,8 +49,13 @@ class Unpinned(NamedTuple):
     remaining: list[Pin]  # of the key
 
 
-def pin(cache: Cache, prefix: str, name: str = "", note: str = "") -> Pin:
-    """Pin the build that the key has now. A name that is in use stays with its build."""
+def entry_to_pin(cache: Cache, prefix: str, takes_live: bool) -> Entry:
+    """The build that a key has now, the build of a pin's name, or an image's latest import."""
+    if image := import_named(cache, prefix):
+        current = Imports(cache, image, os.uname().machine).best()
+        for found in filter(None, [current, *imports_named(cache, image)]):
+            return found.entry
+        raise Failure(Cause.MISSING, f"{image} has no whole import to pin; see `fatsqsh verify`")
     key = full_key(cache, prefix)
     earlier = find_pin(cache, prefix) if is_pin_name(prefix) else None
     if earlier:
@@ -56,8 +64,24 @@ def pin(cache: Cache, prefix: str, name: str = "", note: str = "") -> Pin:
         entry = marks.find(cache, key, layered=True)
     if entry is None:
         raise Failure(Cause.MISSING, f"{prefix} has no whole image to pin; see `fatsqsh verify`")
+    if entry.stamp.start and entry.stamp.start.is_live and not takes_live:
+        raise live_entry_refusal(key, "To keep the packages alone, add --live")
+    return entry
+
+
+def pin(cache: Cache, prefix: str, entry: Entry, name: str = "", note: str = "") -> Pin:
+    """`entry` is what `entry_to_pin` gave. A name that is in use stays with its build."""
+    owner = user_name(os.geteuid())
+    if image := import_named(cache, prefix):
+        if name:
+            raise UsageError(f"--name is for a key; {image} has a name already")
+        slot = cache.base(entry.path.stem).name
+        record = Pin(slot, slot, entry.id, (), "", note, owner, int(time.time()), str(image))
+        add_pin(cache, record)
+        return record
+    key = full_key(cache, prefix)
     _record_bare_pin(cache, key)
-    return _pin_build(cache, key, entry, user_name(os.geteuid()), name, note)
+    return _pin_build(cache, key, entry, owner, name, note)
 
 
 def _record_bare_pin(cache: Cache, key: str) -> None:
@@ -111,14 +135,25 @@ def unpin(cache: Cache, prefix: str) -> Unpinned:
 
     The image may be gone.
     """
-    key = full_key(cache, prefix, must_exist=False, logs_too=True)
     caller = user_name(os.geteuid())
+    if image := import_named(cache, prefix):
+        return _unpin_import(cache, str(image), caller)
+    key = full_key(cache, prefix, must_exist=False, logs_too=True)
     of_key = [pin for pin in all_pins(cache) if pin.key == key]
     named = [pin for pin in of_key if pin.label == prefix or not is_pin_name(prefix)]
     removed = [pin for pin in named if pin.owner == caller] or named
     owners = {pin.owner for pin in removed} or {_owner_of_bare_pin(cache, key) or caller}
     remove_pins(cache, key, removed)
     return Unpinned(key, owners - {caller}, [pin for pin in of_key if pin not in removed])
+
+
+def _unpin_import(cache: Cache, image: str, caller: str) -> Unpinned:
+    pins = [pin for pin in all_pins(cache) if pin.image == image]
+    removed = [pin for pin in pins if pin.owner == caller] or pins
+    for slot in {pin.key for pin in removed}:
+        remove_pins(cache, slot, removed)
+    owners = {pin.owner for pin in removed} - {caller}
+    return Unpinned(image, owners, [pin for pin in pins if pin not in removed])
 
 
 def parse_job(text: str | None, cluster: str | None = None) -> SlurmJob:

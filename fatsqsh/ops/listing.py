@@ -1,20 +1,21 @@
-"""Lists the images in a cache, and the builds in progress."""
+"""Lists the images and the imports in a cache, and the builds in progress."""
 
 from __future__ import annotations
 
 import functools
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fatsqsh.cache import events
 from fatsqsh.cache.catalog import manifest_of, why_failed
 from fatsqsh.cache.claim import Holder
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.inventory import Inventory, Item, Lease
 from fatsqsh.cache.layers import is_whole_commit
 from fatsqsh.cache.layout import Kind, key_of
+from fatsqsh.cache.parts import added, in_each_part
 from fatsqsh.cache.pins import Pin
 from fatsqsh.cache.prune import ActiveJobs, lease_holds
 from fatsqsh.core.records import Json
@@ -71,13 +72,14 @@ class FailedBuild(NamedTuple):
     owner: str | None
 
 
-class JobUse(NamedTuple):
-    """An answer that a Slurm job got."""
-
-    job: str
-    key: str
-    build: str | None  # None if the job got the base
-    time: float
+class ListedImport(NamedTuple):
+    image: str  # its name in the registry
+    path: Path
+    size: int  # with the layers that it downloaded
+    last_use: float
+    pinned: bool
+    leases: list[Lease]
+    owner: str | None
 
 
 class Listing(NamedTuple):
@@ -89,6 +91,7 @@ class Listing(NamedTuple):
     failed: list[FailedBuild]  # the keys whose last build failed, the latest first
     pins: list[Pin]
     usage: Usage
+    imports: list[ListedImport]  # the most recently used first
 
     def of_keys(self, keys: set[str]) -> Listing:
         return self._replace(
@@ -98,12 +101,28 @@ class Listing(NamedTuple):
             snapshots=[snapshot for snapshot in self.snapshots if snapshot.key in keys],
             failed=[build for build in self.failed if build.key in keys],
             pins=[pin for pin in self.pins if pin.key in keys],
+            imports=[],
         )
 
 
-def list_cache(cache: Cache) -> Listing:
-    inventory = Inventory(cache)
+def list_parts(cache: Cache) -> list[Listing]:
     active_jobs = functools.cache(control.active_jobs)  # once for each cluster, in this listing
+    return list(in_each_part(cache, lambda part: _list_part(part, active_jobs)).values())
+
+
+def as_one(listings: Sequence[Listing]) -> Listing:
+    nothing = Listing([], {}, 0, [], [], [], [], Usage(0, 0, 0), [])
+    total = functools.reduce(added, [one._replace(builds={}) for one in listings], nothing)
+    return total._replace(
+        images=sorted(total.images, key=lambda image: -image.last_use),
+        imports=sorted(total.imports, key=lambda one: -one.last_use),
+        builds={name: holder for one in listings for name, holder in one.builds.items()},
+        now=max((one.now for one in listings), default=0),
+    )
+
+
+def _list_part(cache: Cache, active_jobs: ActiveJobs) -> Listing:
+    inventory = Inventory(cache)
     items = sorted(inventory.images(Kind.IMAGE), key=lambda item: -item.last_use)
     replaced = []
     replaced_sizes: Counter[str] = Counter()
@@ -128,6 +147,12 @@ def list_cache(cache: Cache) -> Listing:
         path = cache.slot(item.name).path
         leases = _active_leases(item, inventory.now, active_jobs)
         snapshots.append(ListedSnapshot(item.key, path, item.size, item.last_use, leases))
+    imports = []
+    for item in inventory.images(Kind.BASE):
+        if item.image_name:  # any other is a pin's copy of a local base
+            leases = _active_leases(item, inventory.now, active_jobs)
+            facts = (item.size, item.last_use, item.pinned, leases, owner_of(item))
+            imports.append(ListedImport(item.image_name, cache.slot(item.name).path, *facts))
     failed = _failed_builds(inventory, images)
     return Listing(
         images,
@@ -138,6 +163,7 @@ def list_cache(cache: Cache) -> Listing:
         failed,
         inventory.pins,
         usage_of(cache, inventory),
+        imports,
     )
 
 
@@ -153,17 +179,6 @@ def _failed_builds(inventory: Inventory, images: list[ListedImage]) -> list[Fail
         reason = why_failed(Path(log.files[0])) or "it was interrupted"
         failed[key] = FailedBuild(key, log.last_use, reason, log.files[0], owner_of(log))
     return list(failed.values())
-
-
-def uses_by_job(cache: Cache, job: str) -> list[JobUse]:
-    """`job` is a job's id, an array's, or one task's such as 1234_7."""
-    uses = {}
-    for event in events.read(cache):
-        task = event.array_task or ""
-        if event.job and job in (event.job, task, task.partition("_")[0]):
-            use = JobUse(task or event.job, event.key, event.image, event.time)
-            uses[use.job, use.key, use.build] = use
-    return list(uses.values())
 
 
 def _active_leases(item: Item, now: float, active_jobs: ActiveJobs) -> list[Lease]:

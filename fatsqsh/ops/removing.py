@@ -1,9 +1,10 @@
-"""`fatsqsh rm`: removes the files of some keys, and on request every copy of their content."""
+"""`fatsqsh rm`: removes some keys or imports, and on request every copy of a key's content."""
 
 from __future__ import annotations
 
 import functools
 import os
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,11 +19,15 @@ from fatsqsh.cache.inventory import Inventory, Item
 from fatsqsh.cache.kernels import kernels_of, store_of
 from fatsqsh.cache.layers import is_whole_commit
 from fatsqsh.cache.layout import Kind, key_of
+from fatsqsh.cache.parts import Part, added
+from fatsqsh.cache.patches import patches_of
 from fatsqsh.cache.prune import Reason, carry_out, plan_removal
 from fatsqsh.core.files import remove
 from fatsqsh.core.manifest import Manifest, Stamp
 from fatsqsh.ops.describing import flatten
-from fatsqsh.ops.pruning import Disposal, ask_slurm, outcome_of
+from fatsqsh.ops.names import import_named, parts_with
+from fatsqsh.ops.pruning import Disposal, outcome_of
+from fatsqsh.slurm import control
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError
@@ -46,13 +51,32 @@ class Removal(NamedTuple):
         return [outcome for outcome in self.outcomes if not outcome.removed]
 
 
-def remove_keys(
-    cache: Cache, prefixes: Sequence[str], with_layers: bool = False, dry_run: bool = False
+def remove_named(
+    cache: Cache, words: Sequence[str], with_layers: bool = False, dry_run: bool = False
+) -> Removal:
+    """Remove keys and imports, from every part of the cache that has them."""
+    keys: defaultdict[Part, set[str]] = defaultdict(set)
+    images: defaultdict[Part, set[str]] = defaultdict(set)
+    for word in words:  # first, so that a mistake in one word removes nothing
+        for part in parts_with(cache, word):
+            with part.acting() as own:
+                if image := import_named(own, word):
+                    images[part].add(str(image))
+                else:
+                    keys[part].add(full_key(own, word, logs_too=True))
+    removals = []
+    for part in {**keys, **images}:
+        with part.acting() as own:
+            removals.append(_remove(own, keys[part], images[part], with_layers, dry_run))
+    return functools.reduce(added, removals)
+
+
+def _remove(
+    cache: Cache, keys: set[str], images: set[str], with_layers: bool, dry_run: bool
 ) -> Removal:
     """Remove each key's fat image, layered entry, replaced copies, snapshot and logs."""
-    keys = {full_key(cache, prefix, logs_too=True) for prefix in prefixes}
     inventory = Inventory(cache)
-    active_jobs = functools.cache(ask_slurm)  # once for each cluster
+    active_jobs = functools.cache(control.active_jobs)  # once for each cluster
     # A key that has only a pin or a lease has an item too, of no size and with no files.
     items = [item for item in inventory.items.values() if item.size or item.files]
     items = [item for item in items if item.key in keys]
@@ -73,12 +97,16 @@ def remove_keys(
     left = [item for item in copies.items if item not in items]
     if with_layers:
         items, left = items + left, []
+    for base in (item for item in inventory.images(Kind.BASE) if item.image_name in images):
+        items += [item for item in _with_unused_layers(base, items) if item not in items]
 
     plan = plan_removal(cache, inventory, items, active_jobs)
     decisions = plan.decisions
     errors: list[str] = []
     if not dry_run:
-        decisions, errors = carry_out(cache, plan, active_jobs)
+        decisions, errors = carry_out(plan, active_jobs)
+        for patch in (path for key in keys for path in patches_of(cache, key)):
+            remove(patch)
         # A key's manifests lead a later call to what is left. An entry leads to its own layers.
         spared = {one.reason for one in decisions if not one.remove} - {Reason.UNDER_AN_ENTRY}
         if not left and not spared:
@@ -89,6 +117,13 @@ def remove_keys(
         return Removal(outcomes, errors, holders=copies.holders, unknown=copies.unknown)
     layers_left = sum(item.kind == Kind.LAYER and item not in shared for item in left)
     return Removal(outcomes, errors, layers_left, sum(commit.size for commit in shared))
+
+
+def _with_unused_layers(base: Item, going: Sequence[Item]) -> list[Item]:
+    """Layers are useless without their base. An entry that stays keeps them all."""
+    if any(item.kind == Kind.IMAGE and item not in going for item in base.dependents):
+        return [base]
+    return [base, *base.dependents]
 
 
 def _is_entry(item: Item) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import stat
@@ -17,6 +18,7 @@ from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.inventory import Inventory, Item
 from fatsqsh.cache.layout import Kind, key_of
+from fatsqsh.cache.parts import added, in_each_part
 from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.units import DAY, HOUR
 from fatsqsh.ops.describing import flatten
@@ -67,6 +69,7 @@ class Statistics(NamedTuple):
     by_user: dict[str, int]  # the same bytes, by who made each file; the most first
     by_project: dict[str, int]
     usage: Usage
+    imports: dict[str, int]  # bytes, by the name of each imported image
 
 
 def gather(cache: Cache, since: float | None = None) -> Statistics:
@@ -74,24 +77,37 @@ def gather(cache: Cache, since: float | None = None) -> Statistics:
     kept = events.KEPT_DAYS * DAY
     window = min(since or kept, kept)
     start = time.time() - window
+    nothing = Statistics(window, add_up(()), dict.fromkeys(Kind, 0), 0, {}, {}, Usage(0, 0, 0), {})
+    parts = in_each_part(cache, lambda part: _statistics_of(part, start)).values()
+    total = functools.reduce(added, parts, nothing)
+    return total._replace(
+        totals=total.totals._replace(
+            fallbacks=_ranked(total.totals.fallbacks),
+            seconds_saved=round(total.totals.seconds_saved, 1),
+            gpu_hours_saved=round(total.totals.gpu_hours_saved, 4),
+        ),
+        by_user=_ranked(total.by_user),
+        by_project=_ranked(total.by_project),
+        imports=_ranked(total.imports),
+    )
+
+
+def _statistics_of(cache: Cache, start: float) -> Statistics:
     totals = add_up(event for event in events.read(cache) if event.time >= start)
-    disk: dict[str, int] = dict.fromkeys(Kind, 0)
     inventory = Inventory(cache)
+    disk: Counter[str] = Counter()
+    by_user: Counter[str] = Counter()
+    imports: Counter[str] = Counter()
     for item in inventory.items.values():
         disk[item.kind] += item.size
-    replaced_size = sum(item.size for item in inventory.replaced_images())
-    by_user: Counter[str] = Counter()
-    for item in inventory.items.values():
         by_user[owner_of(item) or _UNKNOWN] += item.size
+        if item.image_name:
+            imports[item.image_name] += item.size
+    replaced_size = sum(item.size for item in inventory.replaced_images())
     by_project = _sizes_by_project(cache, inventory)
+    usage = usage_of(cache, inventory)
     return Statistics(
-        window,
-        totals,
-        disk,
-        replaced_size,
-        _ranked(by_user),
-        _ranked(by_project),
-        usage_of(cache, inventory),
+        0, totals, dict(disk), replaced_size, dict(by_user), dict(by_project), usage, dict(imports)
     )
 
 
@@ -113,8 +129,8 @@ def usage_of(cache: Cache, inventory: Inventory) -> Usage:
     )
 
 
-def _ranked(sizes: Counter[str]) -> dict[str, int]:
-    return {name: size for name, size in sizes.most_common() if size}
+def _ranked(sizes: dict[str, int]) -> dict[str, int]:
+    return {name: size for name, size in Counter(sizes).most_common() if size}
 
 
 def _sizes_by_project(cache: Cache, inventory: Inventory) -> Counter[str]:
@@ -130,7 +146,7 @@ def _sizes_by_project(cache: Cache, inventory: Inventory) -> Counter[str]:
                 users[used].add(project)
     sizes: Counter[str] = Counter()
     for item in inventory.items.values():
-        projects = users.get(item) or {of_key.get(item.key, _UNKNOWN)}
+        projects = users.get(item) or {item.image_name or of_key.get(item.key, _UNKNOWN)}
         sizes[_SHARED if len(projects) > 1 else min(projects)] += item.size
     return sizes
 

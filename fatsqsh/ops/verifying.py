@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,9 @@ from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import lower_slots, peek
 from fatsqsh.cache.inventory import Inventory
 from fatsqsh.cache.layout import SQUASHFS_KINDS
+from fatsqsh.cache.parts import Part, in_each_part
 from fatsqsh.cache.verify import Verdict, VerifyState, verify
+from fatsqsh.ops.names import parts_with
 
 
 class VerifyReport(NamedTuple):
@@ -28,16 +31,30 @@ def verify_cache(
     cache: Cache, prefixes: Sequence[str] = (), deep: bool = False, repair: bool = False
 ) -> VerifyReport:
     """Check the keys that start with `prefixes`, or the whole cache if there are none."""
-    if prefixes:
-        names = []
-        for prefix in prefixes:
-            names += _slot_names(cache, full_key(cache, prefix))
-    else:
-        names = sorted(item.name for item in Inventory(cache).images(*SQUASHFS_KINDS))
+    if not prefixes:
+        reports = in_each_part(cache, lambda part: _verify(part, _all_names(part), deep, repair))
+        return VerifyReport([verdict for verdicts in reports.values() for verdict in verdicts])
+    names: defaultdict[Part, list[str]] = defaultdict(list)
+    for prefix in prefixes:
+        for part in parts_with(cache, prefix):
+            with part.acting() as own:
+                names[part] += _slot_names(own, full_key(own, prefix))
+    checked = []
+    for part in names:
+        with part.acting() as own:
+            checked += _verify(own, names[part], deep, repair)
+    return VerifyReport(checked)
+
+
+def _all_names(cache: Cache) -> list[str]:
+    return sorted(item.name for item in Inventory(cache).images(*SQUASHFS_KINDS))
+
+
+def _verify(cache: Cache, names: Sequence[str], deep: bool, repair: bool) -> list[Verdict]:
     slots = [cache.slot(name) for name in dict.fromkeys(names)]
     # Layered entries go last, so that their verdicts reflect any repair of their base or layers.
     slots.sort(key=lambda slot: slot.is_layered)
-    return VerifyReport([verify(cache, slot, deep, repair) for slot in slots])
+    return [verify(cache, slot, deep, repair) for slot in slots]
 
 
 def _slot_names(cache: Cache, key: str) -> list[str]:

@@ -18,13 +18,14 @@ from fatsqsh.core import process
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.constants import HEADER_VARIABLE
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.options import Values
 from fatsqsh.core.request import Request
 from fatsqsh.core.units import HOUR, MINUTE
+from fatsqsh.core.values import Values
 from fatsqsh.slurm import control
 from fatsqsh.slurm.control import client_environment, value_in
 from fatsqsh.sources.checkout import keep_snapshot
 from fatsqsh.sources.readers import readers_of_inputs
+from fatsqsh.sources.revision import revision_of
 
 # The job's time limit exceeds --build-timeout by this much, so the builder can report a timeout.
 _SPARE_MINUTES = 10
@@ -39,7 +40,7 @@ exec >>"$FATSQSH_BUILDER_LOG" 2>&1
         'name one that runs there with --builder-command'
     exit 1
 }}
-exec {command} build --strict --format json
+exec {command} build --no-config --strict --format json
 """
 
 
@@ -154,7 +155,8 @@ class BuilderScript(NamedTuple):
 def builder_script(request: Request, command: Sequence[str], log: Path) -> BuilderScript:
     """`command` runs fatsqsh on the builder's node, and its output goes to `log`."""
     # The builder may not see the files of the recipe and the checkout, so their modes count here.
-    request = request._replace(readers=readers_of_inputs(Cache.of(request.settings), request))
+    readers = readers_of_inputs(Cache.of(request.settings), request)
+    request = request._replace(readers=readers, revision=revision_of(request), job=None)
     handover = Handover(request).as_variables(BUILDER_REQUEST, not keep_snapshot(request))
     inherited = {
         name: value

@@ -14,7 +14,7 @@ from fatsqsh.cache.entry import Entry
 from fatsqsh.cache.marks import find
 from fatsqsh.core import report, tasks
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import Failure
+from fatsqsh.core.errors import CannotBeLive, Failure
 from fatsqsh.core.records import Record, parse_json
 from fatsqsh.core.request import Status
 from fatsqsh.core.units import show_duration
@@ -24,6 +24,7 @@ from fatsqsh.slurm.control import Ending, JobState, job_state
 _MIN_POLL_SECONDS = 2
 _MAX_POLL_SECONDS = 30
 _LOG_POLL_SECONDS = 0.5
+_SECONDS_WORTH_A_LINE = 5  # a job that runs speaks for itself, and a short wait needs no word
 
 # NFS may remember for this long that a file is not there, and so hide a new image.
 _NEGATIVE_CACHE_SECONDS = 60
@@ -131,6 +132,8 @@ def follow(job: Followed, cache: Cache, timeout: float) -> Status:
     log = _LogRelay(cache, job.log)
     poller = _StatePoller(job)
     last_state = None
+    announced = None
+    since = 0.0  # when the job was first seen in `last_state`
     while True:
         # Get the state before reading the log, so that an ended job's log is read to its end.
         state = poller.state_if_due()
@@ -147,8 +150,12 @@ def follow(job: Followed, cache: Cache, timeout: float) -> Status:
         if state and state.ended:
             raise _failure_of_ended_job(job, state, log.outcome)
         if state and state != last_state:
-            report.note(f"the builder job {job.id} is {state}")
             last_state = state
+            since = time.monotonic()
+        is_lasting = time.monotonic() - since >= _SECONDS_WORTH_A_LINE
+        if state and state != announced and state.state != "RUNNING" and is_lasting:
+            report.note(f"the builder job {job.id} is {state}")
+            announced = state
         if time.monotonic() >= deadline:
             problem = f"is still {last_state or 'unseen'} after {show_duration(timeout)}"
             raise builder_failure(job, Cause.TIMEOUT, f"{problem}; see --timeout")
@@ -157,6 +164,8 @@ def follow(job: Followed, cache: Cache, timeout: float) -> Status:
 
 def _failure_of_ended_job(job: Followed, state: JobState, outcome: _BuilderReport) -> Failure:
     """The builder's reason if the build failed, or Slurm's if the job was stopped."""
+    if outcome.cause is Cause.NOT_LIVE:
+        return Failure(outcome.cause, outcome.reason.removeprefix(CannotBeLive.LEAD))
     if state.state == Ending.FAILED and outcome.cause != Cause.SIGNAL:
         return builder_failure(job, outcome.cause, f"failed: {outcome.reason}")
     advice = "see its log, and its limits on time and memory"
@@ -207,6 +216,8 @@ def _parse_report(line: bytes) -> _BuilderReport:
         cause = Cause(fields.get("cause", Cause.SIGNAL))
     except ValueError:
         cause = Cause.SLURM  # the builder may be a later release, with causes of its own
+    if cause is Cause.USAGE:  # the mistake is in the builder's call, and not in ours
+        cause = Cause.SLURM
     return _BuilderReport(
         has_image=bool(fields.get("skip_install") or fields.get("layers")),
         cause=cause,

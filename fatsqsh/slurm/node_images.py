@@ -35,7 +35,7 @@ def build_on_each_node(request: Request, answer: Answer, flag: str, program: Seq
     link = f"/tmp/fatsqsh-{unique()}{unique()}.sqsh"
     command = ["srun", f"--jobid={job}", f"--nodes={nodes}", f"--ntasks={nodes}", "--overlap"]
     command += ["--ntasks-per-node=1", "--mpi=none", "--kill-on-bad-exit=1", "--export=ALL"]
-    command += ["--job-name=fatsqsh", *program, "enter", "--", "true"]
+    command += ["--job-name=fatsqsh", *program, "enter", "--no-config", "--", "true"]
     environment = client_environment() | as_variables(carry(request, answer))
     # The write end stays open across our exec of the job's own srun.
     read_end, write_end = os.pipe()

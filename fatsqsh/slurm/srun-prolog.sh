@@ -1,9 +1,9 @@
 #!/bin/sh
 # srun's prolog. It does what its variables ask for, and then becomes the prolog whose place it took.
 
-# Under `fatsqsh srun`: add the job's id to the cache's events, for `fatsqsh list --job`.
-if [ -w "$FATSQSH_JOB_RECORD_FILE" ] && [ -n "$SLURM_JOB_ID" ]; then
-    printf '%s,"job":"%s"}\n' "$FATSQSH_JOB_RECORD_START" "$SLURM_JOB_ID" >>"$FATSQSH_JOB_RECORD_FILE"
+# Under `fatsqsh srun`: add the job to the cache's events, for `fatsqsh list --job`.
+if [ -n "$FATSQSH_JOB_RECORD" ]; then
+    printf %s "$FATSQSH_JOB_RECORD" | "$FATSQSH_JOB_RECORD_PYTHON" -P -m fatsqsh.launch.job_record
 fi
 
 # On a launcher's own line: copy its options for pyxis to the nodes, for `fatsqsh enter`.

@@ -4,56 +4,52 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from fatsqsh.cache import events
-from fatsqsh.cache.directory import Cache
-from fatsqsh.cache.events import Event, EventKind
-from fatsqsh.container.runtime import Mount
 from fatsqsh.core import context, process
 from fatsqsh.core.causes import Cause
+from fatsqsh.core.constants import LOGIN_HOME
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.files import unique
+from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.masking import mask_urls
-from fatsqsh.core.options import BuilderOptions, read_options
+from fatsqsh.core.options import BuilderJobOptions, SrunOptions, flag_of
 from fatsqsh.core.request import Answer, Launcher, Request, digest
+from fatsqsh.core.values import Values, read_flags_and_variables, read_options
 from fatsqsh.launch.carried import as_variables, carry
 from fatsqsh.launch.container_options import (
     OWN_LINE,
     for_pyxis_alone,
     read_container_options,
     split_container_options,
+    stay_yourself_under_pmix,
     variable_of,
     with_variables,
 )
 from fatsqsh.launch.gpus import GPU_VARIABLES
 from fatsqsh.launch.job import (
     JOB_RECORD,
+    KERNEL_DIRECTORY,
     NEXT_PROLOG,
     SCRIPT,
     START,
+    hook_variables,
     job_inputs,
-    live_mounts,
 )
+from fatsqsh.launch.job_record import JobRecord
+from fatsqsh.launch.view import UNMOUNTABLE
 from fatsqsh.slurm.builder_job import Builder
 from fatsqsh.slurm.control import Ending, job_state, value_in
 from fatsqsh.slurm.site import site_setting, uses_pmix
 
-_REFUSED_OPTIONS = {
-    "--container-image": "fatsqsh chooses the image; give yours as --base",
-    "--container-readonly": "fatsqsh passes --container-writable; leave it out",
-}
 _PYXIS_PREFIX = "PYXIS_CONTAINER_"
 _OVERRIDDEN_VARIABLES = tuple(
     _PYXIS_PREFIX + name for name in ("IMAGE", "ENV", "MOUNTS", "NAME", "READONLY", "WRITABLE")
 )
-# These give pyxis's container the root and the user that `fatsqsh enter` has.
-_FIXED_OPTIONS = ("--container-writable", "--container-remap-root", "--kill-on-bad-exit=1")
 
 # fatsqsh needs these on a node, to find Enroot and the user's settings.
 _NEEDED_BY_ENTER = ("HOME", "PATH")
@@ -83,24 +79,33 @@ class SrunLine(NamedTuple):
 
 
 def check_options(options: Sequence[str]) -> None:
-    for option in options:
-        flag = option.partition("=")[0]
-        if flag in _REFUSED_OPTIONS:
-            raise UsageError(f"{flag} cannot be passed to srun: {_REFUSED_OPTIONS[flag]}")
+    if any(option.partition("=")[0] == "--container-image" for option in options):
+        advice = "fatsqsh chooses the image; give yours as --base"
+        raise UsageError(f"--container-image cannot be passed to srun: {advice}")
 
 
 def own_line(request: Request, answer: Answer, with_secrets: bool) -> SrunLine:
     """What a launcher puts into its own srun line. Without secrets, that may be printed."""
+    values = read_flags_and_variables(SrunOptions, {})
+    # Such a line asks for a writable image in so many words, and is root unless PMIx forbids that.
+    switches = ["--container-writable"]
     if answer.skip_install:
-        return pyxis_line(request, answer, with_secrets=with_secrets)
+        if not uses_pmix([]):
+            switches.append("--container-remap-root")
+        return pyxis_line(request, answer, switches, with_secrets)
     if setting := for_pyxis_alone([]):
         problem = f"{setting} needs pyxis, and {request.key} has no image that pyxis can start"
         raise Failure(Cause.MISSING, f"{problem}; leave it out, or use `fatsqsh srun`")
-    program = read_options(BuilderOptions, {}).builder_command or Builder().builder_command
+    for name in ("container_remap_root", "container_mount_home"):
+        if (is_on := getattr(values, name)) is not None:
+            switches.append(flag_of(name if is_on else f"no_{name}"))
+    with suppress(Failure):  # the user's home may hang with the cache
+        values = read_options(BuilderJobOptions, {})
+    program = values.builder_command or Builder().builder_command
     # Either of these would have pyxis start a container around `fatsqsh enter`.
     starters = [name for name in map(variable_of, ("image", "name")) if name in context.environ()]
     variables = {OWN_LINE: f"/dev/shm/fatsqsh-{unique()}{unique()}", **dict.fromkeys(starters, "")}
-    line = enter_line(request, answer, False, [], program, with_secrets, variables)
+    line = enter_line(request, answer, False, switches, program, with_secrets, variables)
     return _with_our_prolog(line)
 
 
@@ -109,13 +114,14 @@ def pyxis_line(
     result: Answer,
     options: Sequence[str] = (),
     with_secrets: bool = True,
-    shared: Sequence[Mount] = (),
 ) -> SrunLine:
-    """The srun line for pyxis. Without secrets, the job inherits them from srun's environment.
-
-    `shared` are writable directories for the command. The user's mounts go on top of them.
-    """
-    variables, mounts = job_inputs(request, result)
+    """The srun line for pyxis. Without secrets, the job inherits them from srun's environment."""
+    variables, view = job_inputs(request, result, result.stack_paths or [Path(result.base)])
+    mounts = list(view.mounts)
+    if request.settings.kernel_cache and "--container-readonly" in options:
+        mounts.append(Mount("tmpfs", KERNEL_DIRECTORY, writable=True))
+    if request.job:
+        variables |= {LOGIN_HOME: "HOME=/root", **hook_variables(request)}
     job_env = repr(request.recipe.job_env)
     if not with_secrets and mask_urls(job_env) != job_env:
         del variables[SCRIPT]
@@ -127,13 +133,9 @@ def pyxis_line(
     names = _pop_option(given, "--container-name", "PYXIS_CONTAINER_NAME")
 
     # These override the image's variables. Not the script: pyxis cannot take line breaks here.
-    container_env += [*result.variables(), *GPU_VARIABLES]
-    container_mounts[:0] = map(_for_pyxis, (*shared, *live_mounts(request)))
-    container_mounts += map(_for_pyxis, mounts)
-    added = [f"--container-image={result.image}", *_FIXED_OPTIONS]
-    # pyxis refuses the flag with its opposite, and PMIx refuses a client that claims to be root.
-    if "--no-container-remap-root" in given or uses_pmix(given):
-        added.remove("--container-remap-root")
+    container_env += [*result.variables(), *GPU_VARIABLES, *hook_variables(request)]
+    container_mounts[:0] = (_for_pyxis(mount, request) for mount in mounts)
+    added = [f"--container-image={result.image}", "--kill-on-bad-exit=1"]
     added.append(f"--container-env={','.join(container_env)}")
     if container_mounts:
         added.append(f"--container-mounts={without_spaces(','.join(container_mounts))}")
@@ -142,34 +144,35 @@ def pyxis_line(
     if name:
         added.append(f"--container-name={name}")
     added += take_export(given, [*variables, SCRIPT], with_secrets)
-    return SrunLine([*added, *given], ["/bin/sh", "-c", START, "fatsqsh"], variables)
+    return SrunLine(
+        [*added, *given], ["/bin/sh", "-c", START, "fatsqsh", *view.command([])], variables
+    )
 
 
-def _for_pyxis(mount: Mount) -> str:
-    return f"{mount.source}:{mount.target}{'' if mount.writable else ':ro'}"
+def _for_pyxis(mount: Mount, request: Request) -> str:
+    if UNMOUNTABLE.search(mount.source + mount.target):
+        problem = f'pyxis cannot mount {mount.source} on {mount.target}: one of ,:$`" is in the way'
+        raise UsageError(f"{problem}; use --launcher enroot")
+    source = mount.source
+    flags = [] if mount.writable else ["ro"]
+    if mount.is_optional and request.job and not _SPACE.search(source):
+        # pyxis fails on a node that lacks an absolute source, and leaves a relative one to Enroot.
+        depth = max(len(Path(directory).parts) for directory in (request.job.directory, "/tmp"))
+        source = "/".join([".."] * (depth - 1)) + source
+        flags += ["nofail", "silent"]
+    return ":".join(filter(None, [source, mount.target, "+".join(flags)]))
 
 
-def with_job_record(line: SrunLine, request: Request, result: Answer) -> SrunLine:
-    """Have srun's prolog record the new job's id, which pyxis gives us no other way to learn."""
-    event = replace(Event.now(EventKind.JOB, request.key), image=result.build or None)
-    cache = Cache.of(request.settings)
-    file = None
-    with suppress(OSError, Failure):
-        if result.failure is None or result.failure.cause is not Cause.TIMEOUT:
-            file = cache.with_timeout(lambda: events.todays_file(cache))
-    if file is None:
-        return line
-    record = {
-        f"{JOB_RECORD}_FILE": str(file),
-        f"{JOB_RECORD}_START": event.line().removesuffix("}"),
-    }
-    return _with_our_prolog(line._replace(variables=line.variables | record))
+def with_job_record(line: SrunLine, record: JobRecord) -> SrunLine:
+    """Have srun's prolog record the new job, whose id and start pyxis tells us in no other way."""
+    variables = {JOB_RECORD: record.as_text(), f"{JOB_RECORD}_PYTHON": sys.executable}
+    return _with_our_prolog(line._replace(variables=line.variables | variables))
 
 
 def _with_our_prolog(line: SrunLine) -> SrunLine:
     script = Path(__file__).with_name("srun-prolog.sh")
     if not os.access(script, os.X_OK):
-        return line
+        raise Failure(Cause.SLURM, f"{script} is not executable; install fatsqsh again")
     options = list(line.options)
     replaced = _pop_option(options, "--prolog", "SLURM_PROLOG") or [site_setting("SrunProlog")]
     options.insert(0, f"--prolog={script}")
@@ -230,12 +233,31 @@ def _pop_option(options: list[str], flag: str, *variables: str) -> list[str]:
     return []
 
 
-def choose_launcher(asked: Launcher | None, layered: bool) -> Launcher:
+def choose_launcher(values: Values, pyxis_flag: str | None) -> Launcher:
+    """`pyxis_flag` is an option that only pyxis has."""
+    asked: Launcher | None = values.launcher
     if asked and asked is not Launcher.AUTO:
         return asked
-    if layered or lacks_pyxis():
-        return Launcher.ENROOT
-    return Launcher.PYXIS
+    needs_pyxis = values.layered is False or (pyxis_flag and not values.is_a_flag("layered"))
+    return Launcher.PYXIS if needs_pyxis and not lacks_pyxis() else Launcher.ENROOT
+
+
+def with_switches(options: Sequence[str], values: Values) -> list[str]:
+    """`options`, with the user and the root spelled out, so that no site's default decides them."""
+    given = [word for word in options if word != "--container-readonly"]
+    stay_yourself_under_pmix(values, lambda: uses_pmix(given))
+    is_writable = values.container_writable if len(given) == len(options) else False
+    if is_writable is None:  # what is written to a named or a saved container is not lost
+        is_writable = any(
+            value_in(given, f"--container-{name}") or context.environ().get(variable_of(name))
+            for name in ("name", "save")
+        )
+    return [
+        "--container-writable" if is_writable else "--container-readonly",
+        "--container-remap-root" if values.container_remap_root else "--no-container-remap-root",
+        "--no-container-mount-home",  # Enroot's own mount would cover the image's /root
+        *given,
+    ]
 
 
 def lacks_pyxis() -> bool:
@@ -267,7 +289,7 @@ def enter_line(
     needed = [*variables, *_NEEDED_BY_ENTER, *carried.inherited]
     added = ["--kill-on-bad-exit=1", *take_export(given, needed, with_secrets)]
     strictness = "--strict" if strict else "--no-strict"
-    command = [*program, "enter", strictness, *container_words(options), "--"]
+    command = [*program, "enter", "--no-config", strictness, *container_words(options), "--"]
     return SrunLine([*added, *given], command, variables, uses_pyxis=False)
 
 

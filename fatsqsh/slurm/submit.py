@@ -155,6 +155,8 @@ class _Submission:
             raise failure from None
 
     def _is_worth_retrying(self, job: Job, failure: Failure) -> bool:
+        if failure.cause is Cause.NOT_LIVE:
+            return False
         if job != self._submitted or failure.cause is Cause.CHANGED:
             return True
         asks_too_much_time = isinstance(failure, CannotStart) and failure.state.asks_too_much_time

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
+import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +24,8 @@ _CONFIG_OVERRIDES = (
     "core.ignoreCase=false",
     "core.trustctime=true",
     "core.checkStat=default",
+    "core.splitIndex=false",  # or a change to a copy of the index would write to the repository
+    "core.hooksPath=/dev/null",
 )
 # Passed on so that git finds the user's global ignore list. GIT_DIR and the like must not be.
 _PASSED_VARIABLES = (
@@ -71,9 +75,7 @@ class Repository(NamedTuple):
 
     def list_files(self, left_out: Iterable[str]) -> Listing:
         """List the files. The `left_out` directories are not searched for untracked ones."""
-        exclusions = [f":(exclude,literal){name}" for name in left_out]
-        others = ["ls-files", "-z", "--others", "--exclude-standard", "--", ".", *exclusions]
-        untracked_task = tasks.Task(lambda: self._git_z(*others))
+        untracked_task = tasks.Task(lambda: self.untracked(left_out))
         changed_task = tasks.Task(self._changed_names)
         listing = self._read_index()
         doubtful = changed_task.result()
@@ -90,6 +92,52 @@ class Repository(NamedTuple):
             else:
                 listing.untracked.append(name)
         return listing
+
+    def untracked(self, left_out: Iterable[str] = ()) -> list[str]:
+        """A nested repository is one name, which ends with a slash."""
+        exclusions = [f":(exclude,literal){name}" for name in left_out]
+        return self._git_z(
+            "ls-files", "-z", "--others", "--exclude-standard", "--", ".", *exclusions
+        )
+
+    def ignored(self) -> list[str]:
+        """A directory of which git ignores everything is one name, which ends with a slash."""
+        return self._git_z(
+            "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
+        )
+
+    def head(self) -> str:
+        """Empty before the first commit."""
+        return self._git("rev-parse", "--quiet", "--verify", "HEAD", may_be_empty=True).strip()
+
+    def has_commit(self, commit: str) -> bool:
+        """`commit` may come from the shared cache, and so be any text."""
+        question = ("rev-parse", "--quiet", "--verify", f"{commit}^{{commit}}")
+        return commit.isalnum() and bool(self._git(*question, may_be_empty=True))
+
+    def files_at(self, commit: str) -> dict[str, str]:
+        """As in `Checkout.files`, but without the files of submodules."""
+        files = {}
+        for line in self._git_z("ls-tree", "-rz", commit):
+            entry, _, name = line.partition("\t")
+            mode, _, blob = entry.split()
+            if mode != _SUBMODULE_MODE:
+                files[name] = f"{mode} {blob}"
+        return files
+
+    def diff(self, commit: str, untracked: Sequence[str]) -> bytes:
+        """The patch that turns `commit` into the tracked files and these untracked ones."""
+        if not self._is_ours():
+            raise UsageError(f"a diff of {self.top} would run another user's filters")
+        index = self._git("rev-parse", "--git-path", "index").removesuffix("\n")
+        # Git compares only what an index lists, so a copy of it gets the untracked names.
+        with tempfile.TemporaryDirectory(prefix="fatsqsh-index-") as directory:
+            copy = str(shutil.copy2(self.directory / index, directory))
+            prefix = self.directory.relative_to(self.top)
+            names = "".join(f"100644 {commit}\t{prefix / name}\0" for name in untracked)
+            self._git("update-index", "-z", "--add", "--index-info", stdin=names, index=copy)
+            diff = ("diff-index", "--patch", "--binary", "--submodule=diff", commit, "--", ".")
+            return os.fsencode(self._git(*diff, index=copy))
 
     def _read_index(self) -> Listing:
         listing = Listing({}, set(), [], [])
@@ -116,7 +164,7 @@ class Repository(NamedTuple):
 
     def state(self, files: Mapping[str, str]) -> GitState | None:
         """None before the first commit. `files` are the checkout's, as in `Checkout.files`."""
-        commit = self._git("rev-parse", "--quiet", "--verify", "HEAD", may_be_empty=True).strip()
+        commit = self.head()
         if not commit:
             return None
         branch = self._git("symbolic-ref", "--quiet", "HEAD", may_be_empty=True).strip()
@@ -132,12 +180,7 @@ class Repository(NamedTuple):
     def _is_dirty(self, files: Mapping[str, str]) -> bool:
         if self._is_ours():
             return bool(self._git("status", "--porcelain", "--untracked-files=no"))
-        for line in self._git_z("ls-tree", "-rz", "HEAD"):
-            entry, _, name = line.partition("\t")
-            mode, _, blob = entry.split()
-            if mode != _SUBMODULE_MODE and files.get(name) != f"{mode} {blob}":
-                return True
-        return False
+        return any(files.get(name) != entry for name, entry in self.files_at("HEAD").items())
 
     def copy_history(self, state: GitState, git_dir: Path) -> None:
         try:
@@ -191,14 +234,14 @@ class Repository(NamedTuple):
         env["GIT_OPTIONAL_LOCKS"] = "0"  # or `status` writes to the index
         return env
 
-    def _git(self, *args: str, stdin: str = "", may_be_empty: bool = False) -> str:
+    def _git(self, *args: str, stdin: str = "", may_be_empty: bool = False, index: str = "") -> str:
         """Run git with binary pipes, since text mode would alter a carriage return in a name."""
         done = subprocess.run(
             [*self._command(), *args],
             input=os.fsencode(stdin),
             capture_output=True,
             cwd=self.directory,
-            env=self._environment(),
+            env=self._environment() | ({"GIT_INDEX_FILE": index} if index else {}),
         )
         if done.returncode and not (may_be_empty and done.returncode == 1):
             problem = " ".join(os.fsdecode(done.stderr).split())

@@ -24,8 +24,8 @@ from msgspec.structs import replace
 from fatsqsh.cache.directory import Cache, read_record, time_limited, write_record
 from fatsqsh.cache.layout import Area
 from fatsqsh.core import context, report
-from fatsqsh.core.causes import InstallError
-from fatsqsh.core.errors import Failure, UsageError
+from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.errors import CannotBeLive, Failure
 from fatsqsh.core.install import DETECT, Install
 from fatsqsh.core.records import Record
 from fatsqsh.core.request import LINK, Checkout, Request, digest
@@ -49,7 +49,7 @@ from fatsqsh.plan.unfollowed import DEPENDENCY_FILES
 from fatsqsh.sources.scan import entry_of
 
 _MOST_RECORDS = 10  # for one plan, such as one for each branch that is in use
-_EVERY_EDIT_BUILDS = "every edit builds again despite --live"
+_EVERY_EDIT_BUILDS = "every edit of the checkout builds again"
 
 
 _SCRIPT = re.compile(r".*(\.(py|sh|cmake|mk)|CMakeLists\.txt|Makefile|meson\.build|build\.rs)")
@@ -75,7 +75,7 @@ class _ReadsIgnoredFile(Exception):
 
 def as_live(request: Request, checkout: Checkout) -> Checkout:
     if request.recipe.install.source_dir == "/tmp":
-        raise UsageError('--live cannot mount the checkout over /tmp; choose another "source-dir"')
+        raise CannotBeLive('a checkout cannot be mounted over /tmp; choose another "source-dir"')
     # The first edit must not change the version that a project takes from git.
     git = checkout.git and checkout.git._replace(is_dirty=False)
     live = checkout._replace(is_live=True, whole_content=checkout.content, git=git)
@@ -124,6 +124,37 @@ def record_reads(cache: Cache, request: Request, tree: Path, opened: set[str] | 
         write_record(cache.made_from(path), path, _Records(builds[:_MOST_RECORDS]))
 
 
+class _Refusal(Record):
+    reason: str = ""
+
+
+def remember_refusal(cache: Cache, request: Request, reason: str) -> None:
+    """Only a build finds that an install cannot be live, and no later job should pay for another.
+
+    An empty reason forgets the refusal.
+    """
+    path = _refusal_path(cache, request)
+    with suppress(OSError):
+        if reason:
+            write_record(cache, path, _Refusal(reason))
+        else:
+            path.unlink()
+
+
+@time_limited
+def raise_remembered_refusal(cache: Cache, request: Request) -> None:
+    with suppress(FileNotFoundError):  # there may be no cache yet
+        path = _refusal_path(cache, request)
+        if reason := read_record(_Refusal, path).reason:
+            with suppress(OSError):  # prune goes by its time
+                os.utime(path)
+            raise Failure(Cause.NOT_LIVE, f"{reason} (--live tries again)")
+
+
+def _refusal_path(cache: Cache, request: Request) -> Path:
+    return cache.record(Area.READS, digest(["refusal", _records_path(cache, request).stem]))
+
+
 @time_limited
 def _use_records(cache: Cache, request: Request) -> Sequence[InstallReads]:
     path = _records_path(cache, request)
@@ -135,7 +166,8 @@ def _use_records(cache: Cache, request: Request) -> Sequence[InstallReads]:
 def _records_path(cache: Cache, request: Request) -> Path:
     """One file serves all the requests that differ only in files that the plan does not read."""
     assert request.checkout
-    planned = request.checkout._replace(content=request.checkout.planned_content)
+    content = request.checkout.planned_content or request.checkout.content
+    planned = request.checkout._replace(content=content)
     return cache.record(Area.READS, request._replace(checkout=planned).key)
 
 
@@ -170,8 +202,8 @@ def _plan_reads(checkout: Checkout, install: Install) -> _PlanReads:
     if not plan.requirement_files <= files.keys():
         raise _ReadsIgnoredFile
     for name in read.intersection(checkout.left_out):
-        problem = f"--live leaves out {name}, which is untracked, and large or private"
-        raise UsageError(f"{problem}; `git add` it")
+        problem = f"the install reads {name}, which is untracked, and large or private"
+        raise CannotBeLive(f"{problem}; `git add` it")
     content = digest([instructions, {name: files[name] for name in read if name in files}])
     return _PlanReads(content, is_all)
 

@@ -22,7 +22,7 @@ from fatsqsh.core.request import EXECUTABLE, LINK, PLAIN, Checkout, Settings
 from fatsqsh.sources.git import Repository
 
 # sbatch writes job output to the submit directory. If it were in the key, no job would ever hit.
-_JOB_OUTPUT = re.compile(r"slurm-[0-9_]+\.out")
+JOB_OUTPUT = re.compile(r"slurm-[0-9_]+\.out")
 _FOR_OTHERS = stat.S_IRGRP | stat.S_IXGRP | stat.S_IROTH | stat.S_IXOTH
 _READ_SIZE = 1 << 20
 _LARGEST_UNTRACKED_SOURCE = 1 << 18
@@ -247,7 +247,7 @@ class _Scan:
             self._check_file_count()
 
     def _add_untracked(self, name: str) -> None:
-        if not _JOB_OUTPUT.fullmatch(os.path.basename(name)):
+        if not JOB_OUTPUT.fullmatch(os.path.basename(name)):
             self._unread.add(name)
             self.untracked.add(name)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -45,28 +45,48 @@ def read_node(image: Image, path: bytes) -> Node | None:
 @contextmanager
 def has_path_in(paths: Sequence[Path]) -> Iterator[Callable[[str], bool]]:
     """A function that tells whether any of these images has a path. It follows no link."""
+    with _opened_on_demand() as reader_of:
+
+        def holds(path: Path, name: str) -> bool:
+            return not reader_of(path).walk(name)[1]
+
+        yield lambda name: any(holds(path, name) for path in paths)
+
+
+@contextmanager
+def has_files_in(paths: Sequence[Path], ignoring: Sequence[str]) -> Iterator[Callable[[str], bool]]:
+    """A function that tells whether a mount at a path would meet anything but directories.
+
+    An image that cannot be read counts as empty: starting it will say what is wrong.
+    """
+    with _opened_on_demand() as reader_of:
+
+        def holds(path: Path, name: str) -> bool:
+            with suppress(OSError, ImageError, struct.error, LookupError):
+                node, rest = reader_of(path).walk(os.path.normpath(name).lstrip("/"))
+                pending = [] if rest and node.kind == DIRECTORY else [node]
+                while pending:
+                    if (node := pending.pop()).kind != DIRECTORY:
+                        return True
+                    reader_of(path).list_on_demand(node)
+                    children = node.children.items()
+                    pending += [
+                        child for name, child in children if os.fsdecode(name) not in ignoring
+                    ]
+            return False
+
+        yield lambda name: any(holds(path, name) for path in paths)
+
+
+@contextmanager
+def _opened_on_demand() -> Iterator[Callable[[Path], _Reader]]:
     with ExitStack() as images:
 
         @cache
         def reader_of(path: Path) -> _Reader:
             return _Reader(images.enter_context(Image(path)), data_shift=0, fragment_shift=0)
 
-        @cache
-        def root_of(path: Path) -> Node:
-            return reader_of(path).node(reader_of(path).superblock.root_inode)
-
-        def holds(path: Path, name: str) -> bool:
-            node = root_of(path)
-            for part in os.fsencode(name).split(b"/"):
-                if node.kind != DIRECTORY:
-                    return False
-                reader_of(path).list_on_demand(node)
-                if part not in node.children:
-                    return False
-                node = node.children[part]
-            return True
-
-        yield lambda name: any(holds(path, name) for path in paths)
+        yield reader_of
 
 
 def find(root: Node, path: bytes, on_entering: Callable[[Node], None] | None = None) -> Node | None:
@@ -146,6 +166,18 @@ class _Reader:
         if len(self.nodes) != self.superblock.inode_count:
             raise ImageError("its number of inodes disagrees with the superblock")
         return root
+
+    def walk(self, path: str) -> tuple[Node, list[bytes]]:
+        """The last node on the way to `path`, and the names that remain. It follows no link."""
+        root = self.superblock.root_inode
+        node = self.nodes.get(root) or self.node(root)
+        rest = os.fsencode(path).split(b"/")
+        while rest and node.kind == DIRECTORY:
+            self.list_on_demand(node)
+            if rest[0] not in node.children:
+                break
+            node = node.children[rest.pop(0)]
+        return node, rest
 
     def list_on_demand(self, directory: Node) -> None:
         for index, (node, reference, size) in enumerate(self.unlisted):

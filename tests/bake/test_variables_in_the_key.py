@@ -7,8 +7,9 @@ import pytest
 from fatsqsh.bake.read_request import request_from
 from fatsqsh.container.site import installer_variables
 from fatsqsh.core import context
-from fatsqsh.core.options import RequestOptions, read_options
+from fatsqsh.core.options import RequestOptions
 from fatsqsh.core.passed_variables import CHOOSE_PACKAGES, CONNECTION
+from fatsqsh.core.values import read_options
 from fatsqsh.slurm.builder_job import builder_script
 from tests.support.artifacts import PACKAGES, read, wheel
 from tests.support.driver import PROGRAM, QUICK

@@ -6,8 +6,7 @@ from fatsqsh.cache.inventory import Item, Lease
 from fatsqsh.cache.layout import Kind
 from fatsqsh.cache.prune import Reason, decide, lease_holds
 from fatsqsh.core.errors import UsageError
-from fatsqsh.core.units import DAY, HOUR
-from fatsqsh.ops.pruning import parse_free_space
+from fatsqsh.core.units import DAY, HOUR, parse_free_space
 
 NOW = 1000 * DAY
 
