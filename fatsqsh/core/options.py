@@ -42,6 +42,7 @@ BUILDING = "How to build"
 LIMITS = "Time-outs and limits"
 BUILDER = "The builder job"
 CONTAINER = "The container"
+_USER_AND_IMAGE = "The user and the image, as in pyxis"
 _PRUNING = "What to remove"
 
 
@@ -284,11 +285,15 @@ class LaunchOptions(LookupOptions, total=False):
     ]
     # pyxis has these three too, and its variables set them as well.
     container_writable: Annotated[
-        Switch, Option(CONTAINER, "", "Let CMD write to the image, and lose that.", default=None)
+        Switch,
+        Option(_USER_AND_IMAGE, "", "Allow writes to the image, and lose them.", default=None),
     ]
-    container_remap_root: Annotated[Switch, Option(CONTAINER, "", "Run CMD as root.", default=None)]
+    container_remap_root: Annotated[
+        Switch, Option(_USER_AND_IMAGE, "", "Run CMD as root.", default=None)
+    ]
     container_mount_home: Annotated[
-        Switch, Option(CONTAINER, "", "Mount your home and this directory (on).", default=None)
+        Switch,
+        Option(_USER_AND_IMAGE, "", "Mount your home and this directory (on).", default=None),
     ]
     mount_data: Annotated[
         Switch,

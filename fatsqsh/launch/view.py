@@ -114,7 +114,9 @@ class _Planner:
             top = checkout_places[-1] if checkout.is_live else self.source_dir
             within = _relative(job.directory, checkout.path)
             if within is not None and (checkout.is_live or job.is_chdir):
-                return os.path.normpath(f"{top}/{within}")
+                start = os.path.normpath(f"{top}/{within}")
+                self._show(job.directory, start)  # the copy lacks a directory that has no code
+                return start
             if not checkout.is_live:
                 return in_image or top
             if job.may_freeze and not job.is_chdir:  # as it would in the frozen copy
