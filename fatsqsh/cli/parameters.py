@@ -73,6 +73,13 @@ class WrappingCommand(TyperCommand):
             ctx.fail("no command given; put it after --")
         return left_over
 
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """In 80 columns, typer would cut both a --container-* switch and its opposite short."""
+        for parameter in self.params:
+            if parameter.opts[0].startswith("--container-"):
+                parameter.secondary_opts = []
+        super().format_help(ctx, formatter)
+
 
 class MayWrapCommand(WrappingCommand):
     needs_command = False

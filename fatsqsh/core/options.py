@@ -286,14 +286,19 @@ class LaunchOptions(LookupOptions, total=False):
     # pyxis has these three too, and its variables set them as well.
     container_writable: Annotated[
         Switch,
-        Option(_USER_AND_IMAGE, "", "Allow writes to the image, and lose them.", default=None),
+        Option(_USER_AND_IMAGE, "", "Let CMD write to the image, and lose that.", default=None),
     ]
     container_remap_root: Annotated[
         Switch, Option(_USER_AND_IMAGE, "", "Run CMD as root.", default=None)
     ]
     container_mount_home: Annotated[
         Switch,
-        Option(_USER_AND_IMAGE, "", "Mount your home and this directory (on).", default=None),
+        Option(
+            _USER_AND_IMAGE,
+            "",
+            "Mount your home and this directory (on); --no-container-mount-home does not.",
+            default=None,
+        ),
     ]
     mount_data: Annotated[
         Switch,

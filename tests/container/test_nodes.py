@@ -157,7 +157,9 @@ def test_a_tasks_seccomp_filter_leaves_speculation_alone(fat):
 def test_a_root_that_mounts_but_cannot_copy_up_is_unpacked(fat):
     fat.built()
     fat.fail_while_mounting("utimensat:error=EROFS")
-    job = fat.text("enter", "--", "sh", "-c", "echo mine >/etc/new; cat /etc/new")
+    job = fat.text(
+        "enter", "--container-writable", "--", "sh", "-c", "echo mine >/etc/new; cat /etc/new"
+    )
     assert job.stdout == "mine\n", job
     assert "unpacking the image" in job.stderr
 

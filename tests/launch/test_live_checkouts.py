@@ -109,7 +109,7 @@ def test_every_file_counts_where_the_install_cannot_be_observed(fat, live, base)
     fat.env["FATSQSH_BASE"] = changed_base(base, fat.tmp_dir / "bare.sqsh", without_ctypes)
     checkout = Checkout(fat, {"note": "one", "train.py": ""}).use()
     fat.recipe('[install]\nfinish = ["cp note /note"]')
-    assert "every edit builds again despite --live" in fat.built().stderr
+    assert "every edit of the checkout builds again" in fat.built().stderr
     assert fat("lookup").status == "hit"
     checkout.write({"train.py": "edited"})
     assert fat("lookup").status == "miss"
@@ -145,7 +145,7 @@ def test_a_product_in_the_build_directory_is_refused_and_a_build_systems_files_a
     assert make(scratch).code == 0
     refused = make(f"{scratch} table.bin cmake/libk.so")
     assert refused.code != 0
-    assert "wrote into the source: build/cmake/libk.so, build/table.bin;" in refused.stderr
+    assert "wrote into the source: build/cmake/libk.so, build/table.bin\n" in refused.stderr
 
 
 def test_a_live_image_does_not_run_without_the_checkout(fat, live):

@@ -19,24 +19,20 @@ def test_run_passes_on_arguments_status_and_signals(fat, runtime, sandbox):
     assert not list(fat.work.iterdir())
 
 
-def test_without_live_the_discarded_writes_are_named(fat):
+def test_chdir_names_a_directory_of_the_checkout_or_of_its_copy(fat):
     checkout = Checkout(fat, {"App/note": "one"}).use()
-    write = [f"--chdir={checkout.path}/App", "--", "sh", "-c", "pwd; echo 1 >model.pt"]
-    job = fat("run", *write)
-    assert job.stdout == "/opt/src/App\n"
-    assert "discarding what the job wrote under /opt/src: App/model.pt" in job.stderr
-    assert "discard" not in fat("run", "--", "true").stderr
-    assert "under /opt/src is discarded" in fat("run", "--unpack", *write).stderr
+    where = [f"--chdir={checkout.path}/App", "--", "pwd"]
+    assert fat("run", *where).stdout == f"{checkout.path}/App\n"
+    assert fat("run", "--no-live", *where).stdout == "/opt/src/App\n"
 
 
 @pytest.mark.parametrize("source", ["tarball", "copy", "live"])
 def test_chdir_is_honoured_or_refused(fat, web, source):
-    run = ["run", "--layered"]
+    run = ["run"]
     if source != "tarball":
         Checkout(fat, {"requirements.txt": "left"}).use()
         fat.recipe(None)
-    if source == "live":
-        run.append("--live")
+        run.append("--live" if source == "live" else "--no-live")
     assert fat(*run, "--chdir=/usr/lib", "--", "sh", "-c", "pwd").stdout == "/usr/lib\n"
     mistyped = fat(*run, "--chdir=/no/such/place", "--", "sh", "-c", "pwd")
     assert (mistyped.code != 0, mistyped.stdout) == (True, "")
