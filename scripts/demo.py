@@ -83,6 +83,7 @@ def draw(lines: list[tuple[str, str]]) -> str:
 def make_checkout(checkout: Path) -> Path:
     checkout.mkdir()
     (checkout / "requirements.txt").write_text("\n".join(REQUIREMENTS) + "\n")
+    (checkout / "fatsqsh.toml").write_text('base = "../base.sqsh"\n')
     (checkout / "train.py").write_text(PROGRAM)
     return checkout
 
@@ -94,7 +95,7 @@ def date_back(cache: Path, days: int) -> None:
 
 
 def show_commands(session: Session) -> None:
-    request = "--source . --layered"
+    request = "--layered"
     build = f"fatsqsh build {request} >/dev/null"
     session.show("The first job installs the requirements", build)
 
@@ -107,7 +108,7 @@ def show_commands(session: Session) -> None:
     title = "The three commits share the base and the first install"
     session.show(title, "fatsqsh list")
 
-    command = f"fatsqsh enter {request} -- python3 train.py"
+    command = "fatsqsh enter -- python3 train.py"
     session.show("A job mounts the layers, and unpacks nothing", command)
 
     date_back(Path(session.env["FATSQSH_CACHE_DIR"]), days=8)
@@ -121,7 +122,7 @@ def main() -> None:
     picture = parser.parse_args().svg
     with tempfile.TemporaryDirectory(prefix="demo-") as name:
         directory = Path(name)
-        base = shutil.copy(debian_base(), directory / "base.sqsh")
+        shutil.copy(debian_base(), directory / "base.sqsh")
         checkout = make_checkout(directory / "app")
         console.print("Downloading the demo's packages…")
         download(directory / "site", [*REQUIREMENTS, ADDED_REQUIREMENT])
@@ -131,7 +132,7 @@ def main() -> None:
                 "TERM": os.environ.get("TERM", "dumb"),
                 "LANG": "C.UTF-8",
                 "PIP_INDEX_URL": f"{server.url}/simple/",
-                "FATSQSH_BASE": str(base),
+                "HOME": str(directory),
                 "FATSQSH_CACHE_DIR": str(directory / "cache"),
                 "FATSQSH_STRICT": "1",
             }

@@ -4,6 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
+from tests.support.checkouts import Checkout
 from tests.support.damage import flip_a_byte
 from tests.support.driver import QUICK
 
@@ -60,3 +63,26 @@ def test_explain_tells_what_became_of_the_key(fat, web):
     fat.age(8, key)
     fat("prune")
     assert state() == "pruned"
+
+
+@pytest.mark.parametrize("with_git", [True, False])
+def test_explain_names_the_files_of_a_checkout_that_changed(fat, with_git):
+    checkout = Checkout(fat, {"App/note": "one", "same": "", "dirty": "1", "reverted": "1"}).use()
+    checkout.write({"dirty": "2", "reverted": "2", "removed": ""})
+    if not with_git:
+        shutil.rmtree(checkout.path / ".git")
+    fat.built("--layered")
+    checkout.write({"App/note": "two", "reverted": "1", "new": ""})
+    (checkout.path / "removed").unlink()
+    if with_git:
+        checkout.commit()
+    assert fat("explain").nearest["files"] == ["App/note", "new", "removed", "reverted"]
+    assert fat.text("explain").stdout.endswith(
+        ":\nFiles that differ: App/note, new, removed, reverted\n"
+    )
+
+
+def test_explain_takes_the_live_request_where_the_nearest_image_is_live(fat):
+    Checkout(fat, {"App/note": "one"}).use()
+    fat("run", "--", "true")
+    assert [fat("explain", *words).state for words in ([], ["--no-live"])] == ["hit", "absent"]

@@ -18,7 +18,7 @@ def pyxis(request, cluster):
 
 def srun(fat, mounts, flags, command):
     pairs = ",".join(f"{source}:{target}" for source, target in mounts.items())
-    return fat("srun", f"--container-mounts={pairs}", *flags, "--", *command)
+    return fat("srun", f"--container-mounts={pairs}", "--no-layered", *flags, "--", *command)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """`--live`, `--key`, `shell` and `list --job`, through Slurm."""
 
+import os
 import re
 
 import pytest
 
+from tests.support.accounts import USERS
 from tests.support.checkouts import Checkout
 from tests.support.cluster import NEEDS_PYXIS
 from tests.support.driver import wait_until
@@ -38,15 +40,43 @@ def test_an_edit_needs_no_builder_and_results_stay(fat, cluster, web, launcher):
 def test_a_job_names_its_key_which_starts_the_same_code_later(fat, cluster, launcher):
     checkout = Checkout(fat, {"App/note": "one"}).use()
     fat.write("prolog", f"#!/bin/sh\ntouch {fat.tmp_dir}/ran").chmod(0o755)
-    job = fat("srun", launcher, "--prolog=./prolog", "--", "sh", "-c", "echo $SLURM_JOB_ID")
+    job = fat(
+        "srun", launcher, "--no-live", "--prolog=./prolog", "--", "sh", "-c", "echo $SLURM_JOB_ID"
+    )
     (key,) = re.findall(r"fatsqsh: key (\w+)", job.stderr)
-    assert "under /opt/src is discarded" in job.stderr
     assert (fat.tmp_dir / "ran").exists()
     assert [use["key"] for use in fat("list", "--job", job.stdout).jobs] == [key]
     checkout.write({"App/note": "two"})
     assert fat("srun", launcher, "--key", key, "--", *SHOW).stdout == "1 one\n"
     assert srun(fat, *ENTER, "--key", key, "--", *SHOW).stdout == "1 one\n"
     assert srun(fat, *ENTER, "--key", "0" * 16, "--", *SHOW).code == 1
+
+
+@LAUNCHERS
+def test_a_live_job_records_the_code_that_it_starts_with(fat, cluster, launcher):
+    checkout = Checkout(fat, {"App/note": "one", "train.py": ""}).use()
+    for path in (checkout.path, checkout.path / ".git"):
+        os.chown(path, USERS["first"], -1)
+    name = f"record{launcher}"
+    call = fat.start("srun", launcher, "--hold", "-J", name, "--", "true").wait_for("queued")
+    checkout.write({"train.py": "edited in the queue\n"})
+    (job,) = cluster.jobs(name)
+    cluster.run("scontrol", "release", job)
+    assert call.wait().code == 0, call
+    assert "+edited in the queue" in fat.text("show", "--job", job, "--patch").stdout
+    assert not re.search(r"is RUNNING|--layered", call.stderr.partition("queued")[0])
+
+
+@pytest.mark.stress
+def test_a_builder_job_that_finds_no_way_to_be_live_gives_the_frozen_copy(fat, cluster):
+    Checkout(fat, {"App/note": "one"}).use()
+    fat.recipe('[install]\nfinish = ["echo made >table.bin"]')
+    job = fat("srun", "--strict", "--", "cat", "table.bin")
+    assert job.stdout == "made\n", job
+    assert "copy of the checkout, because a mount would hide" in job.stderr
+    refused = fat("srun", "--live", "--", "true")
+    assert refused.code == 2
+    assert refused.stderr.splitlines()[-1].count("cannot be live") == 1
 
 
 @LAUNCHERS

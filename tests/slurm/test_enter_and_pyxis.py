@@ -12,16 +12,16 @@ pytestmark = NEEDS_PYXIS
 @pytest.mark.parametrize(
     "options",
     [
-        "--container-env=KEPT,LANGUAGE --container-mount-home",
-        "--no-container-remap-root --container-mount-home --container-workdir=/site",
-        "--container-entrypoint --container-mounts=tmpfs:/scratch,/usr/share:/shared:ro",
+        "--container-env=KEPT,LANGUAGE --env=GIVEN=1 --mount=/usr/share:/given:ro",
+        "--container-remap-root --container-writable --container-workdir=/site",
+        "--no-container-mount-home --container-entrypoint --container-mounts=tmpfs:/scratch,/usr/share:/shared:ro",
     ],
 )
 def test_each_task_gets_what_pyxis_gives(fat, base, site, options):
-    image = artifacts.changed_base(base, fat.tmp_dir / "torch.sqsh", IMAGE)
+    image = artifacts.changed_base(base, fat.tmp_dir / "torch.sqsh", IMAGE + "mkdir work")
     fat.env |= {"FATSQSH_BASE": image, "BOTH": "job", "KEPT": "job", "LANG": "C", "LANGUAGE": "de"}
     fat.built()
-    # Enroot cannot mount the user's own home, which has a mount in it for each node's data.
+    # The user's own home has a mount in it for each node's data, with pyxis's containers.
     script = f"""export XDG_DATA_HOME=$HOME/.local/share HOME=$PWD/home
     mkdir home
     for launcher in pyxis enroot; do

@@ -85,7 +85,7 @@ def test_no_way_to_start_lets_the_home_shadow_a_baked_package(fat, cluster, hook
     fat.built()
     fat.write("home/.local/lib/python3.11/site-packages/app.py", "VERSION = 'mine'")
     fat.env |= {"PYXIS_CONTAINER_MOUNTS": f"{fat.tmp_dir}/home:/root"}
-    fat.env |= {"PYXIS_CONTAINER_REMAP_ROOT": "1"}
+    fat.env |= {"PYXIS_CONTAINER_REMAP_ROOT": "1", "PYXIS_CONTAINER_MOUNT_HOME": "0"}
     show = ["python3", "-c", "import app; print(app.VERSION)"]
     assert step(fat, way, [], show).stdout == "2.0\n"
     turned_on = {"PYXIS_CONTAINER_ENV": "PYTHONNOUSERSITE", "PYTHONNOUSERSITE": ""}

@@ -54,7 +54,7 @@ def test_an_unmapped_user_can_use_the_files_of_a_hit(fat, cluster, launcher):
     fat.recipe('[install]\nsource-dir = "/tmp/src"\nfinish = ["umask 077; cat App/note >/note"]')
     fat.built()
     script = "id -u; cat /note /tmp/src/App/note; echo >>/note; echo >/tmp/src/App/new"
-    options = [f"--launcher={launcher}", "--no-container-remap-root"]
+    options = [f"--launcher={launcher}", "--container-writable"]
     done = fat("srun", *options, "--", "sh", "-ec", script)
     assert done.stdout == f"{USERS['first']}\noneone", done
     assert done.code == 0

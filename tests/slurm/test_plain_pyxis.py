@@ -1,5 +1,8 @@
 """A team's own pyxis line, with `import`, the importer and the hook."""
 
+import shutil
+from contextlib import ExitStack
+
 import pytest
 
 from tests.support import artifacts
@@ -114,6 +117,28 @@ def test_a_stub_without_the_hook_says_so(fat, cluster):
     done = srun(fat, f"--container-image={stub}", "true")
     assert done.code != 0
     assert "this-node-lacks-the-hook" in done.stderr
+
+
+@NEEDS_IMPORTER
+def test_the_sites_file_serves_the_importer_and_a_mistake_in_it_fails_no_job(
+    fat, cluster, stub, push, installed
+):
+    show = [f"--container-image={push('site:1', 'one').replace('/', '#', 1)}", "sh", "-c"]
+    show.append(f"echo $BASE {IS_MOUNTED}")
+    file = installed.parent / "etc/fatsqsh.toml"
+    file.parent.mkdir()
+    with (
+        cluster.pyxis_options(f"importer={installed}/fatsqsh-importer"),
+        cluster.enroot_file("enroot.conf.d/http.conf", "ENROOT_ALLOW_HTTP yes\n"),
+        ExitStack() as cleanup,
+    ):
+        cleanup.callback(shutil.rmtree, file.parent)
+        file.write_text(f'cache-dir = "{fat.cache}"\nlauncher = "hook"\n')
+        assert srun(fat, *show, FATSQSH_CACHE_DIR=None).stdout == "one mounted\n"
+        assert len(fat("list").imports) == 1
+        file.write_text("luancher = 1")
+        assert srun(fat, *show, FATSQSH_CACHE_DIR=None).stdout == "one\n"
+        assert srun(fat, stub, "cat", "/note").stdout == "one"
 
 
 @NEEDS_IMPORTER

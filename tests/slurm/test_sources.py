@@ -39,7 +39,7 @@ def test_a_queued_builder_and_a_fallback_get_the_checkout_of_the_call(fat, clust
 def test_a_command_starts_in_the_checkout_without_its_ignored_files(fat, cluster, cache):
     checkout = Checkout(fat, {"App/note": "one", ".gitignore": "*.log"}).use()
     checkout.write({"App/a.log": "ignored"})
-    done = fat("srun", cache, "--", "sh", "-c", "cat App/*")
+    done = fat("srun", cache, "--no-live", "--no-layered", "--", "sh", "-c", "cat App/*")
     assert done.stdout == "one", done
 
 
@@ -47,7 +47,16 @@ def test_a_command_starts_in_the_checkout_without_its_ignored_files(fat, cluster
 def test_a_base_and_a_package_run_the_callers_own_script(fat, cluster, web, cache):
     fat.recipe(None)
     fat.write("train.py", "import left; open('model', 'w').write('trained')")
-    done = fat("srun", cache, "--package=left", "--", "python3", "train.py", FATSQSH_TARBALL=None)
+    done = fat(
+        "srun",
+        cache,
+        "--no-layered",
+        "--package=left",
+        "--",
+        "python3",
+        "train.py",
+        FATSQSH_TARBALL=None,
+    )
     assert done.code == 0, done
     assert (fat.tmp_dir / "model").read_text() == "trained"
 

@@ -29,6 +29,11 @@ os.write(1, (json.dumps(view) + "\\n").encode())
 """
 
 
+@pytest.fixture(autouse=True)
+def with_a_fat_image(fat):
+    fat.env["FATSQSH_LAYERED"] = "0"
+
+
 def in_a_job(fat, *words, **env):
     allocation = ["salloc", "-Q", "-p", "gpu", "-N2", "-n4"]
     return fat.spawn(*allocation, *fat.program, "srun", *words, **env).wait()

@@ -40,17 +40,38 @@ def test_a_controller_that_does_not_answer_is_asked_gently(fat):
 def test_the_srun_line(fat, base):
     fat.fake("srun", 'printf "%s\\n" "$@"; exit 3')
     theirs = ["--gpus=8", "-N", "2", "--container-env", "A", "--container-env=B", "--comment=a b"]
-    done = fat("srun", *theirs, "--", "echo", "--base", SLURM_JOB_ID=1)
+    done = fat("srun", "--no-layered", *theirs, "--", "echo", "--base", SLURM_JOB_ID=1)
     words = done.stdout.splitlines()
     assert done.code == 3
     assert words[0] == f"--container-image={fat('lookup').image}"
-    assert {"--container-writable", "--container-remap-root", "--kill-on-bad-exit=1"} < set(words)
-    assert words[4].startswith("--container-env=A,B,")
-    assert "SKIP_INSTALL" in words[4]
-    assert words[5:9] == ["--gpus=8", "-N", "2", "--comment=a b"]
+    assert {"--container-readonly", "--no-container-remap-root", "--kill-on-bad-exit=1"} < set(
+        words
+    )
+    (variables,) = [word for word in words if word.startswith("--container-env")]
+    assert variables.startswith("--container-env=A,B,")
+    assert "SKIP_INSTALL" in variables
+    assert "\n--gpus=8\n-N\n2\n--comment=a b\n" in done.stdout
     assert words[-2:] == ["echo", "--base"]
     assert fat("srun", "--container-image=x", "--", "true").code == 2
     assert fat("srun", "true").code == 2
+
+
+@pytest.mark.parametrize(
+    "options, is_for_pyxis, is_writable",
+    [
+        ([], False, False),
+        (["--container-name=w"], False, True),
+        (["--container-name=w", "--container-readonly"], False, False),
+        (["--container-save=x.sqsh"], True, True),
+        (["--container-unshare=net"], True, False),
+    ],
+)
+def test_what_chooses_pyxis_and_a_writable_image(fat, options, is_for_pyxis, is_writable):
+    fat.fake("srun", 'printf "%s\\n" "$@"')
+    done = fat("srun", *options, "--", "true", SLURM_JOB_ID=1)
+    assert ("--container-image=" in done.stdout) == is_for_pyxis, done
+    assert bool(list(fat.cache.glob("fat-*"))) == is_for_pyxis
+    assert ("--container-writable" in done.stdout) == is_writable
 
 
 @pytest.fixture

@@ -157,6 +157,7 @@ class Trial:
 
     def view(self, *flags, installs=False):
         """What a job sees. It must have left the host's files as they were."""
+        flags = ["--no-container-mount-home", *flags]  # the test's own directory is under /tmp
         job = self.launch(self.mounts, flags, ["python3", "-B", "-c", DESCRIBE, *self.case.trees])
         assert job.code == 0, job
         assert (BUILDS_ON_NODE in job.stderr) == installs, job

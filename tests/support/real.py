@@ -5,6 +5,7 @@ All of it is made once, and kept in build/real.
 
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from filelock import FileLock
 
 from fatsqsh.core.files import remove_tree
 from scripts import wheels
-from scripts.debian import BUILD, scientific_base
+from scripts.debian import BUILD, PYTHON, scientific_base
 from tests.support import artifacts
 
 _DIRECTORY = BUILD / "real"
@@ -30,6 +31,7 @@ _DOWNLOADS = [
     ["pip==25.0"],
     _BACKENDS.split(),
 ]
+_PROGRAMS = ["matplotlib>=3.8", "pytest>=8", "submitit>=1.5"]
 # An old release of the tests' own project, where Debian's packages put their files.
 _OLD_APP = """
 cd /usr/lib/python3/dist-packages; mkdir app app-0.5.egg-info
@@ -55,6 +57,20 @@ def base(installed_by):
             unfinished = artifacts.pack(root, _DIRECTORY / "unfinished", *artifacts.QUICK_TO_READ)
             unfinished.rename(image)
     return image
+
+
+def programs():
+    """A directory for a job's PYTHONPATH, with programs that researchers use."""
+    _DIRECTORY.mkdir(parents=True, exist_ok=True)
+    directory = _DIRECTORY / "programs"
+    with FileLock(_DIRECTORY / "programs.lock"):
+        if not directory.exists():
+            unfinished = directory.with_suffix(".unfinished")
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
+            options = [f"--python-version={PYTHON}", "--only-binary=:all:", "--upgrade"]
+            subprocess.run([*install, *options, "--target", unfinished, *_PROGRAMS], check=True)
+            unfinished.rename(directory)
+    return directory
 
 
 def with_plain_pip(installed_by, install, command, checkout=None):
@@ -91,3 +107,4 @@ def _run_in(root, script, *arguments):
 if __name__ == "__main__":
     base("dpkg")
     base("pip")
+    programs()

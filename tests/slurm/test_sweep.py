@@ -1,0 +1,33 @@
+"""The research guide's sweep with submitit, whose Python is `fatsqsh enter`."""
+
+import re
+
+import pytest
+
+from tests.support import real
+from tests.support.checkouts import Checkout
+from tests.support.driver import REPOSITORY
+
+TRAIN = """
+def train(rate):
+    open(f"runs/{rate}", "w").write(open("/note").read())
+    return rate * 2
+"""
+
+
+@pytest.mark.stress
+def test_the_sweep_of_the_guide(fat, cluster, installed):
+    guide = (REPOSITORY / "docs/guides/research-checkout.md").read_text()
+    sweep = re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1]
+    programs = real.programs()
+    settings = f'mounts = ["{programs}"]\nenv = ["PYTHONPATH={programs}"]\n'
+    files = {"App/note": "one", "train.py": TRAIN, "sweep.py": sweep, "fatsqsh.toml": settings}
+    checkout = Checkout(fat, {**files, ".gitignore": "runs/\n__pycache__/\n"})
+    runs = checkout.path / "runs"
+    runs.mkdir()
+    runs.chmod(0o777)
+    fat.env |= {"FATSQSH_TARBALL": None, "SBATCH_PARTITION": "gpu", "PYTHONPATH": programs}
+    done = fat.shell(f"cd checkout; {installed}/python sweep.py")
+    assert done.stdout == "[0.2, 0.02, 0.002]\n", done
+    assert [path.read_text() for path in runs.glob("0.*")] == ["one"] * 3
+    assert fat("stats").builds == 1
