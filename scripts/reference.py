@@ -22,7 +22,7 @@ An option is also a variable unless its row says otherwise: `--cache-dir` is `FA
 A flag beats its variable, which beats [a setting](settings.md). An empty variable counts as unset.
 Defaults are in parentheses.
 Durations read `90s`, `30m`, `12h` or `7d`. Sizes read `500G` or `1.5TiB`, in powers of 1024; `GB`
-is 1000³. `fatsqsh --version` prints the version, and `fatsqsh COMMAND --help-all` a command's help."""
+is 1000³. `fatsqsh --version` prints the version, and `fatsqsh COMMAND --help-all` its help."""
 
 
 class Flag(NamedTuple):

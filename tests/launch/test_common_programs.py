@@ -32,10 +32,11 @@ def test_pytest_matplotlib_and_uv_in_a_frozen_checkout(fat, users, runtime):
     runs = checkout.path / "runs"
     runs.mkdir()
     os.chown(runs, USERS["first"], -1)
-    fat.recipe("[install]\nrequirements = []")
+    programs = fat.write("programs/mount point", "").parent  # the user may not reach build/
+    fat.sandbox.run("mount", "--bind", real.programs(), programs)
     fat.env["FATSQSH_BASE"] = shutil.copy(debian_base(), fat.tmp_dir)
     uv = shutil.copy(BIN / "uv", fat.tmp_dir)
-    given = [f"--mount={real.programs()}:/programs:ro", "--env=PYTHONPATH=/programs"]
+    given = [f"--mount={programs}:/programs:ro", "--env=PYTHONPATH=/programs"]
     command = [uv, "run", "python", "-m", "pytest", "-q", "--junitxml=runs/results.xml"]
     job = fat("run", "--no-live", *given, "--", *command, prefix=as_user("first"))
     assert "1 passed" in job.stdout, job

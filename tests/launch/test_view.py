@@ -108,8 +108,8 @@ def test_a_key_gets_the_data_of_the_callers_own_clone(fat, project):
 
 
 def test_by_default_a_checkout_is_live_and_layered(fat, project):
-    assert sh(fat, "pwd; touch result", cwd="checkout/App").stdout == f"{project.path}/App\n"
-    assert (project.path / "App/result").exists()
+    assert sh(fat, "pwd; touch ../result", cwd="checkout/App").stdout == f"{project.path}/App\n"
+    assert (project.path / "result").exists()
     from_outside = sh(fat, "cat App/note", "--source=checkout")
     assert (from_outside.stdout, from_outside.stderr) == ("one", "")
     assert not list(fat.cache.glob("fat-*"))

@@ -18,6 +18,11 @@ def head(checkout):
     ).strip()
 
 
+def end_jobs(fat):
+    for lease in fat.cache.glob("used/*.lease.*"):
+        lease.unlink()
+
+
 def files_of(directory):
     paths = [path for path in directory.rglob("*") if ".git" not in path.parts and path.is_file()]
     return {
@@ -51,6 +56,7 @@ def test_the_commit_and_the_patch_give_a_jobs_code_again(fat, checkout, how):
 
     assert fat("show", key).commit == (None if how == "--live" else commit)
     assert {path.stat().st_mode & 0o777 for path in fat.cache.glob("patches/*")} == {0o600}
+    end_jobs(fat)
     fat("rm", key)
     assert "are gone" in fat("show", "--job=7", "--patch").stderr
 
@@ -58,6 +64,7 @@ def test_the_commit_and_the_patch_give_a_jobs_code_again(fat, checkout, how):
 def test_a_patch_names_the_results_that_it_leaves_out_and_outlasts_its_image(fat, checkout):
     checkout.write({"model.pt": bytes(1 << 20), "slurm-5.out": "", "sub/train.py": "2\n"})
     fat("run", "--", "true", SLURM_JOB_ID=7)
+    end_jobs(fat)
     fat.age(8)
     fat("prune")
     patch = fat.text("show", "--job=7", "--patch").stdout

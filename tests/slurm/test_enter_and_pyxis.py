@@ -14,7 +14,8 @@ pytestmark = NEEDS_PYXIS
     [
         "--container-env=KEPT,LANGUAGE --env=GIVEN=1 --mount=/usr/share:/given:ro",
         "--container-remap-root --container-writable --container-workdir=/site",
-        "--no-container-mount-home --container-entrypoint --container-mounts=tmpfs:/scratch,/usr/share:/shared:ro",
+        "--no-container-mount-home --container-entrypoint "
+        "--container-mounts=tmpfs:/scratch,/usr/share:/shared:ro",
     ],
 )
 def test_each_task_gets_what_pyxis_gives(fat, base, site, options):

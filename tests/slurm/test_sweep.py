@@ -1,6 +1,7 @@
 """The research guide's sweep with submitit, whose Python is `fatsqsh enter`."""
 
 import re
+import shutil
 
 import pytest
 
@@ -19,7 +20,10 @@ def train(rate):
 def test_the_sweep_of_the_guide(fat, cluster, installed):
     guide = (REPOSITORY / "docs/guides/research-checkout.md").read_text()
     sweep = re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1]
-    programs = real.programs()
+    programs = fat.tmp_dir / "programs"  # the user may not reach build/
+    for name in ("submitit", "cloudpickle"):
+        shutil.copytree(real.programs() / name, programs / name)
+    shutil.copy(real.programs() / "typing_extensions.py", programs)
     settings = f'mounts = ["{programs}"]\nenv = ["PYTHONPATH={programs}"]\n'
     files = {"App/note": "one", "train.py": TRAIN, "sweep.py": sweep, "fatsqsh.toml": settings}
     checkout = Checkout(fat, {**files, ".gitignore": "runs/\n__pycache__/\n"})

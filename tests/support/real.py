@@ -68,6 +68,7 @@ def programs():
             unfinished = directory.with_suffix(".unfinished")
             install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
             options = [f"--python-version={PYTHON}", "--only-binary=:all:", "--upgrade"]
+            options.append("--no-warn-conflicts")
             subprocess.run([*install, *options, "--target", unfinished, *_PROGRAMS], check=True)
             unfinished.rename(directory)
     return directory
