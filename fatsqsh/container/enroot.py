@@ -65,13 +65,12 @@ class Enroot:
         command = [*_as_user(container.started_by or container.user), "enroot", "start"]
         command += ["--conf", str(conf), "--rc", str(rc)]
         env["ENROOT_REMAP_ROOT"] = _yes_or_no(container.user is None)
+        env["ENROOT_ROOTFS_WRITABLE"] = _yes_or_no(container.writable)
         if container.mount_home is not None:
             env["ENROOT_MOUNT_HOME"] = _yes_or_no(container.mount_home)
         for name, value in container.variables.items():
             if value and "\n" not in value:  # Enroot keeps variables in a file, one on each line
                 command += ["--env", name]
-        if container.writable:
-            command.append("--rw")
         command += ["--", root.name, *container.arguments]
         return Launch(command, env)
 
@@ -105,7 +104,6 @@ def _start_environment(container: Container, private: Path) -> dict[str, str]:
         "ENROOT_SYSCONF_PATH": str(private / "etc"),
         "ENROOT_CONFIG_PATH": str(private / "config"),
         **{f"ENROOT_UNSHARE_{kind}": "no" for kind in ("PID", "NET", "IPC", "UTS")},
-        "ENROOT_ROOTFS_WRITABLE": "no",
         "HOME": str(private),
     }
     for name in ("ENROOT_LOGIN_SHELL", "ENROOT_LIBRARY_PATH"):

@@ -25,6 +25,7 @@ def test_each_task_gets_what_pyxis_gives(fat, base, site, options):
     # The user's own home has a mount in it for each node's data, with pyxis's containers.
     script = f"""export XDG_DATA_HOME=$HOME/.local/share HOME=$PWD/home
     mkdir home
+    cd home
     for launcher in pyxis enroot; do
         mkdir $launcher
         fatsqsh srun --launcher=$launcher --container-mounts=./$launcher:/out {options} \\
@@ -33,8 +34,8 @@ def test_each_task_gets_what_pyxis_gives(fat, base, site, options):
     done = fat.spawn("salloc", "-Q", "-N2", "-n4", "sh", "-ec", script, DESCRIBE=DESCRIBE).wait()
     assert done.code == 0, done
     for rank in "0123":
-        theirs = view_of(fat.tmp_dir / "pyxis" / rank)
-        ours = view_of(fat.tmp_dir / "enroot" / rank)
+        theirs = view_of(fat.tmp_dir / "home/pyxis" / rank)
+        ours = view_of(fat.tmp_dir / "home/enroot" / rank)
         assert ours["variables"]["RANK"] == rank
         assert ours["note"][0] == "one"
         for aspect in theirs:

@@ -32,6 +32,8 @@ def test_the_sweep_of_the_guide(fat, cluster, installed):
     runs.chmod(0o777)
     fat.env |= {"FATSQSH_TARBALL": None, "SBATCH_PARTITION": "gpu", "PYTHONPATH": programs}
     done = fat.shell(f"cd checkout; {installed}/python sweep.py")
-    assert done.stdout == "[0.2, 0.02, 0.002]\n", done
+    assert done.stdout.endswith("[0.2, 0.02, 0.002]\n"), (
+        done
+    )  # submitit warns that there is no sacct
     assert [path.read_text() for path in runs.glob("0.*")] == ["one"] * 3
     assert fat("stats").builds == 1

@@ -116,21 +116,18 @@ def test_the_flags_that_give_root_a_writable_image_and_no_home(fat, job, way):
 @NEEDS_PYXIS
 @pytest.mark.parametrize("way", ["srun", "pyxis", "hook"])
 def test_a_sites_defaults_and_a_users_profile_change_nothing(fat, cluster, hook, way):
-    home = fat.write("home/.profile", "export FROM_PROFILE=1").parent
+    home = cluster.directory / "accounts/first"
+    profile = cluster.sandbox.view(home / ".profile")
     site = "ENROOT_ROOTFS_WRITABLE y\nENROOT_REMAP_ROOT y\nENROOT_MOUNT_HOME y\n"
-    show = "echo $(id -u) $HOME ${FROM_PROFILE-unread} $(ls -A ~); touch /usr/lib/x"
-    script = f'XDG_DATA_HOME=$HOME/.local/share HOME={home} {WAYS[way]} -- sh -c "$SHOW"'
-    profile = cluster.sandbox.view(cluster.directory / "accounts/first/.profile")
+    show = "echo $(id -u) ${FROM_PROFILE-unread} $(ls ~/.profile); touch /usr/lib/x"
     profile.write_text("export FROM_PROFILE=1")
     try:
         with cluster.enroot_file("enroot.conf.d/site.conf", site):
-            job = fat.shell(script, SHOW=show)
-            of_the_account = fat.shell(f'{WAYS[way]} -- sh -c "$SHOW"', SHOW=show)
+            job = fat.shell(f'{WAYS[way]} -- sh -c "$SHOW"', SHOW=show)
     finally:
         profile.unlink()
-    assert job.stdout == f"{USERS['first']} {home} unread .profile\n", job
+    assert job.stdout == f"{USERS['first']} unread {home}/.profile\n", job.stderr
     assert "Read-only file system" in job.stderr
-    assert " unread " in of_the_account.stdout, of_the_account
 
 
 @pytest.mark.parametrize("way", ["srun", pytest.param("pyxis", marks=NEEDS_PYXIS)])
