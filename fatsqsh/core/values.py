@@ -21,7 +21,7 @@ from fatsqsh.core.options import (
     options_in,
 )
 from fatsqsh.core.recipe import INSTALL_KEYS, RECIPE_TABLES, check_names
-from fatsqsh.core.request import Settings
+from fatsqsh.core.request import Launcher, Settings
 from fatsqsh.core.settings_files import Project, SettingsFile, nearest_project, user_and_site_files
 
 Record = TypeVar("Record", bound=NamedTuple)
@@ -143,13 +143,15 @@ def _fill_from(file: SettingsFile, values: Values) -> None:
                 value = [mount._replace(is_optional=True) for mount in value]
             setattr(values, name, value + getattr(values, name))
             values.origins[name] = [*earlier, origin]
-        elif not earlier and not _is_given_empty(name, values):
+        elif not earlier and not _is_overruled(name, value, values):
             setattr(values, name, value)
             values.origins[name] = [origin]
 
 
-def _is_given_empty(name: str, values: Values) -> bool:
-    """An empty `$URL` is a mistake in the call, which no file's tarball may cover up."""
+def _is_overruled(name: str, value: object, values: Values) -> bool:
+    """An empty `$URL` is a mistake that no file may cover up, and --no-layered asks for no stub."""
+    if value is Launcher.HOOK:
+        return getattr(values, "layered", None) is False
     return name == "tarball" and name in values.origins
 
 

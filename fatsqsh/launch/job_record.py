@@ -45,10 +45,8 @@ class JobRecord(Record):
         return json.dumps(to_json(self))
 
     def write(self) -> None:
-        """The first node writes it. A slow record is left to finish behind the job."""
-        environ = context.environ()
-        if environ.get("SLURM_JOB_ID") and environ.get("SLURM_NODEID", "0") == "0":
-            tasks.Task(self._write).wait(_LONGEST_DELAY)
+        """Call this within the job. A slow record is left to finish behind it."""
+        tasks.Task(self._write).wait(_LONGEST_DELAY)
 
     def _write(self) -> None:
         revision = self.revision

@@ -103,7 +103,9 @@ def prepare(
             request = frozen
             answer = answer._replace(status=Status.FALLBACK, key=frozen.key, stack=(), build="")
             root, images, answer = open_root()
-        if request.checkout and "SLURM_JOB_ID" in context.environ():
+        environ = context.environ()
+        is_first_node = "SLURM_JOB_ID" in environ and environ.get("SLURM_NODEID", "0") == "0"
+        if is_first_node and request.job and request.checkout:
             from fatsqsh.launch.job_record import JobRecord
 
             JobRecord.of(request, answer).write()

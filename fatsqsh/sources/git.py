@@ -60,6 +60,7 @@ class Repository(NamedTuple):
     directory: Path  # `top` or a directory below it; file names are relative to this
 
     @classmethod
+    @context.once_per_call
     def around(cls, directory: Path) -> Repository | None:
         """The repository around `directory`. None without one or git, or if git ignores it."""
         tops = [top for top in (directory, *directory.parents) if _has_repository(top)]

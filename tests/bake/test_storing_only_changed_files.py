@@ -64,7 +64,14 @@ def test_a_wheel_keeps_its_bytecode_and_an_edit_in_the_job_takes_effect(fat):
     assert {name.partition(".")[0] for name in stored} == {"__init__"}
     show = "python3 -c 'import app.m3; print(app.MARK, app.m3.MARK)'"
     path = "$(python3 -c 'import app.m3; print(app.m3.__file__)')"
-    job = fat("run", "--", "sh", "-c", f"cd /; {show}; echo 'MARK = 9' >{path}; {show}")
+    job = fat(
+        "run",
+        "--container-writable",
+        "--",
+        "sh",
+        "-c",
+        f"cd /; {show}; echo 'MARK = 9' >{path}; {show}",
+    )
     assert job.stdout == "2 3\n2 9\n", job
 
 

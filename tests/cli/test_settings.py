@@ -60,6 +60,12 @@ def test_the_nearest_project_upwards_is_the_source(fat, base):
         assert key_in(fat, "app", beside).stdout == alone.stdout != ""
 
 
+def test_no_layered_beats_the_hook_of_a_file(fat, small_base):
+    fat.write(USER_FILE, 'launcher = "hook"')
+    assert "/stubs/" in fat.built().image
+    assert fat.built("--no-layered").image.startswith(f"{fat.cache}/fat-")
+
+
 def test_the_recipe_of_a_pyproject_is_not_a_tarballs(fat):
     fat.recipe(None)
     before = fat("key").stdout

@@ -46,7 +46,7 @@ def test_wheels_and_requirements_beat_their_copies_on_the_images_path(fat, web, 
         "tools": "0.5",
         "patched": "fork",
     }, job
-    assert fat.manifest(fat("lookup"))["packages"]["right"] == "2.0"
+    assert fat("show", fat("key").stdout.strip()).packages["right"] == "2.0"
     mine = fat.write("mine/app.py", "print('mine')").parent
     own_path = [f"--mount={mine}:/mine", "--env=PYTHONPATH=/mine:/opt/old"]
     assert fat("run", *own_path, "--", "python3", "-c", "import app").stdout == "mine\n"
@@ -57,9 +57,9 @@ def test_a_mounted_home_shadows_nothing_unless_the_job_turns_its_site_on(fat, ba
     fat.recipe(None)
     fat.tarball(dict([wheel("app", "2.0")]))
     fat.write(f"home/{USER_SITE}/app.py", "VERSION = 'mine'")
-    home = f"--mount={fat.tmp_dir}/home:/root"
+    fat.env["HOME"] = fat.tmp_dir / "home"
     show = ["--", "python3", "-c", "import app; print(app.VERSION)"]
-    assert fat("run", "--strict", home, *show).stdout == "2.0\n"
-    assert fat("run", home, "--env=PYTHONNOUSERSITE=", *show).stdout == "mine\n"
+    assert fat("run", "--strict", *show).stdout == "2.0\n"
+    assert fat("run", "--env=PYTHONNOUSERSITE=", *show).stdout == "mine\n"
     # What the base itself has under /root is still there.
     assert fat("run", "--", "python3", "-c", "import extra").code == 0

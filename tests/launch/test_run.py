@@ -20,7 +20,7 @@ def test_run_passes_on_arguments_status_and_signals(fat, runtime, sandbox):
 
 
 def test_chdir_names_a_directory_of_the_checkout_or_of_its_copy(fat):
-    checkout = Checkout(fat, {"App/note": "one"}).use()
+    checkout = Checkout(fat, {"App/note": "one"}).use(live=None)
     where = [f"--chdir={checkout.path}/App", "--", "sh", "-c", "pwd"]
     assert fat("run", *where).stdout == f"{checkout.path}/App\n"
     assert fat("run", "--no-live", *where).stdout == "/opt/src/App\n"

@@ -83,6 +83,6 @@ def test_explain_names_the_files_of_a_checkout_that_changed(fat, with_git):
 
 
 def test_explain_takes_the_live_request_where_the_nearest_image_is_live(fat):
-    Checkout(fat, {"App/note": "one"}).use()
+    Checkout(fat, {"App/note": "one"}).use(live=None)
     fat("run", "--", "true")
     assert [fat("explain", *words).state for words in ([], ["--no-live"])] == ["hit", "absent"]

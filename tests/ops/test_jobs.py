@@ -9,7 +9,9 @@ from tests.support.checkouts import Checkout
 
 @pytest.fixture
 def checkout(fat):
-    return Checkout(fat, {"App/note": "one", "gone": "", "sub/train.py": "1\n", "bin": b"\0"}).use()
+    return Checkout(fat, {"App/note": "one", "gone": "", "sub/train.py": "1\n", "bin": b"\0"}).use(
+        live=None
+    )
 
 
 def head(checkout):

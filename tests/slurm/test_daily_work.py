@@ -40,9 +40,7 @@ def test_an_edit_needs_no_builder_and_results_stay(fat, cluster, web, launcher):
 def test_a_job_names_its_key_which_starts_the_same_code_later(fat, cluster, launcher):
     checkout = Checkout(fat, {"App/note": "one"}).use()
     fat.write("prolog", f"#!/bin/sh\ntouch {fat.tmp_dir}/ran").chmod(0o755)
-    job = fat(
-        "srun", launcher, "--no-live", "--prolog=./prolog", "--", "sh", "-c", "echo $SLURM_JOB_ID"
-    )
+    job = fat("srun", launcher, "--prolog=./prolog", "--", "sh", "-c", "echo $SLURM_JOB_ID")
     (key,) = re.findall(r"fatsqsh: key (\w+)", job.stderr)
     assert (fat.tmp_dir / "ran").exists()
     assert [use["key"] for use in fat("list", "--job", job.stdout).jobs] == [key]
@@ -54,7 +52,7 @@ def test_a_job_names_its_key_which_starts_the_same_code_later(fat, cluster, laun
 
 @LAUNCHERS
 def test_a_live_job_records_the_code_that_it_starts_with(fat, cluster, launcher):
-    checkout = Checkout(fat, {"App/note": "one", "train.py": ""}).use()
+    checkout = Checkout(fat, {"App/note": "one", "train.py": ""}).use(live=None)
     for path in (checkout.path, checkout.path / ".git"):
         os.chown(path, USERS["first"], -1)
     name = f"record{launcher}"
@@ -69,7 +67,7 @@ def test_a_live_job_records_the_code_that_it_starts_with(fat, cluster, launcher)
 
 @pytest.mark.stress
 def test_a_builder_job_that_finds_no_way_to_be_live_gives_the_frozen_copy(fat, cluster):
-    Checkout(fat, {"App/note": "one"}).use()
+    Checkout(fat, {"App/note": "one"}).use(live=None)
     fat.recipe('[install]\nfinish = ["echo made >table.bin"]')
     job = fat("srun", "--strict", "--", "cat", "table.bin")
     assert job.stdout == "made\n", job

@@ -75,7 +75,7 @@ def test_a_large_checkout_does_not_fill_the_environment(fat, cluster, cache):
     files = {f"App/{numbers.randbytes(120).hex()}": "" for _ in range(800)}
     Checkout(fat, {"App/note": "one", **files}).use()
     fat.fake("srun", f'env >{fat.tmp_dir}/variables; exec {shutil.which("srun")} "$@"')
-    done = fat("srun", "--no-live", cache, "--", "sh", "-c", "set -- App/*; echo $# $(cat /note)")
+    done = fat("srun", cache, "--", "sh", "-c", "set -- App/*; echo $# $(cat /note)")
     assert done.stdout == "801 one\n", done
     if cache == "--strict":  # only a fallback without a snapshot needs the list of files
         assert (fat.tmp_dir / "variables").stat().st_size < 20_000
@@ -91,7 +91,7 @@ def test_a_layer_that_is_lost_in_the_queue_is_built_from_the_same_files(
     checkout = Checkout(fat, {"App/note": "one"}).use()
     layer = Path(fat.built("--layered").layers[-1])
     name = f"lost-{harm}-{is_edited}"
-    call = fat.start("srun", "--no-live", "--hold", "-J", name, "--", *SHOW).wait_for("queued")
+    call = fat.start("srun", "--hold", "-J", name, "--", *SHOW).wait_for("queued")
     if is_edited:
         checkout.write({"App/note": "two"})
     if harm == "purged":
@@ -148,7 +148,7 @@ def test_a_step_joins_a_named_container_that_is_running(fat, cluster):
     Checkout(fat, {"App/note": "one"}).use()
     script = """
         mkfifo up
-        fatsqsh srun --no-live --container-name=w -- sh -c 'echo on >/tmp/x; echo; sleep 999' >up &
+        fatsqsh srun --container-name=w -- sh -c 'echo on >/tmp/x; echo; sleep 999' >up &
         read line <up
         srun --overlap fatsqsh enter --container-name=w -- cat /tmp/x
         kill $!"""

@@ -142,7 +142,7 @@ def test_a_fallback_finds_the_registrys_login_when_nothing_is_exported(fat, clus
 @pytest.mark.parametrize("is_built_meanwhile", [False, True])
 def test_a_queued_fallback_runs_the_checkout_of_its_call(fat, cluster, is_built_meanwhile):
     checkout = Checkout(fat, {"App/note": "one"}).use()
-    options = ["--no-live", "--builder-partition=absent", "--hold", "-J", "waits"]
+    options = ["--builder-partition=absent", "--hold", "-J", "waits"]
     call = fat.start("srun", *options, "--", "cat", "/note").wait_for("queued")
     if is_built_meanwhile:  # that removes the snapshot
         fat.built()

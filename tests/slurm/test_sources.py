@@ -39,7 +39,7 @@ def test_a_queued_builder_and_a_fallback_get_the_checkout_of_the_call(fat, clust
 def test_a_command_starts_in_the_checkout_without_its_ignored_files(fat, cluster, cache):
     checkout = Checkout(fat, {"App/note": "one", ".gitignore": "*.log"}).use()
     checkout.write({"App/a.log": "ignored"})
-    done = fat("srun", cache, "--no-live", "--no-layered", "--", "sh", "-c", "cat App/*")
+    done = fat("srun", cache, "--no-layered", "--", "sh", "-c", "cat App/*")
     assert done.stdout == "one", done
 
 

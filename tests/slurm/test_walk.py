@@ -215,7 +215,6 @@ def shuffled_rounds(choices, chance):
 @pytest.mark.stress
 def test_a_job_sees_what_a_build_from_nothing_gives(fat, web, push, hook, seed, source, installer):
     fat.env["PATH"] += f":{Path(shutil.copy(BIN / 'uv', fat.tmp_dir)).parent}"
-    fat.env["FATSQSH_LIVE"] = "0"  # a live job would see an edit without any build
     walk = Walk(fat, web, push, seed, source, installer)
     changes = CHANGES + (CHANGES_OF_A_CHECKOUT if walk.checkout else [])
     moves = walk.chance.sample(changes + MISHAPS, len(changes + MISHAPS))

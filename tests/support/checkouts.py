@@ -35,7 +35,7 @@ class Checkout:
         self.git("add", "--all")
         self.git("commit", "--quiet", "--message=commit")
 
-    def use(self):
-        """Make it the source of `fat`'s request."""
-        self.fat.env |= {"FATSQSH_TARBALL": None, "FATSQSH_SOURCE": self.path}
+    def use(self, live="0"):
+        """Make it the source of `fat`'s request. With `live=None`, each command has its default."""
+        self.fat.env |= {"FATSQSH_TARBALL": None, "FATSQSH_SOURCE": self.path, "FATSQSH_LIVE": live}
         return self
