@@ -30,8 +30,8 @@ class _Topic(NamedTuple):
 
 _GET = _Topic("Get an image", "get_image")
 _RUN = _Topic("Run a command in it", "run")
-_INSPECT = _Topic("Look into the cache", "inspect_cache")
-_MAINTAIN = _Topic("Look after the cache", "maintain_cache")
+_INSPECT = _Topic("Look into the cache", "show")
+_MAINTAIN = _Topic("Look after the cache", "prune")
 COMMANDS = {
     **dict.fromkeys(("build", "lookup", "submit", "import", "key", "install-script"), _GET),
     "run": _RUN,
@@ -39,8 +39,11 @@ COMMANDS = {
     "enter": _RUN._replace(module="enter"),
     "debug": _RUN._replace(module="debug"),
     "list": _INSPECT._replace(module="list_cache"),
-    **dict.fromkeys(("show", "diff", "explain", "stats"), _INSPECT),
-    **dict.fromkeys(("prune", "rm", "verify", "pin", "unpin", "lease"), _MAINTAIN),
+    **dict.fromkeys(("show", "diff"), _INSPECT),
+    "explain": _INSPECT._replace(module="explain"),
+    "stats": _INSPECT._replace(module="stats"),
+    **dict.fromkeys(("prune", "rm"), _MAINTAIN),
+    **dict.fromkeys(("verify", "pin", "unpin", "lease"), _MAINTAIN._replace(module="keep")),
     **dict.fromkeys(("doctor", "hook", "completion"), _Topic("Set up", "set_up")),
 }
 

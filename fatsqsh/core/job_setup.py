@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
+
+from fatsqsh.core import context
+from fatsqsh.core.errors import UsageError
+from fatsqsh.core.recipe import VARIABLE
 
 
 class Mount(NamedTuple):
@@ -31,3 +36,23 @@ class JobSetup(NamedTuple):
     # These two have names within the checkout: see sources/data_paths.py.
     data_directories: Sequence[str] = ()
     links: Sequence[str] = ()
+
+
+def parse_mount(text: str) -> Mount:
+    source, _, target = text.removesuffix(":ro").partition(":")
+    target = target or os.path.abspath(source)
+    if not source or not target.startswith("/") or ":" in target:
+        raise UsageError(f"{text!r} is not SOURCE[:TARGET][:ro], with an absolute target")
+    writable = not text.endswith(":ro")
+    return Mount(os.path.abspath(source), os.path.normpath(target), writable)
+
+
+def parse_variable(text: str) -> dict[str, str]:
+    name, has_value, value = text.partition("=")
+    if not VARIABLE.fullmatch(name):
+        raise UsageError(f"{name!r} is not a variable's name")
+    if has_value:
+        return {name: value}
+    if name in context.environ():
+        return {name: context.environ()[name]}
+    return {}

@@ -15,11 +15,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, NamedTuple, TypedDict, TypeVar
 
-from fatsqsh.core import context
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.files import user_name
-from fatsqsh.core.job_setup import Mount
-from fatsqsh.core.recipe import VARIABLE
+from fatsqsh.core.job_setup import parse_mount, parse_variable
 from fatsqsh.core.references import parse_arch, parse_sha256
 from fatsqsh.core.request import Launcher, Method, RuntimeName
 from fatsqsh.core.units import parse_count, parse_duration, parse_free_space, parse_size
@@ -103,26 +101,6 @@ def _base_in(text: str, directory: Path) -> str:
 
 def _tarball_in(text: str, directory: Path) -> str:
     return text if "://" in text else _path_in(text, directory)
-
-
-def _parse_mount(text: str) -> Mount:
-    source, _, target = text.removesuffix(":ro").partition(":")
-    target = target or os.path.abspath(source)
-    if not source or not target.startswith("/") or ":" in target:
-        raise UsageError(f"{text!r} is not SOURCE[:TARGET][:ro], with an absolute target")
-    writable = not text.endswith(":ro")
-    return Mount(os.path.abspath(source), os.path.normpath(target), writable)
-
-
-def _parse_variable(text: str) -> dict[str, str]:
-    name, has_value, value = text.partition("=")
-    if not VARIABLE.fullmatch(name):
-        raise UsageError(f"{name!r} is not a variable's name")
-    if has_value:
-        return {name: value}
-    if name in context.environ():
-        return {name: context.environ()[name]}
-    return {}
 
 
 def _split_at_commas(text: str) -> list[str]:
@@ -256,34 +234,9 @@ UNPACK = Option(CONTAINER, "", "Unpack the image, for a job that reads much.")
 READ_AHEAD = Option(CONTAINER, "", "Read ahead what earlier jobs read (on).", default=True)
 
 
-class LaunchOptions(LookupOptions, total=False):
-    unpack: Annotated[Switch, UNPACK]
-    read_ahead: Annotated[Switch, READ_AHEAD]
-    kernel_cache: Annotated[
-        Switch, Option(CONTAINER, "", "Start with the kernels that earlier jobs compiled.")
-    ]
-    mount: Annotated[
-        Several,
-        Option(
-            CONTAINER,
-            "SRC[:DST][:ro]",
-            "One more path for CMD to see; repeats.",
-            _parse_mount,
-            split=shlex.split,
-            anchor=_path_in,
-        ),
-    ]
-    env: Annotated[
-        Several,
-        Option(
-            CONTAINER,
-            "NAME[=VALUE]",
-            "A variable for CMD; repeats.",
-            _parse_variable,
-            split=shlex.split,
-        ),
-    ]
-    # pyxis has these three too, and its variables set them as well.
+class PyxisSwitches(TypedDict, total=False):
+    """pyxis has these too, and its variables set them as well."""
+
     container_writable: Annotated[
         Switch,
         Option(_USER_AND_IMAGE, "", "Let CMD write to the image, and lose that.", default=None),
@@ -298,6 +251,35 @@ class LaunchOptions(LookupOptions, total=False):
             "",
             "Mount your home and this directory (on); --no-container-mount-home does not.",
             default=None,
+        ),
+    ]
+
+
+class LaunchOptions(LookupOptions, PyxisSwitches, total=False):
+    unpack: Annotated[Switch, UNPACK]
+    read_ahead: Annotated[Switch, READ_AHEAD]
+    kernel_cache: Annotated[
+        Switch, Option(CONTAINER, "", "Start with the kernels that earlier jobs compiled.")
+    ]
+    mount: Annotated[
+        Several,
+        Option(
+            CONTAINER,
+            "SRC[:DST][:ro]",
+            "One more path for CMD to see; repeats.",
+            parse_mount,
+            split=shlex.split,
+            anchor=_path_in,
+        ),
+    ]
+    env: Annotated[
+        Several,
+        Option(
+            CONTAINER,
+            "NAME[=VALUE]",
+            "A variable for CMD; repeats.",
+            parse_variable,
+            split=shlex.split,
         ),
     ]
     mount_data: Annotated[

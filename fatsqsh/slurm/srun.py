@@ -17,7 +17,7 @@ from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.files import unique
 from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.masking import mask_urls
-from fatsqsh.core.options import BuilderJobOptions, SrunOptions, flag_of
+from fatsqsh.core.options import BuilderJobOptions, PyxisSwitches, flag_of
 from fatsqsh.core.request import Answer, Launcher, Request, digest
 from fatsqsh.core.values import Values, read_flags_and_variables, read_options
 from fatsqsh.launch.carried import as_variables, carry
@@ -86,7 +86,6 @@ def check_options(options: Sequence[str]) -> None:
 
 def own_line(request: Request, answer: Answer, with_secrets: bool) -> SrunLine:
     """What a launcher puts into its own srun line. Without secrets, that may be printed."""
-    values = read_flags_and_variables(SrunOptions, {})
     # Such a line asks for a writable image in so many words, and is root unless PMIx forbids that.
     switches = ["--container-writable"]
     if answer.skip_install:
@@ -96,11 +95,14 @@ def own_line(request: Request, answer: Answer, with_secrets: bool) -> SrunLine:
     if setting := for_pyxis_alone([]):
         problem = f"{setting} needs pyxis, and {request.key} has no image that pyxis can start"
         raise Failure(Cause.MISSING, f"{problem}; leave it out, or use `fatsqsh srun`")
+    given = read_flags_and_variables(PyxisSwitches, {})
     for name in ("container_remap_root", "container_mount_home"):
-        if (is_on := getattr(values, name)) is not None:
+        if (is_on := getattr(given, name)) is not None:
             switches.append(flag_of(name if is_on else f"no_{name}"))
-    with suppress(Failure):  # the user's home may hang with the cache
+    try:
         values = read_options(BuilderJobOptions, {})
+    except (Failure, UsageError):  # the call has reported it, or has passed --no-config
+        values = read_flags_and_variables(BuilderJobOptions, {})
     program = values.builder_command or Builder().builder_command
     # Either of these would have pyxis start a container around `fatsqsh enter`.
     starters = [name for name in map(variable_of, ("image", "name")) if name in context.environ()]

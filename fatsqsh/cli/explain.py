@@ -1,0 +1,78 @@
+"""`fatsqsh explain`"""
+
+from typing import Unpack
+
+from fatsqsh.bake.read_request import request_from
+from fatsqsh.cli.console import say
+from fatsqsh.cli.parameters import (
+    Format,
+    Strict,
+    TableFormat,
+    open_cache,
+)
+from fatsqsh.cli.tables import print_json, print_table, printable
+from fatsqsh.core.options import (
+    RequestOptions,
+)
+from fatsqsh.core.units import show_duration, show_some, show_time
+from fatsqsh.core.values import read_options
+from fatsqsh.ops.explain import SOURCE_CONTENT, Explanation, explain
+
+_MOST_FILES_SHOWN = 20
+
+
+def explain_command(
+    output: TableFormat = Format.TABLE, strict: Strict = False, **options: Unpack[RequestOptions]
+) -> int:
+    """Say why a request misses.
+
+    It names the input in which the nearest image differs, or says that the
+    image was pruned, is being built or failed to build.
+
+    Example:
+      fatsqsh explain --base base.sqsh --tarball "$URL" --recipe recipe.toml
+    """
+    values = read_options(RequestOptions, options)
+    cache = open_cache(options)
+    explanation = explain(request_from(values), cache)
+    if explanation.is_nearest_live and values.live is None and values.source:
+        say("fatsqsh: explaining the live checkout of `run` and `srun`; --no-live is for `build`")
+        values.live = values.layered = True
+        explanation = explain(request_from(values), cache)
+    if output is Format.JSON:
+        _print_explanation_json(explanation)
+    else:
+        _print_explanation(explanation)
+    return 0
+
+
+def _print_explanation_json(explanation: Explanation) -> None:
+    key, state, findings, nearest, _ = explanation
+    listed = [
+        {"state": finding.state, "text": finding.text, "time": show_time(finding.time)}
+        for finding in findings
+    ]
+    other = None
+    if nearest:
+        differences = [difference._asdict() for difference in nearest.differences]
+        other = {"key": nearest.key, "differences": differences, "files": nearest.files}
+    print_json({"key": key, "state": state, "findings": listed, "nearest": other})
+
+
+def _print_explanation(explanation: Explanation) -> None:
+    key, _, findings, nearest, now = explanation
+    print(f"The key is {key}.")
+    for finding in findings:
+        when = ""
+        if finding.time:
+            when = f" ({show_time(finding.time)}, {show_duration(now - finding.time)} ago)"
+        print(f"- {printable(finding.text)}{when}")
+    if not findings:
+        print("- there is no such image, and no record of one")
+    if nearest:
+        print(f"\nThe nearest image is {nearest.key}:")
+        rows = [difference.shown() for difference in nearest.differences]
+        rows = [row for row in rows if row[0] != SOURCE_CONTENT or nearest.files is None]
+        print_table(("INPUT", "THAT IMAGE", "THIS REQUEST"), rows)
+        if nearest.files:
+            print(printable(f"Files that differ: {show_some(nearest.files, _MOST_FILES_SHOWN)}"))
