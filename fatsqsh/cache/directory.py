@@ -72,12 +72,14 @@ class Cache(Layout):
         lock_timeout: float = _DEFAULTS.lock_timeout,
         takeover_after: float = _DEFAULTS.takeover_after,
         shared: Cache | None = None,
+        uid: int | None = None,
     ) -> None:
         self.directory = Path(directory)
         self.timeout = timeout
         self.lock_timeout = lock_timeout
         self.takeover_after = takeover_after
         self.shared = shared  # set in a private cache, which reuses this one's layers and wheels
+        self._uid = uid  # the caller's on the host, where a user namespace gives it another
         self._readers = Readers.EVERYONE  # of the files that are made through this object
 
     @classmethod
@@ -157,7 +159,7 @@ class Cache(Layout):
             remove(path)
 
     def space(self) -> Space:
-        status = os.statvfs(self.root)
+        status = os.statvfs(self.directory)
         return Space(status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize)
 
     @property
@@ -179,7 +181,7 @@ class Cache(Layout):
         status = os.stat(self.directory)
         if not status.st_mode & stat.S_IWOTH:
             return _Root(self.directory, status)
-        private = self.directory / f"user-{os.geteuid()}"
+        private = self.directory / f"user-{os.geteuid() if self._uid is None else self._uid}"
         try:
             status = os.lstat(private)
         except FileNotFoundError:

@@ -53,7 +53,7 @@ def _groups_of(uid: int) -> list[int]:
 @context.once_per_call
 @time_limited
 def parts_of(cache: Cache) -> list[Part]:
-    """The caller's own, and for root in a cache that anyone can write, all others."""
+    """The cache itself. For root, in a cache that anyone can write, the part of every user."""
     if os.geteuid() or not cache.directory.is_dir():
         return [Part(cache)]
     if not cache.directory.stat().st_mode & stat.S_IWOTH:
@@ -67,7 +67,7 @@ def parts_of(cache: Cache) -> list[Part]:
                 parts.append(
                     Part(Cache(cache.directory / name, cache.timeout), status.st_uid or None)
                 )
-    return parts or [Part(cache)]
+    return parts
 
 
 def in_each_part(

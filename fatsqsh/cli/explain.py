@@ -1,5 +1,6 @@
 """`fatsqsh explain`"""
 
+from contextlib import suppress
 from typing import Unpack
 
 from fatsqsh.bake.read_request import request_from
@@ -11,12 +12,13 @@ from fatsqsh.cli.parameters import (
     open_cache,
 )
 from fatsqsh.cli.tables import print_json, print_table, printable
+from fatsqsh.core.errors import CannotBeLive
 from fatsqsh.core.options import (
     RequestOptions,
 )
 from fatsqsh.core.units import show_duration, show_some, show_time
 from fatsqsh.core.values import read_options
-from fatsqsh.ops.explain import SOURCE_CONTENT, Explanation, explain
+from fatsqsh.ops.explain import SOURCE_CONTENT, Explanation, KeyState, explain, is_last_built_live
 
 _MOST_FILES_SHOWN = 20
 
@@ -34,11 +36,15 @@ def explain_command(
     """
     values = read_options(RequestOptions, options)
     cache = open_cache(options)
-    explanation = explain(request_from(values), cache)
-    if explanation.is_nearest_live and values.live is None and values.source:
-        say("fatsqsh: explaining the live checkout of `run` and `srun`; --no-live is for `build`")
+    request = request_from(values)
+    explanation = explain(request, cache)
+    if request.checkout and values.live is None and explanation.state is KeyState.ABSENT:
         values.live = values.layered = True
-        explanation = explain(request_from(values), cache)
+        with suppress(CannotBeLive):
+            live = explain(request_from(values), cache)
+            if live.state is not KeyState.ABSENT or is_last_built_live(cache, request.checkout):
+                say("fatsqsh: this is the live request of `run` and `srun`; `build` has --no-live")
+                explanation = live
     if output is Format.JSON:
         _print_explanation_json(explanation)
     else:

@@ -131,6 +131,7 @@ def _image_fields(image: ListedImage) -> JsonObject:
         "source": image.source,
         "profiles": image.profiles,
         "layered": image.is_layered,
+        "live": image.is_live,
         "size": image.size,
         "frees": image.frees,
         "own_layers_size": image.own_layers_size,
@@ -240,10 +241,14 @@ def _cells_by_key(listing: Listing) -> dict[str, dict[str, str]]:
             LAYERS=_layers_cell(image),
             USED=show_duration(now - image.last_use),
         )
+        if image.is_live:
+            add(image.key, "live")
     for build in listing.failed:
         add(build.key, "failed", OWNER=show(build.owner), USED=show_duration(now - build.time))
     for replaced in listing.replaced:
-        add(replaced.key, "rebuilt", FREES=show_size(replaced.size))
+        has_successor = any(image.key == replaced.key for image in listing.images)
+        state = "rebuilt" if has_successor else "earlier build only"
+        add(replaced.key, state, FREES=show_size(replaced.size))
     for snapshot in listing.snapshots:
         if snapshot.key not in rows:
             used = show_duration(now - snapshot.last_use)

@@ -87,9 +87,13 @@ def _print_prune_table(report: PruneReport) -> None:
     verb = "removed"
     if report.dry_run:
         verb = "would remove"
-    shown = [outcome for outcome in report.removed if outcome.kind in SLOT_KINDS]
+
+    def has_own_row(outcome: Disposal) -> bool:
+        return outcome.kind in SLOT_KINDS and outcome.size > 0  # else only its marks were left
+
+    shown = list(filter(has_own_row, report.removed))
     rows = [_removed_row(outcome, report.now) for outcome in shown]
-    rows += _summed_rows([outcome for outcome in report.removed if outcome.kind not in SLOT_KINDS])
+    rows += _summed_rows([outcome for outcome in report.removed if not has_own_row(outcome)])
     rows = [(verb, *row) for row in rows]
     headings: Row = ("ACTION", "KIND", "NAME", "SIZE", "UNUSED", "WHY")
     owners = [outcome.owner or "-" for outcome in shown]
@@ -161,9 +165,10 @@ def rm_command(
     else:
         for sentence in _removal_sentences(removal, dry_run):
             print(textwrap.fill(printable(sentence), 79, subsequent_indent="  "))
-    for outcome in removal.removed:
-        if outcome.kind == Kind.IMAGE and outcome.owner not in (None, user_name(os.geteuid())):
-            say(f"fatsqsh: {short_name(outcome)} was built by {outcome.owner}")
+    images = [outcome for outcome in removal.removed if outcome.kind == Kind.IMAGE]
+    for name, owner in dict.fromkeys((short_name(image), image.owner) for image in images):
+        if owner not in (None, user_name(os.geteuid())):
+            say(f"fatsqsh: {name} was built by {owner}")
     for error in removal.errors:
         say(f"fatsqsh: {error}; check the cache directory's modes")
     return int(bool(removal.spared or removal.holders))

@@ -36,8 +36,7 @@ def run_command(
     """
     set_verbose(verbose)
     values = read_options(RunOptions, options)
-    for origin in values.origins.get("mount", ())[:1]:
-        require_sources(values.mount, origin.place)
+    require_sources(values.mount)
     job = job_setup(values, values.chdir)._replace(may_start_in_image=bool(values.chdir))
     if values.key:
         request, result = exact_job(values, job)

@@ -15,7 +15,7 @@ from fatsqsh.cli.parameters import (
     open_cache,
     switch,
 )
-from fatsqsh.cli.tables import Row, print_json, print_table
+from fatsqsh.cli.tables import Row, print_json, print_table, printable
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.manifest import LayerUse, TarballValidators
 from fatsqsh.core.options import (
@@ -78,7 +78,10 @@ def show_command(
     with part.acting() as own:
         description = describe_job(own, use) if use else describe(own, key)
         if patch:
-            sys.stdout.buffer.write(read_patch(own, description.key, description.revision))
+            changes = read_patch(own, description.key, description.revision)
+            if remark := changes.partition(b"diff --git ")[0].strip():
+                say(printable(f"fatsqsh: {remark.decode(errors='replace')}"))
+            sys.stdout.buffer.write(changes)
             return 0
     return _show(description, output)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class Mount(NamedTuple):
     writable: bool = False
     options: str = ""  # for Enroot's fstab, where the user gave them in pyxis's way
     is_optional: bool = False  # a node that lacks the source leaves the mount out
+    origin: str = "--container-mounts"  # where the user asked for it, for an error
 
 
 class JobSetup(NamedTuple):
@@ -39,7 +41,7 @@ class JobSetup(NamedTuple):
 
 
 def parse_mount(text: str) -> Mount:
-    source, _, target = text.removesuffix(":ro").partition(":")
+    source, _, target = re.sub(":r[ow]$", "", text).partition(":")
     target = target or os.path.abspath(source)
     if not source or not target.startswith("/") or ":" in target:
         raise UsageError(f"{text!r} is not SOURCE[:TARGET][:ro], with an absolute target")

@@ -138,6 +138,10 @@ class Manifest(Record):
     revision: Revision | None = None  # of its checkout
 
     @property
+    def is_live(self) -> bool:
+        return bool((self.inputs or {}).get("live"))
+
+    @property
     def revision_of_its_code(self) -> Revision | None:
         """A live entry has none of the code."""
-        return None if (self.inputs or {}).get("live") else self.revision
+        return None if self.is_live else self.revision

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, NamedTuple, TypedDict, TypeVar
 
+from fatsqsh.core import context
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.files import user_name
 from fatsqsh.core.job_setup import parse_mount, parse_variable
@@ -90,7 +91,7 @@ def _absolute(path: str) -> str:
 
 
 def _path_in(text: str, directory: Path) -> str:
-    user = user_name(os.geteuid())
+    user = context.environ().get("USER") or user_name(os.geteuid())  # the hook may be root
     return os.path.join(directory, os.path.expanduser(re.sub(r"\$USER\b|\$\{USER\}", user, text)))
 
 
@@ -372,6 +373,7 @@ NOT_SETTINGS = (
     *("source", "key", "refresh", "chdir", "no-wait", "no-config", "force", "dry-run"),
     *("format", "strict", "verbose", "quiet"),
 )
+OPTIONS_OF_SRUN = ("gpus", "gres", "nodes", "ntasks", "cpus-per-task")  # likely guesses at settings
 # A checkout may be anybody's, so its file must not run a program on the host, or reach the cache.
 NOT_FOR_PROJECTS = frozenset(
     {"builder_command", "sbatch_arg", "cache_dir", "work_dir", "older_than", "max_size", "min_free"}

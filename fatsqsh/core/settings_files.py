@@ -22,6 +22,7 @@ class SettingsFile(NamedTuple):
     path: Path
     table: Mapping[str, Any]  # of a pyproject.toml, only [tool.fatsqsh]
     is_of_project: bool = False
+    is_of_site: bool = False
 
     @property
     def has_recipe(self) -> bool:
@@ -49,7 +50,7 @@ def user_and_site_files() -> list[SettingsFile]:
     home = environ.get("HOME") or os.path.expanduser("~")
     users = Path(environ.get("XDG_CONFIG_HOME") or f"{home}/.config", "fatsqsh/config.toml")
     paths = filter(os.path.isfile, [users, *_site_paths()])
-    return [SettingsFile(path, _read_table(path)) for path in paths]
+    return [SettingsFile(path, _read_table(path), is_of_site=path != users) for path in paths]
 
 
 def _site_paths() -> list[Path]:

@@ -14,6 +14,7 @@ from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.options import (
     NOT_FOR_PROJECTS,
     NOT_SETTINGS,
+    OPTIONS_OF_SRUN,
     SETTINGS,
     Option,
     flag_of,
@@ -90,6 +91,8 @@ def read_flags_and_variables(group: type, given: Mapping[str, object]) -> Values
         setattr(values, name, _parse_flag_or_variable(option, origin))
         if origin:
             values.origins[name] = [origin]
+        if origin and name == "mount":
+            values.mount = [mount._replace(origin=origin.place) for mount in values.mount]
     return values
 
 
@@ -139,8 +142,9 @@ def _fill_from(file: SettingsFile, values: Values) -> None:
         earlier = [one for one in values.origins.get(name, ()) if one.given != ""]
         if name in _ADD_UP:
             assert isinstance(value, list)
-            if name == "mount":  # one file serves all nodes, and not all may have the path
-                value = [mount._replace(is_optional=True) for mount in value]
+            if name == "mount":  # a site's file serves all nodes, and not all may have the path
+                about = {"origin": f"{file.path}: mounts", "is_optional": file.is_of_site}
+                value = [mount._replace(**about) for mount in value]
             setattr(values, name, value + getattr(values, name))
             values.origins[name] = [*earlier, origin]
         elif not earlier and not _is_overruled(name, value, values):
@@ -158,6 +162,10 @@ def _is_overruled(name: str, value: object, values: Values) -> bool:
 def _setting(key: str, file: SettingsFile) -> tuple[str, Option]:
     if key in NOT_SETTINGS:
         raise UsageError(f"{key!r} is for one call, and no setting; pass --{key}")
+    if key in OPTIONS_OF_SRUN:
+        raise UsageError(f"{key!r} is an option of srun, and no setting; pass --{key}")
+    if key == "tool":
+        raise UsageError("[tool.fatsqsh] is for a pyproject.toml; here, leave that line out")
     if key in RECIPE_TABLES:
         raise UsageError(f"[{key}] is part of a recipe, which belongs in a project's file")
     if file.is_of_project and key in INSTALL_KEYS and key not in SETTINGS:

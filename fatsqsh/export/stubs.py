@@ -69,9 +69,8 @@ def stub_for(settings: Settings, slot: str, build: str, images: Sequence[Path]) 
         return None
 
 
-def images_of(record: StubRecord) -> list[Path]:
+def images_of(cache: Cache, record: StubRecord) -> list[Path]:
     """The images of a stub's entry, the lowest first. They are marked as used."""
-    cache = Cache(record.cache)
     entry = None
     if re.fullmatch(SLOT_NAME, record.slot) and cache.exists():
         entry = find_build(cache, record.slot, record.build)
@@ -88,7 +87,7 @@ def base_behind(base: LocalFile) -> LocalFile:
         record = from_json(StubRecord, document)
         if record is None:
             return base
-        images = images_of(record)
+        images = images_of(Cache(record.cache), record)
     except (OSError, ImageError):
         return base
     if len(images) > 1:

@@ -157,8 +157,8 @@ def _images_to_start(root: Path) -> tuple[Cache, list[Path]]:
     record = from_json(StubRecord, read_json(root / STUB_RECORD))
     if record is None:
         raise Failure(Cause.BASE, "this stub is damaged; ask fatsqsh for it again")
-    cache = Cache(record.cache)
-    images = images_of(record)
+    cache = Cache(record.cache, uid=_uid_on_host())
+    images = images_of(cache, record)
     lease_to_this_job(cache, record.slot)
     try:
         check_small_layers(images[1:])
@@ -166,6 +166,15 @@ def _images_to_start(root: Path) -> tuple[Cache, list[Path]]:
         retire_damaged(cache, images[1:])
         raise
     return cache, images
+
+
+def _uid_on_host() -> int:
+    """Under --container-remap-root the hook is root, in a namespace that maps this one user."""
+    for line in Path("/proc/self/uid_map").read_text().splitlines():
+        inside, outside, count = map(int, line.split())
+        if inside <= os.geteuid() < inside + count:
+            return outside + os.geteuid() - inside
+    return os.geteuid()
 
 
 def _require_mountable(container: _Container) -> None:

@@ -67,8 +67,8 @@ def hook_variables(request: Request) -> dict[str, str]:
     return {name: given[name] for name in given if name.startswith("NVIDIA_")}
 
 
-def require_sources(mounts: Sequence[Mount], flag: str) -> None:
+def require_sources(mounts: Sequence[Mount]) -> None:
     for mount in mounts:
         is_optional = mount.is_optional or "nofail" in mount.options.split(",")
         if mount.source.startswith("/") and not is_optional and not os.path.exists(mount.source):
-            raise UsageError(f"{flag}: {mount.source} does not exist on this node")
+            raise UsageError(f"{mount.origin}: {mount.source} does not exist on this node")

@@ -76,6 +76,8 @@ def exact_job(values: Values, job: JobSetup) -> tuple[Request, Answer]:
             if path is None:
                 return request._replace(job=job), answer
             request = request._replace(checkout=checkout._replace(path=path))
+            if values.project and path == str(values.project.directory):  # as without --key
+                job = job._replace(is_chdir=True)
     return _with_data(request, values, job), answer
 
 

@@ -69,8 +69,7 @@ def start_container(
     job_has_ended: JobHasEnded,
     cleanup: ExitStack,
 ) -> Started:
-    require_sources(options.mounts, "--container-mounts")
-    require_sources(request.job.mounts if request.job else (), "--mount")
+    require_sources([*options.mounts, *(request.job.mounts if request.job else ())])
     runtime = choose_runtime(request.settings.runtime)
     if runtime.name is RuntimeName.ENROOT and unshares_pids():
         advice = "set it to n for this step"

@@ -56,7 +56,10 @@ def diagnose(values: Values) -> Diagnosis:
     cache_findings = _examine_cache(settings)
     pyxis_finding, pyxis = _examine_pyxis()
     launchers_finding = _examine_launchers(node_findings, has_pyxis=pyxis is not None)
-    for_pyxis = [pyxis_finding, _examine_hook(values.launcher), _examine_importer(pyxis)]
+    hook_finding = _examine_hook(values.launcher)
+    if pyxis and values.launcher is Launcher.HOOK and hook_finding.state is CheckState.OK:
+        pyxis_finding = Finding("pyxis", CheckState.OK, "it gets stubs, which the hook mounts")
+    for_pyxis = [pyxis_finding, hook_finding, _examine_importer(pyxis)]
     return Diagnosis(
         [*node_findings, *cache_findings, *for_pyxis, launchers_finding], _settings_in(values)
     )
@@ -168,7 +171,9 @@ def _examine_modes(cache: Cache) -> Finding:
     share = f"to share it: chgrp GROUP {cache.directory}; chmod 2770 {cache.directory}"
     if cache.root != cache.directory:
         detail = f"{mode:o}: anyone can write, so each user has a private cache; root prunes all"
-        return Finding("modes", CheckState.WARNING, detail, share)
+        if mode & stat.S_ISVTX:
+            return Finding("modes", CheckState.OK, detail)
+        return Finding("modes", CheckState.WARNING, detail, f"chmod 1777 {cache.directory}")
     if mode & stat.S_IWGRP and mode & stat.S_ISVTX:
         detail = f"{mode:o}: the sticky bit keeps users from pruning for each other"
         return Finding("modes", CheckState.WARNING, detail, share)

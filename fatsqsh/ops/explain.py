@@ -14,8 +14,8 @@ from fatsqsh.cache.entry import NewerFormat, images_below, inspect
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.inventory import Inventory
 from fatsqsh.core.files import modified
-from fatsqsh.core.request import Request
-from fatsqsh.ops.describing import Difference, input_differences
+from fatsqsh.core.request import Checkout, Request
+from fatsqsh.ops.describing import Difference, flatten, input_differences
 from fatsqsh.slurm.control import job_state
 from fatsqsh.slurm.submit import recorded_job
 from fatsqsh.sources.inputs import change_since
@@ -59,12 +59,6 @@ class Explanation(NamedTuple):
     nearest: Nearest | None  # the image whose inputs differ least; None if hit or stale
     now: float  # by the cache's clock
 
-    @property
-    def is_nearest_live(self) -> bool:
-        """Whether the request is for a frozen checkout, and the nearest image for a live one."""
-        differences = self.nearest.differences if self.nearest else ()
-        return Difference("live", True, None) in differences
-
 
 def explain(request: Request, cache: Cache) -> Explanation:
     findings = list(_absent_inputs(request))
@@ -77,6 +71,14 @@ def explain(request: Request, cache: Cache) -> Explanation:
     if state not in (KeyState.HIT, KeyState.STALE):
         nearest = _nearest_image(request, cache)
     return Explanation(request.key, state, findings, nearest, cache.now())
+
+
+def is_last_built_live(cache: Cache, checkout: Checkout) -> bool:
+    """Whether the latest image of this checkout is a live one."""
+    manifests = [manifest_of(cache, latest_slot(cache, key).name) for key in keys_in(cache)]
+    ours = [one for one in manifests if flatten(one.inputs or {}).get("source") == checkout.path]
+    latest = max(ours, key=lambda one: (one.built or "", one.is_live), default=None)
+    return latest is not None and latest.is_live
 
 
 def _absent_inputs(request: Request) -> Iterator[KeyFinding]:

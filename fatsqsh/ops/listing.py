@@ -40,6 +40,7 @@ class ListedImage(NamedTuple):
     leases: list[Lease]  # only the active leases
     lies_on: list[str]  # of a layered entry: its layers, and its base if the cache holds that
     is_layered: bool
+    is_live: bool
     profiles: Json
     query_hash: Json  # stands for the values in the tarball's query, which are masked
     frees: int  # the bytes that `rm` of its key would free
@@ -203,6 +204,7 @@ def _listed_image(
         leases=leases,
         lies_on=[lower.name for lower in item.lower_images],
         is_layered=cache.slot(item.name).is_layered,
+        is_live=manifest.is_live,
         profiles=inputs.get("profiles", []),
         query_hash=inputs.get("tarball query-hash"),
         frees=frees,

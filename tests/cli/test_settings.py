@@ -41,6 +41,7 @@ def test_flag_variable_project_user_site(fat, monkeypatch):
     assert (read(variable).partition, read(variable).layered) == ("variable", False)
     mounts = read({}, mount=["/flag"]).mount
     assert [mount.source[1:] for mount in mounts] == [*reversed(files), "flag"]
+    assert [mount.is_optional for mount in mounts] == [True, False, False, False, False]
     assert read({}, no_config=True).partition is None
     for name in files:
         assert read({"FATSQSH_PARTITION": ""}).partition == name
@@ -58,6 +59,12 @@ def test_the_nearest_project_upwards_is_the_source(fat, base):
         recipe = "--recipe ../recipe.toml" * ("tarball" in beside)
         alone = key_in(fat, "app", f"--no-config --base {base} {beside} {recipe}")
         assert key_in(fat, "app", beside).stdout == alone.stdout != ""
+
+
+def test_a_missing_path_of_mounts_is_named_with_its_file(fat):
+    path = fat.write(USER_FILE, 'mounts = ["/no/such/place:/data:rw"]')
+    refused = fat("run", "--", "true")
+    assert (refused.code, f"{path}: mounts: /no/such/place" in refused.stderr) == (2, True)
 
 
 def test_no_layered_beats_the_hook_of_a_file(fat, small_base):
@@ -102,6 +109,8 @@ def test_without_a_project_the_error_shows_two_lines_that_work(fat, options):
         (USER_FILE, "refresh = true", "pass --refresh"),
         (USER_FILE, "base =", "not valid TOML"),
         (USER_FILE, "# é".encode("latin-1"), "save it as UTF-8"),
+        ("fatsqsh.toml", "gpus = 1", "an option of srun"),
+        ("fatsqsh.toml", "[tool.fatsqsh]", "leave that line out"),
         ("fatsqsh.toml", "[instal]", "did you mean 'install'?"),
         ("fatsqsh.toml", "packages = []", "belongs under an [install]"),
         ("fatsqsh.toml", 'cache-dir = "/x"', "a project may not set 'cache-dir'"),
@@ -123,12 +132,12 @@ def test_a_mistake_names_the_file_and_the_key(fat, name, text, named):
 def test_a_file_as_windows_saves_it_and_what_doctor_says_of_it(fat, encoding):
     text = 'cache-dir = "~/of-$USER"\r\nmax-size = 5000\r\n[env]\r\nTOKEN = "hunter22"\r\n'
     path = fat.write(USER_FILE, text.encode(encoding))
-    doctor = fat("doctor", "--work-dir", fat.work, FATSQSH_CACHE_DIR=None)
+    doctor = fat("doctor", "--work-dir", fat.work, FATSQSH_CACHE_DIR=None, USER="me")
     origins = {setting["name"]: setting["origin"] for setting in doctor.settings}
     assert origins["cache-dir"] == origins["max-size"] == origins["env"] == str(path)
     assert (origins["work-dir"], origins["base"]) == ("--work-dir", "FATSQSH_BASE")
     assert "hunter22" not in doctor.stdout
-    assert [one.name for one in fat.tmp_dir.glob("of-*")] == [f"of-{fat.tmp_dir.owner()}"]
+    assert [one.name for one in fat.tmp_dir.glob("of-*")] == ["of-me"]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's file")

@@ -82,7 +82,12 @@ def test_explain_names_the_files_of_a_checkout_that_changed(fat, with_git):
     )
 
 
-def test_explain_takes_the_live_request_where_the_nearest_image_is_live(fat):
-    Checkout(fat, {"App/note": "one"}).use(live=None)
+def test_explain_takes_the_live_request_of_a_checkout_that_is_run_live(fat):
+    checkout = Checkout(fat, {"App/note": "one", "train.py": ""}).use(live=None)
+    fat.built("--layered")
     fat("run", "--", "true")
+    checkout.write({"train.py": "edited"})
     assert [fat("explain", *words).state for words in ([], ["--no-live"])] == ["hit", "absent"]
+    assert "live" in fat.text("list").stdout
+    checkout.write({"App/note": "two"})
+    assert "this is the live request" in fat("explain").stderr

@@ -69,7 +69,9 @@ def test_a_patch_names_the_results_that_it_leaves_out_and_outlasts_its_image(fat
     end_jobs(fat)
     fat.age(8)
     fat("prune")
-    patch = fat.text("show", "--job=7", "--patch").stdout
+    shown = fat.text("show", "--job=7", "--patch")
+    assert "'model.pt'" in shown.stderr
+    patch = shown.stdout
     assert patch.startswith(
         "Left out, as untracked and large: 'model.pt'\ndiff --git a/sub/train.py"
     )

@@ -50,17 +50,17 @@ def test_no_link_of_a_user_is_followed_and_no_part_stops_the_others(fat, images)
     elsewhere = victims[0].parent
     plant = f"""cd {images["first"].parent}; rm -rf deps stats manifests patches tmp used
         for at in deps stats manifests patches tmp used ../user-5; do ln -s {elsewhere} $at; done
-        ln -s {victims[0]} .; mkdir ../user-6; cp {victims[0]} ../user-6; chmod 0 logs"""
+        ln -s {victims[0]} .; mkdir ../user-0; cp {victims[0]} ../user-0; chmod 0 logs"""
     assert fat.shell(f"set -e; {plant}", prefix=as_user("first")).code == 0
     fifo = f"mkfifo {images['second'].parent}/stats/20990101.node.0.jsonl"
     assert fat.shell(fifo, prefix=as_user("second")).code == 0
 
     assert fat("stats").builds == 1
-    pruned = fat("prune", "--max-size=0", "--force")
+    pruned = fat("prune", "--max-size=0", "--min-free=1", "--force")
     assert (pruned.code, f"user-{USERS['first']}" in pruned.errors[0]) == (1, True)
     assert not images["second"].exists()
     (images["first"].parent / "logs").chmod(0o700)
     fat("prune", "--max-size=0", "--force")
     assert key not in fat("list").stdout
     assert sorted(elsewhere.iterdir()) == sorted(victims)
-    assert (fat.cache / "user-6" / names[0]).exists()
+    assert (fat.cache / "user-0" / names[0]).exists()

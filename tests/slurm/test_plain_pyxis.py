@@ -112,6 +112,14 @@ def test_nothing_stays_after_a_step(fat, cluster, stub, end):
     wait_until(lambda: not leftovers(cluster))
 
 
+def test_root_in_the_container_finds_its_users_part_of_an_open_cache(fat, cluster, hook):
+    fat.cache.chmod(0o1777)
+    stub = f"--container-image={fat.built('--launcher=hook').image}"
+    job = srun(fat, stub, "--container-remap-root", "cat", "/note")
+    assert job.stdout == "one", job.stderr
+    assert not (fat.cache / "user-0").exists()
+
+
 def test_a_stub_without_the_hook_says_so(fat, cluster):
     stub = fat.built("--launcher=hook").image
     done = srun(fat, f"--container-image={stub}", "true")
