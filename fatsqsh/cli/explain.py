@@ -21,6 +21,7 @@ from fatsqsh.core.values import read_options
 from fatsqsh.ops.explain import SOURCE_CONTENT, Explanation, KeyState, explain, is_last_built_live
 
 _MOST_FILES_SHOWN = 20
+_WITHOUT_AN_IMAGE = (KeyState.ABSENT, KeyState.PRUNED, KeyState.PURGED)
 
 
 def explain_command(
@@ -38,11 +39,11 @@ def explain_command(
     cache = open_cache(options)
     request = request_from(values)
     explanation = explain(request, cache)
-    if request.checkout and values.live is None and explanation.state is KeyState.ABSENT:
+    if request.checkout and values.live is None and explanation.state in _WITHOUT_AN_IMAGE:
         values.live = values.layered = True
         with suppress(CannotBeLive):
             live = explain(request_from(values), cache)
-            if live.state is not KeyState.ABSENT or is_last_built_live(cache, request.checkout):
+            if live.state not in _WITHOUT_AN_IMAGE or is_last_built_live(cache, request.checkout):
                 say("fatsqsh: this is the live request of `run` and `srun`; `build` has --no-live")
                 explanation = live
     if output is Format.JSON:
