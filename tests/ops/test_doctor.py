@@ -27,11 +27,11 @@ def test_doctor_on_a_node_that_can_build(fat, runtime, users):
 def test_doctor_names_each_fault(fat, sandbox):
     sandbox.mount("ramfs", fat.work)
     fat.cache.mkdir()
-    fat.cache.chmod(0o1777)
+    fat.cache.chmod(0o777)
     answer = fat("doctor", faults={"flock": "nothing"})
     found = findings(answer)
     assert "xattrs" in found["overlay"]["detail"]
-    assert "2770" in found["modes"]["fix"]
+    assert "chmod 1777" in found["modes"]["fix"]
     assert "does nothing" in found["locks"]["detail"]
     assert "localflock" in lock_semantics("lustre", ["rw", "localflock"])
     no_cache = fat("doctor", "--cache-dir", "/proc/none")

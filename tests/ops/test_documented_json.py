@@ -33,9 +33,11 @@ def test_the_output_has_every_field_that_the_manual_promises(fat, small_base):
     key = fat.built("--layered").key
     fat.built("--layered", "--refresh")
     fat("lookup", "--package=more")  # a miss leaves a snapshot
+    fat("lookup", SLURM_JOB_ID=7)
     fat.age(8)
+    listed = names_in([fat("list").json, fat("list", "--job=7").json])
+    assert promised("list") - listed == set()
     for command, *words in (
-        ["list"],
         ["stats"],
         ["prune", "--dry-run"],
         ["rm", "--dry-run", key],

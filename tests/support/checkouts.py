@@ -37,5 +37,6 @@ class Checkout:
 
     def use(self, live="0"):
         """Make it the source of `fat`'s request. With `live=None`, each command has its default."""
-        self.fat.env |= {"FATSQSH_TARBALL": None, "FATSQSH_SOURCE": self.path, "FATSQSH_LIVE": live}
+        self.fat.env |= {"FATSQSH_TARBALL": None, "FATSQSH_SOURCE": self.path}
+        self.fat.env.setdefault("FATSQSH_LIVE", live)
         return self
