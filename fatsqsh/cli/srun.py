@@ -14,9 +14,7 @@ from fatsqsh.core import context, process
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.job_setup import JobSetup
-from fatsqsh.core.options import (
-    SrunOptions,
-)
+from fatsqsh.core.options import SrunOptions
 from fatsqsh.core.request import Answer, Launcher, Request
 from fatsqsh.core.values import Values, read_options
 from fatsqsh.export.stubs import with_stub

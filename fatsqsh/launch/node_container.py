@@ -70,6 +70,8 @@ def start_container(
     cleanup: ExitStack,
 ) -> Started:
     require_sources([*options.mounts, *(request.job.mounts if request.job else ())])
+    if request.checkout and request.is_live and not os.path.isdir(request.checkout.path):
+        raise UsageError(f"{request.checkout} is not on this node; --no-live runs a copy of it")
     runtime = choose_runtime(request.settings.runtime)
     if runtime.name is RuntimeName.ENROOT and unshares_pids():
         advice = "set it to n for this step"

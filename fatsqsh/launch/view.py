@@ -16,6 +16,7 @@ from fatsqsh.core import report, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.constants import BAKED_SOURCE, PLACEHOLDER_FILES, is_under_tmp
 from fatsqsh.core.errors import CannotBeLive, Failure
+from fatsqsh.core.files import names_in
 from fatsqsh.core.job_setup import JobSetup, Mount
 from fatsqsh.core.request import Request
 from fatsqsh.core.units import show_some
@@ -115,7 +116,9 @@ class _Planner:
             within = _relative(job.directory, checkout.path)
             if within is not None and (checkout.is_live or job.is_chdir):
                 start = os.path.normpath(f"{top}/{within}")
-                self._show(job.directory, start)  # the copy lacks a directory that has no code
+                # A copy has no empty directory. Any other that it lacks may have later code.
+                if not checkout.is_live and not names_in(Path(job.directory)):
+                    self._show(job.directory, start)
                 return start
             if not checkout.is_live:
                 return in_image or top
@@ -185,7 +188,8 @@ class _Planner:
         except Failure as failure:
             report.note(f"{failure}, so some links may dangle; see --no-mount-data")
         if left_out := [path for path in self._left_out if not _SYSTEM_DIRECTORY.fullmatch(path)]:
-            why = f"that would cover the image's files, or make over {_MOST_MOUNTS} mounts"
+            why = "a mount must cover no file of the image, and have a plain name"
+            why += f", and {_MOST_MOUNTS} are the limit"
             report.note(f"not mounting {show_some(sorted(set(left_out)))}: {why}; see --mount")
 
     def _linked_paths(self, home: str, live_places: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -95,6 +95,9 @@ def test_a_frozen_copy_gets_the_data_directories_and_no_old_code(fat, project):
     assert (project.path / "App/outputs/b").exists()
     assert sh(fat, "pwd", "--no-live", cwd="checkout/empty").stdout == "/opt/src/empty\n"
     assert sh(fat, "pwd", f"--key={key}", cwd="checkout/App").stdout == "/opt/src/App\n"
+    project.write({"later/train.py": "print('today')"})
+    later = sh(fat, "python3 train.py", f"--key={key}", cwd="checkout/later")
+    assert (later.stdout, "/opt/src/later" in later.stderr) == ("", True)
 
 
 def test_a_key_gets_the_data_of_the_callers_own_clone(fat, project):

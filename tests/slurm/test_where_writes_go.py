@@ -136,5 +136,9 @@ def test_a_directory_that_only_the_login_node_has_fails_no_job(fat, cluster, way
     cluster.sandbox.mount("tmpfs", fat.tmp_dir / "workspace", "mode=1777")
     workspace = fat.tmp_dir / "workspace/ci"
     job = fat.shell(f"mkdir {workspace}; cd {workspace}; {WAYS[way]} -- cat /note")
-    cluster.sandbox.run("umount", "--lazy", workspace.parent)
     assert job.stdout == "one", job
+    if way == "srun":  # a live checkout is the one directory that a job cannot do without
+        script = f"cd {workspace}; mkdir App; echo one >App/note; fatsqsh srun --source=. -- true"
+        live = fat.shell(script, FATSQSH_TARBALL=None)
+        assert "is not on this node; --no-live runs a copy" in live.stderr, live
+    cluster.sandbox.run("umount", "--lazy", workspace.parent)
