@@ -1,15 +1,13 @@
 """Writes docs/reference/commands.md from the command line: `python -m scripts.reference`."""
 
-import inspect
 import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
-from fatsqsh.cli.app import COMMANDS, application
-from fatsqsh.core.options import options_in
+from fatsqsh.cli.app import COMMANDS, application, options_of
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/reference/commands.md"
 NO_TOPIC = "Output and exit status"  # the heading for shared options that the help gives none
@@ -33,11 +31,10 @@ class Flag(NamedTuple):
 
 def variable_of(command: Any, parameter: Any) -> str | None:
     """Typer knows the variables of a command's own options, but not those of an option group."""
-    for group in get_args(inspect.get_annotations(command.callback).get("options")):
-        if option := options_in(group).get(parameter.name):
-            if not option.has_variable:
-                return None
-            return f"FATSQSH_{(option.stands_for or parameter.name).upper()}"
+    if option := options_of(command.callback).get(parameter.name):
+        if not option.has_variable:
+            return None
+        return f"FATSQSH_{(option.stands_for or parameter.name).upper()}"
     variable: str | None = parameter.envvar
     return variable
 

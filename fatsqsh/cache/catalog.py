@@ -14,7 +14,7 @@ from fatsqsh.cache.pins import all_pins, find_pin, is_pin_name
 from fatsqsh.core import report
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
-from fatsqsh.core.files import modified, names_in, remove
+from fatsqsh.core.files import modified, names_in, names_unless_link, remove
 from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.records import JsonObject, from_json
 from fatsqsh.core.report import END_KEPT, START_KEPT, gap
@@ -117,7 +117,7 @@ def kept_manifests(cache: Cache, key: str) -> list[Path]:
 def expire_manifests(cache: Cache, now: float) -> None:
     directory = cache.area(Area.MANIFESTS)
     pinned = {pin.build for pin in all_pins(cache)}
-    for name in [] if directory.is_symlink() else names_in(directory):
+    for name in names_unless_link(directory):
         match = re.fullmatch(_KEPT_NAME, name)
         is_old = now - modified(directory / name) > MANIFESTS_KEPT
         if match and is_old and match["build"] not in pinned:

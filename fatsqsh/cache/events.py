@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.layout import Area, key_of
 from fatsqsh.core.build_records import Revision
-from fatsqsh.core.files import names_in, remove
+from fatsqsh.core.files import names_unless_link, remove
 from fatsqsh.core.records import Record, from_json, parse_json, to_json
 from fatsqsh.core.units import DAY
 
@@ -98,8 +98,7 @@ def read(cache: Cache) -> Iterator[Event]:
     if not cache.exists():
         return
     directory = cache.area(Area.EVENTS)
-    names = [] if directory.is_symlink() else names_in(directory)
-    for name in sorted(filter(_FILE_NAME.fullmatch, names)):
+    for name in sorted(filter(_FILE_NAME.fullmatch, names_unless_link(directory))):
         with suppress(OSError), open(directory / name, "rb", opener=_open_plain_file) as file:
             for line in (file.read(2 * LARGEST_FILE) or b"").splitlines():
                 if event := from_json(Event, parse_json(line)):
@@ -113,10 +112,8 @@ def _open_plain_file(path: str, flags: int) -> int:
 
 def expire(cache: Cache) -> None:
     directory = cache.area(Area.EVENTS)
-    if directory.is_symlink():
-        return
     oldest = _day(days_ago=KEPT_DAYS)
-    for name in names_in(directory):
+    for name in names_unless_link(directory):
         match = _FILE_NAME.fullmatch(name)
         if match and match["day"] < oldest:
             remove(directory / name)

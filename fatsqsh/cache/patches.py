@@ -10,7 +10,7 @@ from fatsqsh.cache import layout
 from fatsqsh.cache.directory import Cache, replace_file, time_limited
 from fatsqsh.cache.events import KEPT_DAYS
 from fatsqsh.cache.layout import Area
-from fatsqsh.core.files import modified, names_in, remove
+from fatsqsh.core.files import modified, names_unless_link, remove
 from fatsqsh.core.units import DAY
 
 
@@ -35,8 +35,7 @@ def patch_path(cache: Cache, key: str, name: str) -> Path:
 def patches_of(cache: Cache, key: str = "") -> list[Path]:
     """Without a key, all of them."""
     directory = cache.area(Area.PATCHES)
-    names = [] if directory.is_symlink() else names_in(directory)
-    ours = filter(layout.PATCH.pattern.fullmatch, names)
+    ours = filter(layout.PATCH.pattern.fullmatch, names_unless_link(directory))
     return [directory / name for name in ours if name.startswith(key)]
 
 

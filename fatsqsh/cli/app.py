@@ -89,14 +89,14 @@ def _program(
     """
 
 
-def _options_of(command: Callable[..., int]) -> dict[str, Option]:
+def options_of(command: Callable[..., int]) -> dict[str, Option]:
     """Those of the command's `**options: Unpack[Group]`."""
     groups = get_args(inspect.get_annotations(command).get("options"))
     return options_in(groups[0]) if groups else {}
 
 
 def _tuning_of(command: Callable[..., int]) -> list[str]:
-    options = _options_of(command)
+    options = options_of(command)
     return [name for name in options if "base" in options and name not in _EVERYDAY_OPTIONS]
 
 
@@ -105,7 +105,7 @@ def _with_flags(command: Callable[..., int], hidden: Collection[str]) -> Callabl
     command.__dict__.pop("__signature__", None)  # of an earlier application
     own = inspect.signature(command).parameters.values()
     parameters = [parameter for parameter in own if parameter.kind is not parameter.VAR_KEYWORD]
-    for name, option in _options_of(command).items():
+    for name, option in options_of(command).items():
         parameters.append(_parameter(name, option, is_hidden=name in hidden))
     command.__dict__["__signature__"] = inspect.Signature(parameters)
     return command

@@ -5,17 +5,10 @@ from typing import Unpack
 
 from fatsqsh.bake.read_request import request_from
 from fatsqsh.cli.console import say
-from fatsqsh.cli.parameters import (
-    Format,
-    Strict,
-    TableFormat,
-    open_cache,
-)
+from fatsqsh.cli.parameters import Format, Strict, TableFormat, open_cache
 from fatsqsh.cli.tables import print_json, print_table, printable
 from fatsqsh.core.errors import CannotBeLive
-from fatsqsh.core.options import (
-    RequestOptions,
-)
+from fatsqsh.core.options import RequestOptions
 from fatsqsh.core.units import show_duration, show_some, show_time
 from fatsqsh.core.values import read_options
 from fatsqsh.ops.explain import SOURCE_CONTENT, Explanation, KeyState, explain, is_last_built_live

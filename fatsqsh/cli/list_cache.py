@@ -13,11 +13,10 @@ from fatsqsh.cache.inventory import Lease
 from fatsqsh.cache.pins import Pin
 from fatsqsh.cli.parameters import Format, TableFormat, open_cache
 from fatsqsh.cli.tables import Row, counted, print_json, print_table, printable
-from fatsqsh.core.build_records import Revision
 from fatsqsh.core.options import CacheOptions
 from fatsqsh.core.records import JsonObject
 from fatsqsh.core.units import show_duration, show_size, show_time
-from fatsqsh.ops.describing import show
+from fatsqsh.ops.describing import revision_fields, show
 from fatsqsh.ops.jobs import JobUse, uses_by_job
 from fatsqsh.ops.listing import (
     FailedBuild,
@@ -86,10 +85,8 @@ def _print_listing_json(listing: Listing, uses: list[JobUse]) -> None:
 
 
 def _use_fields(use: JobUse) -> JsonObject:
-    revision = use.revision or Revision()
     fields: JsonObject = {"job": use.job, "key": use.key, "build": use.build}
-    code: JsonObject = {"commit": revision.commit or None, "dirty": revision.dirty}
-    return {**fields, "time": show_time(use.time), **code}
+    return {**fields, "time": show_time(use.time), **revision_fields(use.revision)}
 
 
 def _import_fields(one: ListedImport) -> JsonObject:
@@ -245,9 +242,9 @@ def _cells_by_key(listing: Listing) -> dict[str, dict[str, str]]:
             add(image.key, "live")
     for build in listing.failed:
         add(build.key, "failed", OWNER=show(build.owner), USED=show_duration(now - build.time))
+    keys_with_images = {image.key for image in listing.images}
     for replaced in listing.replaced:
-        has_successor = any(image.key == replaced.key for image in listing.images)
-        state = "rebuilt" if has_successor else "earlier build only"
+        state = "rebuilt" if replaced.key in keys_with_images else "earlier build only"
         add(replaced.key, state, FREES=show_size(replaced.size))
     for snapshot in listing.snapshots:
         if snapshot.key not in rows:

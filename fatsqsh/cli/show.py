@@ -18,9 +18,7 @@ from fatsqsh.cli.parameters import (
 from fatsqsh.cli.tables import Row, print_json, print_table, printable
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.manifest import LayerUse, TarballValidators
-from fatsqsh.core.options import (
-    CacheOptions,
-)
+from fatsqsh.core.options import CacheOptions
 from fatsqsh.core.records import JsonObject
 from fatsqsh.core.units import show_size
 from fatsqsh.ops.describing import (

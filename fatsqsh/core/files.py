@@ -45,6 +45,11 @@ def names_in(directory: Path) -> list[str]:
         return []
 
 
+def names_unless_link(directory: Path) -> list[str]:
+    """Empty if another user has put a link in the place of a shared directory."""
+    return [] if directory.is_symlink() else names_in(directory)
+
+
 def modified(path: Path | str) -> float:
     """The modification time, or 0 for a missing file."""
     try:

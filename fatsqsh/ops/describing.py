@@ -42,10 +42,15 @@ class Description(NamedTuple):
     revision: Revision | None = None  # of the code that it holds, or that a job had
 
     def as_json(self) -> JsonObject:
-        revision = self.revision or Revision()
-        code: JsonObject = {"commit": revision.commit or None, "dirty": revision.dirty}
+        code = revision_fields(self.revision)
         stored = {name: value for name, value in self.stored.items() if name != "revision"}
         return {**stored, "key": self.key, "image": str(self.image), "size": self.size, **code}
+
+
+def revision_fields(revision: Revision | None) -> JsonObject:
+    """What `show` and `list` say of a checkout's code, in JSON."""
+    revision = revision or Revision()
+    return {"commit": revision.commit or None, "dirty": revision.dirty}
 
 
 class Log(NamedTuple):

@@ -52,9 +52,10 @@ class Unpinned(NamedTuple):
 def entry_to_pin(cache: Cache, prefix: str, takes_live: bool) -> Entry:
     """The build that a key has now, the build of a pin's name, or an image's latest import."""
     if image := import_named(cache, prefix):
-        current = Imports(cache, image, os.uname().machine).best()
-        for found in filter(None, [current, *imports_named(cache, image)]):
-            return found.entry
+        if current := Imports(cache, image, os.uname().machine).best():
+            return current.entry
+        if others := imports_named(cache, image):
+            return others[0].entry
         raise Failure(Cause.MISSING, f"{image} has no whole import to pin; see `fatsqsh verify`")
     key = full_key(cache, prefix)
     earlier = find_pin(cache, prefix) if is_pin_name(prefix) else None
@@ -141,7 +142,7 @@ def unpin(cache: Cache, prefix: str) -> Unpinned:
     key = full_key(cache, prefix, must_exist=False, logs_too=True)
     of_key = [pin for pin in all_pins(cache) if pin.key == key]
     named = [pin for pin in of_key if pin.label == prefix or not is_pin_name(prefix)]
-    removed = [pin for pin in named if pin.owner == caller] or named
+    removed = _own_or_else_all(named, caller)
     owners = {pin.owner for pin in removed} or {_owner_of_bare_pin(cache, key) or caller}
     remove_pins(cache, key, removed)
     return Unpinned(key, owners - {caller}, [pin for pin in of_key if pin not in removed])
@@ -149,11 +150,15 @@ def unpin(cache: Cache, prefix: str) -> Unpinned:
 
 def _unpin_import(cache: Cache, image: str, caller: str) -> Unpinned:
     pins = [pin for pin in all_pins(cache) if pin.image == image]
-    removed = [pin for pin in pins if pin.owner == caller] or pins
+    removed = _own_or_else_all(pins, caller)
     for slot in {pin.key for pin in removed}:
         remove_pins(cache, slot, removed)
     owners = {pin.owner for pin in removed} - {caller}
     return Unpinned(image, owners, [pin for pin in pins if pin not in removed])
+
+
+def _own_or_else_all(pins: list[Pin], caller: str) -> list[Pin]:
+    return [pin for pin in pins if pin.owner == caller] or pins
 
 
 def parse_job(text: str | None, cluster: str | None = None) -> SlurmJob:

@@ -34,7 +34,6 @@ def import_named(cache: Cache, word: str) -> RegistryImage | None:
 
 def parts_with(cache: Cache, word: str) -> list[Part]:
     """The parts that know the word. If none does, the caller's own, which will say so."""
-
     if parts_of(cache) == [Part(cache)]:
         return [Part(cache)]
 
@@ -43,9 +42,8 @@ def parts_with(cache: Cache, word: str) -> list[Part]:
             return bool(import_named(part, word) or full_key(part, word, logs_too=True))
         return False
 
-    return [part for part, is_known in in_each_part(cache, knows).items() if is_known] or [
-        Part(cache)
-    ]
+    knowing = [part for part, is_known in in_each_part(cache, knows).items() if is_known]
+    return knowing or [Part(cache)]
 
 
 @contextmanager
