@@ -39,7 +39,13 @@ from fatsqsh.core.units import MIB, show_duration, show_size, show_time
 from fatsqsh.core.version import __version__
 from fatsqsh.export.graft import graft_layered_entry
 from fatsqsh.sources.changes import note_fetched
-from fatsqsh.sources.inputs import base_source, change_since, source_to_install
+from fatsqsh.sources.inputs import (
+    base_source,
+    change_since,
+    fetch_other_images,
+    image_source,
+    source_to_install,
+)
 from fatsqsh.sources.live import record_reads, remember_refusal
 from fatsqsh.sources.remote_versions import RequiredUrls
 from fatsqsh.sources.revision import revision_of
@@ -55,7 +61,8 @@ def bake(request: Request, claim: Claim, replaces: Entry | None, builder: Builde
     timeout_message = f"the build took more than {show_duration(seconds)}; see --build-timeout"
     late = Failure(Cause.TIMEOUT, timeout_message)
     with report.recording(log.open()) as journal:
-        inputs = " and ".join(map(str, filter(None, [request.base, request.source])))
+        source = request.dockerfile.name if request.dockerfile else request.source
+        inputs = " and ".join(map(str, filter(None, [request.base, source])))
         report.note(f"building {request.key} from {inputs}")
         build = _Build(request, claim, replaces, journal)
         try:
@@ -84,6 +91,7 @@ class _Build:
         self.began = time.monotonic()
         self.tarball_validators = Validators()
         self.base_validators = Validators()
+        self.other_images: dict[str, Fetched] = {}
         self.urls = RequiredUrls(request)
 
     @property
@@ -94,6 +102,7 @@ class _Build:
             base=self.base_validators.base,
             git=self.request.git_state,
             urls=self.urls.versions or None,
+            images={name: one.validators.base for name, one in self.other_images.items()} or None,
         )
 
     def run(self, builder: Builder | None) -> Entry:
@@ -115,11 +124,13 @@ class _Build:
         ):
             fetched = base_source(self.request).fetch(work)
             self.base_validators = fetched.validators
-            self.cache.restrict(self.cache.readers_of([fetched.path]))
-            with open_base(fetched) as base:
-                with suppress(ImageError):  # unsquashfs may read what we cannot
-                    base.require_architecture(self.request.arch)
-                runner = StepRunner(self.request, builder, work, source, self.urls)
+            self.other_images = fetch_other_images(self.request, work)
+            paths = [image.path for image in (fetched, *self.other_images.values())]
+            self.cache.restrict(self.cache.readers_of(paths))
+            with open_base(fetched, self.request.arch) as base:
+                runner = StepRunner(
+                    self.request, builder, work, source, self.urls, self.other_images
+                )
                 return on_either_root(runner, base, self.cache, self._build)
 
     def record_failure(self, failure: Failure, log: BuildLog) -> Failure:
@@ -185,12 +196,13 @@ class _Build:
     def _publish(self, staged: Staged, written: Written, stack: Stack) -> Entry:
         runner = stack.runner
         if not self.request.settings.is_private:  # nobody else will look for it by its key
-            base_source(self.request).require_unchanged()
+            for image in (self.request.base, *self.request.other_images.values()):
+                image_source(image, self.request).require_unchanged()
             source_to_install(self.request).require_unchanged()
         # Add up the time that a job on the base image would spend, which each hit saves.
         getting_source = ("download", "unpack tarball", "unpack checkout")
         seconds = report.seconds_in(*getting_source, *runner.performed)
-        seconds += sum(layer.seconds_saved for layer in stack.layers)
+        seconds += sum(layer.seconds_saved for layer in stack.used_layers)
         replaced = list(runner.answer.replaced)
         if replaced:
             report.note(describe_replacements(replaced))
@@ -205,7 +217,8 @@ class _Build:
             record_reads(self.cache, self.request, runner.plan.tree, runner.opened)
         entry = self._publish_image(staged, stamp, written.checksum)
         self._publish_manifest(entry, describe_install(stack, written))
-        events.record_layers(self.cache, self.request.key, [one.reused for one in stack.layers])
+        reuses = [layer.reused for layer in stack.used_layers]
+        events.record_layers(self.cache, self.request.key, reuses)
         return entry
 
     def _publish_image(self, staged: Staged, stamp: Stamp, checksum: Sequence[Part]) -> Entry:
@@ -252,9 +265,10 @@ def _job_start(request: Request) -> JobStart:
         source_dir=request.recipe.install.source_dir,
         job_env={name: value for name, value in job_env.items() if mask(value) == value},
         had_tarball=request.tarball is not None,
-        checkout=request.checkout and request.checkout.path,
+        checkout=request.installed_checkout and request.installed_checkout.path,
         is_live=request.is_live,
         job_cache=request.recipe.job_cache or None,
+        has_workdir=request.has_workdir,
     )
 
 
@@ -266,7 +280,7 @@ def _refuse_newer_format(slot: Slot) -> None:
 def describe_install(stack: Stack, written: Written) -> Manifest:
     """The part of the manifest that stays valid when a layered entry becomes a fat image."""
     runner = stack.runner
-    layers = [layer.use() for layer in stack.layers]
+    layers = [layer.use() for layer in stack.used_layers]
     return Manifest(
         runtime=runner.builder.name,
         method=Method.PLAIN if stack.why_plain else Method.GRAFT,

@@ -19,6 +19,7 @@ from typing import Protocol
 
 import msgspec
 
+from fatsqsh.bake.shell_command import CommandContainer, ShellCommand, container_for
 from fatsqsh.container.guest_archive import builder_archive
 from fatsqsh.container.roots import Root, overlay, without_traces
 from fatsqsh.container.runtime import Container, Namespaces, Runtime, probe_namespaces
@@ -26,12 +27,14 @@ from fatsqsh.container.site import host_uv
 from fatsqsh.core import process, report, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.constants import EARLIER_COMMIT, HOST_MOUNT_DIR, MOUNTED_TREE
-from fatsqsh.core.errors import CannotMount
+from fatsqsh.core.errors import CannotMount, Failure, NoPython
 from fatsqsh.core.files import remove_tree
 from fatsqsh.core.job_setup import Mount
+from fatsqsh.core.network_faults import main_network_fault_in
 from fatsqsh.guest.exchange import (
     ANSWER_FILE,
     ARCHIVE_FILE,
+    NO_PYTHON_FILE,
     READ_ONLY_FILE,
     REQUEST_FILE,
     STARTED_FILE,
@@ -40,14 +43,11 @@ from fatsqsh.guest.exchange import (
 )
 
 _PICKLE_PROTOCOL = 5  # the newest that Python 3.8 reads
-_NO_PYTHON = BuildAnswer(
-    cause=Cause.BASE, error="the base has no python3 on its PATH; use one with Python 3.8 or later"
-)
 # What a container runs, once the image's shell has started up.
 ENTRY_SCRIPT = f"""
 : >{HOST_MOUNT_DIR}/{STARTED_FILE}
 command -v python3 >/dev/null && exec python3 -I -S -B -X utf8 {HOST_MOUNT_DIR}/{ARCHIVE_FILE}
-echo '{_NO_PYTHON.dumps()}' >{HOST_MOUNT_DIR}/{ANSWER_FILE}
+: >{HOST_MOUNT_DIR}/{NO_PYTHON_FILE}
 """
 
 
@@ -64,6 +64,9 @@ class Builder(Protocol):
         self, root: Root, request: BuildRequest, tree: Path, mounts: Sequence[Mount]
     ) -> BuildAnswer:
         """Perform the request's steps on `root`. `tree` has the source files that they may see."""
+
+    def run(self, root: Root, command: ShellCommand) -> None:
+        """Raises ValueError if the image lacks the shell or the user."""
 
 
 class ContainerBuilder:
@@ -91,6 +94,22 @@ class ContainerBuilder:
         with without_traces(root):
             return self._run_guest(root, request, mounts)
 
+    def run(self, root: Root, command: ShellCommand) -> None:
+        with container_for(root, command) as prepared:
+            self.run_prepared(root, command.name, prepared)
+
+    def run_prepared(self, root: Root, name: str, prepared: CommandContainer) -> None:
+        with self._spawn(root, prepared.container) as child:
+            for line in child.lines():
+                child.record(line)
+                report.printed(line)
+        root.require_mounted()
+        if status := child.process.returncode:
+            cause, message = Cause.RECIPE, f"{name} failed with status {status}"
+            if fault := main_network_fault_in("\n".join(child.tail)):
+                cause, message = Cause.DOWNLOAD, f"{message}: {fault.value}"
+            raise self._failure(root, child, prepared.exchange, cause, message)
+
     def _run_guest(self, root: Root, request: BuildRequest, mounts: list[Mount]) -> BuildAnswer:
         tmp_dir = Path(tempfile.mkdtemp(prefix="tmp-", dir=root.work))
         exchange = write_request(tmp_dir, request, self._archive.result())
@@ -108,7 +127,14 @@ class ContainerBuilder:
                 self._starts_writable = True
                 return self._run_guest(root, request, mounts)
             root.require_mounted()  # even on success: a step may not notice a lost mount
-            answer = self._read_answer(child, exchange, on_overlay=root.path != root.changes)
+            if (exchange / NO_PYTHON_FILE).exists():
+                raise NoPython
+            answer = read_answer(exchange)
+            if answer.cause or child.process.returncode:
+                cause = answer.cause or Cause.RUNTIME
+                raise self._failure(
+                    root, child, exchange, cause, answer.error or "the container failed"
+                )
         tasks.Task(partial(remove_tree, tmp_dir))
         return answer
 
@@ -120,25 +146,28 @@ class ContainerBuilder:
             ENTRY_SCRIPT, [], mounts, for_job=False, writable=self._starts_writable
         )
         self.last_start = (container, tmp_dir)
+        return self._spawn(root, container)
+
+    def _spawn(self, root: Root, container: Container) -> AbstractContextManager[process.Child]:
         launch = root.launch(self.runtime, container, before=self.namespaces.own_pids)
         return process.spawn(launch.command, launch.env)
 
-    def _read_answer(self, child: process.Child, exchange: Path, on_overlay: bool) -> BuildAnswer:
-        answer = read_answer(exchange)
-        if answer.cause is None and not child.process.returncode:
-            return answer
+    def _failure(
+        self, root: Root, child: process.Child, exchange: Path, cause: Cause, message: str
+    ) -> Failure:
+        on_overlay = root.path != root.changes
         if not (exchange / STARTED_FILE).exists():
             message = f"{self.runtime.name} did not start the container; try `fatsqsh doctor`"
             failure = child.failure(Cause.RUNTIME, message)
             if on_overlay and failure.cause is Cause.RUNTIME:
-                raise CannotMount(f"{self.runtime.name} did not start on the overlay")
-            raise failure
+                return CannotMount(f"{self.runtime.name} did not start on the overlay")
+            return failure
         # The errno of a step's subprocess is visible only in the text that it printed.
         if on_overlay and any(os.strerror(errno.EXDEV) in line for line in child.tail):
-            raise CannotMount(
+            return CannotMount(
                 "a step renamed a directory of the base, which fails across devices on an overlay"
             )
-        raise child.failure(answer.cause or Cause.RUNTIME, answer.error or "the container failed")
+        return child.failure(cause, message)
 
 
 def write_request(tmp_dir: Path, request: BuildRequest, archive: bytes) -> Path:

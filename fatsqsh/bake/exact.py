@@ -17,7 +17,7 @@ from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, UsageError
 from fatsqsh.core.install import Install
 from fatsqsh.core.manifest import JobStart
-from fatsqsh.core.options import SETTINGS
+from fatsqsh.core.options import BESIDE_A_RECIPE
 from fatsqsh.core.recipe import Recipe, load_recipe
 from fatsqsh.core.references import LocalFile
 from fatsqsh.core.request import Answer, Checkout, ExactEntry, Request, Status
@@ -32,7 +32,7 @@ def exact_entry(values: Values) -> tuple[Request, Answer]:
     recipe = Recipe(Install(source_dir=start.source_dir), start.job_env)
     recipe = recipe._replace(job_cache=start.job_cache or {})
     if values.recipe:  # these two tables are no part of the key, so they may have changed
-        given = load_recipe(values.recipe, (), SETTINGS)
+        given = load_recipe(values.recipe, (), BESIDE_A_RECIPE)
         recipe = recipe._replace(job_env=given.job_env, job_cache=given.job_cache)
     if start.is_live and not values.source:
         raise live_entry_refusal(key, "To run a checkout as it is now, add --source DIR")
@@ -49,7 +49,7 @@ def exact_entry(values: Values) -> tuple[Request, Answer]:
         recipe=recipe,
         settings=settings,
         checkout=checkout,
-        exact=ExactEntry(key, start.had_tarball),
+        exact=ExactEntry(key, start.had_tarball, start.has_workdir),
     )
     return request, baked_answer(request, cache, Status.HIT, entry)
 

@@ -79,6 +79,9 @@ def _with_readable_checkout(request: Request) -> Request:
         return request
     if checkout.files is not None and not checkout.is_live:
         return request
+    if request.dockerfile:  # its list of files was too long to come with the job
+        problem = f"no snapshot is left of the context {checkout.path}"
+        raise Failure(Cause.MISSING, f"{problem}; submit the job again")
     # A live checkout may have been edited since the call, and the job is meant to see that.
     now = scan_checkout(checkout.path, request.settings, checkout.is_live)
     if now.content != checkout.content and not checkout.is_live:

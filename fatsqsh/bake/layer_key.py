@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,8 +35,9 @@ class LayerKey(NamedTuple):
     key: str
     step_identity: str  # the same for this step in other commits
     parts: Mapping[str, str]  # a short hash of each input, by a name that can be shown to users
-    install_options: str  # a digest of all inputs except the packages required by name
-    wheels_key: str  # a digest of the layers, variables and options that wheels are compiled with
+    # Only a recipe's step has these two.
+    install_options: str = ""  # a digest of all inputs except the packages required by name
+    wheels_key: str = ""  # a digest of the layers, variables and options for compiling wheels
 
     @property
     def name_prefix(self) -> str:
@@ -58,7 +59,6 @@ def layer_key(
 ) -> LayerKey:
     """`below` identifies the base and lower layers; `versions` is each URL's current version."""
     install = request.recipe.install
-    environ = installer_variables(install.pass_env, request.variables)
     common: dict[str, object] = {
         **below,
         "installer": install.installer,
@@ -66,10 +66,7 @@ def layer_key(
         "source-dir": install.source_dir if step.uses_source_dir else None,
         "ENROOT_LOGIN_SHELL": None if uses_login_shell() else "off",
     }
-    # Unlike an image's key, a layer's is computed on the builder, and so has the site's indexes.
-    for variable in identify(environ, install):
-        if variable.name not in CONNECTION:
-            common[variable.name] = variable.identity
+    common.update(index_identities(request, install.pass_env))
     common.update(step.env)
     common = {name: value for name, value in common.items() if value is not None}
     files = {file: _hash_file(tree / file) for file in inputs.files}
@@ -82,6 +79,18 @@ def layer_key(
         install_options=digest([shared_inputs, _inputs_except_package_names(step)]),
         wheels_key=digest(["wheels", common, step.env, files, _build_settings(step)]),
     )
+
+
+def key_of_parts(groups: Sequence[Mapping[str, object]], place: object) -> LayerKey:
+    """The key of a Dockerfile's step. Each group has inputs by names that can be shown to users."""
+    parts = {name: value for group in [_LAYER_FORMAT, *groups] for name, value in group.items()}
+    return LayerKey(digest([_LAYER_FORMAT, groups]), digest(place)[:8], _short_hashes(parts))
+
+
+def index_identities(request: Request, pass_env: Sequence[str]) -> dict[str, str]:
+    """Unlike an image's key, a layer's is computed on the builder, so it has the site's indexes."""
+    variables = identify(installer_variables(pass_env, request.variables), request.recipe.install)
+    return {one.name: one.identity for one in variables if one.name not in CONNECTION}
 
 
 def project_identity(request: Request, plan: Plan) -> str:

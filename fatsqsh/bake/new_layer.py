@@ -8,30 +8,29 @@ from __future__ import annotations
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 from packaging.utils import parse_wheel_filename
 
+from fatsqsh.bake import build_caches
 from fatsqsh.bake.layer_key import LayerKey
+from fatsqsh.bake.shared_layer import NewLayer
 from fatsqsh.bake.stack import Layer, Stack
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.cache.claim import Claim
 from fatsqsh.cache.directory import Cache, read_json
 from fatsqsh.cache.entry import Entry
-from fatsqsh.cache.layers import newest_wheels, recent_layers
+from fatsqsh.cache.layers import recent_layers
 from fatsqsh.cache.marks import use
-from fatsqsh.cache.publish import publish, staging
-from fatsqsh.cache.verify import may_build_on
-from fatsqsh.container import mksquashfs
 from fatsqsh.container.roots import Root, lower_view
 from fatsqsh.core import report
 from fatsqsh.core.build_records import Resolved
 from fatsqsh.core.constants import PIP_CACHE, ROOT_WITHOUT_LAYER, WHEELS_HAVE_EXPIRED
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.files import modified, unique
+from fatsqsh.core.files import modified
 from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.manifest import Stamp
 from fatsqsh.guest.exchange import BuildAnswer
@@ -45,16 +44,10 @@ from fatsqsh.guest.steps import (
     Resolve,
 )
 from fatsqsh.sources.remote_versions import sha256_at, step_variables
-from fatsqsh.squashfs.image import LIKE_ENROOT
 
 # Limits how many differences are stacked on a layer, since each is one more mount for every job.
 _MAX_DIFFERENCES = 4
 _PIP_DOWNLOAD_CACHES = ("http", "http-v2")
-
-
-class NewLayer(NamedTuple):
-    changes: Path  # to be packed
-    stamp: Stamp
 
 
 class _StartingPoint(NamedTuple):
@@ -238,31 +231,17 @@ class KeptWheels:
         if self._wheels_with_times() <= self._restored:
             return
         try:
-            self._runner.leaks.require_clean(self._directory)
-            with staging(claim) as staged:
-                mksquashfs.pack(self._directory, staged.path, LIKE_ENROOT)
-                slot = self._cache.wheels(f"{self._key}-{unique()}")
-                staged.seal(slot, Stamp())
-                publish(staged, slot)
+            build_caches.store(self._runner, claim, self._key, self._directory)
         except (Failure, OSError) as error:  # the image is complete without the kept wheels
             report.note(f"not keeping the wheels that were compiled: {error}")
 
     def _restore(self) -> None:
-        if self._runner.request.settings.refresh:
-            return
-        entry = newest_wheels(self._cache, self._key)
-        if entry is None or not may_build_on(self._cache, [entry.path]):
-            return
-        if not self._cache.is_as_readable([entry.path]):
+        entry = build_caches.restore(self._runner, self._cache, self._key, self._directory)
+        if entry is None:
             return
         age = self._cache.read_clock() - modified(entry.path)
         if age >= self._runner.request.settings.deps_max_age:
             self._directory.with_name(WHEELS_HAVE_EXPIRED).touch()
-        try:
-            mksquashfs.unpack(entry.path, self._directory)
-        except Failure:
-            with suppress(FileNotFoundError):
-                shutil.rmtree(self._directory)
 
     def _drop_outdated(self, variables: Mapping[str, str]) -> None:
         seconds = self._runner.request.settings.network_timeout

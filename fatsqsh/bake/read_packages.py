@@ -122,13 +122,14 @@ def _check_path(entry: RequirementLine, has_source: bool, checkout: Checkout | N
     if not has_source:
         raise UsageError(f"{line} names a path, but there is no source; pass --source")
     name = os.path.normpath(path)
-    if name.partition("/")[0] == ".." or (checkout and not _holds(checkout, name)):
+    if name.partition("/")[0] == ".." or (checkout and not _may_hold(checkout, name)):
         raise UsageError(f"{line} names a path that is not in the source, or that git ignores")
 
 
-def _holds(checkout: Checkout, name: str) -> bool:
+def _may_hold(checkout: Checkout, name: str) -> bool:
     """Whether a file of the checkout is `name`, is under it, or is a symlink on the way to it."""
-    return name == "." or any(
-        f"{file}/".startswith(f"{name}/") or name.startswith(f"{file}/")
-        for file in checkout.files or ()
+    if name == "." or checkout.files is None:  # a context is scanned later
+        return True
+    return any(
+        f"{file}/".startswith(f"{name}/") or name.startswith(f"{file}/") for file in checkout.files
     )

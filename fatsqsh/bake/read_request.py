@@ -5,18 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from fatsqsh.core import context, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.context import hide, hide_passwords, hide_variables
 from fatsqsh.core.errors import Failure, UsageError
-from fatsqsh.core.options import SETTINGS
+from fatsqsh.core.options import BESIDE_A_RECIPE, flag_of
 from fatsqsh.core.recipe import Additions, load_recipe
-from fatsqsh.core.references import LocalFile, header_secrets, parse_base, parse_tarball
+from fatsqsh.core.references import BaseImage, LocalFile, header_secrets, parse_base, parse_tarball
 from fatsqsh.core.request import Checkout, Launcher, Request, Settings
 from fatsqsh.core.values import Values
 from fatsqsh.core.variables import identify, keyed_values
+
+if TYPE_CHECKING:
+    from fatsqsh.bake.dockerfile.reading import DockerfileReader
 
 T = TypeVar("T")
 
@@ -46,16 +49,20 @@ def request_from(values: Values) -> Request:
     choose_source(values)
     _check_options(values)
     # The base, tarball and recipe are often on the cache's file system, and hang when it does.
-    request = _with_timeout(settings, lambda: _read_references(values, settings))
+    reader = _with_timeout(settings, lambda: _dockerfile_reader(values))
+    request = _with_timeout(settings, lambda: _read_references(values, settings, reader))
     if values.source:
         request = request._replace(checkout=_read_checkout(values, settings))
     additions = _with_timeout(settings, lambda: _read_additions(values, request))
     if not request.source and not additions.packages and request.recipe.install.needs_source:
         raise _nothing_to_install(values)
+    request = request._replace(recipe=request.recipe.with_additions(additions))
+    if reader:
+        request = _while_scanning(values.source, settings, lambda: reader.complete(request))
     hide_secrets(request)
     install = request.recipe.install
     variables = _with_timeout(settings, lambda: identify(keyed_values(install), install))
-    request = request._replace(recipe=request.recipe.with_additions(additions), variables=variables)
+    request = request._replace(variables=variables)
     if request.checkout and values.live:
         from fatsqsh.sources.live import as_live
 
@@ -86,19 +93,46 @@ def _request_of_builder_job() -> Request:
 
 def choose_source(values: Values) -> None:
     """Take the source and the recipe from the project, where the call names none."""
+    if (
+        values.tarball
+        and values.is_from_a_file("dockerfile")
+        and not values.is_from_a_file("tarball")
+    ):
+        values.dockerfile = None
+    if values.dockerfile:
+        _choose_context(values)
     if values.source and values.is_from_a_file("tarball"):
         values.tarball = values.sha256 = values.tarball_id = None
     project = values.project
     if project and not _has_chosen_source(values):
         values.source = str(project.directory)
-    if not values.source and values.is_from_a_file("live"):
+    if (values.dockerfile or not values.source) and values.is_from_a_file("live"):
         values.live = None
     if project is None or values.recipe:
         return
     if values.tarball:
         values.recipe = project.recipe_for_tarball()
-    elif values.source and Path(values.source).resolve() == project.directory:
+    elif _has_dockerfile_of_project(values) or (
+        values.source and Path(values.source).resolve() == project.directory
+    ):
         values.recipe = project.recipe_for_checkout()
+
+
+def _choose_context(values: Values) -> None:
+    if values.file_of("base") not in ("", values.file_of("dockerfile")):
+        values.base = None  # a default that was written for other requests must not replace FROM
+    if values.source:
+        return
+    for origin in values.origins.get("source", ()):
+        raise UsageError(f"no context given: {origin.place} is empty")
+    if values.project and _has_dockerfile_of_project(values):
+        values.source = values.project.context_for_dockerfile()
+    values.source = values.source or os.path.dirname(os.path.abspath(values.dockerfile))
+
+
+def _has_dockerfile_of_project(values: Values) -> bool:
+    files = values.project.files if values.project and values.dockerfile else ()
+    return any(str(file.path) == values.file_of("dockerfile") for file in files)
 
 
 def _has_chosen_source(values: Values) -> bool:
@@ -111,13 +145,20 @@ def _has_chosen_source(values: Values) -> bool:
     if not values.recipe:
         return False
     recipe = _with_timeout(
-        settings_from(values), lambda: load_recipe(values.recipe, values.profile, SETTINGS)
+        settings_from(values), lambda: load_recipe(values.recipe, values.profile, BESIDE_A_RECIPE)
     )
     return not recipe.install.needs_source
 
 
 def _check_options(values: Values) -> None:
-    if not values.base:
+    if values.dockerfile and values.tarball:
+        raise UsageError("--dockerfile takes its files from a directory, and not from --tarball")
+    if values.dockerfile and values.live:
+        raise UsageError("--live does not go with --dockerfile, whose copied files are in the key")
+    for name in ("build_arg", "target"):
+        if values.is_a_flag(name) and getattr(values, name) and not values.dockerfile:
+            raise UsageError(f"{flag_of(name)} is for a Dockerfile; name one with --dockerfile")
+    if not values.base and not values.dockerfile:
         raise UsageError(f"no base given; pass --base, set FATSQSH_BASE, or {_WRITE_TWO_LINES}")
     if values.tarball and values.source:
         raise UsageError(
@@ -146,12 +187,27 @@ def _with_timeout(settings: Settings, read: Callable[[], T]) -> T:
     return tasks.within(seconds, Failure(Cause.TIMEOUT, message), read)
 
 
-def _read_references(values: Values, settings: Settings) -> Request:
-    base = parse_base(values.base)
+def _dockerfile_reader(values: Values) -> DockerfileReader | None:
+    if not values.dockerfile:
+        return None
+    from fatsqsh.bake.dockerfile.reading import DockerfileReader  # no other call needs it
+
+    return DockerfileReader(values, values.arch or os.uname().machine, _read_base)
+
+
+def _read_base(name: str) -> BaseImage:
+    base = parse_base(name)
     if isinstance(base, LocalFile) and base.state and base.state.size <= _LARGEST_STUB:
         from fatsqsh.export.stubs import base_behind  # a hit on a real base does not load this
 
-        base = base_behind(base)
+        return base_behind(base)
+    return base
+
+
+def _read_references(
+    values: Values, settings: Settings, reader: DockerfileReader | None
+) -> Request:
+    base = reader.base if reader else _read_base(values.base)
     tarball = None
     if values.tarball:
         tarball = parse_tarball(values.tarball)
@@ -162,7 +218,7 @@ def _read_references(values: Values, settings: Settings) -> Request:
         values.tarball_id or None,
         values.sha256,
         values.arch or os.uname().machine,
-        load_recipe(values.recipe, values.profile, SETTINGS),
+        load_recipe(values.recipe, values.profile, BESIDE_A_RECIPE),
         settings,
         option_files=list(filter(os.path.isfile, map(os.path.realpath, option_files))),
     )
@@ -172,19 +228,23 @@ def _read_checkout(values: Values, settings: Settings) -> Checkout:
     path = values.source
     if not _with_timeout(settings, lambda: os.path.isdir(path)):
         raise UsageError(f"--source: {path} is not a directory; an archive goes with --tarball")
+    if values.dockerfile:  # the recipe decides too which of its files count
+        return Checkout(os.path.realpath(path), content="")
     return scanned(path, settings, bool(values.live))
 
 
 def scanned(path: str, settings: Settings, is_live: bool) -> Checkout:
     from fatsqsh.sources.scan import scan_checkout
 
-    # Use the longer timeout: a large checkout is slow to read even on a healthy file system.
-    timeout_failure = Failure(Cause.TIMEOUT, f"reading {path} took too long (see --build-timeout)")
-    return tasks.within(
-        settings.build_timeout,
-        timeout_failure,
-        lambda: scan_checkout(os.path.realpath(path), settings, is_live),
+    return _while_scanning(
+        path, settings, lambda: scan_checkout(os.path.realpath(path), settings, is_live)
     )
+
+
+def _while_scanning(path: str, settings: Settings, scan: Callable[[], T]) -> T:
+    """It has the longer timeout: a large checkout is slow to read even on a healthy file system."""
+    late = Failure(Cause.TIMEOUT, f"reading {path} took too long (see --build-timeout)")
+    return tasks.within(settings.build_timeout, late, scan)
 
 
 def _read_additions(values: Values, request: Request) -> Additions:
@@ -207,6 +267,10 @@ def hide_secrets(request: Request) -> None:
     hide_variables(*install.passed_names)
     for text in (*install.package_lines, *(variable.value for variable in request.variables)):
         hide_passwords(text)
+    if request.dockerfile:
+        hide_passwords(request.dockerfile.all_text)
+        for token in request.dockerfile.tokens:
+            hide(token)
     if request.tarball:
         hide_passwords(request.tarball.address)
         for secret in header_secrets(context.environ()):

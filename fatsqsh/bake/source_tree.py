@@ -48,7 +48,8 @@ def _open(request: Request, fetched: Fetched, work: Path) -> SourceTree:
         sha256 = str(fetched.content_id)
         require_sha256(sha256, request.sha256)
     with report.step(step):
-        unpack(fetched.path, tree, request.settings.max_unpacked_size, request.settings.max_members)
+        limits = (request.settings.max_unpacked_size, request.settings.max_members)
+        unpack(fetched.path, tree, *limits, is_exact=request.dockerfile is not None)
         if request.checkout:
             date_checkout(tree)
         if fetched.path.parent == work:  # a temporary copy that is no longer needed
@@ -57,6 +58,10 @@ def _open(request: Request, fetched: Fetched, work: Path) -> SourceTree:
 
 
 def _plan(request: Request, tree: Path) -> Plan:
+    if request.dockerfile and not request.dockerfile.context_is_source:
+        nothing = tree.with_name("no-source")
+        nothing.mkdir()
+        return Plan(nothing, request.recipe.install, context.environ(), places_source=False)
     origin = request.checkout.origin if request.checkout else None
     return Plan(tree, request.recipe.install, context.environ(), origin)
 

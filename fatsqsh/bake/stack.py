@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from fatsqsh.bake.leaks import file_system_time
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry, base_as_lower, layer_as_lower
 from fatsqsh.cache.verify import may_build_on
 from fatsqsh.container import mksquashfs
-from fatsqsh.container.roots import Root
+from fatsqsh.container.roots import Root, unpacked
 from fatsqsh.core import report
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import CannotMount, Failure
@@ -63,7 +64,7 @@ class Base(NamedTuple):
 
 
 @contextmanager
-def open_base(fetched: Fetched) -> Iterator[Base]:
+def open_base(fetched: Fetched, arch: str) -> Iterator[Base]:
     try:
         image = Image(fetched.path)
     except OSError as error:
@@ -73,7 +74,10 @@ def open_base(fetched: Fetched) -> Iterator[Base]:
         message = f"the base {fetched.path} is damaged: {error}; import or copy it again"
         raise Failure(Cause.BASE, message) from None
     with image:
-        yield Base(image, fetched.content_id)
+        base = Base(image, fetched.content_id)
+        with suppress(ImageError):  # unsquashfs may read what we cannot
+            base.require_architecture(arch)
+        yield base
 
 
 class Layer(NamedTuple):
@@ -114,7 +118,47 @@ class Stack:
         self.cache = cache
         self.why_plain = why_plain
         self.layers: list[Layer] = []
+        # Every layer that went into the image: also those of other stages, and merged ones.
+        self.used_layers: list[Layer] = []
         self.builds_layers = True  # if False, sharing stops at the first layer not in the cache
+        self.root: Root | None = None  # the steps write here from the first that has no layer on
+        self.unpacked_at = 0  # in a plain build, as a change time in nanoseconds
+        self._mounts = ExitStack()
+
+    def on_another_base(self, base: Base) -> Stack:
+        """An empty stack for another stage of the same build."""
+        stack = Stack(self.runner, base, self.cache, self.why_plain)
+        stack.used_layers = self.used_layers
+        stack.builds_layers = self.builds_layers
+        return stack
+
+    @contextmanager
+    def opened(self) -> Iterator[Stack]:
+        """Steps can be added within the block."""
+        if self.why_plain:
+            with report.step("unpack base"):
+                self.root = unpacked(self.images, self.runner.work, self.runner.builder.namespaces)
+            self.unpacked_at = file_system_time(self.runner.work)
+        with self._mounts:
+            yield self
+
+    def add(self, layer: Layer) -> None:
+        self.layers.append(layer)
+        if layer not in self.used_layers:
+            self.used_layers.append(layer)
+
+    def own_root(self, earlier_commit: Path | None = None) -> Root:
+        """The root for a step that has no layer. No later step can have one."""
+        if self.root is None:
+            self.root = self._mounts.enter_context(self.mounted(earlier_commit=earlier_commit))
+        return self.root
+
+    def identity(self) -> dict[str, object]:
+        """What the key of the next layer must hold."""
+        # The packing options count because two imports of one registry image may differ in them.
+        base = [self.base.content_id, options_like(self.base.image), self.runner.request.arch]
+        # File names, not keys: a layer rebuilt under the same key may come out different.
+        return {"the base": base, "an earlier step": [path.stem for path in self.images[1:]]}
 
     @property
     def images(self) -> list[Path]:

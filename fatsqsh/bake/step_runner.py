@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from fatsqsh.bake.builder import Builder
 from fatsqsh.bake.leaks import LeakSearch
+from fatsqsh.bake.shell_command import ShellCommand
 from fatsqsh.bake.source_tree import SourceTree
+from fatsqsh.container.root_files import home_of
 from fatsqsh.container.roots import Root
-from fatsqsh.container.site import mount_variables
+from fatsqsh.container.site import installer_variables, mount_variables
 from fatsqsh.core import allocation, report, tasks
+from fatsqsh.core.causes import Cause
+from fatsqsh.core.constants import HOST_MOUNT_DIR
+from fatsqsh.core.errors import Failure, NoPython
 from fatsqsh.core.files import remove_tree
 from fatsqsh.core.job_setup import Mount
+from fatsqsh.core.job_variables import complete_image
+from fatsqsh.core.passed_variables import INSTALLER_SETTINGS
 from fatsqsh.core.request import Request
 from fatsqsh.guest.exchange import BuildAnswer, BuildRequest
-from fatsqsh.guest.steps import Group, Stage
+from fatsqsh.guest.steps import NO_COMMANDS, Group, Stage
 from fatsqsh.plan.inputs import visible_tree
 from fatsqsh.plan.plan import Plan, group_steps
 from fatsqsh.sources.remote_versions import RequiredUrls
+from fatsqsh.sources.source import Fetched
 
 
 class StepRunner:
@@ -30,17 +40,19 @@ class StepRunner:
         work: Path,
         source: tasks.Task[SourceTree],
         urls: RequiredUrls,
+        other_images: Mapping[str, Fetched],
     ) -> None:
         self.request = request
         self.builder = builder
         self.work = work
         self.source = source
+        self.other_images = other_images  # of a Dockerfile
+        self.image_user = ""  # a Dockerfile's last USER
         self.answer = BuildAnswer()  # from the container that completed the image
         self.performed: set[str] = set()  # the steps that a job on the base would perform too
         self.opened: set[str] | None = set()  # in a live checkout. None if that is not known
-        self._variables, self._host_mounts = mount_variables(
-            request.recipe.install.passed_names, request.variables
-        )
+        self._passed = installer_variables(request.recipe.install.passed_names, request.variables)
+        self._variables, self._host_mounts = mount_variables(self._passed, HOST_MOUNT_DIR)
         # pyxis can save a private fat image. Private layers never leave their job.
         stays_in_job = request.settings.is_private and request.settings.layered
         secrets = () if stays_in_job else request.recipe.install.secrets
@@ -75,13 +87,18 @@ class StepRunner:
             key=self.request.key,
             install=self.request.recipe.install,
             group=group,
-            variables=self._variables,
+            variables=self._variables | self._home(root, group),
             workers=allocation.cpus(),
             is_live=self.request.is_live,
             observes_source=self.request.is_observed and group.stage is Stage.COMMIT,
         )
         tree = visible_tree(self.plan.tree, group.visible_files)
-        answer = self.builder.perform(root, request, tree, [*self._host_mounts, *mounts])
+        try:
+            answer = self.builder.perform(root, request, tree, [*self._host_mounts, *mounts])
+        except NoPython:
+            if not self._perform_without_python(root, group):
+                raise
+            answer = BuildAnswer()
         self._note_once(answer.notes)
         if group.stage is Stage.METADATA:
             self.plan.learn(group.steps[0], answer.project)
@@ -92,6 +109,38 @@ class StepRunner:
         if group.completes_image:
             self.answer = answer
         return answer
+
+    def _home(self, root: Root, group: Group) -> dict[str, str]:
+        """The guest keeps the packages in this home's ~/.local on the search path."""
+        with suppress(ValueError):  # a USER that no RUN needs may be unknown to the image
+            if self.image_user and group.completes_image:
+                return {"HOME": root.call(home_of, self.image_user)}
+        return {}
+
+    def _perform_without_python(self, root: Root, group: Group) -> bool:
+        """`setup` may install Python, and a Dockerfile's image need not have any."""
+        step, *others = group.steps
+        if step.action == NO_COMMANDS and not others:
+            root.call(complete_image, self.request.key)
+            return True
+        if step.name != "setup":
+            return False
+        with report.step(step.name):
+            tmp_dir = tempfile.mkdtemp(prefix="tmp-", dir=self.work)
+            for command in self.request.recipe.install.setup:
+                shell_command = ShellCommand(
+                    f"step setup: `{command}`",
+                    words=(),
+                    script=f"#!/bin/sh -e\n{command}\n",
+                    passed=self._passed,
+                    env={"LANG": "C.UTF-8", **INSTALLER_SETTINGS, **step.env},
+                    mounts=[Mount(tmp_dir, "/tmp", writable=True)],
+                )
+                try:
+                    self.builder.run(root, shell_command)
+                except ValueError as error:
+                    raise Failure(Cause.BASE, str(error)) from None
+        return True
 
     def _note_once(self, notes: Iterable[str]) -> None:
         for note in notes:

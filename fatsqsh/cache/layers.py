@@ -1,4 +1,4 @@
-"""Finds step layers and compiled wheels. Names are unique, so none is replaced under a reader."""
+"""Finds step layers and build caches. Names are unique, so none is replaced under a reader."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from fatsqsh.core.files import modified
 
 _MOST_RECENT = 30
 WHOLE_COMMIT = "c0c0c0c0"  # stands in the name of a whole commit's layer, for its step's identity
+CACHE_MOUNT = "cac4e0"  # begins the key of a cache mount, which is kept as compiled wheels are
 
 
 class Layers:
@@ -52,13 +53,11 @@ def recent_layers(cache: Cache, step_identity: str) -> list[Entry]:
     return [entry for entry in map(peek, slots[:_MOST_RECENT]) if entry]
 
 
-def newest_wheels(cache: Cache, key: str) -> Entry | None:
+def versions_of_build_cache(cache: Cache, key: str) -> list[Slot]:
+    """The stored versions of one directory that builds reuse, the newest first."""
     names = [name for name in cache.names_in(Area.WHEELS) if name.startswith(f"{key}-")]
     slots = [cache.wheels(name.removesuffix(".sqsh")) for name in names]
-    for slot in sorted(slots, key=lambda slot: -modified(slot.path)):
-        if entry := use(cache, slot):
-            return entry
-    return None
+    return sorted(slots, key=lambda slot: -modified(slot.path))
 
 
 def _newest_first(cache: Cache, is_wanted: Callable[[str], bool]) -> list[Slot]:

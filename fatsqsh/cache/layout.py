@@ -28,7 +28,7 @@ class Area(StrEnum):
     EVENTS = "stats"
     SUMS = "sums"  # the checksums of users' own bases
     UNFINISHED = "tmp"
-    WHEELS = "wheels"  # compiled from source packages
+    WHEELS = "wheels"  # build caches: wheels compiled from source, and a Dockerfile's cache mounts
     STUBS = "stubs"
     KERNELS = "kernels"
     READS = "reads"  # what the installs of live checkouts have read
@@ -47,7 +47,7 @@ _SLOT = f"(?:{STACK_PREFIX})?{_KEY}|(?:base|deps|source|wheels)-{_KEY}(?:-[0-9a-
 # What each field of a file's name may be.
 _FIELDS = {
     "key": _KEY,
-    "name": f"{_KEY}-[0-9a-f]+",  # of a base, a layer or a wheel cache
+    "name": f"{_KEY}-[0-9a-f]+",  # of a base, a layer or a build cache
     "snapshot": f"{_KEY}(?:-[0-9a-f]+)?",
     "slot": _SLOT,
     "marked": rf"(?:{_SLOT})(?:\.[0-9a-f]+)?",  # a slot, or a link in held/
@@ -139,7 +139,7 @@ class Kind(StrEnum):
         return {
             "deps": "layer",
             "source": "snapshot",
-            "wheels": "wheel cache",
+            "wheels": "build cache",
             "kernels": "kernel cache",
         }.get(self, self.value)
 

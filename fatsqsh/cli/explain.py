@@ -11,6 +11,7 @@ from fatsqsh.core.errors import CannotBeLive
 from fatsqsh.core.options import RequestOptions
 from fatsqsh.core.units import show_duration, show_some, show_time
 from fatsqsh.core.values import read_options
+from fatsqsh.ops.describing import INSTRUCTIONS
 from fatsqsh.ops.explain import SOURCE_CONTENT, Explanation, KeyState, explain, is_last_built_live
 
 _MOST_FILES_SHOWN = 20
@@ -32,11 +33,12 @@ def explain_command(
     cache = open_cache(options)
     request = request_from(values)
     explanation = explain(request, cache)
-    if request.checkout and values.live is None and explanation.state in _WITHOUT_AN_IMAGE:
+    checkout = request.installed_checkout
+    if checkout and values.live is None and explanation.state in _WITHOUT_AN_IMAGE:
         values.live = values.layered = True
         with suppress(CannotBeLive):
             live = explain(request_from(values), cache)
-            if live.state not in _WITHOUT_AN_IMAGE or is_last_built_live(cache, request.checkout):
+            if live.state not in _WITHOUT_AN_IMAGE or is_last_built_live(cache, checkout):
                 say("fatsqsh: this is the live request of `run` and `srun`; `build` has --no-live")
                 explanation = live
     if output is Format.JSON:
@@ -56,6 +58,7 @@ def _print_explanation_json(explanation: Explanation) -> None:
     if nearest:
         differences = [difference._asdict() for difference in nearest.differences]
         other = {"key": nearest.key, "differences": differences, "files": nearest.files}
+        other["instruction"] = nearest.instruction
     print_json({"key": key, "state": state, "findings": listed, "nearest": other})
 
 
@@ -73,6 +76,10 @@ def _print_explanation(explanation: Explanation) -> None:
         print(f"\nThe nearest image is {nearest.key}:")
         rows = [difference.shown() for difference in nearest.differences]
         rows = [row for row in rows if row[0] != SOURCE_CONTENT or nearest.files is None]
+        if nearest.instruction:
+            rows = [row for row in rows if row[0] != INSTRUCTIONS]
         print_table(("INPUT", "THAT IMAGE", "THIS REQUEST"), rows)
+        if nearest.instruction:
+            print(printable(f"The first instruction that differs: {nearest.instruction}"))
         if nearest.files:
             print(printable(f"Files that differ: {show_some(nearest.files, _MOST_FILES_SHOWN)}"))

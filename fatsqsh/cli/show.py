@@ -22,6 +22,7 @@ from fatsqsh.core.options import CacheOptions
 from fatsqsh.core.records import JsonObject
 from fatsqsh.core.units import show_size
 from fatsqsh.ops.describing import (
+    INSTRUCTIONS,
     Description,
     Difference,
     Log,
@@ -146,6 +147,7 @@ def _summary_fields(description: Description) -> JsonObject:
         "image": str(description.image),
         "size": show_size(description.size),
         **flatten(manifest.inputs or {}),
+        INSTRUCTIONS: None,  # too long for a cell
         "commit": (description.revision and description.revision.summary()) or None,
         "base digest": manifest.validators.base,
         "tarball sha256": manifest.tarball_sha256,

@@ -8,8 +8,8 @@ import os
 import shlex
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
+from fatsqsh.container.image_config import NOTHING, ImageConfig
 from fatsqsh.container.mksquashfs import pack
 from fatsqsh.container.runtime import Container, Launch, Pull
 from fatsqsh.container.site import IDENTITY_TOKEN, network_variables, uses_login_shell
@@ -28,12 +28,10 @@ _SYSTEM_MOUNTS = (
     ("--bind", "/proc", "/proc"),
     ("--ro-bind-try", "/sys", "/sys"),
     ("--dev-bind", "/dev", "/dev"),
-    ("--tmpfs", "/run"),
-    ("--dir", "/run/lock"),
-    ("--tmpfs", "/tmp"),
     ("--ro-bind-try", "/etc/hosts", "/etc/hosts"),
     ("--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"),
 )
+_SCRATCH_MOUNTS = ("--tmpfs", "/run", "--dir", "/run/lock", "--tmpfs", "/tmp")
 
 _ACCOUNT_FILES = ("passwd", "group")
 # bwrap reads its seccomp filter from a descriptor. A shell opens it, and then becomes bwrap.
@@ -50,19 +48,25 @@ exec bwrap "$@" {_FILTER_DESCRIPTOR}<"$0/seccomp"
 
 # Enroot reads /etc/environment as text, not as shell, and strips one pair of quotes. It
 # replaces ${NAME} by the caller's value, so one at the start of a line is empty here.
-_ENVIRONMENT = r"""
+_ENVIRONMENT = (
+    f"nothing='{NOTHING}'"
+    + r"""
 unset LC_ALL
 export HOME="${HOME:-/root}" USER="${USER:-root}"
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 [ -r /etc/environment ] && while read -r line || [ -n "$line" ]; do
     while [ "$line" != "${line#\$\{*\}}" ]; do line=${line#*\}}; done
+    while [ "$line" != "${line#*"$nothing"}" ]; do
+        line=${line%%"$nothing"*}${line#*"$nothing"}
+    done
     name=${line%%=*} value=${line#*=}
     case $name in "$line" | '' | [0-9]* | *[!A-Za-z0-9_]*) continue ;; esac
     case $value in [\"\']*[\"\']) value=${value#?} value=${value%?} ;; esac
     export "$name=$value"
 done </etc/environment
-unset name value line
+unset name value line nothing
 """
+)
 # Enroot starts a login shell, so we do too: the image's profile may replace PATH, and so decide
 # which Python gets the packages.
 _LOGIN = """
@@ -88,6 +92,8 @@ class Bwrap:
         command = ["/bin/sh", "-c", _BWRAP_WITH_FILTER, str(private), str(root)]
         command += [*_user_options(container.user), "--die-with-parent"]
         command += ["--bind", str(root), "/"]
+        if not container.is_like_dockers:
+            command += _SCRATCH_MOUNTS
         for option in _SYSTEM_MOUNTS:
             command += option
         if container.user and container.user[0]:
@@ -103,7 +109,8 @@ class Bwrap:
         if seccomp_filter:
             command += ["--seccomp", _FILTER_DESCRIPTOR]
         command += ["--chdir", "/", "--"]
-        command += [*_start_command(container.script, uses_login_shell()), *container.arguments]
+        login_shell = not container.is_like_dockers and uses_login_shell()
+        command += [*_start_command(container.script, login_shell), *container.arguments]
         return Launch(command, env={})
 
     def pull(self, pull: Pull, output: Path, private: Path) -> None:
@@ -148,15 +155,6 @@ def _bind_option(mount: Mount) -> list[str]:
     return ["--ro-bind", mount.source, mount.target]
 
 
-class _ImageConfig(NamedTuple):
-    """The settings of an OCI image that Enroot follows."""
-
-    env: list[str]
-    entrypoint: list[str]
-    command: list[str]
-    working_dir: str
-
-
 def _import_image(pull: Pull, output: Path, private: Path) -> None:
     """Import as Enroot would. A retry with the same `private` reuses the downloaded layers."""
     layout = private / "oci"
@@ -199,7 +197,7 @@ def _auth_json(pull: Pull) -> str:
     return json.dumps({"auths": {registry: login}})
 
 
-def _read_config(layout: Path) -> _ImageConfig:
+def _read_config(layout: Path) -> ImageConfig:
     def read_blob(digest: str) -> bytes:
         return (layout / "blobs" / digest.replace(":", "/")).read_bytes()
 
@@ -207,11 +205,11 @@ def _read_config(layout: Path) -> _ImageConfig:
     manifest = json.loads(read_blob(index["manifests"][0]["digest"]))
     image = json.loads(read_blob(manifest["config"]["digest"]))
     config = image.get("config") or {}
-    return _ImageConfig(
-        env=config.get("Env") or [],
-        entrypoint=config.get("Entrypoint") or [],
-        command=config.get("Cmd") or [],
-        working_dir=config.get("WorkingDir") or "/",
+    return ImageConfig(
+        env=dict(line.partition("=")[::2] for line in config.get("Env") or ()),
+        directory=config.get("WorkingDir") or "/",
+        entrypoint=shlex.join(config.get("Entrypoint") or ()),
+        command=shlex.join(config.get("Cmd") or ()),
     )
 
 
@@ -227,7 +225,7 @@ def _remove_umoci_traces(root: Path) -> None:
                 os.unlink(f"{directory}/{name}")
 
 
-def _configure(root: Path, config: _ImageConfig) -> None:
+def _configure(root: Path, config: ImageConfig) -> None:
     """Write the files under /etc in which Enroot keeps an image's settings."""
     if (root / "etc").is_symlink():
         raise Failure(
@@ -235,29 +233,14 @@ def _configure(root: Path, config: _ImageConfig) -> None:
             "the image's /etc is a symbolic link, which Enroot cannot use; choose another base",
         )
     files = {
-        "environment": config.env,
-        "fstab": [],
-        "rc.local": [],
-        "rc": _rc_lines(config),
+        "environment": "".join(f"{name}={value}\n" for name, value in config.env.items()),
+        "fstab": "",
+        "rc.local": "",
+        "rc": config.rc_text(),
     }
     (root / "etc").mkdir(exist_ok=True)
-    for name, lines in files.items():
+    for name, text in files.items():
         path = root / "etc" / name
         path.unlink(missing_ok=True)  # it may be a link to a file of the host
-        path.write_text("".join(f"{line}\n" for line in lines))
+        path.write_text(text)
         path.chmod(0o644)
-
-
-def _rc_lines(config: _ImageConfig) -> list[str]:
-    """The script that starts a container. pyxis skips the entry point by overwriting rc.local."""
-    command = config.command
-    if not command and not config.entrypoint:
-        command = ["/bin/sh"]
-    directory = shlex.quote(config.working_dir)
-    return [
-        f"mkdir -p {directory} 2>/dev/null",
-        f"cd {directory} || exit",
-        "[ ! -s /etc/rc.local ] || . /etc/rc.local",
-        f'[ "$#" -gt 0 ] || set -- {shlex.join(command)}',
-        f'exec {shlex.join(config.entrypoint)} "$@"',
-    ]

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fatsqsh.container.mksquashfs import limits
-from fatsqsh.container.runtime import Container, Launch, Pull, helper_program
+from fatsqsh.container.runtime import LINKS_IN_CONTAINER, Container, Launch, Pull, helper_program
 from fatsqsh.container.site import ACCESS_TOKEN, enroot_setting, network_variables
 from fatsqsh.core import allocation, context, process
 from fatsqsh.core.causes import Cause
@@ -21,18 +21,19 @@ from fatsqsh.core.references import DOCKER_HUB
 from fatsqsh.core.request import RuntimeName
 from fatsqsh.squashfs.image import LIKE_ENROOT
 
-_LINKS_IN_CONTAINER = "/run/.fatsqsh-links"
 _HOST_FILE = "none x-create=file,bind,ro,nosuid,nodev,noexec,private,nofail,silent 0 -1"
 # A build does without the site's configuration, so it has to name even these mounts itself.
 _BUILD_FSTAB = f"""\
 /proc /proc none x-create=dir,rbind,rw,nosuid,nodev,noexec,rslave 0 -1
 /sys /sys none x-create=dir,rbind,ro,nosuid,nodev,noexec,rslave 0 -1
 /dev /dev none x-create=dir,rbind,rw,nosuid,noexec,rslave 0 -1
+/etc/hosts /etc/hosts {_HOST_FILE}
+/etc/resolv.conf /etc/resolv.conf {_HOST_FILE}
+"""
+_SCRATCH_FSTAB = """\
 tmpfs /tmp tmpfs x-create=dir,rw,nosuid,nodev,mode=1777 0 -1
 tmpfs /run tmpfs x-create=dir,rw,nosuid,nodev,mode=755 0 -1
 tmpfs /run/lock tmpfs x-create=dir,rw,nosuid,nodev,mode=1777 0 -1
-/etc/hosts /etc/hosts {_HOST_FILE}
-/etc/resolv.conf /etc/resolv.conf {_HOST_FILE}
 """
 _WITH_HOME_OF_A_BUILD = """\
 hooks() { grep -q ^HOME= "$ENROOT_ENVIRON" || echo HOME=/root >>"$ENROOT_ENVIRON"; }
@@ -99,7 +100,8 @@ def _start_environment(container: Container, private: Path) -> dict[str, str]:
         return dict(context.environ())
     mounts = private / "etc/mounts.d"
     mounts.mkdir(parents=True)
-    (mounts / "build.fstab").write_text(_BUILD_FSTAB)
+    scratch = "" if container.is_like_dockers else _SCRATCH_FSTAB
+    (mounts / "build.fstab").write_text(scratch + _BUILD_FSTAB)
     env = {
         "ENROOT_SYSCONF_PATH": str(private / "etc"),
         "ENROOT_CONFIG_PATH": str(private / "config"),
@@ -109,7 +111,9 @@ def _start_environment(container: Container, private: Path) -> dict[str, str]:
     for name in ("ENROOT_LOGIN_SHELL", "ENROOT_LIBRARY_PATH"):
         if name in context.environ():
             env[name] = context.environ()[name]
-    return env
+    if container.is_like_dockers:
+        env["ENROOT_LOGIN_SHELL"] = "no"
+    return env | dict(container.variables)
 
 
 def _through_links(mounts: list[Mount], links: Path) -> list[Mount]:
@@ -130,9 +134,9 @@ def _through_links(mounts: list[Mount], links: Path) -> list[Mount]:
     spelled = []
     for mount in mounts:
         source = spell(mount.source, str(links))
-        target = spell(mount.target, _LINKS_IN_CONTAINER)
+        target = spell(mount.target, LINKS_IN_CONTAINER)
         if target != mount.target:  # Enroot resolves a target within the container's root
-            spelled.append(Mount(str(links), _LINKS_IN_CONTAINER))
+            spelled.append(Mount(str(links), LINKS_IN_CONTAINER))
         spelled.append(mount._replace(source=source, target=target))
     return list(dict.fromkeys(spelled))
 

@@ -12,13 +12,22 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 from importlib.util import MAGIC_NUMBER
 
+from fatsqsh.core.constants import HOST_MOUNT_DIR
+from fatsqsh.guest.exchange import NO_PYTHON_FILE
+
 _PACKAGES = ("fatsqsh.guest", "packaging", "tomli", "tomli_w")
 # The guest may import these of fatsqsh.core, so they keep to Python 3.8 and its own library.
-_OF_CORE = "__init__ build_records causes constants install kernel masking passed_variables"
-_ENTRY_POINT = {
-    "__main__.py": b"from fatsqsh.guest.main import main\nmain()\n",
-    "fatsqsh/__init__.py": b"",
-}
+_OF_CORE = """__init__ build_records causes constants file_copier install job_variables kernel
+    masking network_faults passed_variables"""
+_MAIN = f"""
+import sys
+if sys.version_info < (3, 8):
+    open("{HOST_MOUNT_DIR}/{NO_PYTHON_FILE}", "w").close()
+    sys.exit()
+from fatsqsh.guest.main import main
+main()
+"""
+_ENTRY_POINT = {"__main__.py": _MAIN.encode(), "fatsqsh/__init__.py": b""}
 # The rest of the header of a .pyc file that is not compared with its source, as in PEP 552.
 _UNCHECKED_BYTECODE = (1).to_bytes(4, "little") + bytes(8)
 

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import os
+import pickle
 import re
+import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fatsqsh.container import mksquashfs
 from fatsqsh.container.mksquashfs import unpack_layer
 from fatsqsh.container.runtime import Container, Launch, Namespaces, Runtime, helper_program
 from fatsqsh.core import context, kernel, process
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import CannotMount, Failure
-from fatsqsh.core.files import mount_points_under
+from fatsqsh.core.errors import CannotMount, Failure, NoPython
+from fatsqsh.core.files import mount_points_under, unique
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.superblock import ImageError
+
+T = TypeVar("T")
 
 # The newer system call, which util-linux uses from 2.39 on, takes at most 256 bytes of `lowerdir`.
 _MOUNT_OVERLAY = "LIBMOUNT_FORCE_MOUNT2=always mount -t overlay"
@@ -56,6 +60,24 @@ class Root(NamedTuple):
         private = Path(tempfile.mkdtemp(prefix="runtime-", dir=self.work))
         launch = runtime.launch(self.path, container, private)
         return launch._replace(command=[*self.enter, *before, *launch.command])
+
+    def call(self, function: Callable[..., T], *arguments: object, is_confined: bool = True) -> T:
+        """Call a function of ours as this root's owner, in a process of its own.
+
+        If it is confined, the root is its `/`. Raises its OSError or ValueError.
+        """
+        search_path = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)]
+        file = self.work / f"call-{unique()}"
+        file.write_bytes(pickle.dumps(search_path) + pickle.dumps((function, arguments)))
+        command = [*self.enter, *helper_program("call_function.py"), str(file)]
+        if is_confined:
+            command.append(str(self.path))
+        process.run(command, Cause.RUNTIME, "working on the image's files")
+        self.require_mounted()
+        outcome: T | Exception = pickle.loads(file.read_bytes())
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     @property
     def is_mounted(self) -> bool:
@@ -191,8 +213,16 @@ def without_traces(root: Root) -> Iterator[None]:
     """After the block, remove the files and mount points that starting a container added."""
     traces = [root.changes / name for name in _TRACES]
     absent = [path for path in traces if not os.path.lexists(path)]
-    yield
-    for path in absent:
+    try:
+        yield
+    except NoPython:  # the step is then performed without the guest
+        _remove_traces(absent)
+        raise
+    _remove_traces(absent)
+
+
+def _remove_traces(paths: Sequence[Path]) -> None:
+    for path in paths:
         with suppress(OSError):
             _remove_trace(path)
 

@@ -12,6 +12,13 @@ from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import RuntimeName
 
+LINKS_IN_CONTAINER = "/run/.fatsqsh-links"  # for the mounts whose paths Enroot cannot spell
+# What a runtime makes in a build's root if it is missing: paths, and whether each is a directory.
+MOUNT_POINTS = (
+    *((path, True) for path in ("/proc", "/sys", "/dev", LINKS_IN_CONTAINER)),
+    *((path, False) for path in ("/etc/hosts", "/etc/resolv.conf", "/.lock")),
+)
+
 _OWN_PIDS = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
@@ -29,6 +36,8 @@ class Container(NamedTuple):
     # Log in with a build's HOME, so that the image's profile is read, and not a mounted one.
     logs_in_as_a_build: bool = False
     variables: Mapping[str, str] = {}  # override the image's, also for Enroot's hooks
+    # For a build: no login shell starts, and /tmp and /run are the image's own.
+    is_like_dockers: bool = False
 
 
 class Launch(NamedTuple):

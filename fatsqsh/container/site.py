@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -128,19 +128,16 @@ def require_all_in_the_key(names: Collection[str], keyed: Sequence[Variable]) ->
 
 
 def mount_variables(
-    names: Collection[str], keyed: Sequence[Variable]
+    variables: Mapping[str, str], directory: str
 ) -> tuple[dict[str, str], list[Mount]]:
-    """The installer's variables, with host paths as the container sees them, and those mounts."""
-    variables = installer_variables(names, keyed)
+    """The variables, with each host path replaced by a mount under `directory`, and the mounts."""
     mounts: list[Mount] = []
-    lent = replace_paths(variables, lambda path: _mount_path(path, mounts))
-    return lent, mounts
 
+    def mount(path: str) -> str:
+        mounts.append(Mount(os.path.realpath(path), f"{directory}/host-{len(mounts)}"))
+        return mounts[-1].target
 
-def _mount_path(path: str, mounts: list[Mount]) -> str:
-    """Add a mount that shows `path`, and return its place in the container."""
-    mounts.append(Mount(os.path.realpath(path), f"{HOST_MOUNT_DIR}/host-{len(mounts)}"))
-    return mounts[-1].target
+    return replace_paths(variables, mount), mounts
 
 
 def host_uv() -> list[Mount]:

@@ -12,7 +12,7 @@ UNMOUNTED_MARK = ".fatsqsh-live"  # in the source-dir of a live image, until a m
 # A build sees this text in place of each large, untracked file of a live checkout.
 OMITTED_FILE_TEXT = b"fatsqsh --live does not store this file, because it is large and untracked\n"
 PLACEHOLDER_FILES = (".gitkeep", ".keep", ".gitignore")  # git keeps an empty directory by one
-# An image's /etc/environment has this variable's value as a line: see guest/job_variables.py.
+# An image's /etc/environment has this variable's value as a line: see core/job_variables.py.
 LOGIN_HOME = "FATSQSH_LOGIN_HOME"
 BAKED_SOURCE = HOME_IN_IMAGE + "/source"  # where an image keeps a source-dir that is under /tmp
 LINKED_WHEELS = HOME_IN_IMAGE + "/wheels"  # links to the source's wheels, for the installer

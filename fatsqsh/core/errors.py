@@ -72,6 +72,16 @@ class CannotMount(Failure):
         super().__init__(Cause.RUNTIME, message)
 
 
+class NoPython(Failure):
+    """The image cannot run the guest."""
+
+    def __init__(self) -> None:
+        advice = "use one with Python 3.8 or later, or install that in the recipe's `setup`"
+        super().__init__(
+            Cause.BASE, f"the base has no python3 on its PATH, or too old a one; {advice}"
+        )
+
+
 class Superseded(Exception):
     """Another builder took over or published first, so this one's work must not be published."""
 

@@ -76,6 +76,11 @@ class Install(NamedTuple):
         return is_detected and not (self.packages or has_steps or self.finish)
 
     @property
+    def has_shared_steps(self) -> bool:
+        """Whether a step may get a layer of its own."""
+        return bool(self.setup or self.requirements or self.packages or self.wheels or self.steps)
+
+    @property
     def starts_with_top_project(self) -> bool:
         return not (self.requirements or self.wheels) and self.steps[:1] == (_TOP_PROJECT,)
 

@@ -46,6 +46,7 @@ class Validators(Record):
     base: str | None = None  # the digest in the registry
     git: str | None = None  # a hash of the checkout's commit and tag, if its build reads them
     urls: Sequence[UrlVersion] | None = None
+    images: Mapping[str, str | None] | None = None  # the digests of a Dockerfile's other images
 
 
 class LowerImage(Record, omit_defaults=True):
@@ -65,6 +66,7 @@ class JobStart(Record):
     checkout: str | None = None  # its path
     is_live: bool = False
     job_cache: Mapping[str, CacheScope] | None = None
+    has_workdir: bool = False  # from a Dockerfile
 
 
 class Stamp(Record, omit_defaults=True):

@@ -160,7 +160,11 @@ def spellings_of(secret: str) -> Iterator[str]:
 
 def may_be_a_token(name: str, value: str) -> bool:
     """Whether a parameter of a URL's query looks like a secret."""
-    return bool(_SECRET_NAME.search(name)) or len(value or name) >= _SHORTEST_TOKEN
+    return has_name_of_a_secret(name) or len(value or name) >= _SHORTEST_TOKEN
+
+
+def has_name_of_a_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
 
 
 def mask_urls(text: str) -> str:

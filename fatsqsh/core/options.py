@@ -160,6 +160,15 @@ class InputOptions(TypedDict, total=False):
         PathName,
         Option(INPUTS, "FILE", "What to install (the project's, or detect it).", anchor=_path_in),
     ]
+    dockerfile: Annotated[
+        PathName,
+        Option(INPUTS, "FILE", "Build this, with --source as its context.", anchor=_path_in),
+    ]
+    build_arg: Annotated[
+        Several,
+        Option(INPUTS, "NAME[=VALUE]", "For its ARG; repeats.", parse_variable, split=shlex.split),
+    ]
+    target: Annotated[Text, Option(INPUTS, "STAGE", "Its stage to build (the last).", str.strip)]
     profile: Annotated[
         Several,
         Option(INPUTS, "NAME", "A recipe's profile; repeats.", str.strip, split=_split_at_commas),
@@ -390,3 +399,4 @@ def _all_settings() -> dict[str, Setting]:
 
 
 SETTINGS = MappingProxyType(_all_settings())
+BESIDE_A_RECIPE = (*SETTINGS, "source")  # in a project's file

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
+from pathlib import Path
 from typing import Callable, Iterable, Mapping
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 INDEXES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_NO_INDEX")
 INDEXES_OF_UV = (
@@ -42,6 +44,21 @@ _NETWORK_SETTINGS = (*CERTIFICATES, *PROXIES, *_TIMEOUTS, "PIP_TRUSTED_HOST", "U
 PASSED = (*CHOOSE_PACKAGES, *_NETWORK_SETTINGS)
 # These decide whether a server answers, not what it gives. Even in `pass-env` they count in no key.
 CONNECTION = (*_NETWORK_SETTINGS, "NETRC")
+# A recipe's steps get these too, so that no installer asks, refuses or leaves files of its own.
+INSTALLER_SETTINGS = {
+    "DEBIAN_FRONTEND": "noninteractive",
+    "PYTHONNOUSERSITE": "1",
+    "PYTHONUNBUFFERED": "1",
+    "PIP_USER": "0",
+    "PIP_NO_INPUT": "1",
+    "PIP_NO_CACHE_DIR": "1",
+    "PIP_PROGRESS_BAR": "off",
+    "PIP_BREAK_SYSTEM_PACKAGES": "1",
+    "PIP_ROOT_USER_ACTION": "ignore",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "UV_BREAK_SYSTEM_PACKAGES": "1",
+    "UV_LINK_MODE": "copy",
+}
 
 
 def passed_variables(environ: Mapping[str, str], extra: Iterable[str]) -> dict[str, str]:
@@ -69,3 +86,28 @@ def replace_paths(variables: Mapping[str, str], new_path: Callable[[str], str]) 
         elif name in CHOOSE_PACKAGES and name != "PIP_NO_INDEX":
             replaced[name] = " ".join(map(replace, value.split()))
     return replaced
+
+
+def move_passwords_to_netrc(env: dict[str, str], netrc: Path) -> None:
+    """To build a source package, pip gives another pip the index URLs as visible arguments."""
+    logins: dict[str, str] = {}
+    for name in INDEXES:
+        for url in env.get(name, "").split():
+            parts = urlsplit(url)
+            if not parts.hostname or not parts.username or not parts.password:
+                continue
+            user, password = unquote(parts.username), unquote(parts.password)
+            login = f"machine {parts.hostname} login {user} password {password}\n"
+            # A netrc file holds one login for a host, and old readers know no quoting.
+            if (
+                not re.search(r"[\s\"'\\#]", user + password)
+                and logins.setdefault(parts.hostname, login) == login
+            ):
+                env[name] = env[name].replace(
+                    url, url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
+                )
+    if logins:
+        others = Path(env["NETRC"]).read_text() if os.path.isfile(env.get("NETRC", "")) else ""
+        netrc.touch(0o600)
+        netrc.write_text(others + "\n" + "".join(logins.values()))
+        env["NETRC"] = str(netrc)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fatsqsh.core.constants import NEVER_PASSED, decode_text
+from fatsqsh.core.dockerfile import Dockerfile
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.files import read_small_file
 from fatsqsh.core.install import COMMAND_LINE_STEP, Install, InstallerName, StepTable, Variables
@@ -105,6 +106,7 @@ class Recipe(NamedTuple):
     job_env: Mapping[str, str] = MappingProxyType({})
     profiles: tuple[str, ...] = ()
     job_cache: Mapping[str, CacheScope] = MappingProxyType({})
+    dockerfile: Dockerfile | None = None  # `install` goes on top of it
 
     def with_additions(self, additions: Additions) -> Recipe:
         install = self.install

@@ -155,6 +155,27 @@ class RegistryImage(Record, tag=True):
         return f"{host}/{self.repository}:{self.version}"
 
 
+class Scratch(Record, tag=True):
+    """The empty image of a Dockerfile's `FROM scratch`."""
+
+    @property
+    def address(self) -> str:
+        return "scratch"
+
+    @property
+    def is_missing(self) -> bool:
+        return False
+
+    def identity(self) -> Identity:
+        return {"image": self.address}
+
+    def __str__(self) -> str:
+        return self.address
+
+
+BaseImage = LocalFile | RegistryImage | Scratch
+
+
 class Url(Record, tag=True):
     """An HTTP address. `secret` is the address as given; printing the object masks it."""
 
@@ -220,7 +241,7 @@ def is_local_base(text: str) -> bool:
 
 def _is_registry_name(text: str) -> bool:
     try:
-        _parse_registry_image(text)
+        parse_registry_image(text)
     except UsageError:
         return False
     return True
@@ -230,10 +251,10 @@ def parse_base(text: str) -> LocalFile | RegistryImage:
     text = _clean(text)
     if is_local_base(text):
         return LocalFile.at(text)
-    return _parse_registry_image(text)
+    return parse_registry_image(text)
 
 
-def _parse_registry_image(text: str) -> RegistryImage:
+def parse_registry_image(text: str) -> RegistryImage:
     name = text.removeprefix("docker://")
     user = ""
     # The user may be an e-mail address, and so have an @ of its own.

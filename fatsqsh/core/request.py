@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 from fatsqsh.core.build_records import CheckoutOrigin, GitState, Replacement, Revision
 from fatsqsh.core.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.core.context import mask_json
+from fatsqsh.core.dockerfile import Dockerfile
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.job_setup import JobSetup
 from fatsqsh.core.recipe import Recipe
 from fatsqsh.core.records import Json, JsonObject
-from fatsqsh.core.references import LocalFile, Reference, RegistryImage, Url
+from fatsqsh.core.references import BaseImage, LocalFile, Reference, Url
 from fatsqsh.core.units import DAY, HOUR, MINUTE
 from fatsqsh.core.variables import Variable
 
@@ -43,6 +44,7 @@ class Checkout(NamedTuple):
     path: str
     content: str  # a hash of `files`; no other field goes into the key
     # For each name, its kind and its id as a git blob, such as "100644 e69de29…".
+    # A context has whole modes for kinds, and its directories are listed too.
     # None for a builder job, which is told the content and reads only the snapshot.
     files: Mapping[str, str] | None = None
     # Each file's size when hashed. A file that has only grown since, like a log, is cut to it.
@@ -117,12 +119,16 @@ class ExactEntry(NamedTuple):
 
     key: str
     had_tarball: bool
+    has_workdir: bool
 
 
 class Request(NamedTuple):
-    """An image to find or build. Its source is a tarball, a checkout, or neither."""
+    """An image to find or build. Its source is a tarball, a checkout, or neither.
 
-    base: LocalFile | RegistryImage
+    With a Dockerfile, `checkout` has the files of the context that its instructions name.
+    """
+
+    base: BaseImage
     tarball: LocalFile | Url | None
     tarball_id: str | None
     sha256: str | None
@@ -146,6 +152,25 @@ class Request(NamedTuple):
     def has_tarball(self) -> bool:
         return self.tarball is not None or bool(self.exact and self.exact.had_tarball)
 
+    @property
+    def dockerfile(self) -> Dockerfile | None:
+        return self.recipe.dockerfile
+
+    @property
+    def installed_checkout(self) -> Checkout | None:
+        """The checkout, if it has a place in the image. A Dockerfile puts its files anywhere."""
+        return None if self.dockerfile else self.checkout
+
+    @property
+    def has_workdir(self) -> bool:
+        """Whether a Dockerfile has said where jobs start."""
+        told = self.exact or self.dockerfile
+        return told is not None and told.has_workdir
+
+    @property
+    def other_images(self) -> Mapping[str, BaseImage]:
+        return self.dockerfile.other_images if self.dockerfile else {}
+
     def taken_offline(self) -> Request:
         """The same request, for which no server is asked."""
         return self._replace(settings=self.settings._replace(offline=True))
@@ -156,7 +181,7 @@ class Request(NamedTuple):
 
     def missing_files(self) -> list[Reference]:
         """The local inputs that the key identifies by size and times, but that do not exist."""
-        keyed: list[Reference] = [self.base]
+        keyed: list[Reference] = [self.base, *self.other_images.values()]
         if self.tarball and not self.tarball_id:
             keyed.append(self.tarball)
         return [reference for reference in keyed if reference.is_missing]
@@ -199,6 +224,8 @@ class Request(NamedTuple):
             shown["tarball"]["query-hash"] = digest(keyed["tarball"])[:8]
         if self.checkout:
             shown["source"]["path"] = self.checkout.path
+        if self.dockerfile:
+            shown["dockerfile"] = mask_json(self.dockerfile.shown())
         if "variables" in shown:
             shown["variables"] = {one.name: one.shown for one in self.variables if one.value}
         for number, step in enumerate(self.recipe.install.steps):
@@ -220,6 +247,7 @@ class Request(NamedTuple):
             "live": self.is_live,
             "sha256": self.sha256,
             "arch": self.arch,
+            "dockerfile": self.dockerfile and self.dockerfile.keyed(),
             "install": self.recipe.keyed(),
             "variables": {one.name: one.identity for one in self.variables if one.value},
         }

@@ -28,6 +28,10 @@ class SettingsFile(NamedTuple):
     def has_recipe(self) -> bool:
         return any(name in self.table for name in RECIPE_TABLES)
 
+    @property
+    def has_dockerfile(self) -> bool:
+        return self.is_of_project and "dockerfile" in self.table
+
 
 class Project(NamedTuple):
     """A directory with a fatsqsh.toml, or with [tool.fatsqsh] in its pyproject.toml."""
@@ -37,6 +41,16 @@ class Project(NamedTuple):
 
     def recipe_for_checkout(self) -> str | None:
         return next((str(file.path) for file in self.files if file.has_recipe), None)
+
+    def context_for_dockerfile(self) -> str | None:
+        """A file that names a Dockerfile may name its context too, as `source`."""
+        file = next((file for file in self.files if file.has_dockerfile), None)
+        if file is None or "source" not in file.table:
+            return None
+        context = Path(os.path.realpath(self.directory / str(file.table["source"])))
+        if not context.is_relative_to(self.directory):
+            raise UsageError(f"{file.path}: source must be a directory within the project")
+        return str(context)
 
     def recipe_for_tarball(self) -> str | None:
         """A pyproject.toml describes its own checkout alone."""

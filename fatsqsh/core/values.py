@@ -29,7 +29,8 @@ Record = TypeVar("Record", bound=NamedTuple)
 
 _YES = ("1", "true", "yes", "y", "on")
 _NO = ("0", "false", "no", "n", "off")
-_ADD_UP = ("mount", "env")  # the lists of all the files apply, and then the call's own
+# The lists of all the files apply, and then the call's own.
+_ADD_UP = ("mount", "env", "build_arg")
 
 
 class Origin(NamedTuple):
@@ -58,7 +59,11 @@ class Values(SimpleNamespace):
         return any(origin.place.startswith("--") for origin in self.origins.get(name, ()))
 
     def is_from_a_file(self, name: str) -> bool:
-        return any(origin.is_file for origin in self.origins.get(name, ()))
+        return bool(self.file_of(name))
+
+    def file_of(self, name: str) -> str:
+        """The path of the file of settings that has set an option, if one has."""
+        return next((one.place for one in self.origins.get(name, ()) if one.is_file), "")
 
 
 def read_options(group: type, given: Mapping[str, object]) -> Values:
@@ -131,6 +136,8 @@ def _fill_from(file: SettingsFile, values: Values) -> None:
     for key, given in file.table.items():
         if file.is_of_project and key in RECIPE_TABLES:
             continue
+        if key == "source" and file.has_dockerfile:  # see `Project.context_for_dockerfile`
+            continue
         try:
             name, option = _setting(key, file)
             value = _parse_setting(key, option, given, file.path.parent)
@@ -179,7 +186,7 @@ def _setting(key: str, file: SettingsFile) -> tuple[str, Option]:
 
 
 def _parse_setting(key: str, option: Option, given: object, directory: Path) -> object:
-    if key == "env" and isinstance(given, dict):
+    if key in ("env", "build-arg") and isinstance(given, dict):
         given = [f"{name}={value}" for name, value in given.items()]
     if option.is_switch and not isinstance(given, bool):
         raise UsageError(f"{key} must be true or false")

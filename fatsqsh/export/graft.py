@@ -8,8 +8,9 @@ The base's blocks keep their offsets. Every copied range is page-aligned, so it 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,9 +24,9 @@ from fatsqsh.core.files import is_local
 from fatsqsh.core.manifest import Part
 from fatsqsh.squashfs.copy import copy_start, write_all
 from fatsqsh.squashfs.image import Image
-from fatsqsh.squashfs.reader import read_tree
+from fatsqsh.squashfs.reader import read_tree, shows_path
 from fatsqsh.squashfs.superblock import LAYOUT, ImageError, page_aligned
-from fatsqsh.squashfs.tree import Node, merge, tidy
+from fatsqsh.squashfs.tree import Node, drop_idle_whiteouts, merge, tidy
 from fatsqsh.squashfs.writer import make_tables
 
 
@@ -63,13 +64,15 @@ class Graft:
         self.end += page_aligned(length)
         return extent
 
-    def write_tables(self, output: int, root: Node) -> bytes:
+    def write_tables(
+        self, output: int, root: Node, clean_up: Callable[[Node], None] = tidy
+    ) -> bytes:
         """Merge the layers into the base's tree and write its tables. Returns the superblock."""
         fragments = list(self.base.fragments)
         for layer, offset, _ in self.extents[1:]:
             merge(root, read_tree(layer, data_shift=offset, fragment_shift=len(fragments)))
             fragments += [(start + offset, length) for start, length in layer.fragments]
-        tidy(root)
+        clean_up(root)
         superblock, tables = make_tables(root, fragments, self.end, self.base.superblock)
         padded = tables.ljust(page_aligned(len(tables)), b"\0")
         write_all(output, padded, self.end)
@@ -83,6 +86,21 @@ def graft_layered_entry(entry: Entry, staged: Staged) -> Sequence[Part]:
         fat.add_layers(layers)
         fat.add_commit(entry.path)
         return fat.finish()
+
+
+def graft_into_one_layer(layers: Sequence[Path], below: Sequence[Path], output: int) -> None:
+    """Write one layer that does to the images `below` what `layers` do."""
+    with ExitStack() as opened:
+        first, *others = (opened.enter_context(Image(layer)) for layer in layers)
+        graft = Graft(first)
+        for layer in others:
+            graft.add(layer)
+        for image, offset, length in graft.extents:
+            for _ in copy_start(image.descriptor, length, output, offset):
+                tasks.checkpoint()
+        is_below = opened.enter_context(shows_path(below))
+        clean_up = partial(drop_idle_whiteouts, is_below=is_below)
+        write_all(output, graft.write_tables(output, read_tree(first), clean_up), 0)
 
 
 class FatImage:

@@ -20,6 +20,7 @@ ARCHIVE_FILE = "guest.zip"
 REQUEST_FILE = "request.pickle"
 ANSWER_FILE = "answer.json"
 STARTED_FILE = "started"
+NO_PYTHON_FILE = "no-python"  # the image has none that can run the guest
 READ_ONLY_FILE = "read-only"  # the guest could not make its root writable
 
 

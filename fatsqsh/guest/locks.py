@@ -21,6 +21,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from fatsqsh.core.causes import Cause, InstallError
+from fatsqsh.core.network_faults import NetworkFault, network_faults_in
 from fatsqsh.guest.installers import (
     is_on,
     pip_settings,
@@ -31,9 +32,7 @@ from fatsqsh.guest.installers import (
 from fatsqsh.guest.packages import Python
 from fatsqsh.guest.programs import (
     NetworkError,
-    NetworkFault,
     Program,
-    network_faults_in,
     run_with_retries,
 )
 from fatsqsh.guest.projects import (

@@ -11,7 +11,8 @@ from typing import Sequence
 
 from fatsqsh.core import kernel
 from fatsqsh.core.causes import Cause, InstallError
-from fatsqsh.core.constants import HOST_MOUNT_DIR, MARKER, UV_ENVIRONMENT, is_under_tmp
+from fatsqsh.core.constants import HOST_MOUNT_DIR, UV_ENVIRONMENT, is_under_tmp
+from fatsqsh.core.job_variables import complete_image
 from fatsqsh.guest import hidden_source
 from fatsqsh.guest.exchange import (
     ANSWER_FILE,
@@ -20,7 +21,6 @@ from fatsqsh.guest.exchange import (
     BuildAnswer,
     BuildRequest,
 )
-from fatsqsh.guest.job_variables import bake_job_variables
 from fatsqsh.guest.live import (
     OpenedFiles,
     forget_files_of_base,
@@ -32,6 +32,7 @@ from fatsqsh.guest.own_modules import put_own_modules_first
 from fatsqsh.guest.packages import (
     ask_python,
     exact_requirement,
+    keep_user_site_of_image,
     read_origin,
     replacements,
     source_path_of,
@@ -103,7 +104,8 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
         remove_git_link(workspace)
         python = ask_python(workspace.env)
         preferred = put_own_modules_first(python, workspace)
-        bake_job_variables(python)
+        if "PYTHONNOUSERSITE" in complete_image(request.key):
+            keep_user_site_of_image(python)
         write_stand_in_environment(Path(UV_ENVIRONMENT), python)
         if request.is_live:
             prepare_for_mount(workspace)
@@ -122,8 +124,6 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
         hidden_source.have_enroot_mount_source(workspace.source_dir)
     else:
         hidden_source.forget_source()
-    Path(MARKER).parent.mkdir(exist_ok=True)
-    Path(MARKER).write_text(request.key + "\n")
     distributions = {**ask_python(workspace.env).distributions(), **preferred}
     packages = {name: distributions[name].version for name in sorted(distributions)}
     base_versions = take_base_versions()

@@ -304,3 +304,12 @@ def compile_sources(
         for status in pool.map(compile_share, range(workers)):
             if status:
                 raise OSError(f"compiling bytecode failed with status {status}")
+
+
+def keep_user_site_of_image(python: Python) -> None:
+    """What the base got by `pip install --user` stays on the search path, after what is baked."""
+    if os.path.isdir(python.user_site):
+        site = Path(python.site_directories[0])
+        site.mkdir(parents=True, exist_ok=True)
+        line = f"import site; site.addsitedir({python.user_site!a})\n"
+        (site / "_fatsqsh_user_site.pth").write_text(line)

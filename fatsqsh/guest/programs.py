@@ -1,7 +1,4 @@
-"""Runs a step's programs, masks and limits what they print, and says why they failed.
-
-The reason is read from the output: pip, uv, apt, git and curl use one status for most failures.
-"""
+"""Runs a step's programs, masks and limits what they print, and says why they failed."""
 
 from __future__ import annotations
 
@@ -15,7 +12,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from enum import Enum
 from pathlib import Path
 from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
 
@@ -23,9 +19,7 @@ from fatsqsh.core.causes import Cause, FailedCommand, InstallError
 from fatsqsh.core.constants import STEP_PREFIX
 from fatsqsh.core.install import Install
 from fatsqsh.core.masking import MaskedStream, Secrets
-
-# The text before an HTTP status in the messages of pip, uv, apt, git and curl.
-_STATUS = r"(HTTP( error|/[\d.]+)?:?|error:?|status( code)?:?|response\.\.\.)\s+\(?"
+from fatsqsh.core.network_faults import NetworkFault, main_network_fault_in
 
 # How a shell reports a child that died of SIGHUP, SIGINT, SIGKILL or SIGTERM.
 _KILLED_STATUSES = (129, 130, 137, 143)
@@ -40,37 +34,6 @@ LineOrigins = Mapping[str, Sequence[str]]
 
 _TAIL_BYTES = 1 << 16
 _ANNOUNCEMENT = re.compile(rf"({STEP_PREFIX}[\w -]+\n)")
-
-
-class NetworkFault(Enum):
-    """Why a program could not download. The value ends the error's message."""
-
-    UNAVAILABLE = "a server or the network was unavailable"
-    REFUSED = "a server refused this caller; check the login and the certificates"
-
-
-_PATTERNS = {
-    NetworkFault.UNAVAILABLE: re.compile(
-        rf"{_STATUS}(408|429|5\d\d)\b|Too Many Requests|Service Unavailable|Bad Gateway"
-        r"|Gateway Time-?out|Internal Server Error|too many \d+ error responses"
-        r"|Temporary failure (in name resolution|resolving)|Could not resolve|dns error"
-        r"|Name or service not known|Network is unreachable|No route to host"
-        r"|Connection (refused|reset|broken|aborted|timed out|closed)|(Read|operation) timed out"
-        r"|(Failed|Could not|Couldn't|Unable) (to )?connect|IncompleteRead|Remote ?Disconnected",
-        re.IGNORECASE,
-    ),
-    NetworkFault.REFUSED: re.compile(
-        rf"{_STATUS}40[137]\b|40[13]\s+(Unauthorized|Forbidden|Client Error)"
-        r"|Authentication (failed|required)|could not read (Username|Password)"
-        r"|Permission denied \(publickey|CERTIFICATE_VERIFY_FAILED|invalid peer certificate"
-        r"|certificate (problem|verification failed)",
-        re.IGNORECASE,
-    ),
-}
-
-
-def network_faults_in(output: str) -> set[NetworkFault]:
-    return {fault for fault, pattern in _PATTERNS.items() if pattern.search(output)}
 
 
 class Program(NamedTuple):
@@ -113,10 +76,8 @@ def _run(program: Program) -> None:
     if status == 0:
         return
     message = f"{program.name} failed with status {status}"
-    faults = network_faults_in(tail)
-    for fault in NetworkFault:
-        if fault in faults:
-            raise NetworkError(message, fault)
+    if fault := main_network_fault_in(tail):
+        raise NetworkError(message, fault)
     raise InstallError(Cause.RECIPE, message)
 
 

@@ -55,6 +55,9 @@ class RunCommands(NamedTuple):
     directory: str
 
 
+NO_COMMANDS = RunCommands((), "/")  # its container only completes the image
+
+
 class PlaceSource(NamedTuple):
     """Copies the source to source-dir. Wheels are large and removed later, so they are linked."""
 

@@ -7,12 +7,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Mapping
-from urllib.parse import unquote, urlsplit
 
 from fatsqsh.core.build_records import Resolved
 from fatsqsh.core.constants import MOUNTED_TREE, NEVER_PASSED
 from fatsqsh.core.install import Install
-from fatsqsh.core.passed_variables import CERTIFICATES, INDEXES
+from fatsqsh.core.passed_variables import CERTIFICATES, INSTALLER_SETTINGS, move_passwords_to_netrc
 from fatsqsh.guest.wheels import Wheel
 
 
@@ -61,46 +60,7 @@ def _installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str
     (scratch / "apt.conf").write_text('APT::Sandbox::User "root";\n')
     env.setdefault("APT_CONFIG", str(scratch / "apt.conf"))
     env.setdefault("LANG", "C.UTF-8")
-    env.update(
-        TMPDIR=str(scratch / "tmp"),
-        DEBIAN_FRONTEND="noninteractive",
-        PYTHONNOUSERSITE="1",
-        PYTHONUNBUFFERED="1",
-        PIP_USER="0",
-        PIP_NO_INPUT="1",
-        PIP_NO_CACHE_DIR="1",
-        PIP_PROGRESS_BAR="off",
-        PIP_BREAK_SYSTEM_PACKAGES="1",
-        PIP_ROOT_USER_ACTION="ignore",
-        PIP_DISABLE_PIP_VERSION_CHECK="1",
-        UV_BREAK_SYSTEM_PACKAGES="1",
-        UV_CACHE_DIR=str(scratch / "uv-cache"),
-        UV_LINK_MODE="copy",
-    )
-    _move_passwords_to_netrc(env, scratch / "netrc")
+    env.update(INSTALLER_SETTINGS)
+    env.update(TMPDIR=str(scratch / "tmp"), UV_CACHE_DIR=str(scratch / "uv-cache"))
+    move_passwords_to_netrc(env, scratch / "netrc")
     return {name: value for name, value in env.items() if not name.startswith(NEVER_PASSED)}
-
-
-def _move_passwords_to_netrc(env: dict[str, str], netrc: Path) -> None:
-    """To build a source package, pip gives another pip the index URLs as visible arguments."""
-    logins: dict[str, str] = {}
-    for name in INDEXES:
-        for url in env.get(name, "").split():
-            parts = urlsplit(url)
-            if not parts.hostname or not parts.username or not parts.password:
-                continue
-            user, password = unquote(parts.username), unquote(parts.password)
-            login = f"machine {parts.hostname} login {user} password {password}\n"
-            # A netrc file holds one login for a host, and old readers know no quoting.
-            if (
-                not re.search(r"[\s\"'\\#]", user + password)
-                and logins.setdefault(parts.hostname, login) == login
-            ):
-                env[name] = env[name].replace(
-                    url, url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
-                )
-    if logins:
-        others = Path(env["NETRC"]).read_text() if os.path.isfile(env.get("NETRC", "")) else ""
-        netrc.touch(0o600)
-        netrc.write_text(others + "\n" + "".join(logins.values()))
-        env["NETRC"] = str(netrc)

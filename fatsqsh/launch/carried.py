@@ -65,7 +65,7 @@ def _without_secrets(carried: Handover) -> Handover:
         request = request._replace(tarball=None)
         inherited.append(_TARBALL)
     recipe = repr(request.recipe)
-    if mask_urls(recipe) == recipe:
+    if mask_urls(recipe) == recipe and not (request.dockerfile and any(request.dockerfile.tokens)):
         return Handover(request, carried.answer, harmless, inherited)
     inherited += [name for name in context.environ() if name.startswith("FATSQSH_")]
     return Handover(None, carried.answer, harmless, inherited)

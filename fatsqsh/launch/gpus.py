@@ -1,6 +1,6 @@
 """A step's GPUs: the variables that name them, and whether a runtime can bring their driver.
 
-What has Enroot mount the driver is baked into the image: see guest/job_variables.py.
+What has Enroot mount the driver is baked into the image: see core/job_variables.py.
 """
 
 import os

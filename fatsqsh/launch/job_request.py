@@ -99,9 +99,10 @@ def _callers_checkout(values: Values, built_from: str, commit: str) -> str | Non
 def job_request(values: Values, job: JobSetup, is_live_by_default: bool) -> Request:
     is_named = bool(values.source)
     choose_source(values)
-    if values.source and not is_named:  # the caller is somewhere in the project
+    is_checkout = values.source and not values.dockerfile
+    if is_checkout and not is_named:  # the caller is somewhere in the project
         job = job._replace(is_chdir=True)
-    if is_live_by_default and values.live is None and values.source:
+    if is_live_by_default and values.live is None and is_checkout:
         values.live = True
         job = job._replace(may_freeze=True)
     try:
@@ -117,10 +118,10 @@ def job_request(values: Values, job: JobSetup, is_live_by_default: bool) -> Requ
 
 
 def _with_data(request: Request, values: Values, job: JobSetup) -> Request:
-    if request.checkout and values.mount_data:
+    if request.installed_checkout and values.mount_data:
         from fatsqsh.sources.data_paths import data_paths
 
-        directories, links = data_paths(request.checkout)
+        directories, links = data_paths(request.installed_checkout)
         job = job._replace(data_directories=directories, links=links)
     return request._replace(job=job)
 

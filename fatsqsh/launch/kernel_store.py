@@ -61,9 +61,10 @@ def _commit_scope(request: Request, answer: Answer) -> str | None:
     """None unless the job's code is that of one build.
 
     A live checkout may be edited at any moment, and so may the directory that a job without a
-    source runs from. A fallback installs whatever the servers have today.
+    source runs from, as many with a Dockerfile do. A fallback installs whatever the servers have
+    today.
     """
-    has_source = request.checkout or request.has_tarball
+    has_source = request.installed_checkout or request.has_tarball
     if answer.is_baked and has_source and not request.is_live:
         return scope_of_build(request.key, answer.build)
     return None

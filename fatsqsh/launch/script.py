@@ -57,7 +57,7 @@ def job_script(request: Request, home: str = "") -> str:
     """Shell text that fails on any image but the request's."""
     job = request.job
     lines = _for_hidden_source(request) + _for_live_checkout(request)
-    if request.is_live or (job and (request.checkout or request.has_tarball)):
+    if request.is_live or (job and (request.installed_checkout or request.has_tarball)):
         lines += _FOR_UV
     if home:
         lines += f"    export HOME={quote(home)}\n"

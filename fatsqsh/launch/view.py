@@ -105,9 +105,9 @@ class _Planner:
     def _start(self, checkout_places: Sequence[str]) -> str | None:
         """A tarball's job starts in the image, where no checkout can shadow its wheel."""
         job = self.job
-        checkout = self.request.checkout
+        checkout = self.request.installed_checkout
         in_image = job.directory if job.may_start_in_image else None
-        if job.has_workdir:
+        if job.has_workdir or (self.request.has_workdir and not job.is_chdir):
             return None
         if self.request.has_tarball:
             return in_image
@@ -164,7 +164,7 @@ class _Planner:
         return True
 
     def _covers_a_file(self, target: str) -> bool:
-        if self.request.checkout or self.request.has_tarball:
+        if self.request.installed_checkout or self.request.has_tarball:
             if _relative(self.source_dir, target) is not None:
                 return True
             within = _relative(target, self.source_dir)
@@ -194,7 +194,7 @@ class _Planner:
 
     def _linked_paths(self, home: str, live_places: Sequence[str]) -> Iterator[tuple[str, str]]:
         """Real paths of the host, each with a path in the container that should lead to it."""
-        checkout = self.request.checkout
+        checkout = self.request.installed_checkout
         for name in (*self.job.data_directories, *self.job.links) if checkout else ():
             assert checkout
             path = f"{checkout.path}/{name}"

@@ -6,13 +6,14 @@ A debug build takes no claim and publishes nothing, so an open shell blocks no o
 from __future__ import annotations
 
 import os
-import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from fatsqsh.bake.builder import ContainerBuilder, read_answer
 from fatsqsh.bake.lookup import look
+from fatsqsh.bake.shell_command import EXCHANGE, CommandContainer, export_lines
 from fatsqsh.bake.source_tree import SourceTree, get_source_tree
 from fatsqsh.bake.stack import Stack, on_either_root, open_base
 from fatsqsh.bake.step_loop import install
@@ -30,24 +31,18 @@ from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.request import Request
 from fatsqsh.guest.exchange import BuildAnswer, BuildRequest
 from fatsqsh.launch.run import command_pid
-from fatsqsh.sources.inputs import base_source
+from fatsqsh.sources.inputs import base_source, fetch_other_images
 from fatsqsh.sources.remote_versions import RequiredUrls
 
 Announce = Callable[[Failure, FailedCommand], None]
 
-# The variables go through a file, since every user of the node can see a process's arguments.
-_RUN_DEBUG_SH = f"""
-echo $$ >{HOST_MOUNT_DIR}/pid
-exec env -i /bin/sh {HOST_MOUNT_DIR}/debug.sh "$@"
-"""
 # No start-up file is read, because it could change the step's variables.
-_COMMAND_OR_SHELL = rf"""
+_COMMAND_OR_SHELL = """
 [ "$#" = 0 ] || exec "$@"
-export HISTFILE={HOST_MOUNT_DIR}/history PS1='(debug) $PWD # '
+export HISTFILE={exchange}/history PS1='(debug) $PWD # '
 command -v bash >/dev/null && exec bash --norc
 exec /bin/sh
 """
-_SHELL_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
 class _DebugFinished(Exception):
@@ -76,9 +71,10 @@ def debug(request: Request, command: Sequence[str], announce: Announce) -> int |
     with (
         work_directory(request.settings.work_dir) as work,
         tasks.Task(lambda: _get_source_tree(request, work)) as source,
-        open_base(base_source(request).fetch(work)) as base,
+        open_base(base_source(request).fetch(work), request.arch) as base,
     ):
-        runner = StepRunner(request, builder, work, source, RequiredUrls(request))
+        other_images = fetch_other_images(request, work)
+        runner = StepRunner(request, builder, work, source, RequiredUrls(request), other_images)
         try:
             on_either_root(runner, base, cache, _build_on_cached_layers)
         except _DebugFinished as finished:
@@ -120,34 +116,49 @@ class _DebugBuilder(ContainerBuilder):
             failed_command = read_answer(exchange).failed_command
             if failed_command is None:
                 raise
-            _write_debug_script(exchange, failed_command)
-            self.announce(failure, failed_command)
-            raise _DebugFinished(self._run_in_failed_step(root, container, exchange)) from None
+            self._enter(
+                root, container, Mount(str(exchange), HOST_MOUNT_DIR), failure, failed_command
+            )
 
-    def _run_in_failed_step(self, root: Root, failed: Container, exchange: Path) -> int:
-        container = failed._replace(
-            script=_RUN_DEBUG_SH, arguments=list(self.command), writable=True
-        )
+    def run_prepared(self, root: Root, name: str, prepared: CommandContainer) -> None:
+        try:
+            super().run_prepared(root, name, prepared)
+        except CannotMount:
+            raise
+        except Failure as failure:
+            if failure.cause is Cause.RUNTIME:
+                raise
+            exchange = Mount(str(prepared.exchange), EXCHANGE)
+            self._enter(root, prepared.container, exchange, failure, prepared.command)
+
+    def _enter(
+        self, root: Root, failed: Container, exchange: Mount, failure: Failure, step: FailedCommand
+    ) -> NoReturn:
+        _write_debug_script(exchange, step)
+        self.announce(failure, step)
+        # The variables go through a file, since all users of the node can see arguments.
+        inside = exchange.target
+        script = f'echo $$ >{inside}/pid\nexec env -i /bin/sh {inside}/debug.sh "$@"\n'
+        container = failed._replace(script=script, arguments=list(self.command), writable=True)
         launch = root.launch(self.runtime, container)
         env = {**launch.env, **_terminal_variables()}  # Enroot complains if TERM is unset
-        return process.foreground(launch.command, env, lambda: command_pid(exchange))
+        status = process.foreground(launch.command, env, lambda: command_pid(Path(exchange.source)))
+        raise _DebugFinished(status) from None
 
 
 def _terminal_variables() -> dict[str, str]:
     return {"TERM": context.environ().get("TERM", "dumb")}
 
 
-def _write_debug_script(exchange: Path, failed_command: FailedCommand) -> None:
-    variables = {**failed_command.env, **_terminal_variables()}
-    lines = ["umask 022"]
-    for name, value in variables.items():
-        if re.fullmatch(_SHELL_NAME, name):
-            # `command` keeps a variable that the shell holds read-only from ending the script.
-            lines.append(f"command export {name}={shlex.quote(value)} 2>/dev/null")
-    lines.append(f"cd {shlex.quote(failed_command.directory)} 2>/dev/null || cd /")
-    lines.append(_COMMAND_OR_SHELL)
-    _replace_file(exchange / "debug.sh", "\n".join(lines))
-    _replace_file(exchange / "history", shlex.join(failed_command.command) + "\n")
+def _write_debug_script(exchange: Mount, failed_command: FailedCommand) -> None:
+    lines = [
+        "umask 022",
+        *export_lines({**failed_command.env, **_terminal_variables()}),
+        f"cd {shlex.quote(failed_command.directory)} 2>/dev/null || cd /",
+        _COMMAND_OR_SHELL.format(exchange=exchange.target),
+    ]
+    _replace_file(Path(exchange.source, "debug.sh"), "\n".join(lines))
+    _replace_file(Path(exchange.source, "history"), shlex.join(failed_command.command) + "\n")
 
 
 def _replace_file(path: Path, text: str) -> None:

@@ -28,6 +28,7 @@ from fatsqsh.core.manifest import Manifest
 from fatsqsh.core.recipe import DEFAULTS
 from fatsqsh.core.records import Json, JsonObject, from_json
 
+INSTRUCTIONS = "dockerfile instructions"  # among the inputs that `flatten` gives
 # The fields that name a base or tarball. The other fields describe its state.
 _NAMING_FIELDS = ("path", "image", "url", "id")
 
@@ -182,9 +183,8 @@ def input_differences(old: Mapping[str, Json], new: Mapping[str, Json]) -> list[
     # The size and times of a file matter only where it is the same file.
     replaced = tuple(f"{name} " for name, _, _ in found if name in ("base", "tarball"))
     found = [difference for difference in found if not difference.name.startswith(replaced)]
-    if "source" in old and "source" in new:  # the path of a checkout does not count
-        return [difference for difference in found if difference.name != "source"]
-    return found
+    paths = {"source", "dockerfile"}.intersection(old, new)  # these do not count
+    return [difference for difference in found if difference.name not in paths]
 
 
 def differences(old: Mapping[str, Json], new: Mapping[str, Json]) -> list[Difference]:

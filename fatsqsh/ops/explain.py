@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
@@ -13,9 +14,11 @@ from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import NewerFormat, images_below, inspect
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.inventory import Inventory
+from fatsqsh.core.dockerfile import Dockerfile
 from fatsqsh.core.files import modified
+from fatsqsh.core.masking import mask_urls
 from fatsqsh.core.request import Checkout, Request
-from fatsqsh.ops.describing import Difference, flatten, input_differences
+from fatsqsh.ops.describing import INSTRUCTIONS, Difference, flatten, input_differences
 from fatsqsh.slurm.control import job_state
 from fatsqsh.slurm.submit import recorded_job
 from fatsqsh.sources.inputs import change_since
@@ -50,6 +53,7 @@ class Nearest(NamedTuple):
     key: str
     differences: list[Difference]
     files: list[str] | None = None  # in which its checkout differed, if that is known
+    instruction: str | None = None  # the first of the Dockerfile that differs, with its line
 
 
 class Explanation(NamedTuple):
@@ -190,8 +194,26 @@ def _nearest_image(request: Request, cache: Cache) -> Nearest | None:
         return len(inputs), len(candidate.differences), -built
 
     nearest = min(candidates, key=distance, default=None)
-    if nearest and request.checkout:
-        revision = manifest_of(cache, latest_slot(cache, nearest.key).name).revision
-        if revision:
-            return nearest._replace(files=changed_files(revision, request.checkout))
+    if nearest is None:
+        return None
+    manifest = manifest_of(cache, latest_slot(cache, nearest.key).name)
+    if request.checkout and manifest.revision:
+        nearest = nearest._replace(files=changed_files(manifest.revision, request.checkout))
+    if request.dockerfile:
+        instruction = _first_changed(request.dockerfile, nearest.differences)
+        nearest = nearest._replace(instruction=instruction)
     return nearest
+
+
+def _first_changed(dockerfile: Dockerfile, differences: list[Difference]) -> str | None:
+    """An instruction differs by its text, by the files that it names, or by a build argument."""
+    by_name = {difference.name: difference for difference in differences}
+    old = by_name[INSTRUCTIONS].old if INSTRUCTIONS in by_name else None
+    for number, (line, text) in enumerate(dockerfile.instructions):
+        text = mask_urls(text)
+        keyword, _, rest = text.partition(" ")
+        names = re.findall(r"(?<!\S)\w+", rest) if keyword.upper() == "ARG" else ()
+        is_new = isinstance(old, list) and old[number : number + 1] != [text]
+        if is_new or any(f"dockerfile ARG {name}" in by_name for name in names):
+            return f"{dockerfile.name}:{line}: {text.splitlines()[0]}"
+    return None

@@ -17,14 +17,14 @@ from fatsqsh.cache.directory import Cache, read_record
 from fatsqsh.cache.entry import peek
 from fatsqsh.cache.inventory import Inventory, Item
 from fatsqsh.cache.kernels import kernels_of, store_of
-from fatsqsh.cache.layers import is_whole_commit
+from fatsqsh.cache.layers import CACHE_MOUNT, is_whole_commit
 from fatsqsh.cache.layout import Kind, key_of
 from fatsqsh.cache.parts import Part, added
 from fatsqsh.cache.patches import patches_of
 from fatsqsh.cache.prune import Reason, carry_out, plan_removal
 from fatsqsh.core.files import remove
 from fatsqsh.core.manifest import Manifest, Stamp
-from fatsqsh.ops.describing import flatten
+from fatsqsh.ops.describing import INSTRUCTIONS, flatten
 from fatsqsh.ops.names import import_named, parts_with
 from fatsqsh.ops.pruning import Disposal, outcome_of
 from fatsqsh.slurm import control
@@ -171,6 +171,10 @@ def copies_of(cache: Cache, inventory: Inventory, keys: set[str]) -> Copies:
 
     items = _layers_and_dependents(inventory, own_layers)
     items += [item for item in wheels if wheels[item]]
+    if any(
+        "type=cache" in str(flatten(one.inputs or {}).get(INSTRUCTIONS)) for one in own_manifests
+    ):
+        items += [item for item in wheels if item.name.startswith(f"{Kind.WHEELS}-{CACHE_MOUNT}")]
     items += _kernels_of_all_users(cache, inventory, own_manifests)
     # A killed build leaves files whose names do not tell its key.
     items += [one for one in inventory.items.values() if one.kind == Kind.LEFTOVER and not one.busy]

@@ -24,7 +24,7 @@ from fatsqsh.guest.requirements import (
     parse_target,
 )
 from fatsqsh.plan.detect import matching
-from fatsqsh.plan.requirement_files import RequirementsReader, is_inside
+from fatsqsh.plan.requirement_files import RequirementsReader, is_inside, parse_line
 
 _SELF_CONTAINED = (
     Flag.NO_INDEX,
@@ -219,3 +219,13 @@ def _file_in_source(tree: Path, word: str, known_tops: Sequence[str]) -> str | N
     if os.path.isabs(word) or not is_inside(tree / word, tree) or not os.path.isfile(tree / word):
         return None
     return os.path.normpath(word)
+
+
+def names_a_path(line: str) -> bool:
+    """Whether a requirement line names a relative path, and so a file of the source."""
+    for directive in parse_line(line):
+        path = directive.value if directive.flag is Flag.FIND_LINKS else None
+        path = path or RequirementLine(directive).local_path
+        if path and not os.path.isabs(path) and "://" not in path:
+            return True
+    return False

@@ -24,6 +24,7 @@ from fatsqsh.guest.projects import (
     version_variables,
 )
 from fatsqsh.guest.steps import (
+    NO_COMMANDS,
     Action,
     AskBackend,
     Group,
@@ -69,9 +70,14 @@ class Plan:
         passed: Mapping[str, str],
         checkout: CheckoutOrigin | None = None,
         has_ignored_files: bool = False,
+        places_source: bool = True,
     ) -> None:
-        """`has_ignored_files` says that `tree` has files that git ignores, which no build sees."""
+        """`has_ignored_files` says that `tree` has files that git ignores, which no build sees.
+
+        Without `places_source`, a Dockerfile has done the work, and `install` may be empty.
+        """
         self.tree = tree
+        self.places_source = places_source
         must_follow_all = is_detected(install) and not has_ignored_files
         self.install = install = with_defaults(tree, install, is_checkout=checkout is not None)
         self.checkout = checkout
@@ -86,7 +92,8 @@ class Plan:
         )
         if must_follow_all:
             require_all_followed(tree, install, self.top_requirements.groups[0], self.wheels)
-        self._require_work()
+        if places_source:
+            self._require_work()
         # A first pass finds the plan's errors, and the files it follows, before any step runs.
         trial = _PlanPass(self)
         for _ in trial.steps():
@@ -187,6 +194,8 @@ class _PlanPass:
             self.source_is_placed = True
             action = PlaceSource(self.plan.wheels, links_git=bool(self.plan.git))
             step = self._step(StepTable("source"), action)
+            if not self.plan.places_source:
+                step = step._replace(name="inventory", action=NO_COMMANDS)
             yield step._replace(note=why_early)
         while self.projects:
             yield self.projects.pop(0)

@@ -68,10 +68,15 @@ _ZIP_TYPES = {
 }
 
 
-def unpack(archive: Path, directory: Path, max_size: int, max_members: int) -> None:
-    """Make `directory` and fill it. The archive's first bytes tell its format, not its name."""
+def unpack(
+    archive: Path, directory: Path, max_size: int, max_members: int, is_exact: bool = False
+) -> None:
+    """Make `directory` and fill it. The archive's first bytes tell its format, not its name.
+
+    With `is_exact`, as in Docker, every file stays and has its whole mode.
+    """
     directory.mkdir()
-    tree = _Tree(str(directory), max_size, max_members)
+    tree = _Tree(str(directory), max_size, max_members, is_exact)
     with archive.open("rb") as file:
         head = file.peek()
         try:
@@ -88,6 +93,14 @@ def unpack(archive: Path, directory: Path, max_size: int, max_members: int) -> N
             if isinstance(error, OSError) and error.errno:  # the disk is at fault, not the archive
                 raise
             raise Failure(Cause.TARBALL, _why_unreadable(head, error)) from None
+
+
+def is_tar(path: Path) -> bool:
+    """Whether the file begins as a tar archive does, compressed or not."""
+    with path.open("rb") as file, suppress(Exception):  # each decompressor has errors of its own
+        block = _decompressed(file, file.peek()).read(tarfile.BLOCKSIZE)
+        return bool(tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape"))
+    return False
 
 
 def _why_unreadable(head: bytes, error: Exception) -> str:
@@ -228,8 +241,9 @@ def _zip_name(entry: zipfile.ZipInfo) -> str:
 class _Tree:
     """The rules for the members of a tar archive and of a zip alike."""
 
-    def __init__(self, root: str, max_size: int, max_members: int) -> None:
+    def __init__(self, root: str, max_size: int, max_members: int, is_exact: bool) -> None:
         self.root = root
+        self.is_exact = is_exact
         self.max_size = max_size
         self.max_members = max_members
         self.size = 0
@@ -249,7 +263,8 @@ class _Tree:
             member.type = tarfile.DIRTYPE
         member.name = _relative(member.name, member)
         # An ordinary user cannot make a device, and a container could not open it.
-        if member.ischr() or member.isblk() or _FINDER_FILES.search(member.name):
+        is_of_finder = not self.is_exact and _FINDER_FILES.search(member.name)
+        if member.ischr() or member.isblk() or is_of_finder:
             self.left_out.add(member.name)
             return
         self._make_parent(os.path.dirname(member.name), member)
@@ -264,7 +279,7 @@ class _Tree:
 
     def finish(self) -> None:
         """Directories get their times last, since each new entry changes them."""
-        for name, member in self.directories.items():
+        for name, member in reversed(self.directories.items()):
             if name and member:
                 self._set_attributes(member)
 
@@ -322,7 +337,7 @@ class _Tree:
             os.mkfifo(path)
         else:
             extract(member)
-            if _is_apple_double(path):
+            if not self.is_exact and _is_apple_double(path):
                 os.unlink(path)
                 self.left_out.add(member.name)
                 return
@@ -331,7 +346,9 @@ class _Tree:
     def _set_attributes(self, member: tarfile.TarInfo) -> None:
         """The mode is what tar gives an ordinary user, plus read and write for the owner."""
         path = self.path(member.name)
-        if member.isdir():
+        if self.is_exact and not member.issym():
+            os.chmod(path, member.mode & 0o7777)
+        elif member.isdir():
             os.chmod(path, member.mode & 0o755 | 0o700)
         elif not member.issym():
             os.chmod(path, member.mode & 0o755 | 0o600)

@@ -135,5 +135,5 @@ def require_storable(cache: Cache, checkout: Checkout) -> None:
     if checkout.private_files and cache.with_timeout(lambda: cache.mode) & stat.S_IWGRP:
         names = show_some(checkout.private_files)
         problem = f"only you can read {names}, and the cache's group could read a copy"
-        advice = "have git ignore such a file, or let the group read it"
+        advice = "put such a file in .gitignore or .dockerignore, or let the group read it"
         raise Failure(Cause.TARBALL, f"{problem}; {advice}")

@@ -43,8 +43,12 @@ def probe_url(url: Url, timeout: float) -> TarballValidators | None:
 
 def download_url(url: Url, timeout: float, file: BinaryIO | None) -> TarballValidators:
     """Download the URL into `file`. Without a file, only compute the checksum."""
+    return download_from(_remote(url, timeout, wait_if_busy=True), url, file)
+
+
+def download_from(remote: http.RemoteFile, url: Url, file: BinaryIO | None) -> TarballValidators:
     try:
-        with _remote(url, timeout, wait_if_busy=True) as remote:
+        with remote:
             return replace(_Download(remote, file).run(), location=url.location)
     except http.HTTP_ERRORS as error:
         raise Failure(Cause.DOWNLOAD, f"cannot download {url}: {http.explain(error)}") from None

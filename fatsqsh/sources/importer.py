@@ -18,6 +18,7 @@ from fatsqsh.cache.marks import use
 from fatsqsh.cache.publish import publish, staging
 from fatsqsh.cache.registry_layers import RegistryLayers
 from fatsqsh.cache.step_answers import once_per_step
+from fatsqsh.container import mksquashfs
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.runtime import Pull, Runtime
 from fatsqsh.container.site import ACCESS_TOKEN, IDENTITY_TOKEN, enroot_setting
@@ -32,6 +33,7 @@ from fatsqsh.core.references import RegistryImage
 from fatsqsh.core.request import Request, RuntimeName
 from fatsqsh.sources.credentials import Login
 from fatsqsh.sources.registry import Registry
+from fatsqsh.squashfs.image import LIKE_ENROOT
 
 _RETRY_PAUSES = (1, 3)
 
@@ -176,3 +178,19 @@ class Importer:
             if failure.cause != Cause.REGISTRY:
                 raise
             self.problem = str(failure)
+
+
+def empty_image(cache: Cache, work: Path) -> Entry:
+    """The base of a Dockerfile's `FROM scratch`, which the cache keeps as it does an import."""
+    slot = cache.base(f"{'0' * 16}-0")
+
+    def make(claim: Claim) -> Entry:
+        directory = work / f"empty-{unique()}"
+        directory.mkdir()
+        directory.chmod(0o755)
+        with staging(claim) as staged:
+            mksquashfs.pack(directory, staged.path, LIKE_ENROOT)
+            staged.seal(slot, Stamp(image="scratch"))
+            return publish(staged, slot)
+
+    return use(cache, slot) or one_at_a_time(cache, slot.name, lambda: use(cache, slot), make)

@@ -6,7 +6,7 @@ Network modules are imported inside functions, so that a hit does not spend time
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +14,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from fatsqsh.cache.bases import Imports, imports_of
+from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import Entry
 from fatsqsh.core import report, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import TarballValidators, UrlVersion, Validators
-from fatsqsh.core.references import LocalFile, RegistryImage, Url
+from fatsqsh.core.references import BaseImage, LocalFile, RegistryImage, Url
 from fatsqsh.core.request import Request
 from fatsqsh.sources.changes import Question, tarball_change, urls_change
 from fatsqsh.sources.checkout import CheckoutSource, NoSource
@@ -27,9 +28,20 @@ from fatsqsh.sources.source import Fetched, Source
 
 
 def base_source(request: Request) -> Source:
-    if isinstance(request.base, RegistryImage):
-        return RegistryBase(request.base, request)
-    return LocalBase(request.base)
+    return image_source(request.base, request)
+
+
+def image_source(image: BaseImage, request: Request) -> Source:
+    if isinstance(image, RegistryImage):
+        return RegistryBase(image, request)
+    if isinstance(image, LocalFile):
+        return LocalBase(image)
+    return EmptyBase(request)
+
+
+def fetch_other_images(request: Request, work: Path) -> dict[str, Fetched]:
+    images = request.other_images
+    return {name: image_source(images[name], request).fetch(work) for name in images}
 
 
 def source_to_install(request: Request) -> Source:
@@ -50,12 +62,15 @@ def change_since(request: Request, validators: Validators | None) -> str:
     if validators.git != request.git_state:
         return "the checkout's commit or tag has changed"
     # All servers are asked at once, so that several silent ones take no longer than one.
-    with (
-        tasks.Task(lambda: base_source(request).change_since(validators)) as base,
-        tasks.Task(lambda: _requirements_change(request, validators.urls)) as urls,
-    ):
+    questions = [partial(base_source(request).change_since, validators)]
+    for name, image in request.other_images.items():
+        seen = Validators(base=(validators.images or {}).get(name))
+        questions.append(partial(image_source(image, request).change_since, seen))
+    questions.append(partial(_requirements_change, request, validators.urls))
+    with ExitStack() as running:
+        asked = [running.enter_context(tasks.Task(question)) for question in questions]
         changes = [source_to_install(request).change_since(validators)]
-        changes += [base.result(), urls.result()]
+        changes += [task.result() for task in asked]
     return next(filter(None, changes), "")
 
 
@@ -81,6 +96,21 @@ class LocalBase(NamedTuple):
 
     def require_unchanged(self) -> None:
         _require_unchanged(self.reference)
+
+
+class EmptyBase(NamedTuple):
+    request: Request
+
+    def change_since(self, validators: Validators) -> str:
+        return ""
+
+    def fetch(self, work: Path) -> Fetched:
+        from fatsqsh.sources.importer import empty_image
+
+        return Fetched(empty_image(Cache.of(self.request.settings), work).path, "scratch")
+
+    def require_unchanged(self) -> None:
+        """There is nothing that could change."""
 
 
 class LocalTarball(NamedTuple):

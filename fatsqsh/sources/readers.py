@@ -27,7 +27,8 @@ def readers_of_inputs(cache: Cache, request: Request) -> Readers:
 
 @time_limited
 def _readers_of_local_inputs(cache: Cache, request: Request) -> Readers:
-    paths = [one.path for one in (request.base, request.tarball) if isinstance(one, LocalFile)]
+    references = (request.base, request.tarball, *request.other_images.values())
+    paths = [one.path for one in references if isinstance(one, LocalFile)]
     paths += request.option_files
 
     def add(path: str) -> str:
@@ -47,6 +48,8 @@ def _uses_a_login(request: Request) -> bool:
         if environ.get(HEADER_VARIABLE) or netrc_login(request.tarball.address, environ):
             return True
     if any(map(environ.get, install.secrets)) or "NETRC" in install.pass_env:
+        return True
+    if request.dockerfile and request.dockerfile.may_hold_a_login:
         return True
     # The site's own variables are not among the request's. All its users have those logins.
     if any(variable.may_hold_a_login for variable in request.variables):

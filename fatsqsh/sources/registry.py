@@ -86,6 +86,14 @@ class Registry:
             )
         return Tag(offered[wanted], listed)
 
+    def configuration(self, digest: str) -> Mapping[str, Any]:
+        """The settings of the image that has this digest, such as "Env" and "User"."""
+        with self._asking():
+            manifest = self._get(f"manifests/{digest}").json()
+            return dict(
+                self._get(f"blobs/{manifest['config']['digest']}").json().get("config") or {}
+            )
+
     def needs_a_login(self) -> bool:
         """Whether the image is refused to a caller who has none. True if that is not known."""
         if self.login is None:

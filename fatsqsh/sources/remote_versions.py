@@ -72,8 +72,13 @@ class RequiredUrls:
 
     def ask(self, step: Step) -> dict[str, str]:
         """Map each URL, with secrets masked, to a version that changes with its content."""
-        lines = self._lines_of(step)
-        variables = step_variables(self._request, step.env)
+        return self.ask_about(_lines_of(step), step.name, step.env)
+
+    def ask_about(
+        self, requirements: Sequence[str], step_name: str, env: Mapping[str, str]
+    ) -> dict[str, str]:
+        variables = step_variables(self._request, env)
+        lines = _by_url(requirements, variables)
         queries = [_UrlQuery(url, variables) for url in lines]
         seconds = self._request.settings.network_timeout
         question = Question(self._request.settings)
@@ -83,7 +88,7 @@ class RequiredUrls:
         for (url, line), answer in zip(lines.items(), answers, strict=True):
             # Without an answer the version stays empty, so any later answer makes the image stale.
             seen = digest(answer) if isinstance(answer, str) else ""
-            version = UrlVersion(_masked_url(url), step.name, seen, _without_secret(line))
+            version = UrlVersion(_masked_url(url), step_name, seen, _without_secret(line))
             is_private = self._request.settings.is_private  # then no later call needs to ask
             if not is_private and _query_for(self._request, version) is None:
                 raise Failure(
@@ -92,7 +97,7 @@ class RequiredUrls:
                     "later call could ask whether that has changed. Write the secret as ${NAME}, "
                     "or pin the URL by a commit or a hash",
                 )
-            self._first_versions.setdefault((step.name, url), version)
+            self._first_versions.setdefault((step_name, url), version)
         versions: dict[str, str] = {}
         for url, answer in zip(lines, answers, strict=True):
             if isinstance(answer, Unanswered):
@@ -103,15 +108,16 @@ class RequiredUrls:
 
     def ask_once(self, step: Step) -> None:
         """Record the versions once even for a step with no layer: the image depends on them."""
-        if any((step.name, url) not in self._first_versions for url in self._lines_of(step)):
+        urls = _by_url(_lines_of(step), step_variables(self._request, step.env))
+        if any((step.name, url) not in self._first_versions for url in urls):
             with suppress(Unanswered):
                 self.ask(step)
 
-    def _lines_of(self, step: Step) -> dict[str, str]:
-        if not isinstance(step.action, InstallRequirements):
-            return {}
-        lines = [str(entry.directive) for entry in step.action.possible_entries()]
-        return _by_url(lines, step_variables(self._request, step.env))
+
+def _lines_of(step: Step) -> list[str]:
+    if not isinstance(step.action, InstallRequirements):
+        return []
+    return [str(entry.directive) for entry in step.action.possible_entries()]
 
 
 def versions_now(request: Request, built: Sequence[UrlVersion]) -> dict[UrlVersion, str]:
@@ -136,7 +142,8 @@ def _query_for(request: Request, version: UrlVersion) -> _UrlQuery | None:
     if version.line:
         urls = list(_by_url([version.line], variables))
     else:
-        urls = list(_by_url(install.package_lines, variables))
+        added = request.dockerfile.urls if request.dockerfile else ()
+        urls = list(_by_url([*install.package_lines, *added], variables))
         urls = [url for url in urls if _masked_url(url) == version.url]
     return _UrlQuery(urls[0], variables) if len(urls) == 1 else None
 
@@ -144,7 +151,7 @@ def _query_for(request: Request, version: UrlVersion) -> _UrlQuery | None:
 def sha256_at(url: str, variables: Mapping[str, str], seconds: float) -> str | None:
     """The SHA-256 of the file now at `url`, or None if the download fails."""
     try:
-        with _remote(url, variables, seconds) as remote, remote.open({}) as response:
+        with step_remote(url, variables, seconds) as remote, remote.open({}) as response:
             if response.status_code != 200:
                 return None
             sha256 = hashlib.sha256()
@@ -220,7 +227,7 @@ def _version(url: str, variables: Mapping[str, str], seconds: float) -> str:
         raise Unanswered(url, str(error)) from None
 
 
-def _remote(url: str, variables: Mapping[str, str], seconds: float) -> http.RemoteFile:
+def step_remote(url: str, variables: Mapping[str, str], seconds: float) -> http.RemoteFile:
     environ = {**variables, "HOME": _NO_HOME}
     if "PIP_CERT" in environ:
         environ["REQUESTS_CA_BUNDLE"] = environ["PIP_CERT"]
@@ -231,7 +238,7 @@ def _remote(url: str, variables: Mapping[str, str], seconds: float) -> http.Remo
 def _file_version(url: str, variables: Mapping[str, str], seconds: float) -> str:
     """The file's ETag or date, or "" if its server gives neither."""
     try:
-        with _remote(url, variables, seconds) as remote:
+        with step_remote(url, variables, seconds) as remote:
             version = remote.probe()
     except http.HTTP_ERRORS as error:
         raise Unanswered(url, http.explain(error)) from None
@@ -258,6 +265,23 @@ def _git_version(url: str, variables: Mapping[str, str]) -> str:
     for name, value in variables.items():
         if name.startswith("GIT_CONFIG") and "insteadof" in value.lower():
             raise Unanswered(url, f"{name} may send the step's git to another server")
+    repository, revision, env = git_access(url, variables)
+    refs = _ls_remote(url, repository, revision, env)
+    if refs:
+        return " ".join(refs)
+    if _SHORT_COMMIT.fullmatch(revision):
+        return revision
+    raise Unanswered(url, f"the repository has no branch or tag {revision}")
+
+
+class GitAccess(NamedTuple):
+    repository: str  # its URL, without a login
+    revision: str
+    env: Mapping[str, str]  # for git on the host
+
+
+def git_access(url: str, variables: Mapping[str, str]) -> GitAccess:
+    """`url` is spelled as for pip."""
     logins = GitLogins(_git_environment(variables))
     parts = urlsplit(logins.take_from(_with_password(url)).removeprefix("git+"))
     path = parts.path
@@ -265,13 +289,7 @@ def _git_version(url: str, variables: Mapping[str, str]) -> str:
     if "@" in path:
         path, _, revision = path.rpartition("@")
         revision = unquote(revision)
-    repository = f"{parts.scheme}://{parts.netloc}{path}"
-    refs = _ls_remote(url, repository, revision, logins.env)
-    if refs:
-        return " ".join(refs)
-    if _SHORT_COMMIT.fullmatch(revision):
-        return revision
-    raise Unanswered(url, f"the repository has no branch or tag {revision}")
+    return GitAccess(f"{parts.scheme}://{parts.netloc}{path}", revision, logins.env)
 
 
 def _with_password(url: str) -> str:

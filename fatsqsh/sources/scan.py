@@ -23,7 +23,8 @@ from fatsqsh.sources.git import Repository
 
 # sbatch writes job output to the submit directory. If it were in the key, no job would ever hit.
 JOB_OUTPUT = re.compile(r"slurm-[0-9_]+\.out")
-_FOR_OTHERS = stat.S_IRGRP | stat.S_IXGRP | stat.S_IROTH | stat.S_IXOTH
+NOT_READ = "-"  # in place of a file's hash
+FOR_OTHERS = stat.S_IRGRP | stat.S_IXGRP | stat.S_IROTH | stat.S_IXOTH
 _READ_SIZE = 1 << 20
 _LARGEST_UNTRACKED_SOURCE = 1 << 18
 _PACKAGE_SUFFIXES = (".whl", ".tar.gz", ".lock", ".toml")
@@ -57,9 +58,20 @@ def scan_checkout(path: str, settings: Settings, is_live: bool = False) -> Check
     except OSError as error:
         advice = "make it readable, or have git ignore it"
         raise UsageError(f"cannot read {error.filename}: {error.strerror}; {advice}") from None
-    lines = [f"{scan.files[name]} {name}" for name in sorted(scan.files)]
-    content = hashlib.sha256(os.fsencode("\0".join(lines))).hexdigest()[:32]
+    content = content_of(scan.files)
     return Checkout(path, content, scan.files, scan.sizes, private_files, git, left_out=left_out)
+
+
+def content_of(files: Mapping[str, str]) -> str:
+    lines = [f"{files[name]} {name}" for name in sorted(files)]
+    return hashlib.sha256(os.fsencode("\0".join(lines))).hexdigest()[:32]
+
+
+def exact_kind_of(status: os.stat_result) -> str | None:
+    """The file's whole mode, as a Dockerfile's context keeps it."""
+    if stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode):
+        return f"{status.st_mode:o}"
+    return kind_of(status)
 
 
 def kind_of(status: os.stat_result) -> str | None:
@@ -120,7 +132,7 @@ class _Scan:
         self._repository: Repository | None = None  # the repository around `top`
         self._unread: set[str] = set()
         self._is_real: dict[str, bool] = {}
-        self._excluded = self._cache_and_work_dirs()
+        self._excluded = cache_and_work_dirs(top, settings)
 
     def add_directory(self, prefix: str) -> None:
         """`prefix` is empty or ends with a slash."""
@@ -153,7 +165,7 @@ class _Scan:
         def is_private(name: str) -> bool:
             """A file in a private directory is private too, whatever its own mode."""
             with suppress(OSError):
-                if not os.lstat(f"{self.top}/{name}").st_mode & _FOR_OTHERS:
+                if not os.lstat(f"{self.top}/{name}").st_mode & FOR_OTHERS:
                     return True
             return "/" in name and is_private(os.path.dirname(name))
 
@@ -187,7 +199,8 @@ class _Scan:
                 kinds[name] = kind
                 self.sizes[name] = status.st_size
         if sum(self.sizes.values()) > self.settings.max_unpacked_size:
-            raise self._too_large(f"{self.settings.max_unpacked_size} bytes", "--max-unpacked-size")
+            limit = f"{self.settings.max_unpacked_size} bytes"
+            raise too_large(self.top, limit, "--max-unpacked-size")
         for name, kind in kinds.items():
             self.files[name] = _entry(f"{self.top}/{name}", kind, self.sizes[name])
 
@@ -213,23 +226,6 @@ class _Scan:
                 raise
             except OSError:  # the directory is gone, which git does notice
                 continue
-
-    def _cache_and_work_dirs(self) -> list[str]:
-        """The cache and the work directory, if they are inside the checkout."""
-        names = []
-        for directory in filter(None, (self.settings.cache_dir, self.settings.work_dir)):
-            real = self._real_path(directory)
-            if real == Path(self.top):
-                raise UsageError(f"{real} cannot be both --source and the cache or --work-dir")
-            if real.is_relative_to(self.top):
-                names.append(str(real.relative_to(self.top)))
-        return names
-
-    def _real_path(self, directory: str) -> Path:
-        """A directory that hangs is not in the checkout, which has answered."""
-        with tasks.Task(lambda: os.path.realpath(directory), grace=0) as resolving:
-            has_answered = resolving.wait(self.settings.cache_timeout)
-            return Path(resolving.result() if has_answered else os.path.abspath(directory))
 
     def _add_every_file(self, prefix: str) -> None:
         pending = [prefix]
@@ -260,10 +256,29 @@ class _Scan:
 
     def _check_file_count(self) -> None:
         if len(self.files) + len(self._unread) > self.settings.max_members:
-            raise self._too_large(f"{self.settings.max_members} files", "--max-members")
+            raise too_large(self.top, f"{self.settings.max_members} files", "--max-members")
 
-    def _too_large(self, limit: str, option: str) -> UsageError:
-        return UsageError(f"{self.top} has more than {limit}; check --source, or see {option}")
+
+def cache_and_work_dirs(top: str, settings: Settings) -> list[str]:
+    """The cache and the work directory, if they are inside the checkout `top`."""
+    names = []
+    for directory in filter(None, (settings.cache_dir, settings.work_dir)):
+        real = _real_path(directory, settings.cache_timeout)
+        if real == Path(top):
+            raise UsageError(f"{real} cannot be both --source and the cache or --work-dir")
+        if real.is_relative_to(top):
+            names.append(str(real.relative_to(top)))
+    return names
+
+
+def _real_path(directory: str, seconds: float) -> Path:
+    """A directory that hangs is not in the checkout, which has answered."""
+    with tasks.Task(lambda: os.path.realpath(directory), grace=0) as resolving:
+        return Path(resolving.result() if resolving.wait(seconds) else os.path.abspath(directory))
+
+
+def too_large(top: str, limit: str, option: str) -> UsageError:
+    return UsageError(f"{top} has more than {limit}; check --source, or see {option}")
 
 
 def archive_of(checkout: Checkout) -> Iterator[bytes]:
@@ -343,14 +358,16 @@ def _member(checkout: Checkout, name: str, entry: str) -> Iterator[bytes]:
     path = f"{checkout.path}/{name}"
     kind, _, expected = entry.partition(" ")
     status = os.lstat(path)
-    if kind_of(status) != kind:
+    if kind not in (kind_of(status), exact_kind_of(status)):
         raise _changed(checkout, name)
     size = checkout.sizes.get(name, status.st_size)
     blob = blob_hash(size)
     header = tarfile.TarInfo(name)
-    if kind == EXECUTABLE:
-        header.mode = 0o755
-    if kind == LINK:
+    header.mode = stat.S_IMODE(int(kind, 8))
+    if stat.S_ISDIR(status.st_mode):
+        header.type = tarfile.DIRTYPE
+        yield header.tobuf(tarfile.GNU_FORMAT)
+    elif kind == LINK:
         header.type = tarfile.SYMTYPE
         header.linkname = os.readlink(path)
         blob.update(os.fsencode(header.linkname))
@@ -362,7 +379,7 @@ def _member(checkout: Checkout, name: str, entry: str) -> Iterator[bytes]:
             blob.update(piece)
             yield piece
         yield bytes(-size % tarfile.BLOCKSIZE)
-    if blob.hexdigest() != expected:
+    if expected not in (blob.hexdigest(), NOT_READ):
         raise _changed(checkout, name)
 
 

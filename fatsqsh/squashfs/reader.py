@@ -16,7 +16,18 @@ from pathlib import Path
 from fatsqsh.squashfs import records
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.superblock import ImageError
-from fatsqsh.squashfs.tree import DIRECTORY, EXTENDED, FIFO, FILE, NO_INDEX, SOCKET, SYMLINK, Node
+from fatsqsh.squashfs.tree import (
+    CHARACTER_DEVICE,
+    DIRECTORY,
+    EXTENDED,
+    FIFO,
+    FILE,
+    NO_INDEX,
+    SOCKET,
+    SYMLINK,
+    Node,
+    is_opaque,
+)
 
 _MOST_SYMLINKS = 40  # in one path, as in Linux
 _SLASH = ord("/")
@@ -51,6 +62,25 @@ def has_path_in(paths: Sequence[Path]) -> Iterator[Callable[[str], bool]]:
             return not reader_of(path).walk(name)[1]
 
         yield lambda name: any(holds(path, name) for path in paths)
+
+
+@contextmanager
+def shows_path(paths: Sequence[Path]) -> Iterator[Callable[[bytes], bool]]:
+    """A function that tells whether an overlay of these images, the lowest first, has a path."""
+    with _opened_on_demand() as reader_of:
+
+        def shows(name: bytes) -> bool:
+            text = os.fsdecode(name)
+            for reader in map(reader_of, reversed(paths)):
+                node, rest = reader.walk(text)
+                if not rest:
+                    return node.kind != CHARACTER_DEVICE
+                parents = (reader.walk(str(one))[0] for one in Path(text).parents[:-1])
+                if node.kind != DIRECTORY or any(map(is_opaque, parents)):
+                    return False
+            return False
+
+        yield shows
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 # The kinds of inode. They are plain numbers and not an enum, since the reader and the writer would
 # have to convert or look one up several times for each of an image's files.
 DIRECTORY = 1
@@ -60,7 +62,10 @@ def is_opaque(directory: Node) -> bool:
 
 
 def merge(lower: Node, upper: Node) -> None:
-    """Apply the upper directory of an overlay to the tree `lower`, in place."""
+    """Apply the upper directory of an overlay to the tree `lower`, in place.
+
+    `lower` may be a layer itself. What it hid of the images below stays hidden.
+    """
     pending = [(lower, upper)]
     while pending:
         below, above = pending.pop()
@@ -68,7 +73,7 @@ def merge(lower: Node, upper: Node) -> None:
         below.uid = above.uid
         below.gid = above.gid
         below.mtime = above.mtime
-        below.xattrs = above.xattrs
+        below.xattrs = _opaque(above.xattrs) if is_opaque(below) else above.xattrs
         for name, new in above.children.items():
             old = below.children.get(name)
             if old and _adds_to(old, new):
@@ -77,6 +82,23 @@ def merge(lower: Node, upper: Node) -> None:
                 # An overlay records a removal as a device node, a whiteout. It takes the name
                 # here like any other file, and `tidy` then drops it.
                 below.children[name] = new
+                if old and new.kind == DIRECTORY:
+                    new.xattrs = _opaque(new.xattrs)
+
+
+def _opaque(xattrs: Xattrs) -> Xattrs:
+    return xattrs if _OPAQUE in xattrs else (*xattrs, _OPAQUE)
+
+
+def drop_idle_whiteouts(layer: Node, is_below: Callable[[bytes], bool]) -> None:
+    """An overlay lists a whiteout as a broken file, in a directory that no lower image adds to."""
+    directories = [(layer, b"", False)]  # it grows as the loop goes
+    for directory, prefix, is_hidden in directories:
+        for name, node in list(directory.children.items()):
+            if node.kind == DIRECTORY:
+                directories.append((node, prefix + name + b"/", is_hidden or is_opaque(node)))
+            elif node.kind == CHARACTER_DEVICE and (is_hidden or not is_below(prefix + name)):
+                del directory.children[name]
 
 
 def _adds_to(old: Node, new: Node) -> bool:

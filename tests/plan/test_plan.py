@@ -3,8 +3,8 @@
 import pytest
 
 from fatsqsh.core.install import DETECT, Install
+from fatsqsh.core.network_faults import NetworkFault, network_faults_in
 from fatsqsh.guest.dependencies import plan_calls
-from fatsqsh.guest.programs import NetworkFault, network_faults_in
 from fatsqsh.guest.steps import Stage
 from fatsqsh.guest.wheels import Wheel, dependencies
 from fatsqsh.plan.detect import find_requirement_files

@@ -13,7 +13,7 @@ import pytest
 
 from fatsqsh.core.constants import MAX_MEMBERS, MAX_UNPACKED_SIZE
 from fatsqsh.core.errors import Failure
-from fatsqsh.guest.trees import FileCopier
+from fatsqsh.core.file_copier import FileCopier
 from fatsqsh.sources.archives import MAX_DEPTH, unpack
 from tests.support.artifacts import member, project, tarball
 from tests.support.trees import snapshot, with_links

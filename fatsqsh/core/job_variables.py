@@ -1,4 +1,4 @@
-"""Bakes the variables that every job needs into /etc/environment.
+"""Completes an image: bakes its key, and the variables that every job needs in /etc/environment.
 
 Enroot reads that file however the image is started, also by a plain pyxis line that runs nothing of
 ours. What the base or the recipe has set there stays.
@@ -10,8 +10,7 @@ import os
 import re
 from pathlib import Path
 
-from fatsqsh.core.constants import LOGIN_HOME
-from fatsqsh.guest.packages import Python
+from fatsqsh.core.constants import LOGIN_HOME, MARKER
 
 _ENVIRONMENT = Path("/etc/environment")
 
@@ -57,27 +56,19 @@ _STAND_IN_LINES = (
 )
 
 
-def bake_job_variables(python: Python) -> None:
-    """Add the variables that /etc/environment lacks. Call this after the last step."""
+def complete_image(key: str) -> list[str]:
+    """Mark the image, and add the variables that it lacks, whose names are returned."""
+    Path(MARKER).parent.mkdir(exist_ok=True)
+    Path(MARKER).write_text(key + "\n")
     text = os.fsdecode(_ENVIRONMENT.read_bytes()) if _ENVIRONMENT.exists() else ""
     missing = [name for name in _DEFAULTS if not re.search(rf"^\s*{name}=", text, re.MULTILINE)]
     missing = [name for name in missing if _DEFAULTS[name] not in text]
     if not missing:
-        return
+        return missing
     lines = [text.rstrip("\n"), *(_DEFAULTS[name] for name in missing)]
     _ENVIRONMENT.write_bytes(os.fsencode("\n".join(lines).lstrip("\n") + "\n"))
-    if "PYTHONNOUSERSITE" in missing:
-        _keep_user_site_of_image(python)
     if "NVIDIA_VISIBLE_DEVICES" in missing and not os.path.lexists(_STAND_IN):
         _STAND_IN.parent.mkdir(parents=True, exist_ok=True)
         _STAND_IN.write_text("\n".join(_STAND_IN_LINES) + "\n")
         _STAND_IN.chmod(0o755)
-
-
-def _keep_user_site_of_image(python: Python) -> None:
-    """What the base got by `pip install --user` stays on the search path, after what is baked."""
-    if os.path.isdir(python.user_site):
-        site = Path(python.site_directories[0])
-        site.mkdir(parents=True, exist_ok=True)
-        line = f"import site; site.addsitedir({python.user_site!a})\n"
-        (site / "_fatsqsh_user_site.pth").write_text(line)
+    return missing

@@ -1,0 +1,1 @@
+"""Reads a Dockerfile into a request, and builds its stages into layers."""
