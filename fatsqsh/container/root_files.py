@@ -48,10 +48,7 @@ def copy_in(
             raise ValueError(f"several files need a directory to go to; write {destination}/")
         members = [member._replace(name=os.path.basename(top)) for member in members]
         top = os.path.dirname(top)
-    is_new = not os.path.lexists(top)
     os.makedirs(top, exist_ok=True)
-    if is_new and destination.endswith("/"):
-        _chmod(top, chmod)
     copy_members([member._replace(path=member.path.lstrip("/")) for member in members], top, chmod)
 
 
@@ -77,7 +74,7 @@ def copy_members(members: Sequence[Member], top: str, chmod: str = "") -> None:
         _chmod(target, chmod)
 
 
-def _chmod(path: str | Path, chmod: str) -> None:
+def _chmod(path: Path, chmod: str) -> None:
     if chmod and not os.path.islink(path):
         os.chmod(path, mode_after(chmod, os.stat(path).st_mode))
 

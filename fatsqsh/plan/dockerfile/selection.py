@@ -49,13 +49,15 @@ class Selection:
         pivot = pattern.partition("/./")[0] if "/./" in pattern else ""
         parts = _parts_of(pattern)
         if self._paths.is_literal or not _WILDCARD.search(pattern):
-            if self._resolve(parts) is None:
-                raise ValueError(self._why_missing(pattern))
-            self._add_match(parts, len(_parts_of(pivot)))
-            return
-        for match in self._matches([], parts):
-            if self._resolve(match) is not None:
-                self._add_match(match, len(_parts_of(pivot)))
+            found = {pattern: parts}
+        else:  # as in BuildKit, a glob need not match anything
+            found = {"/".join(match): match for match in self._matches([], parts)}
+        for name, match in found.items():
+            if self._excluded and match and self._excluded.matches(match[-1]):
+                continue
+            if self._resolve(match) is None:
+                raise ValueError(self._why_missing(name))
+            self._add_match(match, len(_parts_of(pivot)))
 
     def _why_missing(self, pattern: str) -> str:
         if self._paths.stage:
@@ -78,11 +80,12 @@ class Selection:
         if is_any_depth:
             yield from self._matches(found, rest[1:])
         for name in sorted(os.listdir(f"{self.top}/{directory}")):
-            if not is_any_depth:
-                if fnmatch.fnmatchcase(name, rest[0].replace("[^", "[!")):
-                    yield from self._matches([*found, name], rest[1:])
-            elif rest[1:] and self._is_directory(posixpath.join(directory, name)):
-                yield from self._matches([*found, name], rest)
+            path = posixpath.join(directory, name)
+            if is_any_depth:
+                if rest[1:] and self._is_directory(path) and self._exists(path):
+                    yield from self._matches([*found, name], rest)
+            elif fnmatch.fnmatchcase(name, rest[0].replace("[^", "[!")) and self._exists(path):
+                yield from self._matches([*found, name], rest[1:])
 
     def _resolve(self, parts: list[str], passed: set[str] | None = None) -> str | None:
         """The path without links, or None if nothing is there. `passed` gets what is on the way."""
@@ -119,8 +122,6 @@ class Selection:
         return stat.S_ISDIR(os.lstat(f"{self.top}/{path}").st_mode)
 
     def _add_match(self, parts: list[str], pivot: int) -> None:
-        if self._excluded and parts and self._excluded.matches(parts[-1]):
-            return
         source = self._resolve(parts, self.needed) or ""
         self.sources.append(source)
         prefix = ""
