@@ -12,11 +12,6 @@ from tests.dockerfile.cases import CASES, SECRET
 from tests.support.dockerfiles import changes, listing_of_image, use_dockerfile
 
 
-@pytest.fixture(scope="session")
-def base_files(base, session_dir):
-    return listing_of_image(base, session_dir)
-
-
 def assert_is_like_buildahs(fat, base_files, name, *flags):
     case = CASES[name]
     use_dockerfile(fat, case.text, case.files)

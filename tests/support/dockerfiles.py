@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from fatsqsh.core.files import remove_tree
 from tests.support import artifacts
 
 # fatsqsh adds these to every image.
-_OURS = (".fatsqsh", "etc/environment", "etc/rc", "etc/profile.d/00-fatsqsh", "usr/local/bin/nvidia")
+_OURS = (".fatsqsh", "etc/environment", "etc/rc", "etc/profile.d/00-", "usr/local/bin/nvidia")
 
 
 class Link(NamedTuple):
@@ -41,7 +42,7 @@ def write_files(top, files):
 
 
 def use_dockerfile(fat, text, files=()):
-    """Make `fat`'s request this Dockerfile, in the directory context/. Its first FROM is the base."""
+    """Make `fat`'s request this Dockerfile, in context/. `fat`'s base replaces its first FROM."""
     context = fat.tmp_dir / "context"
     write_files(context, {"Dockerfile": text, **dict(files)})
     fat.env |= {"FATSQSH_DOCKERFILE": context / "Dockerfile", "FATSQSH_TARBALL": None}
@@ -49,10 +50,10 @@ def use_dockerfile(fat, text, files=()):
     return context
 
 
-def reused(fat, answer):
-    """For each line of the Dockerfile that has a layer, whether the build found it in the cache."""
-    steps = fat.reused(answer).items()
-    return {int(step.split()[0].partition(":")[2]): was for step, was in steps if ":" in step}
+def lines_that_ran(fat, answer):
+    """The lines of the instructions that a build performed, in any stage."""
+    timed = "\n".join(fat.manifest(answer)["seconds"])
+    return set(map(int, re.findall(r"Dockerfile:(\d+) (?:RUN|COPY|ADD)", timed)))
 
 
 def listing(root):

@@ -1,0 +1,134 @@
+"""A Dockerfile under each command that takes a request. Those of Slurm are in tests/slurm."""
+
+import os
+import sys
+
+import pytest
+
+from tests.support.accounts import as_user
+from tests.support.artifacts import wheel
+from tests.support.bases import use_base
+from tests.support.dockerfiles import lines_that_ran, use_dockerfile, write_files
+from tests.support.driver import BUILDS_ON_NODE, NO_CACHE
+from tests.support.marks import first_is_quick
+
+APP = """FROM base
+ENV PATH=/app/bin:$PATH GREETING="it's me"
+WORKDIR /app
+COPY --chmod=755 greet bin/
+RUN greet >greeted
+"""
+FILES = {"greet": '#!/bin/sh\necho "$GREETING in $PWD"\n'}
+LOOK = ("--", "sh", "-c", "greet; cat greeted")
+SEEN = "it's me in /app\n" * 2
+HIDE_PYTHON = "mkdir opt/hidden; mv usr/bin/python3* opt/hidden"
+
+
+@pytest.mark.parametrize("word", first_is_quick([NO_CACHE, "--layered", "--no-layered"]))
+def test_a_job_has_the_files_variables_and_directory(fat, runtime, word):
+    use_dockerfile(fat, APP, FILES)
+    job = fat("run", word, *LOOK)
+    assert job.stdout == SEEN, job
+    assert (BUILDS_ON_NODE in job.stderr) == (word == NO_CACHE)
+
+
+def test_a_key_starts_the_job_without_the_context(fat):
+    context = use_dockerfile(fat, APP, FILES)
+    key = fat.built("--layered").key
+    context.rename(fat.tmp_dir / "moved")
+    assert fat("run", f"--key={key}", *LOOK, FATSQSH_DOCKERFILE=None).stdout == SEEN
+
+
+def test_without_workdir_a_job_stays_in_the_current_directory(fat):
+    use_dockerfile(fat, "FROM base")
+    assert fat("run", "--", "pwd").stdout == f"{fat.tmp_dir}\n"
+
+
+def test_an_ordinary_user_builds_and_runs(fat, users, runtime):
+    use_dockerfile(
+        fat, f"{APP}RUN mkdir -m 0 closed && chmod 400 greeted\nCOPY greet closed/", FILES
+    )
+    job = fat("run", "--strict", "--no-container-mount-home", *LOOK, prefix=as_user("first"))
+    assert job.stdout == SEEN, job
+
+
+def test_from_python(fat):
+    context = use_dockerfile(fat, "FROM base AS one\nARG A\nRUN echo $A >/a\nFROM one\nRUN false")
+    call = f"fatsqsh.build(dockerfile='{context}/Dockerfile', build_arg=['A=b c'], target='one')"
+    script = f"import fatsqsh; print({call}.key)"
+    key = fat.spawn(sys.executable, "-c", script, FATSQSH_DOCKERFILE=None).wait().stdout.strip()
+    assert fat("lookup", "--build-arg=A=b c", "--target=one").key == key
+    assert fat("run", f"--key={key}", "--", "cat", "/a").stdout == "b c\n"
+
+
+def test_the_projects_file_names_the_dockerfile_and_its_context(fat):
+    write_files(fat.tmp_dir, {"docker/Dockerfile": APP, **FILES})
+    fat.write("fatsqsh.toml", 'dockerfile = "docker/Dockerfile"\nsource = "."\n')
+    fat.recipe(None)
+    assert fat("run", *LOOK, FATSQSH_TARBALL=None).stdout == SEEN
+
+
+def test_a_default_base_of_the_users_file_does_not_replace_from(fat, base):
+    use_dockerfile(fat, "FROM registry.invalid/own:1")
+    fat.write(".config/fatsqsh/config.toml", f'base = "{base}"\n')
+    assert "registry.invalid/own:1" in fat("lookup", "--offline", FATSQSH_BASE=None).image
+
+
+def test_packages_and_a_recipe_go_on_top(fat, web):
+    use_dockerfile(fat, APP, {**FILES, "requirements.txt": "not-detected"})
+    fat.built("--layered")
+    fat.recipe('[install]\nsetup = ["greet >/from-recipe"]')
+    assert lines_that_ran(fat, fat.built("--layered", "--package=left")) == set()
+    look = "greet; python3 -c 'import left' && cat /from-recipe"
+    job = fat("run", "--package=left", "--", "sh", "-c", look)
+    assert job.stdout.count("it's me") == 2, job
+
+
+def test_a_dockerfile_needs_no_python_and_may_bring_its_own(fat, base):
+    use_base(fat, base, HIDE_PYTHON)
+    name, data = wheel("own")
+    context = use_dockerfile(fat, APP, {**FILES, name: data})
+    assert fat("run", *LOOK).stdout == SEEN
+    package = f"--package={context / name}"
+    assert "has no python3" in fat("build", "--layered", package).reason
+    use_dockerfile(fat, f"{APP}RUN cp -a /opt/hidden/* /usr/bin")
+    assert fat("run", package, "--", "python3", "-c", "import own").code == 0
+
+
+def test_a_recipes_setup_may_install_python(fat, base, runtime):
+    use_base(fat, base, HIDE_PYTHON)
+    fat.tarball(dict([wheel("own")]))
+    fat.recipe('[install]\nsetup = ["cp -a /opt/hidden/* /usr/bin"]\nwheels = ["*.whl"]')
+    job = fat("run", "--strict", "--", "python3", "-c", "import own")
+    assert job.code == 0, job
+
+
+def test_explain_names_the_instruction(fat):
+    text = APP.replace("FROM base", "FROM base\nARG LEVEL=1")
+    context = use_dockerfile(fat, text, FILES)
+    fat.built()
+
+    def instruction(*words):
+        return fat("explain", *words).nearest["instruction"]
+
+    assert instruction("--build-arg=LEVEL=2") == "Dockerfile:2: ARG LEVEL=1"
+    write_files(context, {"Dockerfile": "# One more line.\n" + text.replace("greeted", "other")})
+    assert instruction() == "Dockerfile:7: RUN greet >other"
+    write_files(context, {"greet": "edited"})
+    told = fat.text("explain").stdout
+    assert "that differs: Dockerfile:6: COPY --chmod=755 greet bin/" in told
+    assert "Files that differ: greet" in told
+
+
+def test_debug_enters_the_instruction_that_failed(fat, runtime):
+    failing = "RUN --mount=source=greet,target=/mounted echo half >made; exit 3"
+    use_dockerfile(fat, f"{APP}ARG ONLY=here\n{failing}", FILES)
+    failed = fat.fallback("recipe")
+    assert failed.reason.startswith("Dockerfile:7 RUN echo half")
+    assert "fatsqsh debug" in failed.stderr
+    before = fat.files()
+    done = fat.text("debug", "--", "sh", "-c", "cat made; sh /mounted; echo $ONLY; exit 7")
+    assert done.stdout == "half\nit's me in /app\nhere\n", done
+    assert done.code == 7
+    assert fat.files() == before
+    assert not os.listdir(fat.work)
