@@ -21,7 +21,7 @@ import msgspec
 
 from fatsqsh.bake.shell_command import CommandContainer, ShellCommand, container_for
 from fatsqsh.container.guest_archive import builder_archive
-from fatsqsh.container.roots import Root, overlay, without_traces
+from fatsqsh.container.roots import Root, overlay
 from fatsqsh.container.runtime import Container, Namespaces, Runtime, probe_namespaces
 from fatsqsh.container.site import host_uv
 from fatsqsh.core import process, report, tasks
@@ -91,8 +91,7 @@ class ContainerBuilder:
         mounts = [*mounts, *host_uv(), Mount(str(tree), MOUNTED_TREE)]
         if root.earlier_commit:
             mounts.append(Mount(str(root.earlier_commit), EARLIER_COMMIT))
-        with without_traces(root):
-            return self._run_guest(root, request, mounts)
+        return self._run_guest(root, request, mounts)
 
     def run(self, root: Root, command: ShellCommand) -> None:
         with container_for(root, command) as prepared:

@@ -13,7 +13,7 @@ from fatsqsh.bake.leaks import LeakSearch
 from fatsqsh.bake.shell_command import ShellCommand
 from fatsqsh.bake.source_tree import SourceTree
 from fatsqsh.container.root_files import home_of
-from fatsqsh.container.roots import Root
+from fatsqsh.container.roots import Root, without_traces
 from fatsqsh.container.site import installer_variables, mount_variables
 from fatsqsh.core import allocation, report, tasks
 from fatsqsh.core.causes import Cause
@@ -93,12 +93,13 @@ class StepRunner:
             observes_source=self.request.is_observed and group.stage is Stage.COMMIT,
         )
         tree = visible_tree(self.plan.tree, group.visible_files)
-        try:
-            answer = self.builder.perform(root, request, tree, [*self._host_mounts, *mounts])
-        except NoPython:
-            if not self._perform_without_python(root, group):
-                raise
-            answer = BuildAnswer()
+        with without_traces(root):
+            try:
+                answer = self.builder.perform(root, request, tree, [*self._host_mounts, *mounts])
+            except NoPython:
+                if not self._perform_without_python(root, group):
+                    raise
+                answer = BuildAnswer()
         self._note_once(answer.notes)
         if group.stage is Stage.METADATA:
             self.plan.learn(group.steps[0], answer.project)

@@ -17,7 +17,7 @@ from fatsqsh.container.mksquashfs import unpack_layer
 from fatsqsh.container.runtime import Container, Launch, Namespaces, Runtime, helper_program
 from fatsqsh.core import context, kernel, process
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.errors import CannotMount, Failure, NoPython
+from fatsqsh.core.errors import CannotMount, Failure
 from fatsqsh.core.files import mount_points_under, unique
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.superblock import ImageError
@@ -213,16 +213,8 @@ def without_traces(root: Root) -> Iterator[None]:
     """After the block, remove the files and mount points that starting a container added."""
     traces = [root.changes / name for name in _TRACES]
     absent = [path for path in traces if not os.path.lexists(path)]
-    try:
-        yield
-    except NoPython:  # the step is then performed without the guest
-        _remove_traces(absent)
-        raise
-    _remove_traces(absent)
-
-
-def _remove_traces(paths: Sequence[Path]) -> None:
-    for path in paths:
+    yield
+    for path in absent:
         with suppress(OSError):
             _remove_trace(path)
 

@@ -21,7 +21,7 @@ RUN greet >greeted
 FILES = {"greet": '#!/bin/sh\necho "$GREETING in $PWD"\n'}
 LOOK = ("--", "sh", "-c", "greet; cat greeted")
 SEEN = "it's me in /app\n" * 2
-HIDE_PYTHON = "mkdir opt/hidden; mv usr/bin/python3* opt/hidden"
+HIDE_PYTHON = "mkdir -p opt/hidden; mv usr/bin/python3* opt/hidden"
 
 
 @pytest.mark.parametrize("word", first_is_quick([NO_CACHE, "--layered", "--no-layered"]))
@@ -41,13 +41,12 @@ def test_a_key_starts_the_job_without_the_context(fat):
 
 def test_without_workdir_a_job_stays_in_the_current_directory(fat):
     use_dockerfile(fat, "FROM base")
-    assert fat("run", "--", "pwd").stdout == f"{fat.tmp_dir}\n"
+    assert fat("run", "--", "sh", "-c", "pwd").stdout == f"{fat.tmp_dir}\n"
 
 
 def test_an_ordinary_user_builds_and_runs(fat, users, runtime):
-    use_dockerfile(
-        fat, f"{APP}RUN mkdir -m 0 closed && chmod 400 greeted\nCOPY greet closed/", FILES
-    )
+    closed = "RUN mkdir -m 0 closed && chmod 400 greeted\nCOPY greet closed/"
+    use_dockerfile(fat, APP + closed, FILES)
     job = fat("run", "--strict", "--no-container-mount-home", *LOOK, prefix=as_user("first"))
     assert job.stdout == SEEN, job
 
@@ -71,14 +70,14 @@ def test_the_projects_file_names_the_dockerfile_and_its_context(fat):
 def test_a_default_base_of_the_users_file_does_not_replace_from(fat, base):
     use_dockerfile(fat, "FROM registry.invalid/own:1")
     fat.write(".config/fatsqsh/config.toml", f'base = "{base}"\n')
-    assert "registry.invalid/own:1" in fat("lookup", "--offline", FATSQSH_BASE=None).image
+    assert fat("lookup", "--offline", FATSQSH_BASE=None).image == "registry.invalid#own:1"
 
 
 def test_packages_and_a_recipe_go_on_top(fat, web):
     use_dockerfile(fat, APP, {**FILES, "requirements.txt": "not-detected"})
     fat.built("--layered")
     fat.recipe('[install]\nsetup = ["greet >/from-recipe"]')
-    assert lines_that_ran(fat, fat.built("--layered", "--package=left")) == set()
+    assert lines_that_ran(fat.built("--layered", "--package=left")) == set()
     look = "greet; python3 -c 'import left' && cat /from-recipe"
     job = fat("run", "--package=left", "--", "sh", "-c", look)
     assert job.stdout.count("it's me") == 2, job
@@ -87,12 +86,13 @@ def test_packages_and_a_recipe_go_on_top(fat, web):
 def test_a_dockerfile_needs_no_python_and_may_bring_its_own(fat, base):
     use_base(fat, base, HIDE_PYTHON)
     name, data = wheel("own")
-    context = use_dockerfile(fat, APP, {**FILES, name: data})
+    use_dockerfile(fat, APP, {**FILES, name: data})
     assert fat("run", *LOOK).stdout == SEEN
-    package = f"--package={context / name}"
+    package = f"--package=./{name}"
     assert "has no python3" in fat("build", "--layered", package).reason
     use_dockerfile(fat, f"{APP}RUN cp -a /opt/hidden/* /usr/bin")
-    assert fat("run", package, "--", "python3", "-c", "import own").code == 0
+    job = fat("run", package, "--", "python3", "-c", "import own")
+    assert job.code == 0, job.stderr
 
 
 def test_a_recipes_setup_may_install_python(fat, base, runtime):
@@ -100,7 +100,7 @@ def test_a_recipes_setup_may_install_python(fat, base, runtime):
     fat.tarball(dict([wheel("own")]))
     fat.recipe('[install]\nsetup = ["cp -a /opt/hidden/* /usr/bin"]\nwheels = ["*.whl"]')
     job = fat("run", "--strict", "--", "python3", "-c", "import own")
-    assert job.code == 0, job
+    assert job.code == 0, job.stderr
 
 
 def test_explain_names_the_instruction(fat):

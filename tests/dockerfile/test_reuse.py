@@ -46,10 +46,10 @@ EDITS = [
 
 def test_each_edit_runs_what_can_see_it(fat):
     context = use_dockerfile(fat, DOCKERFILE, FILES)
-    assert lines_that_ran(fat, fat.built("--layered")) == {2, 3, 6, 7, 8, 9, 10}
+    assert lines_that_ran(fat.built("--layered")) == {2, 3, 6, 7, 8, 9, 10}
     for files, lines in EDITS:
         write_files(context, files)
-        assert lines_that_ran(fat, fat.built("--layered")) == lines, files
+        assert lines_that_ran(fat.built("--layered")) == lines, files
     edited = listing_of_image(fat.built().image, fat.tmp_dir)
     fresh = listing_of_image(fat.built("--cache-dir=fresh", "--method=plain").image, fat.tmp_dir)
     assert edited["installed"].endswith(" spicy\nright\n")
@@ -84,8 +84,8 @@ def test_only_refresh_runs_an_unchanged_instruction_again(fat):
     fat.built("--layered")
     fat.age(days=400)
     write_files(context, {"note": "two"})
-    assert lines_that_ran(fat, fat.built("--layered")) == {3}
-    assert lines_that_ran(fat, fat.built("--layered", "--refresh")) == {2, 3}
+    assert lines_that_ran(fat.built("--layered")) == {3}
+    assert lines_that_ran(fat.built("--layered", "--refresh")) == {2, 3}
 
 
 @pytest.mark.stress
@@ -104,7 +104,7 @@ def test_many_instructions_make_few_mounts_and_the_same_files(fat):
     fat.built("--layered")
     write_files(context, {"note": "two"})
     edited = fat.built("--layered")
-    assert lines_that_ran(fat, edited) == {14}
+    assert lines_that_ran(edited) == {14}
     assert len(edited.layers) <= 8
     look = "ls -A /a/b /c /etc/pam.d; ls / /etc; cat /count /note"
     job = fat("run", "--strict", "--", "sh", "-c", look)

@@ -34,7 +34,7 @@ def test_add_follows_what_a_url_serves(fat, web, base_files):
     web.put("a-note", b"longer")
     again = fat.built()
     assert read(again.image, "in/a-note") == "longer"
-    assert lines_that_ran(fat, again) == {3}
+    assert lines_that_ran(again) == {3}
 
 
 def test_a_checksum_is_checked_and_saves_the_question(fat, web):
@@ -59,7 +59,7 @@ def test_add_follows_a_branch_of_git(fat, web, base_files):
     fat.built("--layered")
     repository.commit("2.0", "second")
     answer = fat.built()
-    assert lines_that_ran(fat, answer) == {3}
+    assert lines_that_ran(answer) == {3}
     files = added(fat, base_files, answer)
     assert "1.0" in files["old/pyproject.toml"]
     assert "2.0" in files["new/pyproject.toml"]
@@ -102,7 +102,7 @@ def test_an_image_from_scratch_runs(fat):
     use_dockerfile(fat, "FROM base AS whole\nFROM scratch\nCOPY --from=whole / /\nRUN echo 1 >/one")
     assert fat("run", "--strict", "--", "cat", "/one").stdout == "1\n"
     use_dockerfile(fat, "FROM scratch\nRUN true")
-    assert "Dockerfile:2: the image has no /bin/sh" in fat("build").reason
+    assert "Dockerfile:2: the image has no /bin/sh" in fat("build", FATSQSH_BASE=None).reason
 
 
 def test_from_may_name_a_file_beside_the_dockerfile(fat, base):
@@ -129,5 +129,5 @@ def test_images_of_a_registry_bring_their_settings_and_are_followed(fat, base):
         registry.add_layer({"tool": "two"})
         registry.push("tool:1")
         assert fat("lookup", "--layered").status == "miss"
-        assert lines_that_ran(fat, fat.built("--layered")) == {3}
+        assert lines_that_ran(fat.built("--layered")) == {3}
         assert fat("run", *look).stdout == "/usr/sbin its\ntwo"

@@ -50,10 +50,11 @@ def use_dockerfile(fat, text, files=()):
     return context
 
 
-def lines_that_ran(fat, answer):
+def lines_that_ran(answer):
     """The lines of the instructions that a build performed, in any stage."""
-    timed = "\n".join(fat.manifest(answer)["seconds"])
-    return set(map(int, re.findall(r"Dockerfile:(\d+) (?:RUN|COPY|ADD)", timed)))
+    return set(
+        map(int, re.findall(r"Dockerfile:(\d+) (?:RUN|COPY|ADD) .*: done in", answer.stderr))
+    )
 
 
 def listing(root):
