@@ -26,7 +26,7 @@ def test_a_manifest_of_format_1_keeps_every_field_when_it_is_written_again():
     written = parse_json(json_bytes(to_json(from_json(Manifest, document))))
     # Fields only grow.
     assert written["layer"].pop("step") == ""
-    assert (written["validators"].pop("git"), written["validators"].pop("urls")) == (None, None)
+    assert [written["validators"].pop(name) for name in ("git", "urls", "images")] == [None] * 3
     assert {name: written[name] for name in document} == document
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import real
-from tests.support.artifacts import changed_base, wheel
+from tests.support.artifacts import PACKAGES, changed_base, wheel
 from tests.support.checkouts import Checkout
 from tests.support.cluster import PYXIS
 from tests.support.damage import flip_a_byte
@@ -24,6 +24,20 @@ env = {{ FLAVOUR = "{flavour}" }}
 pass-env = ["ARCH_LIST"]
 packages = {packages}
 finish = ["test ! -e broken", "echo $FLAVOUR $ARCH_LIST >/flavour"]
+"""
+DOCKERFILE = """FROM base AS upstream
+ADD {upstream} /upstream.whl
+RUN python3 -m zipfile -e /upstream.whl /unpacked
+FROM base
+COPY requirements.txt /
+RUN python3 -m pip install --break-system-packages framework -r /requirements.txt
+COPY --from=upstream /unpacked /{packages}
+RUN --mount=source={wheel},target=/app.whl python3 -m zipfile -e /app.whl /{packages}
+WORKDIR /opt/src
+COPY . .
+ARG ARCH_LIST
+ENV FLAVOUR={flavour}
+RUN test ! -e broken && echo $FLAVOUR $ARCH_LIST >/flavour
 """
 SETUP = """
 import setuptools
@@ -66,8 +80,11 @@ class Walk:
         self.files = {f"many/{number}": f"{number:2000}" for number in range(200)}
         self.files |= {"note": "first", "shapes": ""}
         self.checkout = None
-        if source == "checkout":
+        self.changes = CHANGES
+        if source != "tarball":
             self.checkout = Checkout(fat, self.files).use()
+        if source == "checkout":
+            self.changes = CHANGES + CHANGES_OF_A_CHECKOUT
             self.add_library()
         self.lines = None
         self.pushed = None  # the tag's full name
@@ -120,7 +137,10 @@ class Walk:
 
     def requirement(self):
         self.lines = self.chance.choice([one for one in REQUIREMENTS if one != self.lines])
-        self.commit({"requirements.txt": f"left\n{self.lines}\nupstream @ {self.upstream_url}"})
+        self.commit({"requirements.txt": f"left\n{self.lines}\n{self.upstream_line()}"})
+
+    def upstream_line(self):
+        return f"upstream @ {self.upstream_url}"
 
     def upstream(self):
         self.upstream_url = self.web.put(*wheel("upstream", code=f"MARK = {self.count}"))
@@ -201,6 +221,21 @@ class Walk:
         return self.fat.spawn("srun", "fatsqsh", "enter", *COMMAND).wait()
 
 
+class DockerfileWalk(Walk):
+    """The same moves, where the checkout is the context of a Dockerfile."""
+
+    def upstream_line(self):
+        return ""  # a RUN does not follow a URL, so ADD has it
+
+    def variable(self):
+        names = {"upstream": self.upstream_url, "wheel": wheel("app")[0], "packages": PACKAGES}
+        text = DOCKERFILE.format(flavour=self.count, **names)
+        self.commit({"Dockerfile": text, ".dockerignore": ".git"})
+        self.fat.env["FATSQSH_DOCKERFILE"] = self.checkout.path / "Dockerfile"
+        self.fat.env["FATSQSH_BUILD_ARG"] = "ARCH_LIST"
+        self.fat.recipe(None)
+
+
 def other_than(current, first, second):
     return second if current == first else first
 
@@ -211,12 +246,15 @@ def shuffled_rounds(choices, chance):
         yield from chance.sample(choices, len(choices))
 
 
-@pytest.mark.parametrize("seed, source, installer", [(2, "tarball", "pip"), (3, "checkout", "uv")])
+@pytest.mark.parametrize(
+    "seed, source, installer", [(2, "tarball", "pip"), (3, "checkout", "uv"), (4, "context", "pip")]
+)
 @pytest.mark.stress
 def test_a_job_sees_what_a_build_from_nothing_gives(fat, web, push, hook, seed, source, installer):
     fat.env["PATH"] += f":{Path(shutil.copy(BIN / 'uv', fat.tmp_dir)).parent}"
-    walk = Walk(fat, web, push, seed, source, installer)
-    changes = CHANGES + (CHANGES_OF_A_CHECKOUT if walk.checkout else [])
+    kind_of_walk = DockerfileWalk if source == "context" else Walk
+    walk = kind_of_walk(fat, web, push, seed, source, installer)
+    changes = walk.changes
     moves = walk.chance.sample(changes + MISHAPS, len(changes + MISHAPS))
     kinds = ["--layered", "--no-layered"]
     ways = shuffled_rounds([(way, kind) for way in WAYS for kind in kinds], walk.chance)
