@@ -11,6 +11,8 @@ TORCH := build/torch
 REAL_PACKAGES := build/real/pip.sqsh
 # Without micromamba, the test of the oldest supported image looks for a python3.8 on PATH.
 OLD_PYTHON := $(if $(shell command -v micromamba),build/python3.8/bin/python3.8)
+# Without it too, the benchmark looks for a buildah on PATH.
+BUILDAH := $(if $(shell command -v micromamba),build/buildah/bin/buildah)
 FOR_TESTS := $(TOOLS) $(SERVERS) $(BASE) build/developer.sqsh $(OLD_PYTHON)
 FOR_STRESS := $(REAL_PACKAGES) $(if $(FATSQSH_TEST_TORCH),,$(TORCH))
 # `make test IN_MEMORY=` keeps the tests' temporary files on disk.
@@ -46,7 +48,7 @@ lint: $(TOOLS)
 	$(BIN)/lint-imports
 	shellcheck .ci/run scripts/*.sh scripts/slurm/* fatsqsh/slurm/*.sh
 
-bench: $(TOOLS) $(BASE) $(TORCH)
+bench: $(TOOLS) $(BASE) $(TORCH) $(BUILDAH)
 	$(BIN)/python -m scripts.bench $(ARGS)
 
 $(TOOLS): pyproject.toml scripts/setup.sh
@@ -63,7 +65,11 @@ build/%.sqsh: | $(TOOLS)
 $(REAL_PACKAGES): build/scientific.sqsh tests/support/real.py
 	$(BIN)/python -m tests.support.real
 
-# A failure of these two stops no other test: the one that needs it reports that it is missing.
+# A failure of these three stops nothing else: whatever needs one reports that it is missing.
+build/buildah/bin/buildah:
+	-micromamba create --yes --quiet --prefix "$(CURDIR)/build/buildah" \
+	    --override-channels --channel conda-forge 'buildah>=1.43' netavark
+
 build/python3.8/bin/python3.8:
 	-micromamba create --yes --quiet --prefix "$(CURDIR)/build/python3.8" \
 	    --override-channels --channel conda-forge python=3.8

@@ -1,6 +1,8 @@
 """buildah, as root and with its own storage, for the benchmark and the tests to compare with."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -9,7 +11,9 @@ from pathlib import Path
 
 from fatsqsh.container.image_config import DEFAULT_PATH
 from fatsqsh.core.files import remove_tree
+from scripts.debian import BUILD
 
+PROGRAM = shutil.which("buildah", path=BUILD / "buildah/bin") or shutil.which("buildah")
 _FOR_RUN = ["--isolation=chroot", "--network=host"]
 _FOR_RUN += ["--ulimit=nofile=1024:1024", "--ulimit=nproc=4096:4096"]
 
@@ -20,13 +24,15 @@ class Buildah:
         self._policy = directory / "policy.json"
         self._policy.write_text(json.dumps({"default": [{"type": "insecureAcceptAnything"}]}))
         storage = [f"--root={directory}/storage", f"--runroot={directory}/run"]
-        self._program = ["buildah", *storage, f"--storage-driver={driver}"]
+        self._program = [PROGRAM or "buildah", *storage, f"--storage-driver={driver}"]
 
     def __call__(self, command: str, *words: str | Path) -> str:
         if command in ("from", "commit", "build"):
             words = (f"--signature-policy={self._policy}", *words)
+        # It insists on netavark, although it uses the host's network.
+        env = {**os.environ, "CONTAINERS_HELPER_BINARY_DIR": str(BUILD / "buildah/lib/podman")}
         done = subprocess.run(
-            [*self._program, command, *words], capture_output=True, text=True, umask=0o022
+            [*self._program, command, *words], env=env, capture_output=True, text=True, umask=0o022
         )
         if done.returncode:
             sys.exit(f"buildah {command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")

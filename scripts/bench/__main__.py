@@ -16,6 +16,7 @@ from scripts.bench import inputs, results
 from scripts.bench.builds import one_round
 from scripts.bench.calls import calls
 from scripts.bench.checkouts import branches, checkouts
+from scripts.bench.dockerfile import dockerfile
 from scripts.bench.first_work import kernels, storage
 from scripts.bench.launchers import launchers
 from scripts.bench.layered import layered_round
@@ -26,7 +27,8 @@ from scripts.debian import BUILD
 from scripts.server import serve
 from tests.support.cluster import missing
 
-PARTS = "builds layers launchers kernels storage calls checkouts branches scaling".split()  # noqa: SIM905
+PARTS = """builds layers launchers kernels storage calls checkouts branches dockerfile
+    scaling""".split()  # noqa: SIM905
 Setting = dict[str, str | int]  # labelled facts about the machine and the inputs, for the reader
 Packages = dict[str, set[str]]  # for each contender, what its image has installed
 
@@ -108,6 +110,8 @@ def _measure(
         yield from calls(stage)
     if "checkouts" in parts:
         yield from checkouts(stage)
+    if "dockerfile" in parts:
+        yield from dockerfile(stage, site, rounds)
     if "scaling" in parts:
         yield from scaling(stage, rounds)
 

@@ -65,7 +65,7 @@ def one_round(stage: Stage, packages: dict[str, set[str]]) -> Samples:
     """
 
     def finish(name: str, image: Path) -> None:
-        packages[name] = _packages(stage, image)
+        packages[name] = packages_in(stage, image)
         image.unlink()
 
     stage.settle()
@@ -151,7 +151,7 @@ def _starts(stage: Stage, images: dict[str, Path]) -> Samples:
                 yield f"start, {name}", seconds
 
 
-def _packages(stage: Stage, image: Path) -> set[str]:
+def packages_in(stage: Stage, image: Path) -> set[str]:
     listing = stage.run(["unsquashfs", "-l", image])
     found = re.findall(
         r"(?:site|dist)-packages/([^/\n-]+)-([^/\n]+)\.dist-info$", listing, re.MULTILINE
