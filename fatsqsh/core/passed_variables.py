@@ -36,7 +36,10 @@ PROXIES = tuple(
     for kind in ("http", "https", "all", "no")
     for case in (str.lower, str.upper)
 )
-_TIMEOUTS = ("PIP_TIMEOUT", "PIP_DEFAULT_TIMEOUT", "PIP_RETRIES", "UV_HTTP_TIMEOUT")
+_TIMEOUTS = (
+    *("PIP_TIMEOUT", "PIP_DEFAULT_TIMEOUT", "PIP_RETRIES"),
+    *("UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES"),
+)
 # These decide which packages an installer finds, so they count in the key.
 CHOOSE_PACKAGES = (*INDEXES, *INDEXES_OF_UV)
 _NETWORK_SETTINGS = (*CERTIFICATES, *PROXIES, *_TIMEOUTS, "PIP_TRUSTED_HOST", "UV_INSECURE_HOST")

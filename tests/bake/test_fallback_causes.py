@@ -192,7 +192,8 @@ def test_an_index_that_refuses_the_connection_is_not_the_recipes_fault(fat, inst
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         index = f"http://127.0.0.1:{closed.getsockname()[1]}/simple"
-        fat.fallback("download", PIP_NO_INDEX=None, PIP_INDEX_URL=index, PIP_RETRIES=0)
+        fat.env |= {"PIP_RETRIES": 0, "UV_HTTP_RETRIES": 0}
+        fat.fallback("download", PIP_NO_INDEX=None, PIP_INDEX_URL=index)
     assert not list(fat.cache.glob("logs/*.failed"))
 
 

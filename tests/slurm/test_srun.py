@@ -5,6 +5,8 @@ import random
 import re
 import shutil
 import signal
+import zlib
+from base64 import b64decode
 
 import pytest
 
@@ -13,9 +15,10 @@ from tests.support.driver import BUILDS_ON_NODE, QUICK, REPOSITORY
 
 pytestmark = NEEDS_PYXIS
 
-# Prints what a task sees, as one line. "own" is what must differ between tasks.
+# Prints what a task sees, as one line. "own" is what must differ between tasks. The line is
+# compressed, since srun may mix the lines of two tasks if they have over 1,024 bytes.
 DESCRIBE = """
-import importlib.metadata, json, os, pathlib, re
+import base64, importlib.metadata, json, os, pathlib, re, zlib
 varying = "FATSQSH_(IMAGE|STATUS|CACHE_DIR)|SKIP_|S(LURM|RUN)|_SLURM|ENROOT|JIT"
 varying += "|CUDA_|GPU_|ROCR_|ZE_|TMPDIR"
 view = {
@@ -25,7 +28,7 @@ view = {
     "own": [os.environ["SLURMD_NODENAME"], os.environ["JIT"], os.path.isdir(os.environ["JIT"])],
     "skip": os.environ["SKIP_INSTALL"],
 }
-os.write(1, (json.dumps(view) + "\\n").encode())
+os.write(1, base64.b64encode(zlib.compress(json.dumps(view).encode())) + b"\\n")
 """
 
 
@@ -51,7 +54,7 @@ def test_every_task_sees_the_same_on_a_hit_and_on_a_fallback(fat, cluster, app, 
             fat, *shape, "--", "python3", "-c", DESCRIBE, FATSQSH_CACHE_DIR=cache, SKIP_INSTALL="1"
         )
         assert done.code == 0, done
-        views = [json.loads(line) for line in done.stdout.splitlines()]
+        views = [json.loads(zlib.decompress(b64decode(line))) for line in done.stdout.splitlines()]
         own = [view.pop("own") for view in views]
         skips = {view.pop("skip") for view in views}
         nodes, directories, made = zip(*own, strict=True)

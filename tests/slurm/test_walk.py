@@ -52,11 +52,13 @@ print(sorted((one.name, one.version) for one in importlib.metadata.distributions
 """
 COMMAND = ["--", "python3", "-c", LOOK]
 REQUIREMENTS = ["right==1.0", "right==2.0", "right==1.0\nextra", ""]
-CHANGES = [
-    *("source", "wheel", "requirement", "upstream", "breakage"),
-    *("tag", "base", "variable", "passed_variable", "index"),
-]
-CHANGES_OF_A_CHECKOUT = ["file_of_setup_py"]
+_OF_EVERY_WALK = ["source", "wheel", "requirement", "variable", "passed_variable", "index"]
+# For each source. A change that does not depend on the source is not in all of them.
+CHANGES = {
+    "tarball": [*_OF_EVERY_WALK, "upstream", "breakage", "tag", "base"],
+    "checkout": [*_OF_EVERY_WALK, "upstream", "file_of_setup_py"],
+    "context": [*_OF_EVERY_WALK, "upstream", "breakage", "tag"],
+}
 MISHAPS = ["damage", "purge"]
 WAYS = [
     "run",
@@ -80,11 +82,9 @@ class Walk:
         self.files = {f"many/{number}": f"{number:2000}" for number in range(200)}
         self.files |= {"note": "first", "shapes": ""}
         self.checkout = None
-        self.changes = CHANGES
         if source != "tarball":
             self.checkout = Checkout(fat, self.files).use()
         if source == "checkout":
-            self.changes = CHANGES + CHANGES_OF_A_CHECKOUT
             self.add_library()
         self.lines = None
         self.pushed = None  # the tag's full name
@@ -254,7 +254,7 @@ def test_a_job_sees_what_a_build_from_nothing_gives(fat, web, push, hook, seed, 
     fat.env["PATH"] += f":{Path(shutil.copy(BIN / 'uv', fat.tmp_dir)).parent}"
     kind_of_walk = DockerfileWalk if source == "context" else Walk
     walk = kind_of_walk(fat, web, push, seed, source, installer)
-    changes = walk.changes
+    changes = CHANGES[source]
     moves = walk.chance.sample(changes + MISHAPS, len(changes + MISHAPS))
     kinds = ["--layered", "--no-layered"]
     ways = shuffled_rounds([(way, kind) for way in WAYS for kind in kinds], walk.chance)

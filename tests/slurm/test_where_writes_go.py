@@ -87,7 +87,7 @@ def cases():
         yield pytest.param(way, "--cache-dir=/proc/none", marks=marks, id=f"{way}-fallback")
 
 
-@pytest.mark.parametrize("way, cache", cases())
+@pytest.mark.parametrize("way, cache", list(cases()))
 def test_where_a_write_goes(fat, job, way, cache):
     for column, checkout in enumerate(["--live", "--no-live"], 2):
         if way == "enter" and cache == "--strict":
