@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from fatsqsh.core.files import remove_tree
-from scripts.bench.builds import FASTEST, packages_in
+from scripts.bench.builds import ENROOT_DEFAULTS, FASTEST, packages_in
 from scripts.bench.stage import FATSQSH, Command, Samples, Stage
 from scripts.buildah import PROGRAM, Buildah
 
@@ -83,14 +83,17 @@ def _buildah_with_the_base(stage: Stage) -> Buildah | None:
 
 
 def _with_buildah(stage: Stage, buildah: Buildah, context: Path, image: Path) -> Samples:
-    """The export has the quickest options of mksquashfs, and is not synced."""
+    """Each export's time includes the build's. Unlike fatsqsh's image, it is not synced."""
     stage.settle(seconds=2)
     start = time.perf_counter()
     buildah.build(context, "app", "--layers", f"--build-arg=PIP_INDEX_URL={stage.url}/simple/")
     yield "edit: buildah", time.perf_counter() - start
     with buildah.mounted("app") as root:
-        stage.run(["mksquashfs", root, image, "-all-root", *FASTEST.split()])
-        yield "edit: buildah and export", time.perf_counter() - start
+        built = time.perf_counter() - start
+        for export, options in (("export", ENROOT_DEFAULTS), ("tuned export", FASTEST)):
+            image.unlink(missing_ok=True)
+            seconds = stage.time(["mksquashfs", root, image, "-all-root", *options.split()])
+            yield f"edit: buildah and {export}", built + seconds
 
 
 def _check_and_remove(stage: Stage, images: list[Path]) -> None:

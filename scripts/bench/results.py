@@ -29,6 +29,7 @@ TARGETS: list[tuple[str, str | None, str, float]] = [
     ("layers of commit 200", "layers of commit 2", "<=", 1),
     ("edit: buildah and export", "edit: Dockerfile", ">=", 5),
     ("edit: buildah and export", "edit: Dockerfile, fat", ">=", 5),
+    ("edit: buildah and tuned export", "edit: Dockerfile", ">=", 5),
     ("edit: Dockerfile", "edit: TOML", "<=", 1.5),
     ("edit: Dockerfile, fat", "edit: TOML, fat", "<=", 1.5),
     ("live: edit", "live: hit", "<=", 1.2),
