@@ -43,11 +43,12 @@ from fatsqsh.guest.exchange import (
 )
 
 _PICKLE_PROTOCOL = 5  # the newest that Python 3.8 reads
-# What a container runs, once the image's shell has started up.
+# What a container runs, once the image's shell has started up. A Python that can run the guest
+# removes the second file.
 ENTRY_SCRIPT = f"""
 : >{HOST_MOUNT_DIR}/{STARTED_FILE}
-command -v python3 >/dev/null && exec python3 -I -S -B -X utf8 {HOST_MOUNT_DIR}/{ARCHIVE_FILE}
 : >{HOST_MOUNT_DIR}/{NO_PYTHON_FILE}
+command -v python3 >/dev/null && exec python3 -I -S -B -X utf8 {HOST_MOUNT_DIR}/{ARCHIVE_FILE}
 """
 
 

@@ -112,27 +112,33 @@ def choose_source(values: Values) -> None:
         return
     if values.tarball:
         values.recipe = project.recipe_for_tarball()
-    elif _has_dockerfile_of_project(values) or (
+    elif _file_that_names_the_dockerfile(values) or (
         values.source and Path(values.source).resolve() == project.directory
     ):
         values.recipe = project.recipe_for_checkout()
 
 
 def _choose_context(values: Values) -> None:
-    if values.file_of("base") not in ("", values.file_of("dockerfile")):
+    of_project = _file_that_names_the_dockerfile(values)
+    if values.file_of("base") not in ("", values.file_of("dockerfile"), of_project):
         values.base = None  # a default that was written for other requests must not replace FROM
     if values.source:
         return
     for origin in values.origins.get("source", ()):
         raise UsageError(f"no context given: {origin.place} is empty")
-    if values.project and _has_dockerfile_of_project(values):
+    if values.project and of_project:
         values.source = values.project.context_for_dockerfile()
     values.source = values.source or os.path.dirname(os.path.abspath(values.dockerfile))
 
 
-def _has_dockerfile_of_project(values: Values) -> bool:
-    files = values.project.files if values.project and values.dockerfile else ()
-    return any(str(file.path) == values.file_of("dockerfile") for file in files)
+def _file_that_names_the_dockerfile(values: Values) -> str:
+    """The project's file, also if the call has named the same Dockerfile again. Or else empty."""
+    for file in values.project.files if values.project and values.dockerfile else ():
+        named = file.has_dockerfile and file.path.parent / str(file.table["dockerfile"])
+        is_same = named and os.path.realpath(named) == os.path.realpath(values.dockerfile)
+        if is_same or str(file.path) == values.file_of("dockerfile"):
+            return str(file.path)
+    return ""
 
 
 def _has_chosen_source(values: Values) -> bool:

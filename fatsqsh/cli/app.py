@@ -17,6 +17,7 @@ _HELP_EPILOG = "Most options are also variables and settings: --cache-dir is FAT
 _EVERYDAY_OPTIONS = frozenset(
     {
         *("base", "tarball", "source", "live", "package", "recipe", "key", "cache_dir"),
+        "dockerfile",
         *("mount", "env", "chdir", "container_writable", "container_remap_root"),
         *("partition", "builder_partition", "no_wait"),
     }

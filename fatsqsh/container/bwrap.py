@@ -15,6 +15,7 @@ from fatsqsh.container.runtime import Container, Launch, Pull
 from fatsqsh.container.site import IDENTITY_TOKEN, network_variables, uses_login_shell
 from fatsqsh.core import context, process
 from fatsqsh.core.causes import Cause
+from fatsqsh.core.constants import NO_LOGIN_SHELL
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import remove_tree, user_name
 from fatsqsh.core.job_setup import Mount
@@ -46,7 +47,7 @@ exec bwrap "$@" {_FILTER_DESCRIPTOR}<"$0/seccomp"
 """
 
 
-# Enroot reads /etc/environment as text, not as shell, and strips one pair of quotes. It
+# Enroot reads /etc/environment as text, not as shell, and strips two pairs of quotes. It
 # replaces ${NAME} by the caller's value, so one at the start of a line is empty here.
 _ENVIRONMENT = (
     f"nothing='{NOTHING}'"
@@ -61,7 +62,9 @@ export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
     done
     name=${line%%=*} value=${line#*=}
     case $name in "$line" | '' | [0-9]* | *[!A-Za-z0-9_]*) continue ;; esac
-    case $value in [\"\']*[\"\']) value=${value#?} value=${value%?} ;; esac
+    for _ in 1 2; do
+        case $value in [\"\']*[\"\']) value=${value#?} value=${value%?} ;; esac
+    done
     export "$name=$value"
 done </etc/environment
 unset name value line nothing
@@ -69,12 +72,13 @@ unset name value line nothing
 )
 # Enroot starts a login shell, so we do too: the image's profile may replace PATH, and so decide
 # which Python gets the packages.
-_LOGIN = """
+_LOGIN = f"""
+[ -x {NO_LOGIN_SHELL} ] && exec /bin/sh -c "$0" fatsqsh "$@"
 shell=/bin/sh
 [ -r /etc/passwd ] && while IFS=: read -r _ _ id _ _ _ program; do
     [ "$id" = 0 ] && [ -x "$program" ] && shell=$program && break
 done </etc/passwd
-exec "${SHELL:-$shell}" -l -c "$0" fatsqsh "$@"
+exec "${{SHELL:-$shell}}" -l -c "$0" fatsqsh "$@"
 """
 _NO_LOGIN = 'exec /bin/sh -c "$0" fatsqsh "$@"'
 

@@ -20,10 +20,10 @@ _PACKAGES = ("fatsqsh.guest", "packaging", "tomli", "tomli_w")
 _OF_CORE = """__init__ build_records causes constants file_copier install job_variables kernel
     masking network_faults passed_variables"""
 _MAIN = f"""
-import sys
+import os, sys
 if sys.version_info < (3, 8):
-    open("{HOST_MOUNT_DIR}/{NO_PYTHON_FILE}", "w").close()
     sys.exit()
+os.remove("{HOST_MOUNT_DIR}/{NO_PYTHON_FILE}")
 from fatsqsh.guest.main import main
 main()
 """

@@ -16,7 +16,7 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Enroot replaces each ${NAME} in /etc/environment. This one is never set, and splits up any other.
 NOTHING = "${FATSQSH_NOTHING}"
 
-_QUOTED = re.compile(r"""["'](.*)["']\s*""")  # Enroot strips one such pair
+_QUOTED = re.compile(r"""["'](.*)["']\s*""")  # Enroot strips such a pair, and then another
 _JOB_VARIABLES = re.compile(r"(?ms)^if false; then$.*?^fi$")  # see core/job_variables.py
 
 
@@ -34,7 +34,9 @@ class ImageConfig(NamedTuple):
         lines = []
         for name, value in self.env.items():
             value = value.replace("${", f"${NOTHING}{{")
-            lines.append(f'{name}="{value}"\n' if _QUOTED.fullmatch(value) else f"{name}={value}\n")
+            if _QUOTED.fullmatch(value):
+                value = f'""{value}""'
+            lines.append(f"{name}={value}\n")
         return "".join(lines)
 
     def rc_text(self) -> str:
@@ -56,8 +58,7 @@ def read_config(image: Image) -> ImageConfig:
     env = {"PATH": DEFAULT_PATH}
     environment = _JOB_VARIABLES.sub("", _text_in(image, b"etc/environment"))
     for name, value in re.findall(r"(?m)^[ \t]*([A-Za-z_]\w*)=(.*)", environment):
-        quoted = _QUOTED.fullmatch(value)
-        env[name] = (quoted[1] if quoted else value).replace(NOTHING, "")
+        env[name] = _unquoted(_unquoted(value)).replace(NOTHING, "")
     config = ImageConfig(env)
     rc = _text_in(image, b"etc/rc")
     if directory := re.search(r"""(?m)^cd (?:"(/.*)"|'(/.*)'|(/\S*)) (?:&&|\|\|)""", rc):
@@ -67,6 +68,11 @@ def read_config(image: Image) -> ImageConfig:
         command = re.search(rf"(?:\|\| set --|\nelse\s+exec +{re.escape(entrypoint)}) *(.*)", rc)
         config = config._replace(entrypoint=entrypoint, command=command[1] if command else "")
     return config
+
+
+def _unquoted(value: str) -> str:
+    quoted = _QUOTED.fullmatch(value)
+    return quoted[1] if quoted else value
 
 
 def _text_in(image: Image, path: bytes) -> str:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import shutil
 import stat
 from collections.abc import Mapping, Sequence
@@ -16,10 +15,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fatsqsh.core.constants import NO_LOGIN_SHELL
 from fatsqsh.core.file_copier import FileCopier
 
 _APT_SETTING = "/etc/apt/apt.conf.d/99-fatsqsh"
-_PATH_SCRIPT = "/etc/profile.d/00-fatsqsh-path.sh"
+# Enroot starts a login shell, whose profiles would override ENV: Debian's sets a PATH of its own.
+# It starts FAKE_SHELL if there is one, and a script loses the "-" that marks a login.
+# DEFAULT_HOME lets it go on without the directory that HOME names.
+_WITHOUT_LOGIN = f"\nFAKE_SHELL {NO_LOGIN_SHELL}\nDEFAULT_HOME yes\n"
+_NO_LOGIN_SCRIPT = '#!/bin/sh\nexec /bin/sh "$@"\n'
 _CLASSES = {"u": 0o4700, "g": 0o2070, "o": 0o1007, "a": 0o7777}
 _PERMISSIONS = {"r": 0o444, "w": 0o222, "x": 0o111, "X": 0o111, "s": 0o6000, "t": 0o1000}
 
@@ -165,17 +169,15 @@ def home_of(user: str) -> str:
     return "/"
 
 
-def write_config(directories: Sequence[str], files: Mapping[str, str], path: str) -> None:
-    """Make `directories`, write Enroot's `files`, and see that a job has `path` as its PATH."""
-    make_directories([*directories, "/etc"])
-    files = dict(files)
-    # Enroot starts a login shell, and the profiles of Debian and Alpine set a PATH of their own.
-    if path and re.search(r"(?m)^\s*(export\s+)?PATH=", _text_of("/etc/profile")):
-        make_directories([os.path.dirname(_PATH_SCRIPT)])
-        files[_PATH_SCRIPT] = f"export PATH={shlex.quote(path)}\n"
+def write_config(directories: Sequence[str], files: Mapping[str, str]) -> None:
+    """Make `directories`, write Enroot's `files`, and have the image start as under Docker."""
+    make_directories([*directories, "/etc", os.path.dirname(NO_LOGIN_SHELL)])
+    login_defs = _text_of("/etc/login.defs").removesuffix(_WITHOUT_LOGIN) + _WITHOUT_LOGIN
+    files = {**files, "/etc/login.defs": login_defs, NO_LOGIN_SHELL: _NO_LOGIN_SCRIPT}
     for name, text in files.items():
         Path(name).unlink(missing_ok=True)
         Path(name).write_bytes(os.fsencode(text))
+    os.chmod(NO_LOGIN_SHELL, 0o755)
 
 
 def _text_of(path: str) -> str:

@@ -6,6 +6,7 @@ import codecs
 from pathlib import Path
 
 HOME_IN_IMAGE = "/.fatsqsh"  # the directory for fatsqsh's own files in an image
+NO_LOGIN_SHELL = f"{HOME_IN_IMAGE}/sh"  # an image that has it starts without reading any profile
 MARKER = HOME_IN_IMAGE + "/key"  # holds the key that the image was built for
 UV_ENVIRONMENT = HOME_IN_IMAGE + "/environment"  # what `uv run` takes for a venv
 UNMOUNTED_MARK = ".fatsqsh-live"  # in the source-dir of a live image, until a mount covers it

@@ -10,6 +10,8 @@ from fatsqsh.core.records import JsonObject
 from fatsqsh.core.references import BaseImage
 from fatsqsh.core.variables import Variable
 
+FILES_NOTE = " # files "  # between an instruction and the hash of its files
+
 
 class KeyedInstruction(NamedTuple):
     line: int  # it does not count, so that a new comment costs no build

@@ -78,7 +78,7 @@ class NoPython(Failure):
     def __init__(self) -> None:
         advice = "use one with Python 3.8 or later, or install that in the recipe's `setup`"
         super().__init__(
-            Cause.BASE, f"the base has no python3 on its PATH, or too old a one; {advice}"
+            Cause.BASE, f"the base has no python3 on its PATH, or a broken or old one; {advice}"
         )
 
 

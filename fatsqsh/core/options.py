@@ -162,7 +162,7 @@ class InputOptions(TypedDict, total=False):
     ]
     dockerfile: Annotated[
         PathName,
-        Option(INPUTS, "FILE", "Build this, with --source as its context.", anchor=_path_in),
+        Option(INPUTS, "FILE", "A Dockerfile; --source is its context.", anchor=_path_in),
     ]
     build_arg: Annotated[
         Several,

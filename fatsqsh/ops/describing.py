@@ -150,6 +150,14 @@ class Difference(NamedTuple):
     old: Json
     new: Json
 
+    @property
+    def size(self) -> int:
+        """For two lists, the number of items that only one of them has."""
+        _, old, new = self
+        if not isinstance(old, list) or not isinstance(new, list):
+            return 1
+        return max(1, sum(item not in old or item not in new for item in (*old, *new)))
+
     def shown(self) -> tuple[str, str, str]:
         """The table row. Lists show only their differing items, unless just the order differs."""
         name, old, new = self

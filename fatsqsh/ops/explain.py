@@ -14,7 +14,7 @@ from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.entry import NewerFormat, images_below, inspect
 from fatsqsh.cache.events import Event, EventKind
 from fatsqsh.cache.inventory import Inventory
-from fatsqsh.core.dockerfile import Dockerfile
+from fatsqsh.core.dockerfile import FILES_NOTE, Dockerfile
 from fatsqsh.core.files import modified
 from fatsqsh.core.masking import mask_urls
 from fatsqsh.core.request import Checkout, Request
@@ -176,22 +176,26 @@ def _removal_finding(last: Event) -> KeyFinding:
 
 
 def _nearest_image(request: Request, cache: Cache) -> Nearest | None:
-    """The image whose inputs differ least from the request's. The newest wins a tie."""
+    """The image whose inputs differ least. The same checkout wins a tie, and then the newest."""
     wanted_key = request.key
     wanted_inputs = request.inputs()
     candidates = []
+    directories = {}  # of each key's checkout
     for key in keys_in(cache):
         inputs = manifest_of(cache, latest_slot(cache, key).name).inputs
         if inputs and key != wanted_key:
             candidates.append(Nearest(key, input_differences(inputs, wanted_inputs)))
+            directories[key] = flatten(inputs).get("source path")
 
-    def distance(candidate: Nearest) -> tuple[int, int, float]:
+    def distance(candidate: Nearest) -> tuple[int, bool, int, float]:
         # "recipe packages" and "recipe setup" are two differences in one input. A profile is not
         # an input of its own: what it changes shows in the recipe.
         inputs = {difference.name.split()[0] for difference in candidate.differences}
         inputs.discard("profiles")
         built = modified(cache.manifest(latest_slot(cache, candidate.key).name))
-        return len(inputs), len(candidate.differences), -built
+        is_of_another = directories[candidate.key] != (request.checkout and request.checkout.path)
+        items = sum(difference.size for difference in candidate.differences)
+        return len(inputs), is_of_another, items, -built
 
     nearest = min(candidates, key=distance, default=None)
     if nearest is None:
@@ -215,5 +219,5 @@ def _first_changed(dockerfile: Dockerfile, differences: list[Difference]) -> str
         names = re.findall(r"(?<!\S)\w+", rest) if keyword.upper() == "ARG" else ()
         is_new = isinstance(old, list) and old[number : number + 1] != [text]
         if is_new or any(f"dockerfile ARG {name}" in by_name for name in names):
-            return f"{dockerfile.name}:{line}: {text.splitlines()[0]}"
+            return f"{dockerfile.name}:{line}: {text.splitlines()[0].partition(FILES_NOTE)[0]}"
     return None

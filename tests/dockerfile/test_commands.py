@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from fatsqsh.container.image_config import DEFAULT_PATH
 from tests.support.accounts import as_user
 from tests.support.artifacts import wheel
 from tests.support.bases import use_base
@@ -30,6 +31,20 @@ def test_a_job_has_the_files_variables_and_directory(fat, runtime, word):
     job = fat("run", word, *LOOK)
     assert job.stdout == SEEN, job
     assert (BUILDS_ON_NODE in job.stderr) == (word == NO_CACHE)
+
+
+def test_a_job_has_the_variables_that_a_run_has(fat, runtime):
+    text = """FROM base
+RUN echo 'echo banner; export PATH=/old:$PATH A=profile' >/etc/profile && cp /etc/profile ~/.profile
+ENV A="'single'" B='"two" "words"' C='${A} $A' D=" é " HOME=/absent odd.name=1
+RUN echo "$A|$B|$C|$D|$PATH" >/seen
+WORKDIR /tmp/hidden
+"""
+    use_dockerfile(fat, text)
+    job = fat("run", "--", "sh", "-c", 'echo "$A|$B|$C|$D|$PATH"; cat /seen')
+    assert job.stdout == f"""'single'|"two" "words"|${{A}} $A| é |{DEFAULT_PATH}\n""" * 2, job
+    assert "not odd.name" in job.stderr
+    assert "hides the files in /tmp/hidden" in job.stderr
 
 
 def test_a_key_starts_the_job_without_the_context(fat):
@@ -60,11 +75,12 @@ def test_from_python(fat):
     assert fat("run", f"--key={key}", "--", "cat", "/a").stdout == "b c\n"
 
 
-def test_the_projects_file_names_the_dockerfile_and_its_context(fat):
+def test_the_projects_file_names_the_dockerfile_and_its_context(fat, base):
     write_files(fat.tmp_dir, {"docker/Dockerfile": APP, **FILES})
-    fat.write("fatsqsh.toml", 'dockerfile = "docker/Dockerfile"\nsource = "."\n')
-    fat.recipe(None)
-    assert fat("run", *LOOK, FATSQSH_TARBALL=None).stdout == SEEN
+    fat.write("fatsqsh.toml", f'dockerfile = "docker/Dockerfile"\nsource = "."\nbase = "{base}"')
+    fat.env |= dict.fromkeys(["FATSQSH_TARBALL", "FATSQSH_BASE", "FATSQSH_RECIPE"])
+    assert fat("run", *LOOK).stdout == SEEN
+    assert fat("lookup", "--layered", "--dockerfile=docker/Dockerfile").status == "hit"
 
 
 def test_a_default_base_of_the_users_file_does_not_replace_from(fat, base):
@@ -95,6 +111,11 @@ def test_a_dockerfile_needs_no_python_and_may_bring_its_own(fat, base):
     assert job.code == 0, job.stderr
 
 
+def test_a_python_that_does_not_start_fails_no_dockerfile(fat):
+    use_dockerfile(fat, "FROM base\nRUN ln -s /bin/false /usr/local/sbin/python3")
+    assert fat.manifest(fat.built())["packages"] == {}
+
+
 def test_a_recipes_setup_may_install_python(fat, base, runtime):
     use_base(fat, base, HIDE_PYTHON)
     fat.tarball(dict([wheel("own")]))
@@ -107,6 +128,9 @@ def test_explain_names_the_instruction(fat):
     text = APP.replace("FROM base", "FROM base\nARG LEVEL=1")
     context = use_dockerfile(fat, text, FILES)
     fat.built()
+    other = fat.write("other/Dockerfile", text.replace("LEVEL", "OTHER").replace("/app", "/other"))
+    write_files(other.parent, {"greet": "#!/bin/sh"})
+    fat.built(f"--dockerfile={other}")
 
     def instruction(*words):
         return fat("explain", *words).nearest["instruction"]
@@ -116,7 +140,7 @@ def test_explain_names_the_instruction(fat):
     assert instruction() == "Dockerfile:7: RUN greet >other"
     write_files(context, {"greet": "edited"})
     told = fat.text("explain").stdout
-    assert "that differs: Dockerfile:6: COPY --chmod=755 greet bin/" in told
+    assert "that differs: Dockerfile:6: COPY --chmod=755 greet bin/\n" in told
     assert "Files that differ: greet" in told
 
 

@@ -11,7 +11,7 @@ from fatsqsh.core.files import remove_tree
 from tests.support import artifacts
 
 # fatsqsh adds these to every image.
-_OURS = (".fatsqsh", "etc/environment", "etc/rc", "etc/profile.d/00-", "usr/local/bin/nvidia")
+_OURS = (".fatsqsh", "etc/environment", "etc/rc", "etc/login.defs", "usr/local/bin/nvidia")
 
 
 class Link(NamedTuple):

@@ -12,7 +12,7 @@ from fatsqsh.bake.dockerfile.visible_files import VisibleFiles
 from fatsqsh.bake.shell_command import ShellCommand
 from fatsqsh.bake.step_runner import StepRunner
 from fatsqsh.container import root_files
-from fatsqsh.container.image_config import DEFAULT_PATH, ImageConfig
+from fatsqsh.container.image_config import ImageConfig
 from fatsqsh.container.root_files import Member
 from fatsqsh.container.roots import Root
 from fatsqsh.container.site import installer_variables
@@ -62,8 +62,7 @@ class Performer:
                 files = {"/etc/environment": config.environment_text()}
                 if config.rc_text() != base.rc_text():  # the base's may be written by hand
                     files["/etc/rc"] = config.rc_text()
-                path = "" if config.env["PATH"] == DEFAULT_PATH else config.env["PATH"]
-                root.call(root_files.write_config, step.directories, files, path)
+                root.call(root_files.write_config, step.directories, files)
 
     # COPY and ADD
 

@@ -10,7 +10,7 @@ from fatsqsh.core import report
 from fatsqsh.core.causes import InstallError
 from fatsqsh.core.constants import decode_text
 from fatsqsh.core.context import hide_passwords
-from fatsqsh.core.dockerfile import Dockerfile, KeyedInstruction
+from fatsqsh.core.dockerfile import FILES_NOTE, Dockerfile, KeyedInstruction
 from fatsqsh.core.errors import UsageError
 from fatsqsh.core.files import read_small_file
 from fatsqsh.core.install import DETECT, Install
@@ -62,7 +62,7 @@ class DockerfileReader:
                     is_known = UNKNOWN not in "".join([*paths.patterns, *paths.excludes])
                     with self._stages.at(step.line):
                         files = scan.add(paths if is_known else _WHOLE_CONTEXT)
-                    hashes[step.line] = f"{hashes.get(step.line, '')} # files {files}"
+                    hashes[step.line] = hashes.get(step.line, "") + FILES_NOTE + files
             if context_is_source:
                 with self._stages.at(1):
                     scan.add(_WHOLE_CONTEXT)

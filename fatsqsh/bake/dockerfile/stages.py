@@ -26,10 +26,12 @@ from fatsqsh.container.image_config import ImageConfig
 from fatsqsh.container.roots import Root
 from fatsqsh.core import report, tasks
 from fatsqsh.core.causes import InstallError
+from fatsqsh.core.constants import is_under_tmp
 from fatsqsh.core.dockerfile import Dockerfile
 from fatsqsh.core.errors import CannotMount, Failure
 from fatsqsh.core.files import remove_tree
 from fatsqsh.core.manifest import Stamp
+from fatsqsh.core.recipe import VARIABLE
 from fatsqsh.plan.dockerfile.instructions import StagePlan
 from fatsqsh.plan.dockerfile.stages import Stage, Stages
 from fatsqsh.plan.dockerfile.steps import Copy, Heredoc, Run, Step
@@ -50,6 +52,13 @@ def build_dockerfile(stack: Stack, dockerfile: Dockerfile) -> None:
         cache_mounts.store_changed()  # the next try need not download or compile it all again
         raise error if isinstance(error, Failure) else Failure(error.cause, str(error)) from None
     cache_mounts.store_changed()
+
+
+def _note_what_enroot_hides(config: ImageConfig) -> None:
+    if names := [name for name in config.env if not VARIABLE.fullmatch(name)]:
+        report.note(f"Enroot passes only variables that a shell can name: not {', '.join(names)}")
+    if is_under_tmp(config.directory):
+        report.note(f"a job has a /tmp of its own, which hides the files in {config.directory}")
 
 
 class _DockerfileBuild:
@@ -76,6 +85,7 @@ class _DockerfileBuild:
         last = plan.last_step(is_target=True)
         assert last
         self._runner.image_user = plan.config.user
+        _note_what_enroot_hides(plan.config)
         if self._request.recipe.install.has_shared_steps:
             self._add(stack, last, base, place=[stage.name])
             merge_small_layers(stack)

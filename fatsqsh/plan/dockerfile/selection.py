@@ -64,10 +64,10 @@ class Selection:
             return f"{pattern} is not in {self._paths.stage}"
         path = "/".join(_parts_of(pattern))
         if self._ignored and self._ignored.matches(path):
-            return f"{pattern} is left out of the context by .dockerignore"
+            return f"{pattern} is left out of the context by .dockerignore, or as a job's output"
         if pattern.startswith("..") or os.path.islink(f"{self.top}/{path}"):
             return f"{pattern} leads to nothing within the context, and may not lead out of it"
-        return f"{pattern} is not in the context"
+        return f"{pattern} is not in the context, {self.top}; --source names another"
 
     def _matches(self, found: list[str], rest: list[str]) -> Iterator[list[str]]:
         if not rest:
