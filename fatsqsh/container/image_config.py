@@ -34,7 +34,7 @@ class ImageConfig(NamedTuple):
         lines = []
         for name, value in self.env.items():
             value = value.replace("${", f"${NOTHING}{{")
-            if _QUOTED.fullmatch(value):
+            if _QUOTED.fullmatch(value) or value != value.strip():
                 value = f'""{value}""'
             lines.append(f"{name}={value}\n")
         return "".join(lines)
