@@ -98,7 +98,7 @@ def test_an_install_that_never_ran_is_never_published(fat, base, tmp_dir, runtim
     script = """rm usr/bin/python3
         printf '#!/bin/sh\\nexit 0' >usr/bin/python3
         chmod +x usr/bin/python3"""
-    fat.fallback("runtime", "--base", changed_base(base, tmp_dir / "mute.sqsh", script))
+    fat.fallback("base", "--base", changed_base(base, tmp_dir / "mute.sqsh", script))
 
 
 @pytest.mark.parametrize("file", ["etc/environment", "etc/profile"])

@@ -116,11 +116,12 @@ def test_a_python_that_does_not_start_fails_no_dockerfile(fat):
     assert fat.manifest(fat.built())["packages"] == {}
 
 
-def test_a_recipes_setup_may_install_python(fat, base, runtime):
+@pytest.mark.parametrize("word", first_is_quick(["--strict", "--method=plain"]))
+def test_a_recipes_setup_may_install_python(fat, base, runtime, word):
     use_base(fat, base, HIDE_PYTHON)
     fat.tarball(dict([wheel("own")]))
     fat.recipe('[install]\nsetup = ["cp -a /opt/hidden/* /usr/bin"]\nwheels = ["*.whl"]')
-    job = fat("run", "--strict", "--", "python3", "-c", "import own")
+    job = fat("run", word, "--", "python3", "-c", "import own")
     assert job.code == 0, job.stderr
 
 
