@@ -185,7 +185,7 @@ def _nearest_image(request: Request, cache: Cache) -> Nearest | None:
         inputs = manifest_of(cache, latest_slot(cache, key).name).inputs
         if inputs and key != wanted_key:
             candidates.append(Nearest(key, input_differences(inputs, wanted_inputs)))
-            directories[key] = flatten(inputs).get("source path")
+            directories[key] = flatten(inputs).get("source")
 
     def distance(candidate: Nearest) -> tuple[int, bool, int, float]:
         # "recipe packages" and "recipe setup" are two differences in one input. A profile is not

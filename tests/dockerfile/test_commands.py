@@ -145,6 +145,15 @@ def test_explain_names_the_instruction(fat):
     assert "Files that differ: greet" in told
 
 
+def test_explain_prefers_the_same_context_to_a_newer_image_that_is_as_near(fat):
+    context = use_dockerfile(fat, "FROM base\nCOPY note /", {"note": "one"})
+    own = fat.built().key
+    write_files(fat.tmp_dir / "other", {"Dockerfile": "FROM base\nCOPY its /", "its": ""})
+    fat.built("--dockerfile=other/Dockerfile")
+    write_files(context, {"note": "two"})
+    assert fat("explain").nearest["key"] == own
+
+
 def test_debug_enters_the_instruction_that_failed(fat, runtime):
     failing = "RUN --mount=source=greet,target=/mounted echo half >made; exit 3"
     use_dockerfile(fat, f"{APP}ARG ONLY=here\n{failing}", FILES)
