@@ -49,7 +49,7 @@ def request_from(values: Values) -> Request:
     choose_source(values)
     _check_options(values)
     # The base, tarball and recipe are often on the cache's file system, and hang when it does.
-    reader = _with_timeout(settings, lambda: _dockerfile_reader(values))
+    reader = _dockerfile_reader(values, settings) if values.dockerfile else None
     request = _with_timeout(settings, lambda: _read_references(values, settings, reader))
     if values.source:
         request = request._replace(checkout=_read_checkout(values, settings))
@@ -193,12 +193,11 @@ def _with_timeout(settings: Settings, read: Callable[[], T]) -> T:
     return tasks.within(seconds, Failure(Cause.TIMEOUT, message), read)
 
 
-def _dockerfile_reader(values: Values) -> DockerfileReader | None:
-    if not values.dockerfile:
-        return None
+def _dockerfile_reader(values: Values, settings: Settings) -> DockerfileReader:
     from fatsqsh.bake.dockerfile.reading import DockerfileReader  # no other call needs it
 
-    return DockerfileReader(values, values.arch or os.uname().machine, _read_base)
+    arch = values.arch or os.uname().machine
+    return _with_timeout(settings, lambda: DockerfileReader(values, arch, _read_base))
 
 
 def _read_base(name: str) -> BaseImage:
