@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import unique
 from fatsqsh.core.manifest import Stamp
 from fatsqsh.core.request import digest
+from fatsqsh.sources.remote_versions import Unanswered
 
 
 class NewLayer(NamedTuple):
@@ -30,11 +32,20 @@ class NewLayer(NamedTuple):
 
 
 class SharedLayer(ABC):
-    def __init__(self, stack: Stack, step_name: str, key: LayerKey, max_age: float) -> None:
+    def __init__(
+        self,
+        stack: Stack,
+        step_name: str,
+        key: LayerKey,
+        versions: Mapping[str, str],
+        max_age: float,
+    ) -> None:
+        """`versions` are those of the step's URLs that went into `key`."""
         self.stack = stack
         self.runner = stack.runner
         self.step_name = step_name
         self.key = key
+        self._versions = versions
         self._project = project_identity(self.runner.request, self.runner.plan)
         self._cached = Layers(stack.cache, key.key, max_age, self.runner.request.settings.refresh)
 
@@ -43,8 +54,8 @@ class SharedLayer(ABC):
         """Perform the step, and search what it wrote for secrets."""
 
     @abstractmethod
-    def urls_are_unchanged(self) -> bool:
-        """Whether the step's URLs still have the versions that are in the key."""
+    def ask_urls(self) -> Mapping[str, str]:
+        """The versions that the step's URLs have now. Raises Unanswered."""
 
     def objection_to(self, entry: Entry) -> str:
         """Why a layer is of no use although it has the right key."""
@@ -84,7 +95,7 @@ class SharedLayer(ABC):
             project=self._project,
             key=self.runner.request.key,
         )
-        if not self.urls_are_unchanged():  # then no later build may find this layer
+        if not self._urls_are_unchanged():  # then no later build may find this layer
             key = digest(unique())
             stamp = replace(stamp, install_options=None)
         slot = self.stack.cache.new_layer(key, self.key.name_prefix)
@@ -100,6 +111,12 @@ class SharedLayer(ABC):
             message = f"the layer under {slot.path} was removed during the build; try again"
             raise Failure(Cause.CHANGED, message)
         return entry
+
+    def _urls_are_unchanged(self) -> bool:
+        try:
+            return self.ask_urls() == self._versions
+        except Unanswered:
+            return False
 
     def _rebuild_reason(self) -> str:
         """Explain the rebuild by comparing with this project's most similar layer, if any."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -81,10 +81,10 @@ class _StepLayer(SharedLayer):
         self._group = group
         self._step = step
         self._inputs = inputs
-        self._versions = runner.urls.ask(step)
+        versions = runner.urls.ask(step)
         tree = runner.plan.tree
-        key = layer_key(runner.request, step, inputs, tree, stack.identity(), self._versions)
-        super().__init__(stack, step.name, key, runner.request.settings.deps_max_age)
+        key = layer_key(runner.request, step, inputs, tree, stack.identity(), versions)
+        super().__init__(stack, step.name, key, versions, runner.request.settings.deps_max_age)
 
     @contextmanager
     def made(self, claim: Claim) -> Iterator[NewLayer]:
@@ -92,11 +92,8 @@ class _StepLayer(SharedLayer):
             self.runner.leaks.require_clean(made.changes)
             yield made
 
-    def urls_are_unchanged(self) -> bool:
-        try:
-            return self.runner.urls.ask(self._step) == self._versions
-        except Unanswered:
-            return False
+    def ask_urls(self) -> Mapping[str, str]:
+        return self.runner.urls.ask(self._step)
 
     def objection_to(self, entry: Entry) -> str:
         if meets_version_bounds(self._inputs.source_wheels, entry.stamp.version_bounds or ()):

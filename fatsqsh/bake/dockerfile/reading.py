@@ -20,7 +20,7 @@ from fatsqsh.core.request import Request
 from fatsqsh.core.values import Values
 from fatsqsh.plan.dockerfile.instructions import UNKNOWN, StagePlan
 from fatsqsh.plan.dockerfile.stages import SCRATCH, Stage, Stages, text_of
-from fatsqsh.plan.dockerfile.steps import Copy, Heredoc, Paths, Run, SecretMount, Step
+from fatsqsh.plan.dockerfile.steps import Paths, Run, SecretMount, Step
 from fatsqsh.plan.inputs import names_a_path
 from fatsqsh.sources.context import ContextScan
 
@@ -85,7 +85,7 @@ class DockerfileReader:
             proxies={name: self._given[name] for name in PROXIES if name in self._given},
             instructions=instructions,
             other_images=self._images,
-            urls=_urls_in(self._steps),
+            urls=[url for step in self._steps for url in step.urls],
             has_workdir=self._has_workdir,
             context_is_source=context_is_source,
         )
@@ -164,8 +164,3 @@ def _reads_the_source(install: Install) -> bool:
     if any(step.requirements or step.project or step.inputs for step in install.steps):
         return True
     return any(map(names_a_path, install.package_lines))
-
-
-def _urls_in(steps: list[Step]) -> list[str]:
-    added = [one for step in steps if isinstance(step.action, Copy) for one in step.action.others]
-    return [one.requirement for one in added if not isinstance(one, Heredoc)]

@@ -34,8 +34,8 @@ from fatsqsh.core.manifest import Stamp
 from fatsqsh.core.recipe import VARIABLE
 from fatsqsh.plan.dockerfile.instructions import StagePlan
 from fatsqsh.plan.dockerfile.stages import Stage, Stages
-from fatsqsh.plan.dockerfile.steps import Copy, Heredoc, Run, Step
-from fatsqsh.sources.remote_versions import Unanswered
+from fatsqsh.plan.dockerfile.steps import Copy, Run, Step
+from fatsqsh.sources.remote_versions import RequiredUrls, Unanswered
 
 # The errors of a path that cannot be what an instruction takes it for.
 _MISTAKES = (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -121,36 +121,22 @@ class _DockerfileBuild:
         """`place` tells the step from the file's others, also after an edit."""
         for paths in (paths for paths in step.paths if paths.stage):
             self._stack_of(paths.stage)  # before this step takes a claim
+        perform = partial(self._perform, step=step, base=base)
         layer = None
         try:
-            versions = self._url_versions(step)
+            versions = _url_versions(self._runner.urls, step)
             if not stack.root:
                 key = self._key(stack, step, versions, place)
-                layer = self._layers.get(key.key) or self._layer(stack, step, base, key, versions)
+                layer = self._layers.get(key.key)
+                if layer is None:
+                    layer = _InstructionLayer(stack, step, key, versions, perform).find_or_build()
         except Unanswered as why:
             report.note(f"not sharing {step.name} or what follows it: {why}")
         if layer:
             self._layers[key.key] = layer
             stack.add(layer)
         else:
-            self._perform(stack.own_root(), step, base)
-
-    def _layer(
-        self, stack: Stack, step: Step, base: ImageConfig, key: LayerKey, versions: object
-    ) -> Layer | None:
-        def urls_are_unchanged() -> bool:
-            try:
-                return self._url_versions(step) == versions
-            except Unanswered:
-                return False
-
-        perform = partial(self._perform, step=step, base=base)
-        return _InstructionLayer(stack, step, key, perform, urls_are_unchanged).find_or_build()
-
-    def _url_versions(self, step: Step) -> Mapping[str, str]:
-        others = step.action.others if isinstance(step.action, Copy) else ()
-        lines = [one.requirement for one in others if not isinstance(one, Heredoc)]
-        return self._runner.urls.ask_about(lines, step.name, env={})
+            perform(stack.own_root())
 
     def _key(
         self, stack: Stack, step: Step, versions: Mapping[str, str], place: object
@@ -187,6 +173,10 @@ class _DockerfileBuild:
         tasks.Task(partial(remove_tree, scratch))
 
 
+def _url_versions(urls: RequiredUrls, step: Step) -> Mapping[str, str]:
+    return urls.ask_about(step.urls, step.name, env={})
+
+
 class _InstructionLayer(SharedLayer):
     """As in Docker, it is reused whatever its age."""
 
@@ -195,16 +185,15 @@ class _InstructionLayer(SharedLayer):
         stack: Stack,
         step: Step,
         key: LayerKey,
+        versions: Mapping[str, str],
         perform: Callable[[Root], None],
-        urls_are_unchanged: Callable[[], bool],
     ) -> None:
-        super().__init__(stack, step.name, key, max_age=math.inf)
+        super().__init__(stack, step.name, key, versions, max_age=math.inf)
         self._step = step
         self._perform = perform
-        self._urls_are_unchanged = urls_are_unchanged
 
-    def urls_are_unchanged(self) -> bool:
-        return self._urls_are_unchanged()
+    def ask_urls(self) -> Mapping[str, str]:
+        return _url_versions(self.runner.urls, self._step)
 
     @contextmanager
     def made(self, claim: Claim) -> Iterator[NewLayer]:

@@ -106,6 +106,12 @@ class Step(NamedTuple):
     directories: tuple[str, ...]
 
     @property
+    def urls(self) -> list[str]:
+        """Those of an ADD, as requirement lines."""
+        others = self.action.others if isinstance(self.action, Copy) else ()
+        return [one.requirement for one in others if not isinstance(one, Heredoc)]
+
+    @property
     def paths(self) -> list[Paths]:
         """All that it can see of the context and of other stages."""
         if isinstance(self.action, Copy):
