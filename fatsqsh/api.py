@@ -182,7 +182,7 @@ def prune(*, listener: Listener | None = None, **options: Unpack[PruneOptions]) 
         cache = Cache(settings.cache_dir, settings.cache_timeout)
         cache.exists()  # raises a failure if its file system hangs
         budget = values.laid_over(Budget())
-        return pruning.prune(cache, budget, values.dry_run, values.work_dir)
+        return pruning.prune(cache, budget, values.dry_run, values.work_dir, values.node_cache)
 
 
 def _answer(

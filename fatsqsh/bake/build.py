@@ -38,6 +38,7 @@ from fatsqsh.core.request import Method, Request
 from fatsqsh.core.units import MIB, show_duration, show_size, show_time
 from fatsqsh.core.version import __version__
 from fatsqsh.export.graft import graft_layered_entry
+from fatsqsh.node.stack import NodeTrees
 from fatsqsh.sources.changes import note_fetched
 from fatsqsh.sources.inputs import (
     base_source,
@@ -117,8 +118,10 @@ class _Build:
         if layered := self._layers_to_graft():
             with suppress(ImageError):  # if the graft fails, go on to a full build
                 return self._graft_layers(layered)
-        builder = builder or ContainerBuilder(choose_runtime(self.request.settings.runtime))
+        trees = NodeTrees(self.request.settings, self.cache)
+        builder = builder or ContainerBuilder(choose_runtime(self.request.settings.runtime), trees)
         with (
+            trees,
             work_directory(self.request.settings.work_dir, may_linger=True) as work,
             tasks.Task(lambda: get_source_tree(self.request, work, self._note_fetched)) as source,
         ):

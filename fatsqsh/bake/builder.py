@@ -21,7 +21,7 @@ import msgspec
 
 from fatsqsh.bake.shell_command import CommandContainer, ShellCommand, container_for
 from fatsqsh.container.guest_archive import builder_archive
-from fatsqsh.container.roots import Root, overlay
+from fatsqsh.container.roots import Root
 from fatsqsh.container.runtime import Container, Namespaces, Runtime, probe_namespaces
 from fatsqsh.container.site import host_uv
 from fatsqsh.core import process, report, tasks
@@ -41,6 +41,7 @@ from fatsqsh.guest.exchange import (
     BuildAnswer,
     BuildRequest,
 )
+from fatsqsh.node.stack import NodeTrees
 
 _PICKLE_PROTOCOL = 5  # the newest that Python 3.8 reads
 # What a container runs, once the image's shell has started up. A Python that can run the guest
@@ -73,8 +74,9 @@ class Builder(Protocol):
 class ContainerBuilder:
     """Starts one container for each group of steps."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, trees: NodeTrees) -> None:
         self.runtime = runtime
+        self._trees = trees
         self.name: str = runtime.name
         self.namespaces = probe_namespaces(runtime)
         self.last_start: tuple[Container, Path] | None = None  # with its /tmp, for `debug`
@@ -84,7 +86,7 @@ class ContainerBuilder:
     def mounted(
         self, images: Sequence[Path], work: Path, earlier_commit: Path | None
     ) -> AbstractContextManager[Root]:
-        return overlay(images, work, self.namespaces, earlier_commit=earlier_commit)
+        return self._trees.mounted(images, work, self.namespaces, earlier_commit)
 
     def perform(
         self, root: Root, request: BuildRequest, tree: Path, mounts: Sequence[Mount]

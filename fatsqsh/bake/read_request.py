@@ -43,9 +43,10 @@ def settings_from(values: Values) -> Settings:
 
 def request_from(values: Values) -> Request:
     """Raises a failure if the file system of the inputs hangs."""
-    if f"{BUILDER_REQUEST}_1" in context.environ():
-        return _request_of_builder_job()
     settings = settings_from(values)
+    if f"{BUILDER_REQUEST}_1" in context.environ():
+        request = _request_of_builder_job()
+        return request._replace(settings=request.settings.with_node_cache_of(settings))
     choose_source(values)
     _check_options(values)
     # The base, tarball and recipe are often on the cache's file system, and hang when it does.

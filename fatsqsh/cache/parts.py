@@ -11,7 +11,7 @@ import os
 import pwd
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar, cast
 
 from fatsqsh.cache.directory import Cache, time_limited
@@ -29,17 +29,20 @@ class Part(NamedTuple):
 
     @contextmanager
     def acting(self) -> Iterator[Cache]:
-        """Only this thread, and those that it starts, are the user within the block."""
-        if self.uid is None:
+        with nullcontext() if self.uid is None else acting_as(self.uid):
             yield self.cache
-            return
-        own_groups = os.getgroups()
-        groups = _groups_of(self.uid)
-        try:
-            kernel.set_file_user(self.uid, groups[0], groups)
-            yield self.cache
-        finally:
-            kernel.set_file_user(os.geteuid(), os.getegid(), own_groups)
+
+
+@contextmanager
+def acting_as(uid: int) -> Iterator[None]:
+    """Only this thread, and those that it starts, are the user within the block."""
+    own_groups = os.getgroups()
+    groups = _groups_of(uid)
+    try:
+        kernel.set_file_user(uid, groups[0], groups)
+        yield
+    finally:
+        kernel.set_file_user(os.geteuid(), os.getegid(), own_groups)
 
 
 def _groups_of(uid: int) -> list[int]:

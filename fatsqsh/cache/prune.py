@@ -23,7 +23,7 @@ from fatsqsh.cache.parts import Part, in_each_part
 from fatsqsh.cache.patches import expire_patches
 from fatsqsh.core.files import modified, remove
 from fatsqsh.core.request import FORMAT
-from fatsqsh.core.units import DAY, HOUR, FreeSpace
+from fatsqsh.core.units import DAY, HOUR, DiskShare
 
 # The ids of a cluster's pending and running jobs, or None where that cluster cannot be asked.
 ActiveJobs = Callable[[str], set[str] | None]
@@ -162,7 +162,7 @@ def _protection(item: Item, now: float, active_jobs: ActiveJobs, force: bool) ->
 class Budget(NamedTuple):
     older_than: float = 7 * DAY
     max_size: int | None = None
-    min_free: FreeSpace | None = None
+    min_free: DiskShare | None = None
     force: bool = False  # also remove what was used within the last hour
 
 

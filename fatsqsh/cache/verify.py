@@ -99,7 +99,7 @@ def check_small_layers(layers: Sequence[Path]) -> None:
         if bytes_read > _MOST_BYTES_READ:
             return
         try:
-            _compare_with_checksum(layer)
+            compare_with_checksum(layer)
         except ImageError as error:
             raise Failure(Cause.BASE, f"the layer {layer} is damaged: {error}") from None
 
@@ -107,8 +107,9 @@ def check_small_layers(layers: Sequence[Path]) -> None:
 def retire_damaged(cache: Cache, layers: Sequence[Path]) -> None:
     """Verify each layer in full and remove the damaged ones. Entries above those then miss."""
     for path in layers:
-        for slot in (cache.stack(path.stem), cache.layer(path.stem), cache.wheels(path.stem)):
-            if slot.path == path:
+        slots = (cache.stack(path.stem), cache.layer(path.stem), cache.wheels(path.stem))
+        for slot in (*slots, cache.slot_at(path)):
+            if slot and slot.path == path:
                 verify(cache, slot, deep=True, repair=True)
 
 
@@ -122,7 +123,8 @@ def may_build_on(cache: Cache, layers: Sequence[Path]) -> bool:
     return True
 
 
-def _compare_with_checksum(layer: Path) -> None:
+def compare_with_checksum(layer: Path) -> None:
+    """Raises ImageError."""
     with Image(layer) as image:
         for part in read_stamp(image.descriptor, LAYERED_FORMAT).checksum:
             if hash_range(image.descriptor, part.offset, part.length) != part:

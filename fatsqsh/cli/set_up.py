@@ -14,7 +14,7 @@ from typer.core import TyperOption
 from fatsqsh.cli.app import COMMANDS, application
 from fatsqsh.cli.parameters import Format, TableFormat
 from fatsqsh.cli.tables import Row, print_json, print_table
-from fatsqsh.core.options import AllOptions, NodeOptions, one_of
+from fatsqsh.core.options import AllOptions, DoctorOptions, one_of
 from fatsqsh.core.values import read_options
 from fatsqsh.launch.hook import hook_script
 from fatsqsh.ops.doctor import diagnose
@@ -23,7 +23,7 @@ _SHELLS = ("bash", "zsh", "tcsh", "fish")
 _PATHS = {"DIR": shtab.DIRECTORY, "FILE": shtab.FILE, "IMAGE": shtab.FILE, "URL|PATH": shtab.FILE}
 
 
-def doctor_command(output: TableFormat = Format.TABLE, **options: Unpack[NodeOptions]) -> int:
+def doctor_command(output: TableFormat = Format.TABLE, **options: Unpack[DoctorOptions]) -> int:
     """Check that this node can build images and share the cache.
 
     It says where each setting came from, and gives each finding's fix. It exits

@@ -92,14 +92,15 @@ def _has_many_files_of_one_size(directory: Path) -> bool:
     return max(sizes.values(), default=0) > _MOST_FILES_OF_ONE_SIZE
 
 
-def unpack(image: Path, directory: Path) -> None:
+def unpack(image: Path, directory: Path, before: Sequence[str] = ()) -> None:
+    """`before` goes before the command, to lower its priority."""
     command = [process.require("unsquashfs"), "-no-progress", "-user-xattrs"]
     command += ["-processors", str(allocation.cpus()), "-d", str(directory), str(image)]
     if os.geteuid() == 0:
         # Root would restore the files' owners. But a container maps one user, who must own them
         # all. In a user namespace, root unpacks as an ordinary user does.
         command = ["unshare", "--user", *command]
-    child = process.attempt(command)
+    child = process.attempt([*before, *command])
     if not _has_unpacked(child):
         advice = "if it is damaged, import or copy it again"
         raise child.failure(Cause.BASE, f"cannot unpack {image}; {advice}")

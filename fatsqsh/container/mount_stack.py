@@ -2,6 +2,8 @@
 
     mount_stack.py DIRECTORY COUNT DRIVER IMAGE [DRIVER IMAGE]...
 
+An empty DRIVER says that the image is a directory, which needs no mount of its own.
+
 It prints its own id and those of the drivers, and stays to hold the namespace that containers then
 join. It calls mount(2) itself, because mount(8) refuses a user who is not root in the namespace,
 and from util-linux 2.39 on takes only 256 bytes of `lowerdir`. It imports nothing of ours, so that
@@ -24,6 +26,9 @@ def main(directory: str, count: str, *words: str) -> None:
     env = {"PATH": os.environ["PATH"]}  # noqa: TID251
     drivers = {}
     for number, (driver, image) in enumerate(zip(words[::2], words[1::2], strict=True), 1):
+        if not driver:
+            os.symlink(image, str(number))
+            continue
         os.mkdir(str(number))
         command = [*driver.split(), "-f", image, str(number)]
         drivers[str(number)] = os.posix_spawnp(command[0], command, env)
@@ -49,8 +54,8 @@ def main(directory: str, count: str, *words: str) -> None:
         times = os.lstat("root/etc")
         os.utime("root/etc", ns=(times.st_atime_ns, times.st_mtime_ns), follow_symlinks=False)
     print("mounted", os.getpid(), *drivers.values(), flush=True)
-    for _ in drivers:
-        os.wait()
+    while True:
+        signal.pause()
 
 
 if __name__ == "__main__":

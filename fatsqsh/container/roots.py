@@ -28,6 +28,7 @@ T = TypeVar("T")
 _MOUNT_OVERLAY = "LIBMOUNT_FORCE_MOUNT2=always mount -t overlay"
 # An image never changes, so the kernel may remember everything that it has read of one.
 _CACHING = "kernel_cache,entry_timeout=86400,attr_timeout=86400,negative_timeout=86400"
+_UNMOUNTED = 0x2000  # inotify's IN_UNMOUNT
 
 # For a caller that is in a container's namespaces, and has the right to mount there.
 ALREADY_INSIDE = Namespaces(as_root=[], own_pids=[], refusal="")
@@ -54,6 +55,12 @@ class Root(NamedTuple):
     work: Path  # scratch space for the containers that start on it
     drivers: Sequence[str] = ()  # the ids of the processes that serve its images
     earlier_commit: Path | None = None  # where that image is mounted, outside the root
+    lock_keeper: str = ""  # the id of the process that holds the locks of its trees
+
+    @property
+    def last_process(self) -> str:
+        """The id of a process that ends when the overlay's last mount has gone."""
+        return self.lock_keeper or self.drivers[0]
 
     def launch(self, runtime: Runtime, container: Container, before: Sequence[str] = ()) -> Launch:
         """The command that starts a container on this root. `before` wraps the runtime."""
@@ -99,17 +106,18 @@ def overlay(
     namespaces: Namespaces,
     earlier_commit: Path | None = None,
     stays_mounted: bool = False,
+    locks: Sequence[int] = (),
 ) -> Iterator[Root]:
     """Stack `images`, the lowest first. Writes go to a new place in `work`.
+
+    An image may be a directory. The descriptors in `locks` stay open while the mount lasts.
 
     With no words in `namespaces.as_root`, it mounts in the caller's own namespace, for its user.
     There, `stays_mounted` lets a clone of the root's mount outlast the block and this process.
     """
     if namespaces.refusal:
         raise CannotMount(f"no user namespace: {namespaces.refusal}")
-    for program in ("squashfuse", "nsenter"):
-        if not process.which(program):
-            raise CannotMount(f"{program} is not installed")
+    _require("nsenter")
     directory = _overlay_directory(work)
     owner = (0, 0) if namespaces.as_root else (os.geteuid(), os.getegid())
     command = [
@@ -121,7 +129,7 @@ def overlay(
     # The block's end kills a process group. A driver outside it ends with its last mount.
     prefix = "setsid " if stays_mounted else ""
     for image in filter(None, [*images, earlier_commit]):
-        command += [prefix + _driver(image, owner), str(image)]
+        command += ["" if image.is_dir() else prefix + _driver(image, owner), str(image)]
     with ExitStack() as held:
         if stays_mounted:
             held.callback(_unmount_all, directory)
@@ -129,7 +137,29 @@ def overlay(
         pid, *drivers = _wait_until_mounted(holder)
         enter = ["nsenter", "--user", "--mount", "--preserve-credentials", "--target", pid]
         earlier_commit = earlier_commit and directory / str(len(images) + 1)
-        yield Root(directory / "root", enter, directory / "upper", work, drivers, earlier_commit)
+        root = Root(directory / "root", enter, directory / "upper", work, drivers, earlier_commit)
+        if locks:
+            seen_from_here = f"/proc/{pid}/root{root.path}" if namespaces.as_root else root.path
+            root = root._replace(lock_keeper=_keep_until_unmounted(locks, str(seen_from_here)))
+        yield root
+
+
+def _require(program: str) -> None:
+    if not process.which(program):
+        raise CannotMount(f"{program} is not installed")
+
+
+def _keep_until_unmounted(locks: Sequence[int], point: str) -> str:
+    """Start a process that has the descriptors open until the last mount of a file system goes.
+
+    A job may outlive every Python of ours. So this is `dd`, which waits for one event of inotify.
+    """
+    try:
+        with open(kernel.new_inotify(), "rb", buffering=0) as events:
+            kernel.watch(events.fileno(), point, _UNMOUNTED)
+            return process.start_detached(["dd", "count=1"], keeping=locks, source=events.fileno())
+    except OSError as error:
+        raise CannotMount(f"cannot watch the overlay: {error}") from None
 
 
 def _unmount_all(directory: Path) -> None:
@@ -180,6 +210,7 @@ def _driver(image: Path, owner: tuple[int, int]) -> str:
     squashfuse_ll is twice as fast as squashfuse, but takes uid= and gid= only from 0.2.0 on, and
     ignores either if it is 0.
     """
+    _require("squashfuse")
     ids = "uid={},gid={}".format(*owner)
     if process.which("squashfuse_ll"):
         with suppress(OSError, ImageError), Image(image) as opened:

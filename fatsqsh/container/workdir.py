@@ -6,7 +6,6 @@ import fcntl
 import os
 import re
 import stat
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from fatsqsh.core import context, process, report
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import (
+    drop_inherited_access,
     file_system,
     has_ended,
     is_local,
@@ -29,10 +29,10 @@ from fatsqsh.core.units import HOUR, MIB
 
 _LARGE = 64 * MIB
 _COST_OF_A_FILE = MIB // 16  # removing a file takes about as long as freeing this many bytes
-_REMOVE_IN_BACKGROUND = """{
-    while [ "$2" ] && kill -0 "$2"; do sleep 1; done
-    rm -rf "$1" || { chmod -R u+rwX "$1"; rm -rf "$1"; }
-} &"""
+_REMOVE_IN_BACKGROUND = """
+while [ "$2" ] && kill -0 "$2"; do sleep 1; done
+rm -rf "$1" || { chmod -R u+rwX "$1"; rm -rf "$1"; }
+"""
 
 
 @context.once_per_call
@@ -80,12 +80,7 @@ def work_directory(
     try:
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        # Drop the group and default ACL inherited from the parent. That group has no id in a user
-        # namespace, and the ACL would change the modes of the files in the image.
-        with suppress(OSError):
-            os.chown(path, -1, os.getegid())
-            os.chmod(path, 0o700)
-            os.removexattr(path, "system.posix_acl_default")
+        drop_inherited_access(path)
         yield path
         if last_user:
             _start_removal(path, descriptor, after=last_user())
@@ -115,20 +110,12 @@ def _is_large(top: Path) -> bool:
 
 def _start_removal(path: Path, locked: int, after: str = "") -> bool:
     """Remove `path` in a process that outlives us, and that inherits only our `flock`."""
+    command = ["/bin/sh", "-c", _REMOVE_IN_BACKGROUND, "fatsqsh-clean-up", str(path), after]
     try:
-        started = subprocess.run(
-            ["/bin/sh", "-c", _REMOVE_IN_BACKGROUND, "fatsqsh-clean-up", path, after],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[locked],
-            env=process.clean_environment(),
-            cwd="/",
-            start_new_session=True,
-        )
+        process.start_detached(command, keeping=[locked])
     except OSError:
         return False
-    return started.returncode == 0
+    return True
 
 
 def sweep(wanted: str | None) -> None:

@@ -73,6 +73,10 @@ def read_small_file(path: Path | str) -> bytes:
     return data
 
 
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 @cache
 def _pid_space() -> str:
     """An id for this boot and PID namespace, outside which a process id means nothing.
@@ -80,8 +84,7 @@ def _pid_space() -> str:
     The result is cached, since a process keeps its boot and its namespace for life.
     """
     try:
-        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
-            boot = file.read(8).decode()
+        boot = boot_id()[:8]
         namespace = zlib.crc32(os.readlink("/proc/self/ns/pid").encode())
     except OSError:
         # A random id, so that no other process looks up our pid and takes us for dead.
@@ -111,26 +114,26 @@ def has_ended(process: str) -> bool:
     return False
 
 
-class _Mount(NamedTuple):
+class MountedFileSystem(NamedTuple):
     point: Path
     kind: str
     options: list[str]
 
 
-def _mounts() -> Iterator[_Mount]:
+def mounts() -> Iterator[MountedFileSystem]:
     """This process's mounts, in the order in which they were made."""
     with suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as table:
         for line in table:
             _, escaped, kind, options = line.split(" ")[:4]
             # The kernel spells white space and backslashes in octal.
             point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped)
-            yield _Mount(Path(point), kind, options.split(","))
+            yield MountedFileSystem(Path(point), kind, options.split(","))
 
 
 def file_system(path: Path | str) -> tuple[str, list[str]]:
     """The type and options of the mount that holds `path`."""
     real = Path(os.path.realpath(path))
-    holders = [mount for mount in _mounts() if real.is_relative_to(mount.point)]
+    holders = [mount for mount in mounts() if real.is_relative_to(mount.point)]
     if not holders:
         return "unknown", [""]
     # The deepest mount point wins, and of two mounts on the same point, the later.
@@ -141,7 +144,7 @@ def file_system(path: Path | str) -> tuple[str, list[str]]:
 def mount_points_under(directory: Path) -> list[Path]:
     """Without those that a later mount on `directory` itself has covered."""
     below: list[Path] = []
-    for mount in _mounts():
+    for mount in mounts():
         if mount.point == directory:
             below.clear()
         elif directory in mount.point.parents:
@@ -220,6 +223,34 @@ def _remove_files(directory: int, name: str) -> _EnteredDirectory:
                 else:
                     os.unlink(entry.name, dir_fd=directory)
     return level
+
+
+def drop_inherited_access(directory: Path) -> None:
+    """Drop the group and the default ACL that a new, private directory has from its parent.
+
+    That group has no id in a user namespace, and the ACL would change the modes in an image.
+    """
+    with suppress(OSError):
+        os.chown(directory, -1, os.getegid())
+        os.chmod(directory, 0o700)
+        os.removexattr(directory, "system.posix_acl_default")
+
+
+def uid_on_host() -> int:
+    """Under --container-remap-root the hook is root, in a namespace that maps this one user."""
+    return _id_outside("uid_map", os.geteuid())
+
+
+def gid_on_host() -> int:
+    return _id_outside("gid_map", os.getegid())
+
+
+def _id_outside(table: str, own: int) -> int:
+    for line in Path("/proc/self", table).read_text().splitlines():
+        inside, outside, count = map(int, line.split())
+        if inside <= own < inside + count:
+            return outside + own - inside
+    return own
 
 
 @cache

@@ -21,7 +21,7 @@ from fatsqsh.core.files import user_name
 from fatsqsh.core.job_setup import parse_mount, parse_variable
 from fatsqsh.core.references import parse_arch, parse_sha256
 from fatsqsh.core.request import Launcher, Method, RuntimeName
-from fatsqsh.core.units import parse_count, parse_duration, parse_free_space, parse_size
+from fatsqsh.core.units import parse_count, parse_disk_share, parse_duration, parse_size
 
 Choice = TypeVar("Choice", bound=str)
 
@@ -189,6 +189,17 @@ class CacheOptions(TypedDict, total=False):
 
 
 WORK_DIR = Option(BUILDING, "DIR", "Node-local scratch for a build.", _absolute, anchor=_path_in)
+NODE_CACHE = Option(
+    CACHE, "DIR", "Keep layers unpacked here, on the node's disk.", _absolute, anchor=_path_in
+)
+NODE_CACHE_SIZE = Option(
+    CACHE, "SIZE|N%", "Its limit (20% of the disk); 0 turns it off.", parse_disk_share, unit=""
+)
+
+
+class NodeCacheOptions(TypedDict, total=False):
+    node_cache: Annotated[PathName, NODE_CACHE]
+    node_cache_size: Annotated[Amount, NODE_CACHE_SIZE]
 
 
 class NodeOptions(CacheOptions, total=False):
@@ -202,7 +213,11 @@ class NodeOptions(CacheOptions, total=False):
 LAUNCHER = Option(BUILDING, "auto|pyxis|enroot|hook", "What will start it.", one_of(Launcher))
 
 
-class RequestOptions(InputOptions, NodeOptions, total=False):
+class DoctorOptions(NodeOptions, NodeCacheOptions, total=False):
+    pass
+
+
+class RequestOptions(InputOptions, NodeOptions, NodeCacheOptions, total=False):
     launcher: Annotated[Text, LAUNCHER]
     method: Annotated[
         Text, Option(BUILDING, "auto|graft|plain", "auto grafts where it can.", one_of(Method))
@@ -357,7 +372,7 @@ class PruneOptions(CacheOptions, total=False):
     older_than: Annotated[Seconds, duration(_PRUNING, "What has been unused for longer (7d).")]
     max_size: Annotated[Amount, size(_PRUNING, "Keep the cache within this size.")]
     min_free: Annotated[
-        Amount, Option(_PRUNING, "SIZE|N%", "Keep this much space free.", parse_free_space, unit="")
+        Amount, Option(_PRUNING, "SIZE|N%", "Keep this much space free.", parse_disk_share, unit="")
     ]
     force: Annotated[
         Switch, Option(_PRUNING, "", "Also what was used within the hour.", has_variable=False)
@@ -365,6 +380,10 @@ class PruneOptions(CacheOptions, total=False):
     dry_run: Annotated[Switch, Option(_PRUNING, "", "Make the plan, and remove nothing.")]
     work_dir: Annotated[
         PathName, WORK_DIR._replace(topic=_PRUNING, help="Where killed builds left their scratch.")
+    ]
+    node_cache: Annotated[
+        PathName,
+        NODE_CACHE._replace(topic=_PRUNING, help="Also this node's old trees."),
     ]
 
 
@@ -385,7 +404,10 @@ NOT_SETTINGS = (
 OPTIONS_OF_SRUN = ("gpus", "gres", "nodes", "ntasks", "cpus-per-task")  # likely guesses at settings
 # A checkout may be anybody's, so its file must not run a program on the host, or reach the cache.
 NOT_FOR_PROJECTS = frozenset(
-    {"builder_command", "sbatch_arg", "cache_dir", "work_dir", "older_than", "max_size", "min_free"}
+    {
+        *("builder_command", "sbatch_arg", "cache_dir", "work_dir"),
+        *("node_cache", "node_cache_size", "older_than", "max_size", "min_free"),
+    }
 )
 
 

@@ -31,6 +31,8 @@ _GUARD = """exec 9<&0 </dev/null
 { read -r _ <&9; kill -s KILL 0; } >/dev/null 2>&1 &
 "$@" 9<&-
 exit"""
+# A shell gives a background command no standard input, so that comes in as standard error.
+_DETACH = '"$@" <&2 >/dev/null 2>&1 & echo $!'
 
 _PACKAGES = {"mksquashfs": "squashfs-tools", "unsquashfs": "squashfs-tools", "bwrap": "bubblewrap"}
 _DISK_FULL = ("No space left on device", "Disk quota exceeded")
@@ -225,6 +227,32 @@ def capture(
     except OSError as error:
         problem = f"cannot run {program}: {error.strerror}"
         return subprocess.CompletedProcess(words, _CANNOT_RUN, stdout="", stderr=problem)
+
+
+def start_detached(
+    command: Command,
+    env: Mapping[str, str] | None = None,
+    keeping: Sequence[int] = (),
+    source: int = subprocess.DEVNULL,
+) -> str:
+    """Start a program that may outlive this process, and return its id. Raises OSError.
+
+    It reads from the descriptor `source`, and inherits only those in `keeping` besides.
+    """
+    started = subprocess.run(
+        ["/bin/sh", "-c", _DETACH, "fatsqsh", *command],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=source,
+        pass_fds=keeping,
+        env={**clean_environment(), **(env or {})},
+        cwd="/",
+        start_new_session=True,
+        text=True,
+    )
+    if started.returncode:
+        raise OSError(f"cannot start {command[0]}")
+    return started.stdout.strip()
 
 
 def foreground(command: Command, env: Mapping[str, str], target: Callable[[], int | None]) -> int:

@@ -22,7 +22,7 @@ from fatsqsh.core.job_setup import JobSetup
 from fatsqsh.core.recipe import Recipe
 from fatsqsh.core.records import Json, JsonObject
 from fatsqsh.core.references import BaseImage, LocalFile, Reference, Url
-from fatsqsh.core.units import DAY, HOUR, MINUTE
+from fatsqsh.core.units import DAY, HOUR, MINUTE, DiskShare
 from fatsqsh.core.variables import Variable
 
 FORMAT = 1
@@ -92,6 +92,8 @@ class Settings(NamedTuple):
 
     cache_dir: str
     work_dir: str | None = None
+    node_cache: str | None = None
+    node_cache_size: DiskShare = DiskShare(percent=20)
     runtime: RuntimeName = RuntimeName.AUTO
     method: Method = Method.AUTO
     refresh: bool = False
@@ -112,6 +114,16 @@ class Settings(NamedTuple):
     # No option sets these two. See bake/fallback.py.
     is_private: bool = False  # `cache_dir` serves one job on one node
     shared_cache_dir: str | None = None  # the cache whose layers a private one reuses
+
+    @property
+    def has_node_cache(self) -> bool:
+        return bool(self.node_cache and any(self.node_cache_size))
+
+    def with_node_cache_of(self, node: Settings) -> Settings:
+        """A site may name a node cache on its compute nodes alone, where no caller reads it."""
+        if self.node_cache or not any(self.node_cache_size):
+            return self
+        return self._replace(node_cache=node.node_cache, node_cache_size=node.node_cache_size)
 
 
 class ExactEntry(NamedTuple):

@@ -47,8 +47,8 @@ def parse_size(text: str) -> int:
     return int(float(number) * 1024**power)
 
 
-class FreeSpace(NamedTuple):
-    """An amount of free space, in bytes or as a percentage of the file system."""
+class DiskShare(NamedTuple):
+    """An amount of space, in bytes or as a percentage of the file system."""
 
     size: int = 0
     percent: float = 0
@@ -57,14 +57,14 @@ class FreeSpace(NamedTuple):
         return max(self.size, int(total * self.percent / 100))
 
 
-def parse_free_space(text: str) -> FreeSpace:
+def parse_disk_share(text: str) -> DiskShare:
     """A size such as `500G`, or a share such as `10%`."""
     match = re.fullmatch(r"(100|[0-9]{1,2}(?:\.[0-9]+)?) ?%", text.strip())
     if match:
-        return FreeSpace(percent=float(match[1]))
+        return DiskShare(percent=float(match[1]))
     if "%" in text:
         raise UsageError(f"{text!r} is not a share of the disk; write one from 0% to 100%")
-    return FreeSpace(size=parse_size(text))
+    return DiskShare(size=parse_size(text))
 
 
 def parse_count(text: str) -> int:

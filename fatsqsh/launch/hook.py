@@ -3,7 +3,7 @@
 Enroot runs it as the user, in the container's namespaces. The hook mounts the entry's images in a
 mount namespace of its own, and moves their overlay onto the container's root. That is then the only
 mount of them, so the kernel ends squashfuse when the last process that can see the root has gone.
-Nothing has to watch the container, and the job depends on no Python of ours.
+The job depends on no Python of ours.
 
 Only a container of one job step is mounted. Slurm kills squashfuse with the step that started it,
 so a container that other steps may use is unpacked: see `unpack_stub`.
@@ -19,24 +19,34 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, NoReturn, TypedDict
+from typing import Annotated, NoReturn
 
 from fatsqsh.cache.directory import Cache, read_json
 from fatsqsh.cache.marks import lease_to_this_job
 from fatsqsh.cache.verify import check_small_layers, retire_damaged
 from fatsqsh.container import mksquashfs
-from fatsqsh.container.roots import ALREADY_INSIDE, Root, overlay, unpacked
+from fatsqsh.container.roots import ALREADY_INSIDE, Root, unpacked
 from fatsqsh.container.workdir import work_directory
-from fatsqsh.core import context, kernel, process
+from fatsqsh.core import context, kernel, process, report
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import CannotMount, Failure, UsageError
-from fatsqsh.core.files import file_system, is_local, mount_points_under, remove_tree
-from fatsqsh.core.options import NO_CONFIG, READ_AHEAD, UNPACK, WORK_DIR, PathName, Switch
+from fatsqsh.core.files import file_system, is_local, mount_points_under, remove_tree, uid_on_host
+from fatsqsh.core.options import (
+    NO_CONFIG,
+    READ_AHEAD,
+    UNPACK,
+    WORK_DIR,
+    NodeCacheOptions,
+    PathName,
+    Switch,
+)
 from fatsqsh.core.records import from_json
+from fatsqsh.core.request import Settings
 from fatsqsh.core.values import Values, read_flags_and_variables, read_options
 from fatsqsh.export.stubs import NEEDS_HOOK, STUB_DIRECTORY, STUB_RECORD, StubRecord, images_of
 from fatsqsh.launch.owner import detach
 from fatsqsh.launch.read_ahead import reading_ahead
+from fatsqsh.node.stack import NodeTrees
 
 _HOOK = """\
 #!/bin/sh
@@ -54,7 +64,7 @@ _SECONDS_BETWEEN_LOOKS = 0.2
 CHANGES = f"{STUB_DIRECTORY}/upper"  # what a job wrote while the stub's entry was mounted
 
 
-class _HookOptions(TypedDict, total=False):
+class _HookOptions(NodeCacheOptions, total=False):
     unpack: Annotated[Switch, UNPACK]
     read_ahead: Annotated[Switch, READ_AHEAD]
     work_dir: Annotated[PathName, WORK_DIR]
@@ -69,6 +79,11 @@ def _options() -> Values:
     except (UsageError, Failure) as error:
         print(f"fatsqsh: starting without the files of settings: {error}", file=sys.stderr)
         return read_flags_and_variables(_HookOptions, {})
+
+
+class _Notes(context.Listener):
+    def note(self, text: str) -> None:
+        print(f"fatsqsh: {text}", file=sys.stderr)
 
 
 class _Container:
@@ -125,7 +140,7 @@ def hook_script() -> str:
 
 def main() -> NoReturn:
     status = 0
-    with context.using(context.Context()):
+    with context.using(context.Context(_Notes())):
         try:
             _replace_stub()
         except Exception as error:
@@ -140,15 +155,19 @@ def _replace_stub() -> None:
     container = _Container()
     container.undo_early_mounts()
     kernel.unshare_mounts()
+    trees = NodeTrees(_options().laid_over(Settings(str(cache.directory))), cache)
     try:
         _require_mountable(container)
-        stack = _mount(images, container)
+        trees.hold(images)
+        _check(cache, trees.lacking(images[1:]))
+        stack = _mount(images, trees, container)
     except CannotMount as why:
-        print(f"fatsqsh: unpacking the image: {why}", file=sys.stderr)
+        report.note(f"unpacking the image: {why}")
+        _check(cache, images[1:])
         _unpack(images, container)
     else:
-        if _options().read_ahead:
-            _start_reading_ahead(cache, images, stack)
+        if _options().read_ahead and trees.lacking(images):
+            _start_reading_ahead(cache, trees.lacking(images), stack)
     container.redo_early_mounts()
 
 
@@ -157,24 +176,18 @@ def _images_to_start(root: Path) -> tuple[Cache, list[Path]]:
     record = from_json(StubRecord, read_json(root / STUB_RECORD))
     if record is None:
         raise Failure(Cause.BASE, "this stub is damaged; ask fatsqsh for it again")
-    cache = Cache(record.cache, uid=_uid_on_host())
+    cache = Cache(record.cache, uid=uid_on_host())
     images = images_of(cache, record)
     lease_to_this_job(cache, record.slot)
-    try:
-        check_small_layers(images[1:])
-    except Failure:
-        retire_damaged(cache, images[1:])
-        raise
     return cache, images
 
 
-def _uid_on_host() -> int:
-    """Under --container-remap-root the hook is root, in a namespace that maps this one user."""
-    for line in Path("/proc/self/uid_map").read_text().splitlines():
-        inside, outside, count = map(int, line.split())
-        if inside <= os.geteuid() < inside + count:
-            return outside + os.geteuid() - inside
-    return os.geteuid()
+def _check(cache: Cache, layers: Sequence[Path]) -> None:
+    try:
+        check_small_layers(layers)
+    except Failure:
+        retire_damaged(cache, layers)
+        raise
 
 
 def _require_mountable(container: _Container) -> None:
@@ -195,7 +208,7 @@ def _require_mountable(container: _Container) -> None:
         raise CannotMount("asked for with FATSQSH_UNPACK or --container-save")
 
 
-def _mount(images: Sequence[Path], container: _Container) -> Root:
+def _mount(images: Sequence[Path], trees: NodeTrees, container: _Container) -> Root:
     # Slurm sends a signal to every process of a step, and the job may need its files to act on it.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
         signal.signal(number, signal.SIG_IGN)
@@ -205,8 +218,8 @@ def _mount(images: Sequence[Path], container: _Container) -> Root:
             work = stub  # pyxis removes it with the container
         else:
             wanted = _options().work_dir
-            work = held.enter_context(work_directory(wanted, last_user=lambda: stack.drivers[0]))
-        stack = held.enter_context(overlay(images, work, ALREADY_INSIDE, stays_mounted=True))
+            work = held.enter_context(work_directory(wanted, last_user=lambda: stack.last_process))
+        stack = held.enter_context(trees.mounted(images, work, ALREADY_INSIDE, stays_mounted=True))
         (stack.path / ".lock").touch()  # `enroot list` shows only containers that have one
         clone = kernel.clone_mount(stack.path)
         if work == stub:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fatsqsh.bake.lookup import lookup_for_step, take_over
+from fatsqsh.bake.read_request import settings_from
 from fatsqsh.container.choose import choose_runtime
 from fatsqsh.container.runtime import Launch
 from fatsqsh.container.site import unshares_pids
@@ -53,6 +54,8 @@ def answer_on_node(values: Values, options: ContainerOptions) -> tuple[Request, 
         request, decided = carried
         if decided.failure:  # only a failure of the recipe is carried
             raise decided.failure
+        settings = request.settings.with_node_cache_of(settings_from(values))
+        request = request._replace(settings=settings)
         return request, take_over(request, decided)
     job = job_setup(values, has_workdir=bool(options.workdir))
     if values.key:
@@ -79,7 +82,7 @@ def start_container(
     if answer.failure and not strict:
         report.note(f"falling back: {answer.failure}")
     sweep_named_roots(choose_parent(request.settings.work_dir), job_has_ended)
-    job = cleanup.enter_context(prepare(request, answer, runtime, strict, options.name))
+    job = cleanup.enter_context(prepare(request, answer, runtime, strict, options))
     if request.job is None and options.remap_root is None:  # as on a launcher's line for pyxis
         options = options._replace(remap_root="PMIX_RANK" not in context.environ())
     script = _WITH_ENTRY_POINT if options.entrypoint else _WITHOUT_ENTRY_POINT

@@ -33,7 +33,7 @@ def run(
 ) -> int:
     """Start `result`'s image, run the job script and then `command`, and return its status."""
     runtime = choose_runtime(request.settings.runtime)
-    with prepare(request, result, runtime, strict) as job:
+    with prepare(request, result, runtime, strict, options) as job:
         exchange = job.root.work / "exchange"
         _write_variables(exchange, job.variables)
         # The kernel store is mounted within the exchange directory, so that comes first.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fatsqsh.bake.lookup import base_answer
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.verify import check_small_layers, retire_damaged
-from fatsqsh.container.roots import Root, overlay, unpacked
+from fatsqsh.container.roots import Root, unpacked
 from fatsqsh.container.runtime import Container, Launch, Runtime, probe_namespaces
 from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, report
@@ -29,6 +29,7 @@ from fatsqsh.launch.job_request import frozen_instead
 from fatsqsh.launch.named import named_root
 from fatsqsh.launch.read_ahead import reading_ahead
 from fatsqsh.launch.view import View
+from fatsqsh.node.stack import NodeTrees
 from fatsqsh.sources.inputs import base_source
 
 
@@ -75,15 +76,15 @@ class Prepared(NamedTuple):
 
 class _Opened(NamedTuple):
     root: Root
-    images: Sequence[Path]
+    tables: Sequence[Path]  # for each of its images, a file that says what paths that has
     answer: Answer  # a fallback, if the baked images could not be read
 
 
 @contextmanager
 def prepare(
-    request: Request, answer: Answer, runtime: Runtime, strict: bool, name: str = ""
+    request: Request, answer: Answer, runtime: Runtime, strict: bool, options: ContainerOptions
 ) -> Iterator[Prepared]:
-    """A container with a `name` keeps its root for the job's other steps."""
+    """A container with a name keeps its root for the job's other steps."""
     require_driver(runtime.name, {**context.environ(), **hook_variables(request)})
     strict = strict or bool(request.exact)
     if strict and not answer.is_baked:
@@ -93,48 +94,63 @@ def prepare(
 
         def open_root() -> _Opened:
             work = held.enter_context(work_directory(request.settings.work_dir))
-            return held.enter_context(_job_root(request, answer, runtime, work, strict, name))
+            return held.enter_context(_job_root(request, answer, runtime, work, strict, options))
 
         try:
-            root, images, answer = open_root()
+            root, tables, answer = open_root()
         except Failure as failure:
             if (frozen := frozen_instead(request, failure)) is None:
                 raise
             request = frozen
             answer = answer._replace(status=Status.FALLBACK, key=frozen.key, stack=(), build="")
-            root, images, answer = open_root()
+            root, tables, answer = open_root()
         environ = context.environ()
         is_first_node = "SLURM_JOB_ID" in environ and environ.get("SLURM_NODEID", "0") == "0"
         if is_first_node and request.job and request.checkout:
             from fatsqsh.launch.job_record import JobRecord
 
             JobRecord.of(request, answer).write()
-        yield Prepared(request, root, runtime, *job_inputs(request, answer, images))
+        yield Prepared(request, root, runtime, *job_inputs(request, answer, tables))
 
 
 @contextmanager
 def _job_root(
-    request: Request, answer: Answer, runtime: Runtime, work: Path, strict: bool, name: str
+    request: Request,
+    answer: Answer,
+    runtime: Runtime,
+    work: Path,
+    strict: bool,
+    options: ContainerOptions,
 ) -> Iterator[_Opened]:
     namespaces = probe_namespaces(runtime)
+    settings = request.settings
+    cache = Cache.of(settings)
     built_here: list[Path] = []
-    with ExitStack() as mounts:
+    with NodeTrees(settings, cache, private=work) as trees, ExitStack() as mounts:
 
         def open_root() -> Root:
-            if name:
-                identity = [name, request.key, answer.build]
-                opening = named_root(identity, work, lambda: unpacked(images(), work, namespaces))
+            if options.name:
+                identity = [options.name, request.key, answer.build]
+                opening = named_root(identity, work, lambda: own_copy(images()))
                 path = mounts.enter_context(opening)
                 return Root(path, namespaces.as_root, changes=path, work=work)
             stack = images()
-            if not request.settings.unpack:
-                if request.settings.read_ahead:
-                    shared = [image for image in stack if not image.is_relative_to(work)]
-                    mounts.enter_context(reading_ahead(Cache.of(request.settings), shared))
-                try:
-                    return mounts.enter_context(overlay(stack, work, namespaces))
-                except CannotMount as why:
-                    report.note(f"unpacking the image: {why}")
+            trees.hold(stack, waits=settings.unpack)
+            # With --unpack, a writable job may rename the image's directories. No overlay lets it.
+            if settings.unpack and (options.is_writable or trees.lacking(stack)):
+                return own_copy(stack)
+            check_small_layers(trees.lacking(answer.stack_paths[1:]))
+            shared = [image for image in trees.lacking(stack) if not image.is_relative_to(work)]
+            if settings.read_ahead and shared:
+                mounts.enter_context(reading_ahead(cache, shared))
+            try:
+                return mounts.enter_context(trees.mounted(stack, work, namespaces))
+            except CannotMount as why:
+                report.note(f"unpacking the image: {why}")
+                return own_copy(stack)
+
+        def own_copy(stack: Sequence[Path]) -> Root:
+            check_small_layers(answer.stack_paths[1:])
             return unpacked(stack, work, namespaces)
 
         def images() -> Sequence[Path]:
@@ -147,7 +163,6 @@ def _job_root(
 
         if answer.is_baked:
             try:
-                check_small_layers(answer.stack_paths[1:])
                 root = open_root()
                 if answer.layers:  # a base that was replaced just now would give a mixed stack
                     base_source(request).require_unchanged()
@@ -157,9 +172,8 @@ def _job_root(
         if not answer.is_baked:
             root = open_root()
         # A later step of a fallback's named container has built nothing, and knows only the base.
-        yield _Opened(
-            root, built_here or answer.stack_paths or [Path(answer.base)], answer.stacked()
-        )
+        stack = built_here or answer.stack_paths or [Path(answer.base)]
+        yield _Opened(root, trees.tables(stack), answer.stacked())
 
 
 def _fall_back(request: Request, images: Sequence[Path], failure: Failure, strict: bool) -> Answer:

@@ -31,6 +31,7 @@ from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.request import Request
 from fatsqsh.guest.exchange import BuildAnswer, BuildRequest
 from fatsqsh.launch.run import command_pid
+from fatsqsh.node.stack import NodeTrees
 from fatsqsh.sources.inputs import base_source, fetch_other_images
 from fatsqsh.sources.remote_versions import RequiredUrls
 
@@ -67,8 +68,10 @@ def debug(request: Request, command: Sequence[str], announce: Announce) -> int |
         raise Failure(Cause.ARCHITECTURE, f"this {here} node cannot build for {request.arch}")
     cache = Cache.of(request.settings)
     cache.create()
-    builder = _DebugBuilder(choose_runtime(request.settings.runtime), command, announce)
+    trees = NodeTrees(request.settings, cache)
+    builder = _DebugBuilder(choose_runtime(request.settings.runtime), trees, command, announce)
     with (
+        trees,
         work_directory(request.settings.work_dir) as work,
         tasks.Task(lambda: _get_source_tree(request, work)) as source,
         open_base(base_source(request).fetch(work), request.arch) as base,
@@ -95,8 +98,10 @@ def _build_on_cached_layers(stack: Stack) -> None:
 class _DebugBuilder(ContainerBuilder):
     """When a step fails, starts the step's container again, with the same root and /tmp."""
 
-    def __init__(self, runtime: Runtime, command: Sequence[str], announce: Announce) -> None:
-        super().__init__(runtime)
+    def __init__(
+        self, runtime: Runtime, trees: NodeTrees, command: Sequence[str], announce: Announce
+    ) -> None:
+        super().__init__(runtime, trees)
         self.command = command
         self.announce = announce
 

@@ -19,9 +19,10 @@ from fatsqsh.container.workdir import work_directory
 from fatsqsh.core import context, process
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure, NotInstalled
-from fatsqsh.core.files import file_system, is_local
+from fatsqsh.core.files import file_system, is_local, mounts
 from fatsqsh.core.request import RuntimeName, Settings
 from fatsqsh.core.units import GIB, show_size
+from fatsqsh.node.directory import NodeCache
 
 SLOW = "builds unpack the base, which is slow"
 ROOM = 50 * GIB  # for one image from a large base, with a margin
@@ -32,6 +33,9 @@ OVERLAY = "overlay"  # the name of the check that mounts an image
 _NO_IMPORT = "registry images cannot be imported"
 _NO_PLAIN_BUILD = "there is no plain build to fall back on"
 _STRAY_DAEMONS = "a daemon that a recipe starts may outlive the build"
+
+_DISKS = ("ext4", "xfs", "btrfs")
+_IN_MEMORY = ("tmpfs", "ramfs")
 
 _OLDEST_LINUX = "3.10"  # the oldest that Enroot supports
 _LINUX_FOR_OVERLAYS = "5.11"  # the first with overlays in a user namespace (`userxattr`)
@@ -92,6 +96,7 @@ def examine_node(settings: Settings) -> Iterator[Finding]:
     namespaces = probe_namespaces(runtime)
     yield _examine_namespaces(runtime, namespaces)
     yield _examine_fuse()
+    yield _examine_node_cache(settings)
     try:
         with work_directory(settings.work_dir) as work:
             yield _examine_work_directory(work.parent, settings.work_dir)
@@ -149,6 +154,36 @@ def _examine_work_directory(chosen: Path, wanted: str | None) -> Finding:
             check, CheckState.WARNING, f"{chosen} is on {kind}, not on a local disk", fix
         )
     return Finding(check, CheckState.OK, f"{chosen} ({kind})")
+
+
+def _examine_node_cache(settings: Settings) -> Finding:
+    check = "node cache"
+    place = _largest_local_disk() / "fatsqsh"
+    fix = f'as root: install -d -m 1777 {place}; then set node-cache = "{place}"'
+    if not settings.node_cache or not settings.has_node_cache:
+        detail = "none, so every job reads its image from the cache"
+        return Finding(check, CheckState.OK, detail, fix)
+    try:
+        node = NodeCache(settings.node_cache, settings.node_cache_size)
+    except (Failure, OSError) as error:
+        return Finding(check, CheckState.WARNING, f"{error}, so it is not used", fix)
+    kind, _ = file_system(node.top)
+    detail = f"{node.top} ({kind}) holds {show_size(node.size())} of {show_size(node.budget)}"
+    if kind in _IN_MEMORY:
+        return Finding(check, CheckState.WARNING, f"{detail}, in the jobs' memory", fix)
+    return Finding(check, CheckState.OK, detail)
+
+
+def _largest_local_disk() -> Path:
+    """Where the one with the most free space is mounted. For the root's, that is /var/cache."""
+    free = {}
+    for mount in mounts():
+        if mount.kind in _DISKS and "rw" in mount.options and "noexec" not in mount.options:
+            with suppress(OSError):
+                if mount.point.is_dir():
+                    free[mount.point] = shutil.disk_usage(mount.point).free
+    best = max(free, key=free.__getitem__, default=Path("/"))
+    return Path("/var/cache") if best == Path("/") else best
 
 
 def _examine_overlay(work: Path, namespaces: Namespaces) -> Finding:

@@ -1,11 +1,14 @@
 """Prunes a cache, and reports what was removed or spared."""
 
 import functools
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 from fatsqsh.cache.directory import Cache
 from fatsqsh.cache.inventory import Item
 from fatsqsh.cache.layout import Kind
+from fatsqsh.cache.parts import acting_as
 from fatsqsh.cache.prune import Budget, Decision, Reason, carry_out, plan_prune
 from fatsqsh.core.files import user_name
 from fatsqsh.slurm import control
@@ -46,9 +49,13 @@ class PruneReport(NamedTuple):
 
 
 def prune(
-    cache: Cache, budget: Budget, dry_run: bool = False, work_dir: str | None = None
+    cache: Cache,
+    budget: Budget,
+    dry_run: bool = False,
+    work_dir: str | None = None,
+    node_cache: str | None = None,
 ) -> PruneReport:
-    """Bring the cache within `budget`, and clear what killed builds left in `work_dir`."""
+    """Bring the cache within `budget`, and clear this node of old trees and killed builds."""
     active_jobs = functools.cache(control.active_jobs)  # once for each cluster, in this prune
     planned = plan_prune(cache, budget, active_jobs)
     decisions = planned.decisions
@@ -58,6 +65,8 @@ def prune(
 
         decisions, errors = carry_out(planned, active_jobs)
         sweep(work_dir)
+        if node_cache:
+            errors += _expire_trees(node_cache, budget.older_than)
     outcomes = [outcome_of(decision) for decision in decisions]
     freed = sum(outcome.size for outcome in outcomes if outcome.removed)
     return PruneReport(
@@ -70,6 +79,24 @@ def prune(
         now=planned.now,
         out_of_reach=planned.is_out_of_reach,
     )
+
+
+def _expire_trees(node_cache: str, seconds: float) -> list[str]:
+    """The caller's, or for root every user's. Returns the errors."""
+    from fatsqsh.node.directory import expire_part
+
+    errors = []
+    for directory in Path(node_cache).glob("user-*"):
+        try:
+            owner = directory.lstat().st_uid
+            if owner == os.geteuid():
+                expire_part(directory, seconds)
+            elif os.geteuid() == 0:
+                with acting_as(owner):
+                    expire_part(directory, seconds)
+        except OSError as error:
+            errors.append(f"cannot prune {directory}: {error.strerror}")
+    return errors
 
 
 def owner_of(item: Item) -> str | None:

@@ -260,9 +260,9 @@ class _Scan:
 
 
 def cache_and_work_dirs(top: str, settings: Settings) -> list[str]:
-    """The cache and the work directory, if they are inside the checkout `top`."""
+    """The caches and the work directory, if they are inside the checkout `top`."""
     names = []
-    for directory in filter(None, (settings.cache_dir, settings.work_dir)):
+    for directory in filter(None, (settings.cache_dir, settings.work_dir, settings.node_cache)):
         real = _real_path(directory, settings.cache_timeout)
         if real == Path(top):
             raise UsageError(f"{real} cannot be both --source and the cache or --work-dir")

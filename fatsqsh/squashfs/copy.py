@@ -58,7 +58,7 @@ def reflink(source: int, output: int, length: int, offset: int = 0) -> None:
     fcntl.ioctl(output, _FICLONERANGE, struct.pack("qQQQ", source, 0, length, offset))
 
 
-def write_all(output: int, data: bytes, offset: int) -> None:
+def write_all(output: int, data: bytes | memoryview, offset: int) -> None:
     view = memoryview(data)
     while view:
         written = os.pwrite(output, view, offset)

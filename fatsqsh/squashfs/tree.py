@@ -61,6 +61,15 @@ def is_opaque(directory: Node) -> bool:
     return _OPAQUE in directory.xattrs
 
 
+def is_device(node: Node) -> bool:
+    return node.kind in (BLOCK_DEVICE, CHARACTER_DEVICE)
+
+
+def is_whiteout(node: Node) -> bool:
+    """Whether `node` hides the file of the same name in the layers below."""
+    return node.kind == CHARACTER_DEVICE and not any(node.payload)
+
+
 def merge(lower: Node, upper: Node) -> None:
     """Apply the upper directory of an overlay to the tree `lower`, in place.
 

@@ -6,7 +6,7 @@ from fatsqsh.cache.inventory import Item, Lease
 from fatsqsh.cache.layout import Kind
 from fatsqsh.cache.prune import Reason, decide, lease_holds
 from fatsqsh.core.errors import UsageError
-from fatsqsh.core.units import DAY, HOUR, parse_free_space
+from fatsqsh.core.units import DAY, HOUR, parse_disk_share
 
 NOW = 1000 * DAY
 
@@ -95,9 +95,9 @@ def test_the_files_of_an_image_that_is_gone_go_at_once():
 
 @pytest.mark.parametrize("text, size", [("10%", 100), ("2.5 %", 25), ("100%", 1000), ("2K", 2048)])
 def test_free_space_is_a_size_or_a_share(text, size):
-    assert parse_free_space(text).of(total=1000) == size
+    assert parse_disk_share(text).of(total=1000) == size
 
 
 def test_a_share_above_the_whole_is_refused():
     with pytest.raises(UsageError):
-        parse_free_space("101%")
+        parse_disk_share("101%")

@@ -1,0 +1,97 @@
+"""A program that unpacks images into the node cache behind a job, at the lowest priority.
+
+    python -m fatsqsh.node.unpacker NODE_CACHE BUDGET SHARED_CACHE IMAGE...
+
+No job waits for it. Slurm may kill it with its job step, and the next job then starts another.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from fatsqsh.cache.directory import Cache
+from fatsqsh.cache.verify import retire_damaged
+from fatsqsh.core import context, process, tasks
+from fatsqsh.core.causes import Cause
+from fatsqsh.core.errors import Failure
+from fatsqsh.core.units import DiskShare
+from fatsqsh.node.directory import Busy, NodeCache
+from fatsqsh.node.trees import (
+    Damaged,
+    Packed,
+    Tree,
+    hold_tree,
+    make_tree,
+    recent_failure,
+    remember_failure,
+)
+
+# Outside a cgroup, Linux gives each session an equal share, whatever its processes' priorities.
+_LOWEST_PRIORITY = (
+    *("/bin/sh", "-c", '{ echo 19 >/proc/self/autogroup; } 2>/dev/null; exec chrt --idle 0 "$@"'),
+    "fatsqsh",
+)
+
+
+def start_unpacker(node: NodeCache, cache: Cache, images: Sequence[Path]) -> None:
+    """`images` are all of the job's, so that no tree of theirs is evicted for another."""
+    env = {"PYTHONPATH": ":".join(filter(os.path.isabs, sys.path))}
+    for name in ("LD_LIBRARY_PATH", "SLURM_CPUS_ON_NODE", "SLURM_CPUS_PER_TASK"):
+        env[name] = context.environ().get(name, "")
+    python = [sys.executable, "-P", "-X", "utf8", "-m", "fatsqsh.node.unpacker"]
+    arguments = map(str, [node.top, node.budget, cache.root, *images])
+    process.start_detached([*_LOWEST_PRIORITY, *python, *arguments], env)
+
+
+def unpack(
+    node: NodeCache,
+    cache: Cache,
+    image: Packed,
+    locks: ExitStack,
+    patience: float,
+    before: Sequence[str] = (),
+) -> Tree | None:
+    """The image's tree, once made. None if another process is at it for longer than `patience`.
+
+    Raises a Failure, which is also remembered for the next jobs.
+    """
+    while not (tree := hold_tree(node, image, locks)):
+        try:
+            make_tree(node, image, before)
+        except Busy:
+            if patience <= 0:
+                return None
+            tasks.sleep(tasks.TICK)
+            patience -= tasks.TICK
+        except Exception as error:
+            remember_failure(node, image, str(error))
+            if isinstance(error, Damaged):
+                retire_damaged(cache, [image.path])
+                raise
+            raise Failure(Cause.FILESYSTEM, str(error)) from None
+        else:
+            return hold_tree(node, image, locks)
+    return tree
+
+
+def main(top: str, budget: str, shared_cache: str, *paths: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the process that started this one ignores it
+    node = NodeCache(top, DiskShare(int(budget)))
+    # With one unpacker for each user, a node puts no more than one read at a time on the storage.
+    with context.using(context.Context()), node.lock("unpacker"), ExitStack() as locks:
+        images = [Packed.at(Path(path)) for path in paths]
+        lacking = [image for image in images if not hold_tree(node, image, locks)]
+        node.expire()
+        for image in sorted(lacking, key=lambda image: image.effort):
+            with suppress(Failure):
+                if not recent_failure(node, image):
+                    unpack(node, Cache(shared_cache), image, locks, 0, _LOWEST_PRIORITY)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
