@@ -55,6 +55,9 @@ class Handler(BaseHTTPRequestHandler):
         etag = f'"{status.st_size}-{status.st_mtime_ns}"'
         modified = formatdate(status.st_mtime, usegmt=True)
         headers = {"ETag": etag, "Last-Modified": modified, "Accept-Ranges": "bytes"}
+        if self.headers.get("If-None-Match") == etag:
+            self.send_head(304, 0, headers)
+            return
         code = 200
         span = range(status.st_size)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))

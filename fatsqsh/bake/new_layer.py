@@ -28,7 +28,13 @@ from fatsqsh.cache.marks import use
 from fatsqsh.container.roots import Root, lower_view
 from fatsqsh.core import report
 from fatsqsh.core.build_records import Resolved
-from fatsqsh.core.constants import PIP_CACHE, ROOT_WITHOUT_LAYER, WHEELS_HAVE_EXPIRED
+from fatsqsh.core.constants import (
+    DOWNLOADS,
+    PIP_CACHE,
+    PIP_DOWNLOADS,
+    ROOT_WITHOUT_LAYER,
+    WHEELS_HAVE_EXPIRED,
+)
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import modified
 from fatsqsh.core.job_setup import Mount
@@ -43,11 +49,10 @@ from fatsqsh.guest.steps import (
     PackageDifference,
     Resolve,
 )
-from fatsqsh.sources.remote_versions import sha256_at, step_variables
+from fatsqsh.sources.remote_versions import step_variables
 
 # Limits how many differences are stacked on a layer, since each is one more mount for every job.
 _MAX_DIFFERENCES = 4
-_PIP_DOWNLOAD_CACHES = ("http", "http-v2")
 
 
 class _StartingPoint(NamedTuple):
@@ -214,8 +219,8 @@ class KeptWheels:
         self._cache = cache
         self._key = key
         directory = Path(tempfile.mkdtemp(prefix="pip-cache-", dir=runner.work))
-        for name in _PIP_DOWNLOAD_CACHES:
-            (directory / name).touch()  # a file here stops pip from caching downloads
+        for name in PIP_DOWNLOADS:  # where the link dangles, pip caches no downloads
+            (directory / name).symlink_to(f"{DOWNLOADS}/{name}")
         self.mount = Mount(str(directory), PIP_CACHE, writable=True)
         self._directory = directory / "wheels"
         self._restore()
@@ -249,6 +254,8 @@ class KeptWheels:
             origin = read_json(directory / "origin.json")
             if "vcs_info" in origin:  # pip keeps such a wheel only for a URL that names its commit
                 continue
+            from fatsqsh.sources.step_files import sha256_at  # most builds need no `requests`
+
             sha256 = sha256_at(str(origin.get("url")), variables, seconds)
             if not sha256 or sha256 not in str(origin.get("archive_info")):
                 shutil.rmtree(directory)

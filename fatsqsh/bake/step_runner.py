@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
 from fatsqsh.bake.builder import Builder
+from fatsqsh.bake.layer_key import project_identity
 from fatsqsh.bake.leaks import LeakSearch
 from fatsqsh.bake.shell_command import ShellCommand
 from fatsqsh.bake.source_tree import SourceTree
@@ -17,15 +18,25 @@ from fatsqsh.container.roots import Root, without_traces
 from fatsqsh.container.site import installer_variables, mount_variables
 from fatsqsh.core import allocation, report, tasks
 from fatsqsh.core.causes import Cause
-from fatsqsh.core.constants import HOST_MOUNT_DIR
+from fatsqsh.core.constants import DOWNLOADS, HOST_MOUNT_DIR
 from fatsqsh.core.errors import Failure, NoPython
 from fatsqsh.core.files import remove_tree
+from fatsqsh.core.install import InstallerName
 from fatsqsh.core.job_setup import Mount
 from fatsqsh.core.job_variables import complete_image
 from fatsqsh.core.passed_variables import INSTALLER_SETTINGS
 from fatsqsh.core.request import Request
 from fatsqsh.guest.exchange import BuildAnswer, BuildRequest
-from fatsqsh.guest.steps import NO_COMMANDS, Group, Stage
+from fatsqsh.guest.steps import (
+    NO_COMMANDS,
+    Group,
+    InstallAndReport,
+    InstallPylock,
+    Resolve,
+    Stage,
+    Sync,
+)
+from fatsqsh.node.downloads import kept_downloads
 from fatsqsh.plan.inputs import visible_tree
 from fatsqsh.plan.plan import Plan, group_steps
 from fatsqsh.sources.remote_versions import RequiredUrls
@@ -93,9 +104,12 @@ class StepRunner:
             observes_source=self.request.is_observed and group.stage is Stage.COMMIT,
         )
         tree = visible_tree(self.plan.tree, group.visible_files)
-        with without_traces(root):
+        with without_traces(root), self._downloads(group) as downloads:
+            mounts = [*self._host_mounts, *mounts]
+            if downloads:
+                mounts.append(Mount(str(downloads), DOWNLOADS, writable=True))
             try:
-                answer = self.builder.perform(root, request, tree, [*self._host_mounts, *mounts])
+                answer = self.builder.perform(root, request, tree, mounts)
             except NoPython:
                 if not self._perform_without_python(root, group):
                     raise
@@ -110,6 +124,19 @@ class StepRunner:
         if group.completes_image:
             self.answer = answer
         return answer
+
+    def _downloads(self, group: Group) -> AbstractContextManager[Path | None]:
+        """Kept for the steps that download every requirement. pip does that to resolve them too."""
+        action = group.steps[0].action
+        downloads_all = isinstance(action, InstallAndReport | InstallPylock | Sync)
+        if self.request.recipe.install.installer is InstallerName.PIP:
+            downloads_all |= isinstance(action, Resolve)
+        # A file at a URL may have been replaced while its server still lets pip trust a kept copy.
+        has_file_urls = not all(one.url.startswith("git+") for one in self.urls.versions)
+        is_safe = group.stage is Stage.LAYER and not has_file_urls
+        if self.request.settings.has_node_cache and downloads_all and is_safe:
+            return kept_downloads(self.request.settings, project_identity(self.request, self.plan))
+        return nullcontext()
 
     def _home(self, root: Root, group: Group) -> dict[str, str]:
         """The guest keeps the packages in this home's ~/.local on the search path."""

@@ -12,7 +12,6 @@ from fatsqsh.cli.parameters import AnswerFormat, Format, Strict, Verbose
 from fatsqsh.core import context
 from fatsqsh.core.options import ImportOptions, LookupOptions, RequestOptions, SubmitOptions
 from fatsqsh.core.values import read_flags_and_variables, read_options
-from fatsqsh.launch.script import job_script, require_short
 
 
 def build_command(
@@ -106,6 +105,8 @@ def install_script_command(strict: Strict = False, **options: Unpack[RequestOpti
       fatsqsh install-script > start.sh
       srun --container-image="$FATSQSH_IMAGE" sh -c '. /ci/start.sh && pytest'
     """
+    from fatsqsh.launch.script import job_script, require_short  # a hit does not load it
+
     request = request_from(read_options(RequestOptions, options))
     print(require_short(job_script(request)), end="")
     return 0

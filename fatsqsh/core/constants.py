@@ -31,6 +31,11 @@ MAX_MEMBERS = 2_000_000
 
 HEADER_VARIABLE = "FATSQSH_TARBALL_HEADER"
 
+NO_HOME = "/nonexistent"  # a step does not have the caller's ~/.netrc or ~/.gitconfig either
+# Mounted only on a node with a node cache. It has these directories of pip's cache, and uv's cache.
+DOWNLOADS = f"{HOST_MOUNT_DIR}/downloads"
+PIP_DOWNLOADS = ("http", "http-v2")
+UV_DOWNLOADS = "uv"
 PIP_CACHE = f"{HOST_MOUNT_DIR}/pip-cache"
 # The host makes this file in PIP_CACHE if the wheels there are older than --deps-max-age.
 WHEELS_HAVE_EXPIRED = "expired"

@@ -22,7 +22,7 @@ from fatsqsh.core.build_records import Resolved
 from fatsqsh.core.causes import InstallError
 from fatsqsh.core.constants import PIP_CACHE, ROOT_WITHOUT_LAYER, WHEELS_HAVE_EXPIRED
 from fatsqsh.guest.dependencies import install_requirements, plan_calls
-from fatsqsh.guest.installers import choose_installer, read_pip_report
+from fatsqsh.guest.installers import Installer, choose_installer, read_pip_report
 from fatsqsh.guest.packages import (
     Distribution,
     Python,
@@ -61,32 +61,32 @@ def resolve_or_amend(action: Resolve | InstallAndReport | Amend, workspace: Work
         return
     workspace.env.pop("PIP_NO_CACHE_DIR", None)
     workspace.env["PIP_CACHE_DIR"] = PIP_CACHE
+    installer = choose_installer(workspace, action.requirements.entries())
     drop_outdated_wheels(action.requirements, workspace)
-    if _can_report(action.requirements, workspace):
+    if _can_report(action.requirements, installer):
         observe_builds(workspace)
         options = ["--dry-run"] if isinstance(action, Resolve) else []
-        packages = install_and_report(action.requirements, workspace, *options)
+        packages = install_and_report(action.requirements, installer, *options)
         workspace.resolved = packages and with_build_requirements(packages, workspace)
     elif isinstance(action, InstallAndReport):
-        install_requirements(action.requirements, workspace)
+        install_requirements(action.requirements, installer)
 
 
-def _can_report(requirements: InstallRequirements, workspace: Workspace) -> bool:
+def _can_report(requirements: InstallRequirements, installer: Installer) -> bool:
     options = [word for word in requirements.args if word.startswith("-")]
     if not all(map(_CHOOSING_OPTION.fullmatch, options)):
         return False
     has_hashes = any(entry.directive.has_hash for entry in requirements.entries())
     if has_hashes and (requirements.wanted or len(plan_calls(requirements.groups)) > 1):
         return False
-    return choose_installer(workspace, requirements.entries()).can_report(options, has_hashes)
+    return installer.can_report(options, has_hashes)
 
 
 def install_and_report(
-    requirements: InstallRequirements, workspace: Workspace, *options: str
+    requirements: InstallRequirements, installer: Installer, *options: str
 ) -> list[Resolved] | None:
     """The packages that the installer adds. None if its report cannot be read."""
-    install = partial(install_requirements, requirements, workspace, *options)
-    return choose_installer(workspace, requirements.entries()).report(install)
+    return installer.report(partial(install_requirements, requirements, installer, *options))
 
 
 class Inexact(Exception):
@@ -145,7 +145,8 @@ class _Amendment:
         ]
         lines = (*_option_lines(self.requirements.entries()), *pins)
         only_these = self.requirements._replace(groups=(lines,), wanted=())
-        got = install_and_report(only_these, self.workspace, "--no-deps")
+        installer = choose_installer(self.workspace, only_these.entries())
+        got = install_and_report(only_these, installer, "--no-deps")
         mismatch = PackageDifference.between(added, got or ())
         if mismatch.names:
             raise Inexact(f"the installer changed its mind about {min(mismatch.names)}")
@@ -189,7 +190,8 @@ def _files_of(name: str, distributions: Mapping[str, Distribution], root: str = 
     except (KeyError, FileNotFoundError):
         raise Inexact(f"{name} has no list of its files") from None
     site = os.path.realpath(str(dist_info.parent)[len(root) :])
-    return {os.path.normpath(os.path.join(site, row[0])) for row in rows}
+    paths = [row[0] if row[0].startswith("/") else f"{site}/{row[0]}" for row in rows]
+    return {os.path.normpath(path) if "./" in path or "//" in path else path for path in paths}
 
 
 def _option_lines(entries: Iterable[RequirementLine]) -> list[RequirementLine]:
@@ -238,8 +240,9 @@ def _resolve(
     action = InstallRequirements((tuple(entries),), args=args, directory=step.directory)
     report = workspace.scratch / "build-report.json"
     try:
+        installer = choose_installer(workspace, action.entries())
         install_requirements(
-            action, workspace, "--dry-run", "--ignore-installed", f"--report={report}"
+            action, installer, "--dry-run", "--ignore-installed", f"--report={report}"
         )
     except InstallError:
         return None

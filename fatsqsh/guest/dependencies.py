@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from fatsqsh.guest.git_logins import GitLogins
-from fatsqsh.guest.installers import Installer, choose_installer
+from fatsqsh.guest.installers import Installer
 from fatsqsh.guest.packages import InstalledRecord, read_origin, version_bounds_of
 from fatsqsh.guest.requirements import (
     Directive,
@@ -33,8 +33,9 @@ from fatsqsh.guest.wheels import Wheel, best_wheels, marker_holds
 from fatsqsh.guest.workspace import Workspace
 
 
-def install_requirements(action: InstallRequirements, workspace: Workspace, *options: str) -> None:
+def install_requirements(action: InstallRequirements, installer: Installer, *options: str) -> None:
     """`options` are for the calls that resolve, such as --dry-run."""
+    workspace = installer.workspace
     wheels = best_wheels(action.source_wheels)
     source_names = {wheel.name for wheel in wheels}
     groups = [
@@ -44,7 +45,6 @@ def install_requirements(action: InstallRequirements, workspace: Workspace, *opt
     logins = GitLogins(workspace.env)
     groups = [_without_git_logins(group, logins) for group in groups]
     workspace.env = logins.env
-    installer = choose_installer(workspace, action.entries())
     for call in plan_calls(groups):
         installed = _call_installer(action, installer, call, wheels, options)
         if installer.keeps_equal_versions and "--dry-run" not in options:

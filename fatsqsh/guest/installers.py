@@ -23,7 +23,7 @@ from packaging.version import InvalidVersion, Version
 
 from fatsqsh.core.build_records import Resolved
 from fatsqsh.core.causes import Cause, InstallError
-from fatsqsh.core.constants import HOST_MOUNT_DIR
+from fatsqsh.core.constants import DOWNLOADS, HOST_MOUNT_DIR
 from fatsqsh.core.install import InstallerName
 from fatsqsh.guest.packages import (
     InstalledRecord,
@@ -210,6 +210,8 @@ class Uv(Installer):
         settings = pip_settings(self.python, env)
         command = [self.path, "pip", "install", "--python", self.python.executable]
         command += _config_option(env)
+        if os.path.isdir(DOWNLOADS) and "UV_OFFLINE" not in env:
+            command.append("--refresh")  # or uv trusts a kept file for ten minutes without asking
         command += [option for name, option in _UV_SWITCHES.items() if is_on(settings, name)]
         for name in _PACKAGE_LISTS:
             packages = re.findall(r"[^,\s]+", settings.get(name, ""))

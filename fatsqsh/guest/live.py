@@ -20,7 +20,7 @@ from typing import Dict, Iterable, Iterator, List, Sequence, Tuple
 from fatsqsh.core import kernel
 from fatsqsh.core.causes import Cause, InstallError
 from fatsqsh.core.constants import HOME_IN_IMAGE, OMITTED_FILE_TEXT, UNMOUNTED_MARK
-from fatsqsh.guest.packages import Python, ask_python, installed_since_base, read_record
+from fatsqsh.guest.packages import Python, installed_since_base, read_record
 from fatsqsh.guest.projects import is_project
 from fatsqsh.guest.workspace import Workspace
 
@@ -86,9 +86,8 @@ def forget_files_of_base(workspace: Workspace) -> None:
         _empty(workspace.source_dir)
 
 
-def prepare_for_mount(workspace: Workspace) -> None:
+def prepare_for_mount(python: Python, workspace: Workspace) -> None:
     """Keep what jobs need of the install's files in source-dir. Call this after the last step."""
-    python = ask_python(workspace.env)
     site = Path(python.site_directories[0])
     modules = []
     egg_infos = []

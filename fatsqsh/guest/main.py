@@ -108,7 +108,7 @@ def _build(request: BuildRequest, mounted: Path) -> BuildAnswer:
             keep_user_site_of_image(python)
         write_stand_in_environment(Path(UV_ENVIRONMENT), python)
         if request.is_live:
-            prepare_for_mount(workspace)
+            prepare_for_mount(python, workspace)
     if source_is_hidden and group.works_in_source:
         hidden_source.bake_source(workspace.source_dir)
     if not group.completes_image:

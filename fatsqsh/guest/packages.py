@@ -5,10 +5,10 @@ from __future__ import annotations
 import csv
 import json
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from email.parser import HeaderParser
 from pathlib import Path
 from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 from urllib.parse import unquote
@@ -106,8 +106,7 @@ class InstalledRecord(NamedTuple):
         requirements = []
         with suppress(FileNotFoundError):
             text = self.path.with_name("METADATA").read_text("utf-8", "replace")
-            headers = text.partition("\n\n")[0]  # the description is most of the file
-            for line in HeaderParser().parsestr(headers).get_all("Requires-Dist", []):
+            for line in _values_of("Requires-Dist", text):
                 with suppress(InvalidRequirement):
                     requirements.append(Requirement(line))
         return requirements
@@ -201,11 +200,18 @@ def _read_distribution(path: Path) -> Distribution | None:
     """Not with `importlib.metadata`, which fails on an old package's file that is not UTF-8."""
     for file in (path / "METADATA", path / "PKG-INFO", path):
         with suppress(OSError), open(file, encoding="utf-8", errors="replace") as text:
-            fields = HeaderParser().parsestr(text.read(4096))
-            if fields["Name"] and fields["Version"]:
-                name = canonicalize_name(fields["Name"].strip())
-                return Distribution(name, fields["Version"].strip(), path, file)
+            headers = text.read(4096)
+            names, versions = _values_of("Name", headers), _values_of("Version", headers)
+            if names and versions:
+                return Distribution(canonicalize_name(names[0]), versions[0], path, file)
     return None
+
+
+def _values_of(field: str, metadata: str) -> list[str]:
+    """With `email.parser`, reading the packages' names would take a tenth of a small build."""
+    headers = metadata.partition("\n\n")[0]
+    found = re.findall(rf"^{field}:(.*(?:\n[ \t].*)*)", headers, re.MULTILINE | re.IGNORECASE)
+    return [" ".join(value.split()) for value in found if value.strip()]
 
 
 def forget_queries(records: Iterable[InstalledRecord]) -> None:

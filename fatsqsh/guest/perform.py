@@ -29,6 +29,7 @@ from fatsqsh.guest.steps import (
     InstallRequirements,
     InstallWheels,
     PlaceSource,
+    Resolve,
     RunCommands,
     Stage,
     Step,
@@ -41,7 +42,7 @@ from fatsqsh.guest.workspace import Workspace
 
 def perform(steps: Sequence[Step], workspace: Workspace) -> None:
     common_env = workspace.env
-    if steps[0].stage in (Stage.LAYER, Stage.COMMIT):
+    if steps[0].stage in (Stage.LAYER, Stage.COMMIT) and not isinstance(steps[0].action, Resolve):
         note_base_packages(common_env)
     for step in steps:
         print(step.announcement, flush=True)
@@ -80,7 +81,7 @@ def _perform_action(action: Action, workspace: Workspace) -> None:
     elif isinstance(action, PlaceSource):
         place_source(action, workspace)
     elif isinstance(action, InstallRequirements):
-        install_requirements(action, workspace)
+        install_requirements(action, choose_installer(workspace, action.entries()))
     elif isinstance(action, InstallWheels):
         install_wheels(action, workspace)
     elif isinstance(action, AskBackend):

@@ -9,7 +9,6 @@ pip reports a missing package when an index is down or refuses it. The second pa
 
 from __future__ import annotations
 
-import http.client
 import logging
 import os
 import runpy
@@ -70,6 +69,8 @@ def _patch_children() -> None:
 
 def _watch_servers() -> set[str]:
     """Returns a set that collects HTTP and connection errors while pip runs."""
+    import http.client  # the guest imports this module too, and has no use for it
+
     answers = set()
     get_response = http.client.HTTPConnection.getresponse
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from email.parser import HeaderParser
 from pathlib import Path
 from typing import Callable, Iterable, NamedTuple, Sequence
 from urllib.parse import unquote
@@ -38,6 +37,8 @@ class Wheel(NamedTuple):
 
 
 def read_wheel(tree: Path, path: Path) -> Wheel:
+    from email.parser import HeaderParser  # it is slow to load, and most containers read no wheel
+
     try:
         metadata = HeaderParser().parsestr(wheel_file(path, "METADATA")[1])
         name, version, *_, python, abi, platform = unquote(path.stem).split("-")

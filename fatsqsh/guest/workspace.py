@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Mapping
 
 from fatsqsh.core.build_records import Resolved
-from fatsqsh.core.constants import MOUNTED_TREE, NEVER_PASSED
+from fatsqsh.core.constants import DOWNLOADS, MOUNTED_TREE, NEVER_PASSED, UV_DOWNLOADS
 from fatsqsh.core.install import Install
 from fatsqsh.core.passed_variables import CERTIFICATES, INSTALLER_SETTINGS, move_passwords_to_netrc
 from fatsqsh.guest.wheels import Wheel
@@ -61,6 +61,7 @@ def _installer_environment(passed: Mapping[str, str], scratch: Path) -> dict[str
     env.setdefault("APT_CONFIG", str(scratch / "apt.conf"))
     env.setdefault("LANG", "C.UTF-8")
     env.update(INSTALLER_SETTINGS)
-    env.update(TMPDIR=str(scratch / "tmp"), UV_CACHE_DIR=str(scratch / "uv-cache"))
+    uv_cache = Path(DOWNLOADS, UV_DOWNLOADS) if os.path.isdir(DOWNLOADS) else scratch / "uv-cache"
+    env.update(TMPDIR=str(scratch / "tmp"), UV_CACHE_DIR=str(uv_cache))
     move_passwords_to_netrc(env, scratch / "netrc")
     return {name: value for name, value in env.items() if not name.startswith(NEVER_PASSED)}

@@ -94,24 +94,28 @@ class NodeCache:
 
         It is the one that a killed process left, if there is one, with whatever that had written.
         """
-        with ExitStack() as locks, ExitStack() as evicting:
-            with self._choosing():
+        with ExitStack() as locks:
+            with self._choosing(_SECONDS_FOR_LOCK):
                 item = self._abandoned(name, locks) or self._new_item(name, locks)
-                try:
-                    victims = self._make_room(size - item.size, size, evicting)
-                except NoRoom:
-                    item.remove()
-                    raise
-                item = self._resized(item, size)
-            for victim in victims:
-                victim.remove()
-            evicting.close()
+            try:
+                item = self.resized(item, size, is_written=False)
+            except NoRoom:
+                item.remove()
+                raise
             yield item
 
-    def resized(self, item: Item, size: int) -> Item:
-        """The item under the name for its new size. The caller holds its exclusive lock."""
-        with self._choosing(seconds=-1):
-            return self._resized(item, size)
+    def resized(self, item: Item, size: int, is_written: bool) -> Item:
+        """The item under the name for its new size, with room made for it. Raises NoRoom.
+
+        The caller holds its exclusive lock. `is_written` says that the disk has it all already.
+        """
+        with ExitStack() as evicting:
+            with self._choosing():
+                victims = self._victims(item, size, 0 if is_written else size, evicting)
+                path = item.path.rename(self.part / f"{item.name}.{size}{item.path.suffix}")
+            for victim in victims:
+                victim.remove()
+        return item._replace(path=path, size=size)
 
     def has_room_for(self, size: int) -> bool:
         """Without evicting anything, which may take long."""
@@ -134,7 +138,7 @@ class NodeCache:
         return FileLock(self.part / f"{name}.lock", timeout=seconds, mode=0o600).acquire()
 
     @contextmanager
-    def _choosing(self, seconds: float = _SECONDS_FOR_LOCK) -> Iterator[None]:
+    def _choosing(self, seconds: float = -1) -> Iterator[None]:
         """Only one of a user's processes at a time adds an item, or picks some for eviction."""
         try:
             lock = self.lock("choosing", seconds)
@@ -165,33 +169,24 @@ class NodeCache:
         drop_inherited_access(item.path)
         return item
 
-    def _resized(self, item: Item, size: int) -> Item:
-        path = item.path.rename(self.part / f"{item.name}.{size}{item.path.suffix}")
-        return item._replace(path=path, size=size)
-
-    def _make_room(self, growth: int, size: int, locks: ExitStack) -> list[Item]:
-        """The items to remove, locked. Nothing is evicted unless that makes enough room."""
-        over_budget = self.size() + growth - self.budget
-        lacking = max(over_budget, self._lacking_on_disk(size))
-        if lacking <= 0:
-            return []
+    def _victims(self, item: Item, size: int, to_write: int, locks: ExitStack) -> list[Item]:
+        """The items to evict, locked. Nothing is evicted unless that makes enough room."""
+        over_budget = self.size() - item.size + size - self.budget
+        lacking = max(over_budget, self._lacking_on_disk(to_write))
         victims: list[Item] = []
         freed = 0
-        # What a killed process left goes first, and then what has been unused for longest.
-        for item in sorted(
-            items_in(self.part), key=lambda one: (one.is_sealed, modified(one.path))
-        ):
+        for other in sorted(items_in(self.part), key=_order_of_eviction) if lacking > 0 else ():
             if freed >= lacking + self.budget * _HEADROOM:
                 break
-            if try_lock(item, locks, is_exclusive=True):
-                victims.append(item)
-                freed += item.size
+            if try_lock(other, locks, is_exclusive=True):
+                victims.append(other)
+                freed += other.size
         if freed >= lacking:
             return victims
         if over_budget < lacking:
             raise self._disk_is_full(size)
-        budget = f"node-cache-size is {show_size(self.budget)}"
-        raise NoRoom(f"it needs {show_size(size)}, and {budget}, less what others hold")
+        left = show_size(max(0, size - over_budget + freed))
+        raise NoRoom(f"it needs {show_size(size)}, and node-cache-size leaves {left}")
 
     def _lacking_on_disk(self, size: int) -> int:
         disk = shutil.disk_usage(self.part)
@@ -201,6 +196,11 @@ class NodeCache:
         return NoRoom(
             f"it needs {show_size(size)}, and {_KEPT_FREE:.0%} of the disk must stay free"
         )
+
+
+def _order_of_eviction(item: Item) -> tuple[bool, float]:
+    """What a killed process left goes first, and then what has been unused for longest."""
+    return item.is_sealed, modified(item.path)
 
 
 def try_lock(item: Item, locks: ExitStack, is_exclusive: bool) -> bool:

@@ -118,7 +118,7 @@ def make_tree(node: NodeCache, image: Packed, before: Sequence[str] = ()) -> Non
                 mksquashfs.unpack(copy, item.files, before)
                 copy.unlink()
                 _add_what_hides_lower_files(item.files, top)
-                item = node.resized(item, size)
+                item = node.resized(item, size, is_written=True)
                 change_times = item.change_times()
                 _require_every_file(item.files, top)
                 item.seal(change_times, outlasts_boot=not is_small)

@@ -14,7 +14,8 @@ from fatsqsh.core.files import remove_tree
 from fatsqsh.core.references import Url
 from fatsqsh.plan.dockerfile.steps import Download, GitClone
 from fatsqsh.sources.download import download_from
-from fatsqsh.sources.remote_versions import git_access, step_remote
+from fatsqsh.sources.remote_versions import git_access
+from fatsqsh.sources.step_files import step_remote
 
 
 def download_into(

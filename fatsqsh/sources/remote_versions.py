@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,18 +13,18 @@ from urllib.parse import unquote, urlsplit
 from fatsqsh.container.site import installer_variables
 from fatsqsh.core import process, report, tasks
 from fatsqsh.core.causes import Cause
+from fatsqsh.core.constants import NO_HOME
 from fatsqsh.core.context import hide_passwords, mask
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.manifest import UrlVersion
 from fatsqsh.core.masking import mask_urls, may_be_a_token
-from fatsqsh.core.passed_variables import CERTIFICATES, INDEXES, PROXIES
+from fatsqsh.core.passed_variables import CERTIFICATES, PROXIES
 from fatsqsh.core.request import Request, digest
 from fatsqsh.core.units import show_duration
 from fatsqsh.guest.git_logins import GitLogins
 from fatsqsh.guest.steps import InstallRequirements, Step
 from fatsqsh.plan.inputs import changing_url
 from fatsqsh.plan.requirement_files import logical_lines, parse_line
-from fatsqsh.sources import http
 from fatsqsh.sources.changes import UNFINISHED, Question
 
 _MAX_PARALLEL_QUERIES = 8
@@ -37,9 +36,8 @@ _HARMLESS = re.compile(
 _PARAMETER = re.compile(r"[?&]([\w-]+)=([^&#\s]*)")
 _REF_LINE = re.compile(r"[0-9a-f]{40,64}\t\S+")
 _SHORT_COMMIT = re.compile(r"[0-9a-f]{7,}")
-_NO_HOME = "/nonexistent"  # a step does not have the caller's ~/.netrc or ~/.gitconfig either
 _GIT_ENV = {
-    "HOME": _NO_HOME,
+    "HOME": NO_HOME,
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_TERMINAL_PROMPT": "0",
     "GIT_ALLOW_PROTOCOL": "http:https:ssh:git",
@@ -148,20 +146,6 @@ def _query_for(request: Request, version: UrlVersion) -> _UrlQuery | None:
     return _UrlQuery(urls[0], variables) if len(urls) == 1 else None
 
 
-def sha256_at(url: str, variables: Mapping[str, str], seconds: float) -> str | None:
-    """The SHA-256 of the file now at `url`, or None if the download fails."""
-    try:
-        with step_remote(url, variables, seconds) as remote, remote.open({}) as response:
-            if response.status_code != 200:
-                return None
-            sha256 = hashlib.sha256()
-            while data := http.read_chunk(response):
-                sha256.update(data)
-            return sha256.hexdigest()
-    except http.HTTP_ERRORS:
-        return None
-
-
 def step_variables(request: Request, env: Mapping[str, str]) -> dict[str, str]:
     return {**installer_variables(request.recipe.install.passed_names, request.variables), **env}
 
@@ -206,6 +190,8 @@ def _ask_all(
 def _contents_version(
     url: str, variables: Mapping[str, str], seconds: float, question: Question
 ) -> str:
+    from fatsqsh.sources.step_files import sha256_at
+
     problem = f"{_masked_url(url)} has neither an ETag nor a date"
     report.note(f"{problem}, so its contents are compared; #sha256=… saves that")
     sha256 = question.read(lambda: sha256_at(url, variables, seconds))
@@ -222,43 +208,11 @@ def _version(url: str, variables: Mapping[str, str], seconds: float) -> str:
     try:
         if url.startswith("git+"):
             return _git_version(url, variables)
-        return _file_version(url, variables, seconds)
+        from fatsqsh.sources.step_files import file_version  # most builds need no `requests`
+
+        return file_version(url, variables, seconds)
     except (Failure, OSError, ValueError) as error:
         raise Unanswered(url, str(error)) from None
-
-
-def step_remote(url: str, variables: Mapping[str, str], seconds: float) -> http.RemoteFile:
-    environ = {**variables, "HOME": _NO_HOME}
-    if "PIP_CERT" in environ:
-        environ["REQUESTS_CA_BUNDLE"] = environ["PIP_CERT"]
-    login = http.login_in(url) or _index_login(url, variables) or http.netrc_login(url, environ)
-    return http.RemoteFile(url, http.basic_auth(login), environ, seconds)
-
-
-def _file_version(url: str, variables: Mapping[str, str], seconds: float) -> str:
-    """The file's ETag or date, or "" if its server gives neither."""
-    try:
-        with step_remote(url, variables, seconds) as remote:
-            version = remote.probe()
-    except http.HTTP_ERRORS as error:
-        raise Unanswered(url, http.explain(error)) from None
-    if version is None:
-        raise Unanswered(url, "the server gives an HTML page in place of the file")
-    if version.etag:
-        return version.etag
-    if version.modified:
-        return f"{version.modified} {version.size}"
-    return ""
-
-
-def _index_login(url: str, variables: Mapping[str, str]) -> str:
-    """pip uses the login of an index for the other files of its server too."""
-    wanted = urlsplit(url)
-    for name in INDEXES:
-        for index in map(urlsplit, variables.get(name, "").split()):
-            if index.scheme == wanted.scheme and index.netloc.endswith(f"@{wanted.netloc}"):
-                return http.login_in(index.geturl())
-    return ""
 
 
 def _git_version(url: str, variables: Mapping[str, str]) -> str:

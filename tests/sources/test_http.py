@@ -10,7 +10,7 @@ from email.utils import formatdate
 import pytest
 
 from fatsqsh.sources.http import RemoteFile, proxy_for
-from fatsqsh.sources.remote_versions import sha256_at
+from fatsqsh.sources.step_files import sha256_at
 from scripts.server import Handler, serve
 from tests.support.artifacts import read, tarball, wheel
 from tests.support.marks import first_is_quick
