@@ -19,6 +19,7 @@ from fatsqsh.core.files import remove_tree
 from tests.support import accounts, artifacts, warm
 from tests.support.caches import copy_cache
 from tests.support.driver import BIN, COVERAGE, REPOSITORY, WITH_A_LAYER, Fat
+from tests.support.node_cache import wait_for_unpackers
 from tests.support.sandbox import Sandbox
 from tests.support.stand_in import StandInBuilder, pack_small_image
 from tests.support.web import web_server
@@ -200,3 +201,12 @@ def users(fat, request):
     fat.program = [str(request.getfixturevalue("installed") / "fatsqsh")]
     accounts.give_to_group(fat.cache)
     accounts.give_to_group(fat.work, 0o1777)
+
+
+@pytest.fixture
+def node_cache(fat):
+    """The directory of the node cache, which every command then uses."""
+    directory = fat.env["FATSQSH_NODE_CACHE"] = fat.tmp_dir / "node"
+    yield directory
+    fat.close()
+    wait_for_unpackers(directory)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.artifacts import read, unpack
 from tests.support.driver import QUICK, wait_until
+from tests.support.node_cache import UNPACKS_FOR_ITSELF, break_fuse, trees
 
 RECIPE = QUICK + 'setup = ["rm -r /usr/lib/ssl; echo COLOUR=red >>/etc/environment"]'
 UNNAMED = "pyxis_7.0"
@@ -182,3 +183,23 @@ def test_doctor_says_where_a_hook_that_runs_too_late_belongs(fat):
     findings = fat("doctor", ENROOT_SYSCONF_PATH=site, ENROOT_CONFIG_PATH=own).findings
     (hook,) = [finding for finding in findings if finding["check"] == "hook"]
     assert f"move ours to {site}/hooks.d" in hook["fix"]
+
+
+def test_a_warm_node_needs_no_fuse_and_its_trees_outlast_our_python(
+    fat, begin, sandbox, node_cache
+):
+    assert begin("cat /note").wait().stdout == "one"
+    sandbox.wait_until_empty()
+    break_fuse(fat)
+    script = "echo running; until [ -e /tmp/go ]; do sleep 0.05; done; cat /note; ls /usr/lib/ssl"
+    job = begin(script, ROOT="pyxis_7.1").wait_for("running")
+    prune = ["prune", "--older-than=0", f"--cache-dir={fat.tmp_dir}/none"]
+    fat(*prune)
+    assert (servers(sandbox), len(trees(node_cache))) == ([], 3)
+    sandbox.run("sh", "-c", 'touch "/proc/$(pgrep -f "^sh -c echo running")/root/tmp/go"')
+    assert job.wait().stdout == "running\none"
+    assert "No such file" in job.stderr
+    assert UNPACKS_FOR_ITSELF not in job.stderr
+    sandbox.wait_until_empty()
+    fat(*prune)
+    assert trees(node_cache) == []

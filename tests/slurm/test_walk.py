@@ -16,6 +16,7 @@ from tests.support.checkouts import Checkout
 from tests.support.cluster import PYXIS
 from tests.support.damage import flip_a_byte
 from tests.support.driver import BIN
+from tests.support.node_cache import trees, wait_for_unpackers
 
 RECIPE = """[install]
 installer = "{installer}"
@@ -23,7 +24,7 @@ wheels = ["*.whl"]
 env = {{ FLAVOUR = "{flavour}" }}
 pass-env = ["ARCH_LIST"]
 packages = {packages}
-finish = ["test ! -e broken", "echo $FLAVOUR $ARCH_LIST >/flavour"]
+finish = ["test ! -e broken", "echo $FLAVOUR $ARCH_LIST >/flavour", "python3 oddities.py"]
 """
 DOCKERFILE = """FROM base AS upstream
 ADD {upstream} /upstream.whl
@@ -37,7 +38,22 @@ WORKDIR /opt/src
 COPY . .
 ARG ARCH_LIST
 ENV FLAVOUR={flavour}
-RUN test ! -e broken && echo $FLAVOUR $ARCH_LIST >/flavour
+RUN test ! -e broken && echo $FLAVOUR $ARCH_LIST >/flavour && python3 oddities.py
+"""
+# What a tree on a node could show otherwise than a mount: whiteouts, modes, links and times.
+ODDITIES = """
+import os, shutil
+shutil.rmtree("/usr/lib/ssl")
+os.remove("/usr/bin/chmod")
+os.makedirs("/usr/lib/ssl/shut")
+os.chdir("/usr/lib/ssl")
+open("program", "w").write("text")
+os.link("program", "shut/hard link")
+os.symlink("../nowhere", "link")
+os.chmod("program", 0o4751)
+os.chmod("shut", 0o2550)
+for name in ("program", "link", "shut"):
+    os.utime(name, (1e9, 1e9), follow_symlinks=False)
 """
 SETUP = """
 import setuptools
@@ -49,6 +65,10 @@ print(os.environ["BASE"], open("/flavour").read(), open("/opt/src/note").read())
 print(app.MARK, framework.MARK, upstream.MARK)
 print(sorted(glob.glob("/opt/src/shape*") + glob.glob("/opt/src/shape/*")))
 print(sorted((one.name, one.version) for one in importlib.metadata.distributions()))
+print(os.path.lexists("/usr/bin/chmod"), os.readlink("/usr/lib/ssl/link"))
+for path in sorted(glob.glob("/usr/lib/ssl/*") + glob.glob("/usr/lib/ssl/*/*")):
+    status = os.lstat(path)
+    print(path, oct(status.st_mode), status.st_mtime, os.path.isfile(path) and status.st_nlink)
 """
 COMMAND = ["--", "python3", "-c", LOOK]
 REQUIREMENTS = ["right==1.0", "right==2.0", "right==1.0\nextra", ""]
@@ -59,7 +79,7 @@ CHANGES = {
     "checkout": [*_OF_EVERY_WALK, "upstream", "file_of_setup_py"],
     "context": [*_OF_EVERY_WALK, "upstream", "breakage", "tag"],
 }
-MISHAPS = ["damage", "purge"]
+MISHAPS = ["damage", "purge", "cleaner"]
 WAYS = [
     "run",
     "srun --launcher=enroot",
@@ -80,7 +100,7 @@ class Walk:
         self.count = 0  # of the moves, which gives each change a value of its own
         # Enough files and bytes for commits and snapshots to be stored as differences.
         self.files = {f"many/{number}": f"{number:2000}" for number in range(200)}
-        self.files |= {"note": "first", "shapes": ""}
+        self.files |= {"note": "first", "shapes": "", "oddities.py": ODDITIES}
         self.checkout = None
         if source != "tarball":
             self.checkout = Checkout(fat, self.files).use()
@@ -194,6 +214,14 @@ class Walk:
         victim.unlink()
         return victim
 
+    def cleaner(self):
+        """Each tree on the node loses the files that the job looks at."""
+        node_cache = self.fat.env["FATSQSH_NODE_CACHE"]
+        wait_for_unpackers(node_cache)
+        for tree in trees(node_cache):
+            for name in ("flavour", "usr/bin/python3", "usr/lib/ssl/program"):
+                (tree / "files" / name).unlink(missing_ok=True)
+
     def recent_file(self, *suffixes):
         paths = [self.fat.cache / name for name in self.fat.files() if name.endswith(suffixes)]
         return self.chance.choice(sorted(paths, key=os.path.getmtime)[-4:])
@@ -208,7 +236,7 @@ class Walk:
         """What the job prints, or None if it cannot be built."""
         cache = self.fat.tmp_dir / "fresh"
         options = ["--layered", "--strict", f"--cache-dir={cache}", f"--base={self.fresh_base}"]
-        job = self.fat("run", *options, *COMMAND)
+        job = self.fat("run", *options, *COMMAND, FATSQSH_NODE_CACHE=None)
         shutil.rmtree(cache)
         assert (job.code != 0) == ("broken" in self.files), job
         return job.stdout or None
@@ -250,8 +278,11 @@ def shuffled_rounds(choices, chance):
     "seed, source, installer", [(2, "tarball", "pip"), (3, "checkout", "uv"), (4, "context", "pip")]
 )
 @pytest.mark.stress
-def test_a_job_sees_what_a_build_from_nothing_gives(fat, web, push, hook, seed, source, installer):
+def test_a_job_sees_what_a_build_from_nothing_gives(
+    fat, web, push, hook, node_cache, seed, source, installer
+):
     fat.env["PATH"] += f":{Path(shutil.copy(BIN / 'uv', fat.tmp_dir)).parent}"
+    fat.env["FATSQSH_NODE_CACHE_SIZE"] = "400M"  # a few bases, so that some are evicted
     kind_of_walk = DockerfileWalk if source == "context" else Walk
     walk = kind_of_walk(fat, web, push, seed, source, installer)
     changes = CHANGES[source]
@@ -269,6 +300,7 @@ def test_a_job_sees_what_a_build_from_nothing_gives(fat, web, push, hook, seed, 
         job = walk.ask(*next(ways))
         if job.code == 0:
             assert job.stdout == expected, job
+            assert walk.ask("run --unpack", "--layered").stdout == expected  # from trees alone
         else:
             assert job.stdout == "", job
             assert "fatsqsh: " in job.stderr, job
