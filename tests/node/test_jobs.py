@@ -107,10 +107,8 @@ def test_a_file_removed_from_a_tree_is_not_missed_by_the_job(fat, node_cache):
 
 def test_trees_stay_under_a_job_whose_launcher_was_killed(fat, node_cache, sandbox):
     run(fat, "--unpack")
-    fat.fake(
-        "bwrap",
-        'for word; do shift; [ "$word" = --die-with-parent ] || set -- "$@" "$word"; done\nexec /usr/bin/bwrap "$@"',
-    )
+    drop = 'for word; do shift; [ "$word" = --die-with-parent ] || set -- "$@" "$word"; done'
+    fat.fake("bwrap", f'{drop}; exec /usr/bin/bwrap "$@"')  # as Enroot's containers live on
     job = fat.start("run", "--runtime=bwrap", "--", "sh", "-c", WAIT).wait_for("running")
     job.signal(signal.SIGKILL)
     job.wait()
@@ -124,10 +122,11 @@ def test_trees_stay_under_a_job_whose_launcher_was_killed(fat, node_cache, sandb
     assert trees(node_cache) == []
 
 
-def test_eviction_spares_a_running_job_and_the_next_job_mounts(fat, node_cache, base):
-    fat.env["FATSQSH_NODE_CACHE_SIZE"] = "120M"  # for one base, and the copy that it is made from
+def test_eviction_spares_a_running_job_and_the_next_job_mounts(fat, node_cache, base, sandbox):
+    fat.env["FATSQSH_NODE_CACHE_SIZE"] = "180M"  # for one base, and the copy that it is made from
     run(fat, "--unpack")
     held = trees(node_cache)
+    assert len(held) == 3
     job = fat.start("run", "--", "sh", "-c", WAIT).wait_for("running")
     fat.env["FATSQSH_BASE"] = fat.write("other.sqsh", base.read_bytes())
     run(fat)
@@ -136,7 +135,8 @@ def test_eviction_spares_a_running_job_and_the_next_job_mounts(fat, node_cache, 
     assert set(held) < set(trees(node_cache))
     fat.write("go", "")
     assert job.wait().stdout == "running\n1\n"
-    wait_until(lambda: "does not keep" not in fat("run", "--unpack", "--", "true").stderr)
+    sandbox.wait_until_empty()
+    assert "does not keep" not in run(fat, "--unpack").stderr
     assert held[-1] not in trees(node_cache)
 
 
@@ -216,7 +216,7 @@ def test_each_user_has_trees_that_no_other_can_read(fat, node_cache, users, runt
     assert sorted(tree.stat().st_uid for tree in trees(node_cache)) == sorted([*USERS.values()] * 3)
     break_fuse(fat)
     for name in USERS:
-        write = ["--container-writable", "--", "sh", "-c", "echo >>/etc/passwd && echo >>/note"]
+        write = ["--container-writable", "--", "sh", "-c", "echo >>/etc/profile && echo >>/note"]
         job = fat("run", *write, prefix=as_user(name))
         assert (job.code, job.stderr) == (0, "")
     for tree in trees(node_cache):
@@ -228,8 +228,9 @@ def test_each_user_has_trees_that_no_other_can_read(fat, node_cache, users, runt
 def test_the_size_bounds_all_users_together_and_none_trusts_another(fat, node_cache, users):
     node_cache.mkdir()
     node_cache.chmod(0o1777)
-    fat.env["FATSQSH_NODE_CACHE_SIZE"] = "120M"
+    fat.env["FATSQSH_NODE_CACHE_SIZE"] = "180M"
     run(fat, "--unpack", prefix=as_user("first"))
+    assert len(trees(node_cache)) == 3
     assert "node-cache-size leaves" in run(fat, "--unpack", prefix=as_user("second")).stderr
     os.chown(node_cache / f"user-{USERS['second']}", USERS["first"], -1)
     assert "belongs to another user" in run(fat, prefix=as_user("second")).stderr
