@@ -1,6 +1,7 @@
 """Runs the contenders in turn, and prints medians, spreads and ratios."""
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -11,8 +12,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import fatsqsh
 from fatsqsh.core.files import file_system, remove_tree
 from scripts.bench import inputs, results
+from scripts.bench.beside_a_venv import builds_beside_a_venv
 from scripts.bench.builds import one_round
 from scripts.bench.calls import calls
 from scripts.bench.checkouts import branches, checkouts
@@ -20,6 +23,7 @@ from scripts.bench.dockerfile import dockerfile
 from scripts.bench.first_work import kernels, storage
 from scripts.bench.launchers import launchers
 from scripts.bench.layered import layered_round
+from scripts.bench.node_cache import node_cache
 from scripts.bench.scaling import scaling
 from scripts.bench.slurm import on_a_cluster
 from scripts.bench.stage import HAS_ENROOT, Samples, Stage
@@ -27,7 +31,7 @@ from scripts.debian import BUILD
 from scripts.server import serve
 from tests.support.cluster import missing
 
-PARTS = """builds layers launchers kernels storage calls checkouts branches dockerfile
+PARTS = """builds layers venv node launchers kernels storage calls checkouts branches dockerfile
     scaling""".split()  # noqa: SIM905
 Setting = dict[str, str | int]  # labelled facts about the machine and the inputs, for the reader
 Packages = dict[str, set[str]]  # for each contender, what its image has installed
@@ -38,6 +42,8 @@ def main() -> None:
     directory = arguments.dir.resolve()
     directory.mkdir(parents=True, exist_ok=True)
     _check_space(directory, arguments.size)
+    # As `pip install` would. The user whom the benchmark becomes cannot write here.
+    compileall.compile_dir(Path(fatsqsh.__file__).parent, quiet=1)
     site = inputs.make_site(directory)
     base = inputs.make_base(directory, arguments.size)
     cache = Path(tempfile.mkdtemp(dir=directory))
@@ -93,11 +99,13 @@ def _measure(
     stage: Stage, site: Path, parts: Sequence[str], rounds: int, packages: Packages
 ) -> Samples:
     if why := missing():
-        print(f"leaving out the launchers and the kernels: {why}", file=sys.stderr)
-        yield from _builds(stage, parts, rounds, packages)
+        print(f"leaving out the node cache, the launchers and the kernels: {why}", file=sys.stderr)
+        yield from _as_a_user(stage, parts, rounds, packages)
     else:
         with on_a_cluster(stage, site) as (as_user, cluster):
-            yield from _builds(as_user, parts, rounds, packages)
+            yield from _as_a_user(as_user, parts, rounds, packages)
+            if "node" in parts:
+                yield from node_cache(as_user, cluster, rounds)
             if "launchers" in parts:
                 yield from launchers(as_user, cluster, rounds)
             if "kernels" in parts:
@@ -106,22 +114,24 @@ def _measure(
         yield from storage(stage, rounds)
     if "branches" in parts:
         yield from branches(stage)
-    if "calls" in parts:
-        yield from calls(stage)
     if "checkouts" in parts:
-        yield from checkouts(stage)
+        yield from checkouts(stage, rounds)
     if "dockerfile" in parts:
         yield from dockerfile(stage, site, rounds)
     if "scaling" in parts:
         yield from scaling(stage, rounds)
 
 
-def _builds(stage: Stage, parts: Sequence[str], rounds: int, packages: Packages) -> Samples:
+def _as_a_user(stage: Stage, parts: Sequence[str], rounds: int, packages: Packages) -> Samples:
     for _ in range(rounds):
         if "builds" in parts:
             yield from one_round(stage, packages)
         if "layers" in parts:
             yield from layered_round(stage)
+    if "venv" in parts:
+        yield from builds_beside_a_venv(stage, rounds)
+    if "calls" in parts:
+        yield from calls(stage)
 
 
 def _check_same_packages(packages: Packages) -> None:

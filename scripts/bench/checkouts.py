@@ -13,7 +13,7 @@ FILES = 20_000
 TURNS = 15
 
 
-def checkouts(stage: Stage) -> Samples:
+def checkouts(stage: Stage, rounds: int) -> Samples:
     checkout = stage.work / "checkout"
     _make_checkout(stage, checkout)
     commands: dict[str, Command] = {
@@ -27,7 +27,8 @@ def checkouts(stage: Stage) -> Samples:
             if turn > 0:  # the first turn only warms the page cache
                 yield name, seconds
     (checkout / "recipe.toml").write_text('[install]\nfinish = ["true"]\n')
-    yield from _commits(stage, checkout)
+    for _ in range(rounds):
+        yield from _commits(stage, checkout)
     (checkout / "recipe.toml").unlink()
     yield from _edits(stage, checkout)
     shutil.rmtree(checkout)

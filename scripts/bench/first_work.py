@@ -10,12 +10,23 @@ from scripts.bench.stage import BIN, FATSQSH, Command, Samples, Stage
 from scripts.debian import BUILD, compiler_base
 from tests.support.cluster import Cluster
 
-_TIMED = "import time; start = time.time(); {}; print(time.time() - start)"
+SLOW_STORAGE: Command = [
+    "unshare",
+    "-Urm",
+    BIN / "python",
+    Path(__file__).with_name("slow_storage.py"),
+]
 _COMPILING = (
     "import torch; nn = torch.nn; "
     "model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64), nn.Softmax(-1)); "
     "torch.compile(model)(torch.ones(8, 64)).square().sum().backward()"
 )
+
+
+def timed_imports(stage: Stage) -> str:
+    """A program that prints how many seconds its imports took."""
+    imports = f"import {IMPORTED_FROM_THE_BASE[stage.size]}, pandas, transformers, pybullet"
+    return f"import time; start = time.time(); {imports}; print(time.time() - start)"
 
 
 def storage(stage: Stage, rounds: int) -> Samples:
@@ -27,10 +38,8 @@ def storage(stage: Stage, rounds: int) -> Samples:
         f"--tarball={stage.url}/first.tar.gz",
     ]
     layers = json.loads(stage.run([FATSQSH, "build", "--format=json", *request]))["layers"]
-    imports = f"import {IMPORTED_FROM_THE_BASE[stage.size]}, pandas, transformers, pybullet"
-    python = ["--", "python3", "-c", _TIMED.format(imports)]
+    python = ["--", "python3", "-c", timed_imports(stage)]
     job: Command = [FATSQSH, "run", *request, *python]
-    slow: Command = ["unshare", "-Urm", BIN / "python", Path(__file__).with_name("slow_storage.py")]
     before = set(cache.glob("read-ahead/*"))
     stage.run(job)
     for _ in range(rounds):
@@ -41,7 +50,7 @@ def storage(stage: Stage, rounds: int) -> Samples:
             for record in set(cache.glob("read-ahead/*")) - before:
                 record.unlink()
             for turn in ("first", "second"):
-                seconds = float(stage.run([*slow, delay, *layers, "--", *job]))
+                seconds = float(stage.run([*SLOW_STORAGE, f"--delay={delay}", *layers, "--", *job]))
                 yield f"imports, {delay} ms, {turn} job", seconds
     shutil.rmtree(cache)
 

@@ -26,7 +26,7 @@ def reported(self, path, size, *rest):
     os.write(1, b"%d\\n" % size)
     return read(self, path, size, *rest)
 SlowFiles.read = reported
-sys.exit(main("0", *sys.argv[1:]))
+sys.exit(main(*sys.argv[1:]))
 """
 READ_AHEAD = """
 import sys
