@@ -78,6 +78,7 @@ def _print_prune_json(report: PruneReport) -> None:
             "size": report.size,
             "over_budget": report.over_budget,
             "out_of_reach": report.out_of_reach,
+            "freed_on_node": report.freed_on_node,
             "errors": report.errors,
         }
     )
@@ -103,6 +104,8 @@ def _print_prune_table(report: PruneReport) -> None:
     print_table(headings, rows, right=("SIZE", "UNUSED"))
     items = counted(len(report.removed), "item")
     print(f"{verb.capitalize()} {items}, {show_size(report.freed)}; {show_size(report.size)} left.")
+    if report.freed_on_node:
+        print(f"{verb.capitalize()} {show_size(report.freed_on_node)} from the node cache.")
     for reason, outcomes in _grouped(report.spared, lambda outcome: outcome.reason).items():
         print(f"Spared {sum_up(outcomes)}: {reason}.")
 

@@ -18,7 +18,7 @@ from fatsqsh.core.units import MIB
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError
-from fatsqsh.squashfs.tree import DIRECTORY, Node, is_opaque
+from fatsqsh.squashfs.tree import DIRECTORY, Node, is_opaque, user_xattrs
 
 _LEAST_MEMORY = 64 * MIB  # more gains no speed, unless the processors need it
 _MOST_MEMORY = 1024 * MIB
@@ -94,7 +94,12 @@ def _has_many_files_of_one_size(directory: Path) -> bool:
 
 def unpack(image: Path, directory: Path, before: Sequence[str] = ()) -> None:
     """`before` goes before the command, to lower its priority."""
-    command = [process.require("unsquashfs"), "-no-progress", "-user-xattrs"]
+    tree = None
+    with suppress(ImageError, OSError), Image(image) as opened:
+        tree = read_tree(opened)
+    # If our reader cannot read the image, keep the modes and xattrs that unsquashfs sets.
+    xattrs = "-no-xattrs" if tree else "-user-xattrs"
+    command = [process.require("unsquashfs"), "-no-progress", xattrs]
     command += ["-processors", str(allocation.cpus()), "-d", str(directory), str(image)]
     if os.geteuid() == 0:
         # Root would restore the files' owners. But a container maps one user, who must own them
@@ -104,9 +109,8 @@ def unpack(image: Path, directory: Path, before: Sequence[str] = ()) -> None:
     if not _has_unpacked(child):
         advice = "if it is damaged, import or copy it again"
         raise child.failure(Cause.BASE, f"cannot unpack {image}; {advice}")
-    # If our reader cannot read the image, keep the modes that unsquashfs set.
-    with suppress(ImageError), Image(image) as opened:
-        _restore_modes(directory, read_tree(opened))
+    if tree:
+        _restore_modes_and_xattrs(directory, tree)
 
 
 def _has_unpacked(child: process.Child) -> bool:
@@ -120,12 +124,16 @@ def _has_unpacked(child: process.Child) -> bool:
     return child.process.returncode in _NON_FATAL_STATUSES and has_summary and not others
 
 
-def _restore_modes(top: Path, root: Node) -> None:
-    """For an ordinary user, unsquashfs drops setuid and setgid bits, and applies the umask."""
+def _restore_modes_and_xattrs(top: Path, root: Node) -> None:
+    """For an ordinary user, unsquashfs drops setuid and setgid bits, and applies the umask.
+
+    It also dies at an xattr of a file that its owner may not write.
+    """
     directories = [(os.fsencode(top), root)]  # it grows as the loop goes
     for directory, parent in directories:
         tasks.checkpoint()
         os.chmod(directory, 0o700)
+        _set_xattrs(directory, parent)
         with os.scandir(directory) as entries:
             for entry in entries:
                 node = parent.children.get(entry.name)
@@ -133,11 +141,20 @@ def _restore_modes(top: Path, root: Node) -> None:
                     continue
                 if entry.is_dir():
                     directories.append((entry.path, node))
-                else:
-                    os.chmod(entry.path, stat.S_IMODE(node.mode))
+                    continue
+                if node.xattrs:
+                    os.chmod(entry.path, 0o600)
+                    _set_xattrs(entry.path, node)
+                os.chmod(entry.path, stat.S_IMODE(node.mode))
     # The innermost first, since a directory's own mode may shut us out of it.
     for directory, node in reversed(directories):
         os.chmod(directory, stat.S_IMODE(node.mode))
+
+
+def _set_xattrs(path: bytes, node: Node) -> None:
+    for name, value in user_xattrs(node).items():
+        with suppress(OSError):  # the file system may have none
+            os.setxattr(path, name, value)
 
 
 def unpack_layer(layer: Path, root: Path) -> None:

@@ -21,13 +21,12 @@ from fatsqsh.core.files import (
     uid_on_host,
     unique,
 )
-from fatsqsh.core.units import DAY, DiskShare, show_size
+from fatsqsh.core.units import DiskShare, show_size
 from fatsqsh.node.items import Item, items_in
 
 _KEPT_FREE = 0.1  # of the disk, for the jobs' own files
 # Eviction frees this much of the budget besides, so that a commit's layer fits without more.
 _HEADROOM = 0.05
-_LONGEST_IDLE = 7 * DAY
 _SECONDS_FOR_LOCK = 2
 
 
@@ -59,18 +58,27 @@ def objection_to(top: str) -> str:
     return ""
 
 
+def _make_directory(path: Path) -> None:
+    try:
+        path.mkdir(0o755, parents=True, exist_ok=True)
+    except FileExistsError:
+        raise Failure(Cause.FILESYSTEM, f"{path} is not a directory") from None
+    except OSError as error:
+        raise Failure(Cause.FILESYSTEM, f"cannot make {path}: {error.strerror}") from None
+
+
 class NodeCache:
     """Others may list a user's part, to count its size. Only its user can enter an item."""
 
     def __init__(self, top: str, size: DiskShare) -> None:
         """Raises a Failure or an OSError if the directory cannot be used."""
-        os.makedirs(top, 0o755, exist_ok=True)
+        _make_directory(Path(top))
         if objection := objection_to(top):
             raise Failure(Cause.FILESYSTEM, f"{top} {objection}")
         self.top = Path(os.path.realpath(top))
         self.part = self.top / f"user-{uid_on_host()}"
         self.budget = size.of(shutil.disk_usage(top).total)
-        self.part.mkdir(0o755, exist_ok=True)
+        _make_directory(self.part)
         status = self.part.lstat()
         if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
             raise Failure(Cause.FILESYSTEM, f"{self.part} belongs to another user")
@@ -128,9 +136,6 @@ class NodeCache:
         disk = os.statvfs(self.part)
         if disk.f_files and disk.f_favail - files < disk.f_files * _KEPT_FREE:
             raise NoRoom(f"it has {files} files, and {_KEPT_FREE:.0%} of the inodes must stay free")
-
-    def expire(self, seconds: float = _LONGEST_IDLE) -> None:
-        expire_part(self.part, seconds)
 
     def lock(self, name: str, seconds: float = -1) -> AbstractContextManager[object]:
         from filelock import FileLock  # a warm start takes no such lock
@@ -211,13 +216,17 @@ def try_lock(item: Item, locks: ExitStack, is_exclusive: bool) -> bool:
     return descriptor is not None
 
 
-def expire_part(part: Path, seconds: float) -> None:
-    """Remove the items that have not been used for so long, and are not in use."""
+def expire_part(part: Path, seconds: float, dry_run: bool = False) -> int:
+    """Remove the items that have not been used for so long, and return how many bytes they had."""
     oldest = time.time() - seconds
+    freed = 0
     for item in items_in(part):
         with ExitStack() as locks:
             if modified(item.path) < oldest and try_lock(item, locks, is_exclusive=True):
-                item.remove()
+                freed += item.size
+                if not dry_run:
+                    item.remove()
     for note in part.glob("*.failed"):
-        if modified(note) < oldest:
+        if modified(note) < oldest and not dry_run:
             remove(note)
+    return freed

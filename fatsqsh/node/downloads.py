@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,6 +22,7 @@ from fatsqsh.node.items import Item
 # The rest of uv's cache has what it learnt of an image's Python, and the wheels that it compiled
 # there. The next build may have another image.
 _DOWNLOADED_BY_UV = ("wheels-v", "archive-v")
+_LONGEST_HEADERS = 8192  # bytes
 
 
 @contextmanager
@@ -70,8 +72,10 @@ def _opened(node: NodeCache, name: str, is_refresh: bool, locks: ExitStack) -> I
 
 def _keep(node: NodeCache, item: Item) -> None:
     try:
-        if (item.files / UV_DOWNLOADS).is_symlink():
-            raise OSError("a step has replaced uv's directory")
+        if any(path.is_symlink() for path in item.files.iterdir()):
+            raise OSError("a step has put a link among them")
+        for directory in PIP_DOWNLOADS:
+            _drop_what_pip_would_not_ask_about(item.files / directory)
         for name in names_in(item.files / UV_DOWNLOADS):
             if not name.startswith(_DOWNLOADED_BY_UV):
                 remove(item.files / UV_DOWNLOADS / name)
@@ -81,6 +85,27 @@ def _keep(node: NodeCache, item: Item) -> None:
     except (Failure, OSError) as error:
         item.remove()
         report.note(f"not keeping the installer's downloads: {error}")
+
+
+def _drop_what_pip_would_not_ask_about(directory: Path) -> None:
+    """pip trusts a file for as long as its server has said, even if it is replaced meanwhile.
+
+    So a file stays only if the server has called it immutable, or has set no such time.
+    """
+    for parent, _, names in os.walk(directory):
+        for entry in (Path(parent, name) for name in names if "." not in name):
+            headers = b"" if entry.is_symlink() else _end_of(entry).lower()
+            is_asked_about = b"etag" in headers and not re.search(b"max-age|expires", headers)
+            if not (is_asked_about or b"immutable" in headers):
+                remove(entry)
+                remove(entry.with_suffix(".body"))
+
+
+def _end_of(entry: Path) -> bytes:
+    """An entry of pip's cache has the server's headers after any contents."""
+    with open(entry, "rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_HEADERS))
+        return file.read().partition(b"\xa7headers")[2]  # the name, as MessagePack spells it
 
 
 def _size_on_disk(top: Path) -> int:

@@ -15,7 +15,7 @@ from fatsqsh.core.errors import CannotMount, Failure
 from fatsqsh.core.request import Settings
 from fatsqsh.node.directory import NodeCache
 from fatsqsh.node.trees import SMALL, Damaged, Packed, Tree, hold_tree, recent_failure
-from fatsqsh.node.unpacker import start_unpacker, unpack
+from fatsqsh.node.unpacker import start_unpacker, taking_over, unpack
 from fatsqsh.squashfs.superblock import ImageError
 
 _SECONDS_FOR_A_SMALL_LAYER = 1  # that another job is unpacking
@@ -123,10 +123,11 @@ class NodeTrees:
             effort += image.effort
             try:
                 if waits:
-                    with report.step("unpack into the node cache"):
-                        trees[image.path] = self._unpack(node, image, self._settings.lock_timeout)
+                    seconds = self._settings.lock_timeout
+                    with report.step(f"unpack {image.path.name}"), taking_over(node, seconds):
+                        trees[image.path] = self._unpack(node, image, seconds)
                 elif reason := recent_failure(node, image):
-                    raise Failure(Cause.FILESYSTEM, reason)
+                    raise Failure(Cause.FILESYSTEM, f"{reason}; --unpack tries again at once")
                 elif effort <= SMALL and node.has_room_for(2 * image.effort):
                     trees[image.path] = self._unpack(node, image, _SECONDS_FOR_A_SMALL_LAYER)
             except Damaged:

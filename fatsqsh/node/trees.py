@@ -20,7 +20,7 @@ from fatsqsh.container import mksquashfs
 from fatsqsh.core import tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.files import gid_on_host, modified, remove_tree
+from fatsqsh.core.files import gid_on_host, modified, remove, remove_tree
 from fatsqsh.core.request import LAYERED_FORMAT, digest
 from fatsqsh.core.units import MIB, MINUTE
 from fatsqsh.node.directory import NodeCache
@@ -122,6 +122,7 @@ def make_tree(node: NodeCache, image: Packed, before: Sequence[str] = ()) -> Non
                 change_times = item.change_times()
                 _require_every_file(item.files, top)
                 item.seal(change_times, outlasts_boot=not is_small)
+                remove(_failure_of(node, image))
             except Exception:
                 item.remove()
                 raise
@@ -130,16 +131,28 @@ def make_tree(node: NodeCache, image: Packed, before: Sequence[str] = ()) -> Non
 def remember_failure(node: NodeCache, image: Packed, reason: str) -> None:
     """Or every job would read the whole image from shared storage, only to fail again."""
     with suppress(OSError):
-        path = node.part / f"{image.name}.failed"
+        path = _failure_of(node, image)
         path.touch(0o600)
         path.write_bytes(os.fsencode(reason))
 
 
 def recent_failure(node: NodeCache, image: Packed) -> str:
-    path = node.part / f"{image.name}.failed"
-    if time.time() - modified(path) > _RETRY_AFTER:
-        return ""
-    return os.fsdecode(path.read_bytes()) or "the disk is full"
+    return _reason_in(_failure_of(node, image))
+
+
+def recent_failures(node: NodeCache) -> list[str]:
+    return list(filter(None, map(_reason_in, node.part.glob("*.failed"))))
+
+
+def _failure_of(node: NodeCache, image: Packed) -> Path:
+    return node.part / f"{image.name}.{node.budget}.failed"
+
+
+def _reason_in(path: Path) -> str:
+    with suppress(FileNotFoundError):
+        if time.time() - modified(path) < _RETRY_AFTER:
+            return os.fsdecode(path.read_bytes()) or "the disk is full"
+    return ""
 
 
 def _tables_of(item: Item) -> Path:
@@ -158,7 +171,10 @@ def _directories(top: Node, path: bytes = b"") -> Iterator[tuple[bytes, Node]]:
 
 def _size_on_disk(top: Node) -> int:
     nodes = {node for _, directory in _directories(top) for node in directory.children.values()}
-    return sum(page_aligned(node.size) if node.kind == FILE else PAGE for node in nodes) + PAGE
+    return (
+        sum(page_aligned(node.size - node.sparse) if node.kind == FILE else PAGE for node in nodes)
+        + PAGE
+    )
 
 
 def _copy(image: Packed, source: int, path: Path, is_cached: bool) -> None:
@@ -197,7 +213,7 @@ def _keep_tables(copy: Path, path: Path) -> None:
 
 
 def _add_what_hides_lower_files(root: Path, top: Node) -> None:
-    """unsquashfs makes no whiteout for an ordinary user, and only warns if it loses an xattr."""
+    """unsquashfs makes no whiteout for an ordinary user, and an unpacked image may lack xattrs."""
     for path, directory in _directories(top, os.fsencode(root)):
         whiteouts = [name for name, node in directory.children.items() if is_whiteout(node)]
         if not whiteouts and not is_opaque(directory):

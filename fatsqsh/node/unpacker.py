@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
 from fatsqsh.cache.directory import Cache
@@ -19,8 +19,8 @@ from fatsqsh.cache.verify import retire_damaged
 from fatsqsh.core import context, process, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
-from fatsqsh.core.units import DiskShare
-from fatsqsh.node.directory import Busy, NodeCache
+from fatsqsh.core.units import DAY, DiskShare
+from fatsqsh.node.directory import Busy, NodeCache, expire_part
 from fatsqsh.node.trees import (
     Damaged,
     Packed,
@@ -31,6 +31,8 @@ from fatsqsh.node.trees import (
     remember_failure,
 )
 
+_LONGEST_IDLE = 7 * DAY
+_SECONDS_BETWEEN_LOOKS = 0.2
 # Outside a cgroup, Linux gives each session an equal share, whatever its processes' priorities.
 _LOWEST_PRIORITY = (
     *("/bin/sh", "-c", '{ echo 19 >/proc/self/autogroup; } 2>/dev/null; exec chrt --idle 0 "$@"'),
@@ -79,18 +81,44 @@ def unpack(
     return tree
 
 
+def taking_over(node: NodeCache, seconds: float) -> AbstractContextManager[object]:
+    """For a job that waits for its trees, which on a busy node the unpacker would take long over.
+
+    The user's unpackers end when they find this lock taken, and the job goes on with their copy.
+    """
+    return node.lock("waiting", seconds)
+
+
+def _is_taken_over(node: NodeCache) -> bool:
+    try:
+        with taking_over(node, seconds=_SECONDS_BETWEEN_LOOKS):
+            return False
+    except TimeoutError:
+        return True
+
+
+def _unpack_all(node: NodeCache, cache: Cache, paths: Sequence[str]) -> None:
+    with ExitStack() as locks:
+        images = [Packed.at(Path(path)) for path in paths]
+        lacking = [image for image in images if not hold_tree(node, image, locks)]
+        expire_part(node.part, _LONGEST_IDLE)
+        for image in sorted(lacking, key=lambda image: image.effort):
+            with suppress(Failure):
+                if not recent_failure(node, image):
+                    unpack(node, cache, image, locks, 0, _LOWEST_PRIORITY)
+
+
 def main(top: str, budget: str, shared_cache: str, *paths: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the process that started this one ignores it
     node = NodeCache(top, DiskShare(int(budget)))
     # With one unpacker for each user, a node puts no more than one read at a time on the storage.
-    with context.using(context.Context()), node.lock("unpacker"), ExitStack() as locks:
-        images = [Packed.at(Path(path)) for path in paths]
-        lacking = [image for image in images if not hold_tree(node, image, locks)]
-        node.expire()
-        for image in sorted(lacking, key=lambda image: image.effort):
-            with suppress(Failure):
-                if not recent_failure(node, image):
-                    unpack(node, Cache(shared_cache), image, locks, 0, _LOWEST_PRIORITY)
+    with (
+        context.using(context.Context()),
+        node.lock("unpacker"),
+        tasks.Task(lambda: _unpack_all(node, Cache(shared_cache), paths)) as unpacking,
+    ):
+        while not unpacking.wait(_SECONDS_BETWEEN_LOOKS) and not _is_taken_over(node):
+            pass
 
 
 if __name__ == "__main__":

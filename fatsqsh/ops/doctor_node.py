@@ -23,6 +23,7 @@ from fatsqsh.core.files import file_system, is_local, mounts
 from fatsqsh.core.request import RuntimeName, Settings
 from fatsqsh.core.units import GIB, show_size
 from fatsqsh.node.directory import NodeCache
+from fatsqsh.node.trees import recent_failures
 
 SLOW = "builds unpack the base, which is slow"
 ROOM = 50 * GIB  # for one image from a large base, with a margin
@@ -169,6 +170,9 @@ def _examine_node_cache(settings: Settings) -> Finding:
         return Finding(check, CheckState.WARNING, f"{error}, so it is not used", fix)
     kind, _ = file_system(node.top)
     detail = f"{node.top} ({kind}) holds {show_size(node.size())} of {show_size(node.budget)}"
+    if reasons := recent_failures(node):
+        detail += f"; an image was not kept: {reasons[0]}"
+        return Finding(check, CheckState.WARNING, detail, "raise node-cache-size, or free the disk")
     if kind in _IN_MEMORY:
         return Finding(check, CheckState.WARNING, f"{detail}, in the jobs' memory", fix)
     return Finding(check, CheckState.OK, detail)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from fatsqsh.cache.layout import Kind
 from fatsqsh.cache.parts import acting_as
 from fatsqsh.cache.prune import Budget, Decision, Reason, carry_out, plan_prune
 from fatsqsh.core.files import user_name
+from fatsqsh.core.units import HOUR
 from fatsqsh.slurm import control
 
 
@@ -38,6 +40,7 @@ class PruneReport(NamedTuple):
     dry_run: bool
     now: float  # by the cache's clock, like each `last_use`
     out_of_reach: bool = False  # `min_free` was passed over, since no prune could meet it
+    freed_on_node: int = 0  # in this node's node cache, which no other field counts
 
     @property
     def removed(self) -> list[Disposal]:
@@ -65,8 +68,7 @@ def prune(
 
         decisions, errors = carry_out(planned, active_jobs)
         sweep(work_dir)
-        if node_cache:
-            errors += _expire_trees(node_cache, budget.older_than)
+    freed_on_node = _prune_node(node_cache, budget, dry_run, errors) if node_cache else 0
     outcomes = [outcome_of(decision) for decision in decisions]
     freed = sum(outcome.size for outcome in outcomes if outcome.removed)
     return PruneReport(
@@ -78,25 +80,25 @@ def prune(
         dry_run=dry_run,
         now=planned.now,
         out_of_reach=planned.is_out_of_reach,
+        freed_on_node=freed_on_node,
     )
 
 
-def _expire_trees(node_cache: str, seconds: float) -> list[str]:
-    """The caller's, or for root every user's. Returns the errors."""
+def _prune_node(node_cache: str, budget: Budget, dry_run: bool, errors: list[str]) -> int:
+    """The caller's part, or for root every user's. Returns how many bytes that frees."""
     from fatsqsh.node.directory import expire_part
 
-    errors = []
-    for directory in Path(node_cache).glob("user-*"):
+    seconds = budget.older_than if budget.force else max(budget.older_than, HOUR)
+    freed = 0
+    for part in Path(node_cache).glob("user-*"):
         try:
-            owner = directory.lstat().st_uid
-            if owner == os.geteuid():
-                expire_part(directory, seconds)
-            elif os.geteuid() == 0:
-                with acting_as(owner):
-                    expire_part(directory, seconds)
+            owner = part.lstat().st_uid
+            if os.geteuid() in (0, owner):
+                with nullcontext() if owner == os.geteuid() else acting_as(owner):
+                    freed += expire_part(part, seconds, dry_run)
         except OSError as error:
-            errors.append(f"cannot prune {directory}: {error.strerror}")
-    return errors
+            errors.append(f"cannot prune {part}: {error.strerror}")
+    return freed
 
 
 def owner_of(item: Item) -> str | None:

@@ -61,6 +61,11 @@ def is_opaque(directory: Node) -> bool:
     return _OPAQUE in directory.xattrs
 
 
+def user_xattrs(node: Node) -> dict[bytes, bytes]:
+    """The only kind that an ordinary user can set."""
+    return {b"user." + name: value for prefix, name, value in node.xattrs if prefix == _USER}
+
+
 def is_device(node: Node) -> bool:
     return node.kind in (BLOCK_DEVICE, CHARACTER_DEVICE)
 

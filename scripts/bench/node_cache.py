@@ -19,7 +19,7 @@ from tests.support.node_cache import wait_for_unpackers
 
 NODES = 32
 # The simulated storage: its delay for each read, and its throughput for all nodes together.
-_SLOW = ["--delay=2", "--megabytes-per-second=40"]
+_SLOW = ["--delay=2", "--megabytes-per-second=100"]
 _TURNS = 3  # in each round, for what takes seconds
 
 

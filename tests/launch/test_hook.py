@@ -193,7 +193,7 @@ def test_a_warm_node_needs_no_fuse_and_its_trees_outlast_our_python(
     break_fuse(fat)
     script = "echo running; until [ -e /tmp/go ]; do sleep 0.05; done; cat /note; ls /usr/lib/ssl"
     job = begin(script, ROOT="pyxis_7.1").wait_for("running")
-    prune = ["prune", "--older-than=0", f"--cache-dir={fat.tmp_dir}/none"]
+    prune = ["prune", "--older-than=0", "--force", f"--cache-dir={fat.tmp_dir}/none"]
     fat(*prune)
     assert (servers(sandbox), len(trees(node_cache))) == ([], 3)
     sandbox.run("sh", "-c", 'touch "/proc/$(pgrep -f "^sh -c echo running")/root/tmp/go"')

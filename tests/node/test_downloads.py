@@ -17,6 +17,7 @@ class Index:
         self.installer = installer
         self.sent = 0
         self.builds = 0
+        self.lifetime = ""
         web.tricks[wheel("left")[0]] = self._answer
         self.put(1)
 
@@ -27,6 +28,8 @@ class Index:
         def send_response(status, send=handler.send_response):
             self.sent += status == 200 and handler.command == "GET"
             send(status)
+            if self.lifetime:
+                handler.send_header("Cache-Control", self.lifetime)
 
         handler.send_response = send_response
         Handler.do_GET(handler)
@@ -63,3 +66,16 @@ def test_a_wheel_is_downloaded_again_only_if_the_kept_one_will_not_do(
     (kept,) = node_cache.glob("*/downloads-*/files")
     assert {path.name.partition("-")[0] for path in kept.glob("uv/*")} <= {"wheels", "archive"}
     assert index.install_afresh("--refresh") == (2, True)
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.stress
+def test_only_an_immutable_wheel_is_taken_on_the_servers_word(fat, web, node_cache, installer):
+    fat.env["PIP_TRUSTED_HOST"] = "127.0.0.1"
+    index = Index(fat, web, installer)
+    index.lifetime = "max-age=3600"
+    index.install_afresh()
+    index.put(2)
+    index.lifetime = "max-age=3600, immutable"
+    assert index.install_afresh() == (2, True)
+    assert index.install_afresh() == (2, False)

@@ -96,6 +96,27 @@ def test_a_job_does_not_wait_for_the_unpacker(fat, node_cache):
     assert len(trees(node_cache)) == 3
 
 
+def test_a_job_that_wants_its_trees_first_takes_over_from_the_unpacker(fat, node_cache):
+    build_elsewhere(fat)
+    starve = "case $(chrt -p $$) in *IDLE*) sleep 600;; esac"
+    fat.fake("unsquashfs", f'{starve}; exec /usr/bin/unsquashfs "$@"')
+    run(fat)
+    wait_until(lambda: list(node_cache.glob("*/*/image.sqsh")))
+    run(fat, "--unpack")
+    assert (len(trees(node_cache)), unfinished(node_cache)) == (3, [])
+
+
+@pytest.mark.parametrize("size", ["1G", "0"])
+def test_an_xattr_of_a_read_only_file_is_unpacked(fat, node_cache, size):
+    """The overlay puts one on each file that a step changes, and on a directory that it replaces."""
+    steps = "chmod 444 /etc/profile; rm -r /usr/lib/ssl; mkdir -m 555 /usr/lib/ssl"
+    fat.recipe(QUICK + f'setup = ["{steps}"]')
+    look = ["--", "sh", "-c", "ls /usr/lib/ssl; ls -l /etc/profile"]
+    job = fat("run", "--strict", "--unpack", f"--node-cache-size={size}", *look)
+    assert job.stdout.startswith("-r--r--r--"), job
+    assert len(trees(node_cache)) == (0 if size == "0" else 3)
+
+
 def test_a_file_removed_from_a_tree_is_not_missed_by_the_job(fat, node_cache):
     run(fat, "--unpack")
     next(trees(node_cache)[-1].glob("files/usr/lib/python3*/json/decoder.py")).unlink()
@@ -112,13 +133,15 @@ def test_trees_stay_under_a_job_whose_launcher_was_killed(fat, node_cache, sandb
     job = fat.start("run", "--runtime=bwrap", "--", "sh", "-c", WAIT).wait_for("running")
     job.signal(signal.SIGKILL)
     job.wait()
-    prune = ["prune", "--older-than=0", f"--cache-dir={fat.tmp_dir}/none"]
+    prune = ["prune", "--older-than=0", "--force", f"--cache-dir={fat.tmp_dir}/none"]
     fat(*prune, FATSQSH_WORK_DIR=None)
     assert len(trees(node_cache)) == 3
     fat.write("go", "")
     wait_until(lambda: job.stdout == "running\n1\n")
     sandbox.wait_until_empty()
-    fat(*prune)
+    assert fat("prune", "--older-than=0").freed_on_node == 0
+    planned = fat(*prune, "--dry-run").freed_on_node
+    assert fat(*prune).freed_on_node == planned > 0
     assert trees(node_cache) == []
 
 
@@ -132,6 +155,7 @@ def test_eviction_spares_a_running_job_and_the_next_job_mounts(fat, node_cache, 
     run(fat)
     wait_for_unpackers(node_cache)
     assert "node-cache-size leaves" in run(fat).stderr
+    assert "an image was not kept" in fat.text("doctor").stdout
     assert set(held) < set(trees(node_cache))
     fat.write("go", "")
     assert job.wait().stdout == "running\n1\n"
@@ -222,7 +246,7 @@ def test_each_user_has_trees_that_no_other_can_read(fat, node_cache, users, runt
     for tree in trees(node_cache):
         other = "first" if tree.stat().st_uid == USERS["second"] else "second"
         assert fat.spawn("ls", tree, prefix=as_user(other)).wait().code != 0
-    wait_until(lambda: fat("prune", "--older-than=0") and trees(node_cache) == [])
+    wait_until(lambda: fat("prune", "--older-than=0", "--force") and trees(node_cache) == [])
 
 
 def test_the_size_bounds_all_users_together_and_none_trusts_another(fat, node_cache, users):
