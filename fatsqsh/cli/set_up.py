@@ -86,7 +86,7 @@ def _as_argparse() -> ArgumentParser:
     program.add_argument("--version", action="store_true", help="Print the version.")
     parsers = program.add_subparsers()
     for name, original in application(COMMANDS).commands.items():
-        parser = parsers.add_parser(name, help=original.get_short_help_str(80))
+        parser = parsers.add_parser(name, help=_for_argparse(original.get_short_help_str(80)))
         for parameter in original.params:
             if isinstance(parameter, TyperOption):
                 _add_option(parser, parameter)
@@ -97,14 +97,18 @@ def _as_argparse() -> ArgumentParser:
 def _add_option(parser: ArgumentParser, option: TyperOption) -> None:
     flags = [*option.opts, *option.secondary_opts]
     if option.is_flag:
-        parser.add_argument(*flags, action="store_true", help=option.help)
+        parser.add_argument(*flags, action="store_true", help=_for_argparse(option.help))
         return
     kind = "store"
     if option.multiple:
         kind = "append"
-    action = parser.add_argument(*flags, action=kind, help=option.help)
+    action = parser.add_argument(*flags, action=kind, help=_for_argparse(option.help))
     metavar = option.metavar or ""
     if metavar in _PATHS:
         action.__dict__["complete"] = _PATHS[metavar]
     elif metavar.islower():  # the choices, as in auto|graft|plain
         action.choices = metavar.split("|")
+
+
+def _for_argparse(help: str | None) -> str:
+    return (help or "").replace("%", "%%")

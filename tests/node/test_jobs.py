@@ -108,7 +108,7 @@ def test_a_job_that_wants_its_trees_first_takes_over_from_the_unpacker(fat, node
 
 @pytest.mark.parametrize("size", ["1G", "0"])
 def test_an_xattr_of_a_read_only_file_is_unpacked(fat, node_cache, size):
-    """The overlay puts one on each file that a step changes, and on a directory that it replaces."""
+    """The overlay puts one on each file that a step changes, and on a directory it replaces."""
     steps = "chmod 444 /etc/profile; rm -r /usr/lib/ssl; mkdir -m 555 /usr/lib/ssl"
     fat.recipe(QUICK + f'setup = ["{steps}"]')
     look = ["--", "sh", "-c", "ls /usr/lib/ssl; ls -l /etc/profile"]
