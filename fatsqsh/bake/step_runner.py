@@ -135,7 +135,8 @@ class StepRunner:
         has_file_urls = not all(one.url.startswith("git+") for one in self.urls.versions)
         is_safe = group.stage is Stage.LAYER and not has_file_urls
         if self.request.settings.has_node_cache and downloads_all and is_safe:
-            return kept_downloads(self.request.settings, project_identity(self.request, self.plan))
+            project = project_identity(self.request, self.plan)
+            return kept_downloads(self.request.settings, project, self.work)
         return nullcontext()
 
     def _home(self, root: Root, group: Group) -> dict[str, str]:

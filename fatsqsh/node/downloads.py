@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,18 +16,19 @@ from fatsqsh.core.constants import PIP_DOWNLOADS, UV_DOWNLOADS
 from fatsqsh.core.errors import Failure
 from fatsqsh.core.files import gid_on_host, names_in, remove, remove_tree
 from fatsqsh.core.request import Settings, digest
-from fatsqsh.core.units import DAY
+from fatsqsh.core.units import DAY, GIB
 from fatsqsh.node.directory import Busy, NodeCache, try_lock
 from fatsqsh.node.items import Item
 
 # The rest of uv's cache has what it learnt of an image's Python, and the wheels that it compiled
 # there. The next build may have another image.
 _DOWNLOADED_BY_UV = ("wheels-v", "archive-v")
+_AMPLE = 50 * GIB  # for the downloads of any one step
 _LONGEST_HEADERS = 8192  # bytes
 
 
 @contextmanager
-def kept_downloads(settings: Settings, project: str) -> Iterator[Path | None]:
+def kept_downloads(settings: Settings, project: str, work: Path) -> Iterator[Path | None]:
     """A directory for one step's installer, or None if the node cache cannot give one now.
 
     Each project has its own, since a source package that is being built can write there.
@@ -40,6 +42,9 @@ def kept_downloads(settings: Settings, project: str) -> Iterator[Path | None]:
 
         def open_item() -> tuple[NodeCache, Item]:
             node = NodeCache(top, settings.node_cache_size)
+            # The size is not known beforehand, and a build must not fail for the node cache's sake.
+            is_other_disk = node.top.stat().st_dev != work.stat().st_dev
+            node.require_free(min(_AMPLE, shutil.disk_usage(work).free) if is_other_disk else 0, 0)
             return node, _opened(node, name, settings.refresh, locks)
 
         opened = None
@@ -60,7 +65,6 @@ def _opened(node: NodeCache, name: str, is_refresh: bool, locks: ExitStack) -> I
         if item.is_sealed and try_lock(item, locks, is_exclusive=True):
             if item.is_whole() and not is_refresh:
                 item.unseal()
-                node.require_free(0, 0)
                 return item
             item.remove()
     item = locks.enter_context(node.filling(name, 0))

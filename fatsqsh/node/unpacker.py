@@ -19,6 +19,7 @@ from fatsqsh.cache.verify import retire_damaged
 from fatsqsh.core import context, process, tasks
 from fatsqsh.core.causes import Cause
 from fatsqsh.core.errors import Failure
+from fatsqsh.core.files import uid_on_host
 from fatsqsh.core.units import DAY, DiskShare
 from fatsqsh.node.directory import Busy, NodeCache, expire_part
 from fatsqsh.node.trees import (
@@ -46,7 +47,7 @@ def start_unpacker(node: NodeCache, cache: Cache, images: Sequence[Path]) -> Non
     for name in ("LD_LIBRARY_PATH", "SLURM_CPUS_ON_NODE", "SLURM_CPUS_PER_TASK"):
         env[name] = context.environ().get(name, "")
     python = [sys.executable, "-P", "-X", "utf8", "-m", "fatsqsh.node.unpacker"]
-    arguments = map(str, [node.top, node.budget, cache.root, *images])
+    arguments = map(str, [node.top, node.budget, cache.directory, *images])
     process.start_detached([*_LOWEST_PRIORITY, *python, *arguments], env)
 
 
@@ -111,11 +112,12 @@ def _unpack_all(node: NodeCache, cache: Cache, paths: Sequence[str]) -> None:
 def main(top: str, budget: str, shared_cache: str, *paths: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the process that started this one ignores it
     node = NodeCache(top, DiskShare(int(budget)))
+    cache = Cache(shared_cache, uid=uid_on_host())
     # With one unpacker for each user, a node puts no more than one read at a time on the storage.
     with (
         context.using(context.Context()),
         node.lock("unpacker"),
-        tasks.Task(lambda: _unpack_all(node, Cache(shared_cache), paths)) as unpacking,
+        tasks.Task(lambda: _unpack_all(node, cache, paths)) as unpacking,
     ):
         while not unpacking.wait(_SECONDS_BETWEEN_LOOKS) and not _is_taken_over(node):
             pass

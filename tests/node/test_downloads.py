@@ -79,3 +79,10 @@ def test_only_an_immutable_wheel_is_taken_on_the_servers_word(fat, web, node_cac
     index.lifetime = "max-age=3600, immutable"
     assert index.install_afresh() == (2, True)
     assert index.install_afresh() == (2, False)
+
+
+def test_a_node_cache_on_a_small_disk_does_not_fail_a_build(fat, web, node_cache, sandbox):
+    sandbox.mount("tmpfs", node_cache, "size=1M")
+    web.put(*wheel("left", code="MARK = 1", more={"left/large": "x" * (2 << 20)}))
+    fat.recipe('[install]\ninstaller = "uv"\npackages = ["left"]')
+    assert fat("run", "--strict", *MARK).stdout == "1\n"
