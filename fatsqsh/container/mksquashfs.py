@@ -18,7 +18,7 @@ from fatsqsh.core.units import MIB
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import ImageError
-from fatsqsh.squashfs.tree import DIRECTORY, Node, is_opaque, user_xattrs
+from fatsqsh.squashfs.tree import DIRECTORY, Node, directories_of, is_device, is_opaque, user_xattrs
 
 _LEAST_MEMORY = 64 * MIB  # more gains no speed, unless the processors need it
 _MOST_MEMORY = 1024 * MIB
@@ -100,6 +100,8 @@ def unpack(image: Path, directory: Path, before: Sequence[str] = ()) -> None:
     # If our reader cannot read the image, keep the modes and xattrs that unsquashfs sets.
     xattrs = "-no-xattrs" if tree else "-user-xattrs"
     command = [process.require("unsquashfs"), "-no-progress", xattrs]
+    if tree and _stand_in_for_devices(directory, tree):
+        command.append("-f")
     command += ["-processors", str(allocation.cpus()), "-d", str(directory), str(image)]
     if os.geteuid() == 0:
         # Root would restore the files' owners. But a container maps one user, who must own them
@@ -111,6 +113,19 @@ def unpack(image: Path, directory: Path, before: Sequence[str] = ()) -> None:
         raise child.failure(Cause.BASE, f"cannot unpack {image}; {advice}")
     if tree:
         _restore_modes_and_xattrs(directory, tree)
+
+
+def _stand_in_for_devices(top: Path, root: Node) -> bool:
+    """Make an empty file for each device node. Returns whether there is any.
+
+    unsquashfs skips a device, and then dies if that has another name to link to it. An overlay
+    makes all its whiteouts as links to one device.
+    """
+    for path, directory in directories_of(root, os.fsencode(top)):
+        for name in (name for name, node in directory.children.items() if is_device(node)):
+            os.makedirs(path, exist_ok=True)
+            Path(os.fsdecode(path), os.fsdecode(name)).touch()
+    return top.exists()
 
 
 def _has_unpacked(child: process.Child) -> bool:
@@ -141,18 +156,19 @@ def _restore_modes_and_xattrs(top: Path, root: Node) -> None:
                     continue
                 if entry.is_dir():
                     directories.append((entry.path, node))
-                    continue
-                if node.xattrs:
-                    os.chmod(entry.path, 0o600)
+                elif is_device(node):
+                    os.unlink(entry.path)  # it only stood in for one
+                else:
                     _set_xattrs(entry.path, node)
-                os.chmod(entry.path, stat.S_IMODE(node.mode))
+                    os.chmod(entry.path, stat.S_IMODE(node.mode))
     # The innermost first, since a directory's own mode may shut us out of it.
     for directory, node in reversed(directories):
-        os.chmod(directory, stat.S_IMODE(node.mode))
+        _restore(node, directory)
 
 
 def _set_xattrs(path: bytes, node: Node) -> None:
     for name, value in user_xattrs(node).items():
+        os.chmod(path, 0o700)
         with suppress(OSError):  # the file system may have none
             os.setxattr(path, name, value)
 

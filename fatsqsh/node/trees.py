@@ -7,7 +7,7 @@ import mmap
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -29,7 +29,14 @@ from fatsqsh.squashfs.copy import write_all
 from fatsqsh.squashfs.image import Image
 from fatsqsh.squashfs.reader import read_tree
 from fatsqsh.squashfs.superblock import LAYOUT, PAGE, ImageError, page_aligned, read_superblock
-from fatsqsh.squashfs.tree import DIRECTORY, FILE, Node, is_device, is_opaque, is_whiteout
+from fatsqsh.squashfs.tree import (
+    FILE,
+    Node,
+    directories_of,
+    is_device,
+    is_opaque,
+    is_whiteout,
+)
 
 _READ = 8 * MIB
 _RETRY_AFTER = 10 * MINUTE
@@ -159,18 +166,8 @@ def _tables_of(item: Item) -> Path:
     return item.path / "tables.sqsh"
 
 
-def _directories(top: Node, path: bytes = b"") -> Iterator[tuple[bytes, Node]]:
-    """Each directory with its path, before those within it."""
-    directories = [(path, top)]  # it grows as the loop goes
-    for path, directory in directories:
-        yield path, directory
-        for name, node in directory.children.items():
-            if node.kind == DIRECTORY:
-                directories.append((path + b"/" + name, node))
-
-
 def _size_on_disk(top: Node) -> int:
-    nodes = {node for _, directory in _directories(top) for node in directory.children.values()}
+    nodes = {node for _, directory in directories_of(top) for node in directory.children.values()}
     return (
         sum(page_aligned(node.size - node.sparse) if node.kind == FILE else PAGE for node in nodes)
         + PAGE
@@ -214,7 +211,7 @@ def _keep_tables(copy: Path, path: Path) -> None:
 
 def _add_what_hides_lower_files(root: Path, top: Node) -> None:
     """unsquashfs makes no whiteout for an ordinary user, and an unpacked image may lack xattrs."""
-    for path, directory in _directories(top, os.fsencode(root)):
+    for path, directory in directories_of(top, os.fsencode(root)):
         whiteouts = [name for name, node in directory.children.items() if is_whiteout(node)]
         if not whiteouts and not is_opaque(directory):
             continue
@@ -230,7 +227,7 @@ def _add_what_hides_lower_files(root: Path, top: Node) -> None:
 
 def _require_every_file(root: Path, top: Node) -> None:
     """The files have old times, so a cleaner may have taken some while the rest were unpacked."""
-    for path, directory in _directories(top, os.fsencode(root)):
+    for path, directory in directories_of(top, os.fsencode(root)):
         with suppress(PermissionError):  # the mode of a directory may shut its owner out
             found = set(os.listdir(path))
             for name, node in directory.children.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 # The kinds of inode. They are plain numbers and not an enum, since the reader and the writer would
 # have to convert or look one up several times for each of an image's files.
@@ -59,6 +59,16 @@ class Node:
 def is_opaque(directory: Node) -> bool:
     """Whether `directory` hides the directory of the same name in the layers below."""
     return _OPAQUE in directory.xattrs
+
+
+def directories_of(top: Node, path: bytes = b"") -> Iterator[tuple[bytes, Node]]:
+    """Each directory with its path, before those within it."""
+    directories = [(path, top)]  # it grows as the loop goes
+    for path, directory in directories:
+        yield path, directory
+        for name, node in directory.children.items():
+            if node.kind == DIRECTORY:
+                directories.append((path + b"/" + name, node))
 
 
 def user_xattrs(node: Node) -> dict[bytes, bytes]:

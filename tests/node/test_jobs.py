@@ -107,13 +107,14 @@ def test_a_job_that_wants_its_trees_first_takes_over_from_the_unpacker(fat, node
 
 
 @pytest.mark.parametrize("size", ["1G", "0"])
-def test_an_xattr_of_a_read_only_file_is_unpacked(fat, node_cache, size):
-    """The overlay puts one on each file that a step changes, and on a directory it replaces."""
+def test_all_that_an_overlay_leaves_in_a_layer_is_unpacked(fat, node_cache, size):
+    """It puts xattrs on files that may be read-only, and links its whiteouts to one another."""
     steps = "chmod 444 /etc/profile; rm -r /usr/lib/ssl; mkdir -m 555 /usr/lib/ssl"
+    steps += "; rm /usr/bin/cp /usr/bin/chmod /etc/debian_version"
     fat.recipe(QUICK + f'setup = ["{steps}"]')
-    look = ["--", "sh", "-c", "ls /usr/lib/ssl; ls -l /etc/profile"]
+    look = ["--", "sh", "-c", "ls /usr/lib/ssl /usr/bin/cp | cat; ls -l /etc/profile"]
     job = fat("run", "--strict", "--unpack", f"--node-cache-size={size}", *look)
-    assert job.stdout.startswith("-r--r--r--"), job
+    assert job.stdout.startswith("/usr/lib/ssl:\n-r--r--r--"), job
     assert len(trees(node_cache)) == (0 if size == "0" else 3)
 
 

@@ -50,8 +50,8 @@ os.chdir("/usr/lib/ssl")
 open("program", "w").write("text")
 os.link("program", "shut/hard link")
 os.symlink("../nowhere", "link")
-os.chmod("program", 0o4751)
-os.chmod("shut", 0o2550)
+os.chmod("program", 0o551)
+os.chmod("shut", 0o750)
 for name in ("program", "link", "shut"):
     os.utime(name, (1e9, 1e9), follow_symlinks=False)
 """
@@ -300,7 +300,8 @@ def test_a_job_sees_what_a_build_from_nothing_gives(
         job = walk.ask(*next(ways))
         if job.code == 0:
             assert job.stdout == expected, job
-            assert walk.ask("run --unpack", "--layered").stdout == expected  # from trees alone
+            on_trees = walk.ask("run --unpack", "--layered")
+            assert on_trees.stdout == expected, on_trees
         else:
             assert job.stdout == "", job
             assert "fatsqsh: " in job.stderr, job

@@ -62,7 +62,7 @@ def write_file(path, kind, size, seed):
 
 
 def create_node(path, node, files):
-    """Put a random node on disk. `files` collects the regular files, for hard links to point at."""
+    """Put a random node on disk. `files` collects files and whiteouts, for hard links to name."""
     kind, value, facts = node
     if kind == "hard link" and files:
         os.link(files[value % len(files)], path)
@@ -79,6 +79,7 @@ def create_node(path, node, files):
         os.mknod(path, stat.S_IFIFO)
     elif kind == "whiteout":
         os.mknod(path, stat.S_IFCHR)
+        files.append(path)
     else:
         write_file(path, kind, value, seed=facts["mtime"])
         files.append(path)
