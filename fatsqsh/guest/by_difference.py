@@ -191,7 +191,7 @@ def _files_of(name: str, distributions: Mapping[str, Distribution], root: str = 
         raise Inexact(f"{name} has no list of its files") from None
     site = os.path.realpath(str(dist_info.parent)[len(root) :])
     paths = [row[0] if row[0].startswith("/") else f"{site}/{row[0]}" for row in rows]
-    return {os.path.normpath(path) if "./" in path or "//" in path else path for path in paths}
+    return set(map(os.path.normpath, paths))
 
 
 def _option_lines(entries: Iterable[RequirementLine]) -> list[RequirementLine]:
