@@ -1,14 +1,11 @@
 """A user's other choice: a venv on the node's disk. What builds cost beside one."""
 
-import os
-import re
 import shutil
 import sys
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
 from fatsqsh.core.files import remove_tree
+from scripts.bench.builds import packages_among
 from scripts.bench.inputs import ADDED, REQUIREMENTS
 from scripts.bench.stage import BIN, FATSQSH, Command, Samples, Stage
 from scripts.debian import PYTHON
@@ -37,15 +34,11 @@ class Venv:
 
     def require_same_packages(self, run: Command) -> None:
         """`run` starts a command in the image."""
-        in_image = self._stage.run([*run, "--", "ls", _IN_THE_IMAGE]).split()
-        ours, theirs = _packages(in_image), _packages(os.listdir(self._site))
+        in_image = self._stage.run([*run, "--", "find", _IN_THE_IMAGE, "-maxdepth", "1"])
+        in_venv = self._stage.run(["find", self._site, "-maxdepth", "1"])
+        ours, theirs = packages_among(in_image), packages_among(in_venv)
         if ours != theirs or not ours:
             sys.exit(f"the image and the venv differ in these packages: {sorted(ours ^ theirs)}")
-
-
-def _packages(names: list[str]) -> set[str]:
-    matches = (re.fullmatch(r"([^-]+)-(.+)\.dist-info", name) for name in names)
-    return {f"{canonicalize_name(match[1])}=={match[2]}" for match in matches if match}
 
 
 def builds_beside_a_venv(stage: Stage, rounds: int) -> Samples:
@@ -58,7 +51,6 @@ def builds_beside_a_venv(stage: Stage, rounds: int) -> Samples:
         for installer in ("uv", "pip"):
             yield from _builds(stage, stage.work / f"project-{installer}-{turn}", installer, venv)
     remove_tree(stage.work / "venv")
-    remove_tree(stage.work / "builder")
 
 
 def _builds(stage: Stage, project: Path, installer: str, venv: Venv) -> Samples:

@@ -152,7 +152,11 @@ def _starts(stage: Stage, images: dict[str, Path]) -> Samples:
 
 
 def packages_in(stage: Stage, image: Path) -> set[str]:
-    listing = stage.run(["unsquashfs", "-l", image])
+    return packages_among(stage.run(["unsquashfs", "-l", image]))
+
+
+def packages_among(listing: str) -> set[str]:
+    """`listing` has a path on each line."""
     found = re.findall(
         r"(?:site|dist)-packages/([^/\n-]+)-([^/\n]+)\.dist-info$", listing, re.MULTILINE
     )
