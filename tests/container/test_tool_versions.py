@@ -11,7 +11,7 @@ from tests.support.artifacts import changed_base, read
 
 OPTIONS_OF_4_3 = (
     "-b|-comp|-X*|-noD|-noF|-noI|-noX|-no-exports|-no-sparse|-no-duplicates|-processors|-mem|"
-    "-noappend|-all-root|-exit-on-error|-no-progress|-no-xattrs|-f|-d"
+    "-noappend|-all-root|-exit-on-error|-no-progress|-user-xattrs|-no-xattrs|-f|-d"
 )
 
 
