@@ -163,7 +163,7 @@ def _restore_modes_and_xattrs(top: Path, root: Node) -> None:
                     os.chmod(entry.path, stat.S_IMODE(node.mode))
     # The innermost first, since a directory's own mode may shut us out of it.
     for directory, node in reversed(directories):
-        _restore(node, directory)
+        restore_mode_and_time(node, directory)
 
 
 def _set_xattrs(path: bytes, node: Node) -> None:
@@ -202,12 +202,12 @@ def _move_in(top: Node, unpacked: bytes, root: bytes) -> None:
             if node.kind == DIRECTORY:
                 os.chmod(new, 0o700)  # moving a directory writes to it
                 os.rename(new, old)
-                _restore(node, old)
+                restore_mode_and_time(node, old)
             elif os.path.lexists(new):  # a whiteout is a device, and so was not unpacked
                 os.rename(new, old)
     for directory, source, target in reversed(merged):
         _copy_xattrs(source, target)
-        _restore(directory, target)
+        restore_mode_and_time(directory, target)
 
 
 def _is_directory(path: bytes) -> bool:
@@ -231,6 +231,6 @@ def _copy_xattrs(source: bytes, target: bytes) -> None:
                 os.setxattr(target, name, os.getxattr(source, name))
 
 
-def _restore(node: Node, path: bytes) -> None:
+def restore_mode_and_time(node: Node, path: bytes) -> None:
     os.chmod(path, stat.S_IMODE(node.mode))
     os.utime(path, (node.mtime, node.mtime))

@@ -21,6 +21,7 @@ from fatsqsh.core.files import (
     uid_on_host,
     unique,
 )
+from fatsqsh.core.request import Settings
 from fatsqsh.core.units import DiskShare, show_size
 from fatsqsh.node.items import Item, items_in
 
@@ -84,6 +85,11 @@ class NodeCache:
             raise Failure(Cause.FILESYSTEM, f"{self.part} belongs to another user")
         if stat.S_IMODE(status.st_mode) != 0o755:
             self.part.chmod(0o755)
+
+    @classmethod
+    def of(cls, settings: Settings) -> NodeCache:
+        assert settings.node_cache
+        return cls(settings.node_cache, settings.node_cache_size)
 
     def items(self, name: str) -> list[Item]:
         return [item for item in items_in(self.part) if item.name == name]
@@ -178,9 +184,11 @@ class NodeCache:
         """The items to evict, locked. Nothing is evicted unless that makes enough room."""
         over_budget = self.size() - item.size + size - self.budget
         lacking = max(over_budget, self._lacking_on_disk(to_write))
+        if lacking <= 0:
+            return []
         victims: list[Item] = []
         freed = 0
-        for other in sorted(items_in(self.part), key=_order_of_eviction) if lacking > 0 else ():
+        for other in sorted(items_in(self.part), key=_order_of_eviction):
             if freed >= lacking + self.budget * _HEADROOM:
                 break
             if try_lock(other, locks, is_exclusive=True):

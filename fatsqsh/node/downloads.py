@@ -33,15 +33,13 @@ def kept_downloads(settings: Settings, project: str, work: Path) -> Iterator[Pat
 
     Each project has its own, since a source package that is being built can write there.
     """
-    assert settings.node_cache
-    top = settings.node_cache
     # No installer forgets an old version by itself, so each week starts afresh.
     name = f"downloads-{digest([project, gid_on_host(), time.time() // (7 * DAY)])}"
     late = Failure(Cause.TIMEOUT, "the node cache did not answer")
     with ExitStack() as locks:
 
         def open_item() -> tuple[NodeCache, Item]:
-            node = NodeCache(top, settings.node_cache_size)
+            node = NodeCache.of(settings)
             # The size is not known beforehand, and a build must not fail for the node cache's sake.
             is_other_disk = node.top.stat().st_dev != work.stat().st_dev
             node.require_free(min(_AMPLE, shutil.disk_usage(work).free) if is_other_disk else 0, 0)

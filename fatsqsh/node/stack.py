@@ -112,8 +112,7 @@ class NodeTrees:
         self._trees = {}
 
     def _find_or_make(self, paths: Sequence[Path], waits: bool) -> dict[Path, Tree]:
-        assert self._settings.node_cache
-        node = NodeCache(self._settings.node_cache, self._settings.node_cache_size)
+        node = NodeCache.of(self._settings)
         images = sorted(map(Packed.at, paths), key=lambda image: image.effort)
         # All that the node has are held first, so that none is evicted for another of this job.
         trees = {image.path: hold_tree(node, image, self._locks) for image in images}

@@ -219,10 +219,8 @@ def _add_what_hides_lower_files(root: Path, top: Node) -> None:
         if is_opaque(directory):
             os.setxattr(path, "user.overlay.opaque", b"y")
         for name in whiteouts:
-            with suppress(FileExistsError):
-                os.mknod(path + b"/" + name, stat.S_IFCHR)
-        os.chmod(path, stat.S_IMODE(directory.mode))
-        os.utime(path, (directory.mtime, directory.mtime))
+            os.mknod(path + b"/" + name, stat.S_IFCHR)
+        mksquashfs.restore_mode_and_time(directory, path)
 
 
 def _require_every_file(root: Path, top: Node) -> None:

@@ -161,11 +161,11 @@ def _examine_node_cache(settings: Settings) -> Finding:
     check = "node cache"
     place = _largest_local_disk() / "fatsqsh"
     fix = f'as root: install -d -m 1777 {place}; then set node-cache = "{place}"'
-    if not settings.node_cache or not settings.has_node_cache:
+    if not settings.has_node_cache:
         detail = "none, so every job reads its image from the cache"
         return Finding(check, CheckState.OK, detail, fix)
     try:
-        node = NodeCache(settings.node_cache, settings.node_cache_size)
+        node = NodeCache.of(settings)
     except (Failure, OSError) as error:
         return Finding(check, CheckState.WARNING, f"{error}, so it is not used", fix)
     kind, _ = file_system(node.top)
