@@ -83,7 +83,7 @@ def test_sixteen_jobs_on_a_cold_node_unpack_each_image_once(fat, node_cache):
 def test_a_job_does_not_wait_for_the_unpacker(fat, node_cache):
     build_elsewhere(fat)
     gate = fat.write("gate", "")
-    wait = f"case $(chrt -p $$) in *IDLE*) while [ -e {gate} ]; do sleep 0.05; done;; esac"
+    wait = f"case $(nice) in 19) while [ -e {gate} ]; do sleep 0.05; done;; esac"
     fat.fake("unsquashfs", f'{wait}; exec /usr/bin/unsquashfs "$@"')
     try:
         run(fat)
@@ -98,7 +98,7 @@ def test_a_job_does_not_wait_for_the_unpacker(fat, node_cache):
 
 def test_a_job_that_wants_its_trees_first_takes_over_from_the_unpacker(fat, node_cache):
     build_elsewhere(fat)
-    starve = "case $(chrt -p $$) in *IDLE*) sleep 600;; esac"
+    starve = "case $(nice) in 19) sleep 600;; esac"
     fat.fake("unsquashfs", f'{starve}; exec /usr/bin/unsquashfs "$@"')
     run(fat)
     wait_until(lambda: list(node_cache.glob("*/*/image.sqsh")))
