@@ -34,7 +34,6 @@ from tests.support.cluster import missing
 PARTS = """builds layers venv node launchers kernels storage calls checkouts branches dockerfile
     scaling""".split()  # noqa: SIM905
 Setting = dict[str, str | int]  # labelled facts about the machine and the inputs, for the reader
-Packages = dict[str, set[str]]  # for each contender, what its image has installed
 
 
 def main() -> None:
@@ -50,13 +49,12 @@ def main() -> None:
     work = Path(tempfile.mkdtemp(dir="/var/tmp"))
     output = directory / f"results-{arguments.size}.json"
     samples: dict[str, list[float]] = defaultdict(list)
-    packages: Packages = {}
     setting = _setting(base, site, cache)
     try:
         with serve(site) as server:
             stage = Stage(arguments.size, base, server.url, cache, work)
             parts = arguments.only or PARTS
-            for name, value in _measure(stage, site, parts, arguments.rounds, packages):
+            for name, value in _measure(stage, site, parts, arguments.rounds):
                 samples[name].append(value)
                 print(f"{name}: {value:.3f}", file=sys.stderr)
                 # A run is long, so one that is interrupted keeps what it has measured.
@@ -65,8 +63,6 @@ def main() -> None:
         remove_tree(cache)
         remove_tree(work)
 
-    _check_same_packages(packages)
-    setting["packages in every image"] = len(packages.get("recipe", ()))
     summary = results.summarise(samples)
     document = {"setting": setting, **asdict(summary), "samples": samples}
     output.write_text(json.dumps(document, indent=1) + "\n")
@@ -95,15 +91,13 @@ def _check_space(directory: Path, size: str) -> None:
         sys.exit(f"the {size} size needs {needed} GB free in {directory}; choose another --dir")
 
 
-def _measure(
-    stage: Stage, site: Path, parts: Sequence[str], rounds: int, packages: Packages
-) -> Samples:
+def _measure(stage: Stage, site: Path, parts: Sequence[str], rounds: int) -> Samples:
     if why := missing():
         print(f"leaving out the node cache, the launchers and the kernels: {why}", file=sys.stderr)
-        yield from _as_a_user(stage, parts, rounds, packages)
+        yield from _as_a_user(stage, parts, rounds)
     else:
         with on_a_cluster(stage, site) as (as_user, cluster):
-            yield from _as_a_user(as_user, parts, rounds, packages)
+            yield from _as_a_user(as_user, parts, rounds)
             if "node" in parts:
                 yield from node_cache(as_user, cluster, rounds)
             if "launchers" in parts:
@@ -122,23 +116,16 @@ def _measure(
         yield from scaling(stage, rounds)
 
 
-def _as_a_user(stage: Stage, parts: Sequence[str], rounds: int, packages: Packages) -> Samples:
+def _as_a_user(stage: Stage, parts: Sequence[str], rounds: int) -> Samples:
     for _ in range(rounds):
         if "builds" in parts:
-            yield from one_round(stage, packages)
+            yield from one_round(stage)
         if "layers" in parts:
             yield from layered_round(stage)
     if "venv" in parts:
         yield from builds_beside_a_venv(stage, rounds)
     if "calls" in parts:
         yield from calls(stage)
-
-
-def _check_same_packages(packages: Packages) -> None:
-    for name, found in packages.items():
-        difference = sorted(found ^ packages["recipe"])
-        if difference or not found:
-            sys.exit(f"{name} and the recipe differ in these packages: {difference}")
 
 
 def _setting(base: Path, site: Path, cache: Path) -> Setting:

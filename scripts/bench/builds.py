@@ -58,11 +58,12 @@ main()
 """
 
 
-def one_round(stage: Stage, packages: dict[str, set[str]]) -> Samples:
-    """Each contender once. `packages` gets what each image has installed.
+def one_round(stage: Stage) -> Samples:
+    """Each contender once. Ends the benchmark unless all their images have the same packages.
 
     Images are removed as early as they can be, so that at most two take space at a time.
     """
+    packages: dict[str, set[str]] = {}
 
     def finish(name: str, image: Path) -> None:
         packages[name] = packages_in(stage, image)
@@ -94,6 +95,11 @@ def one_round(stage: Stage, packages: dict[str, set[str]]) -> Samples:
     finish("recipe", stage.cache / "recipe.sqsh")
     finish("new commit", grafted)
     shutil.rmtree(stage.cache / "fat")
+    for name, found in packages.items():
+        difference = sorted(found ^ packages["recipe"])
+        if difference or not found:
+            raise SystemExit(f"{name} and the recipe differ in these packages: {difference}")
+    yield "packages in every image", len(packages["recipe"])
 
 
 def _build(

@@ -149,6 +149,6 @@ def _unit(name: str) -> str:
         return "MB"
     if name.startswith("path calls"):
         return "calls"
-    if name.startswith(("builds of", "layers of", "downloads by")):
+    if name.startswith(("builds of", "layers of", "downloads by", "packages in")):
         return name.split()[0]
     return "s"

@@ -20,6 +20,8 @@ from tests.support.node_cache import (
 
 RECIPE = QUICK + 'setup = ["rm -r /usr/lib/ssl"]'
 LOOK = ["--", "sh", "-c", "cat /note; test ! -e /usr/lib/ssl && python3 -c 'import json'"]
+# A shell's test for the unpacker's priority. Under SCHED_IDLE it would stall a job's FUSE.
+IS_BEHIND_THE_JOB = '[ "$(nice)" = 19 ] && chrt -p $$ | grep -q SCHED_OTHER'
 WAIT = "echo running; until [ -e ~/go ]; do sleep 0.05; done; python3 -c 'import json; print(1)'"
 
 
@@ -83,7 +85,7 @@ def test_sixteen_jobs_on_a_cold_node_unpack_each_image_once(fat, node_cache):
 def test_a_job_does_not_wait_for_the_unpacker(fat, node_cache):
     build_elsewhere(fat)
     gate = fat.write("gate", "")
-    wait = f"case $(nice) in 19) while [ -e {gate} ]; do sleep 0.05; done;; esac"
+    wait = f"{IS_BEHIND_THE_JOB} && while [ -e {gate} ]; do sleep 0.05; done"
     fat.fake("unsquashfs", f'{wait}; exec /usr/bin/unsquashfs "$@"')
     try:
         run(fat)
@@ -98,7 +100,7 @@ def test_a_job_does_not_wait_for_the_unpacker(fat, node_cache):
 
 def test_a_job_that_wants_its_trees_first_takes_over_from_the_unpacker(fat, node_cache):
     build_elsewhere(fat)
-    starve = "case $(nice) in 19) sleep 600;; esac"
+    starve = f"{IS_BEHIND_THE_JOB} && sleep 600"
     fat.fake("unsquashfs", f'{starve}; exec /usr/bin/unsquashfs "$@"')
     run(fat)
     wait_until(lambda: list(node_cache.glob("*/*/image.sqsh")))
