@@ -28,13 +28,14 @@ _UV = "/mnt/uv pip install --system --no-cache --compile-bytecode --index-url {i
 
 _WITH_ENROOT = """
 enroot create --name recipe {base}
-enroot start --rw --root --mount "$PWD/share:/mnt" recipe sh -e /mnt/install.sh
+enroot start --rw --root --mount "$PWD/mounted:/mnt" recipe sh -e /mnt/install.sh
 ENROOT_SQUASH_OPTIONS='{options}' enroot export --output {image} recipe
 """
 _WITHOUT_ENROOT = """
 unsquashfs -user-xattrs -d data/recipe {base}
 bwrap --unshare-user --uid 0 --gid 0 --bind data/recipe / --dev /dev --bind /proc /proc \\
-    --tmpfs /tmp --bind share /mnt --setenv PATH /usr/bin --setenv HOME /root sh -e /mnt/install.sh
+    --tmpfs /tmp --bind mounted /mnt --setenv PATH /usr/bin --setenv HOME /root \\
+    sh -e /mnt/install.sh
 mksquashfs data/recipe {image} -all-root {options}
 """
 _START_WITHOUT_ENROOT = """
@@ -77,10 +78,10 @@ def one_round(stage: Stage) -> Samples:
     yield "tuned recipe", _recipe(stage, _UV, FASTEST)
     finish("tuned recipe", stage.cache / "recipe.sqsh")
 
-    (stage.work / "uv.toml").write_text('[install]\ninstaller = "uv"\n')
+    (stage.work / "with-uv.toml").write_text('[install]\ninstaller = "uv"\n')
     for name, commit, options in [
-        ("first build, uv", "first", ["--recipe", "uv.toml"]),
-        ("new commit, uv", "second", ["--recipe", "uv.toml"]),
+        ("first build, uv", "first", ["--recipe", "with-uv.toml"]),
+        ("new commit, uv", "second", ["--recipe", "with-uv.toml"]),
         ("first build", "first", []),
     ]:
         image = yield from _build(stage, name, commit, options)
@@ -122,16 +123,16 @@ def measured_build(stage: Stage, name: str, request: list[str]) -> Samples:
 
 def _recipe(stage: Stage, installer: str, squash_options: str) -> float:
     """Seconds up to the end of the export. The image is not synced, and clean-up is not counted."""
-    share = stage.work / "share"
+    mounted = stage.work / "mounted"
     root = stage.work / "data/recipe"
-    share.mkdir(exist_ok=True)
+    mounted.mkdir(exist_ok=True)
     root.parent.mkdir(exist_ok=True)
-    shutil.copy(BIN / "uv", share)
-    (share / "install.sh").write_text(
+    shutil.copy(BIN / "uv", mounted)
+    (mounted / "install.sh").write_text(
         _INSTALL.format(installer=installer.format(index=f"{stage.url}/simple/"))
     )
     template = _WITH_ENROOT if HAS_ENROOT else _WITHOUT_ENROOT
-    script = f"curl -fsS -o share/app.tar.gz {stage.url}/first.tar.gz\n"
+    script = f"curl -fsS -o mounted/app.tar.gz {stage.url}/first.tar.gz\n"
     script += template.format(
         base=shlex.quote(str(stage.base)),
         image=shlex.quote(str(stage.cache / "recipe.sqsh")),
