@@ -35,7 +35,7 @@ from fatsqsh.node.trees import (
 _LONGEST_IDLE = 7 * DAY
 _SECONDS_BETWEEN_LOOKS = 0.2
 # Outside a cgroup, Linux gives each session an equal share, whatever its processes' priorities.
-# SCHED_IDLE is worse than nice: a busy CPU then looks free to a job in another session or cgroup,
+# SCHED_IDLE is worse than nice: a busy CPU then looks free to a job in another session,
 # which queues there after each round trip to FUSE.
 _LOWEST_PRIORITY = (
     *("/bin/sh", "-c", '{ echo 19 >/proc/self/autogroup; } 2>/dev/null; exec nice -n 19 "$@"'),
