@@ -1,12 +1,11 @@
 """A user's other choice: a venv on the node's disk. What builds cost beside one."""
 
 import shutil
-import sys
 from pathlib import Path
 
 from fatsqsh.core.files import remove_tree
-from scripts.bench.builds import packages_among
 from scripts.bench.inputs import ADDED, REQUIREMENTS
+from scripts.bench.packages import packages_among, require_same_packages
 from scripts.bench.stage import BIN, FATSQSH, Command, Samples, Stage
 from scripts.debian import PYTHON
 from tests.support.node_cache import wait_for_unpackers
@@ -36,9 +35,9 @@ class Venv:
         """`run` starts a command in the image."""
         in_image = self._stage.run([*run, "--", "find", _IN_THE_IMAGE, "-maxdepth", "1"])
         in_venv = self._stage.run(["find", self._site, "-maxdepth", "1"])
-        ours, theirs = packages_among(in_image), packages_among(in_venv)
-        if ours != theirs or not ours:
-            sys.exit(f"the image and the venv differ in these packages: {sorted(ours ^ theirs)}")
+        require_same_packages(
+            {"the image": packages_among(in_image), "the venv": packages_among(in_venv)}
+        )
 
 
 def builds_beside_a_venv(stage: Stage, rounds: int) -> Samples:

@@ -2,16 +2,14 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 from collections.abc import Generator
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
 from fatsqsh.core.files import remove_tree
 from scripts.bench.inputs import IMPORTED_FROM_THE_BASE
+from scripts.bench.packages import packages_in, require_same_packages
 from scripts.bench.stage import BIN, FATSQSH, HAS_ENROOT, Command, Sample, Samples, Stage
 
 ENROOT_DEFAULTS = "-comp lzo -noD"
@@ -96,10 +94,7 @@ def one_round(stage: Stage) -> Samples:
     finish("recipe", stage.cache / "recipe.sqsh")
     finish("new commit", grafted)
     shutil.rmtree(stage.cache / "fat")
-    for name, found in packages.items():
-        difference = sorted(found ^ packages["recipe"])
-        if difference or not found:
-            raise SystemExit(f"{name} and the recipe differ in these packages: {difference}")
+    require_same_packages(packages)
     yield "packages in every image", len(packages["recipe"])
 
 
@@ -156,15 +151,3 @@ def _starts(stage: Stage, images: dict[str, Path]) -> Samples:
             seconds = stage.time(command)
             if turn > 0:  # the first turn only warms the page cache
                 yield f"start, {name}", seconds
-
-
-def packages_in(stage: Stage, image: Path) -> set[str]:
-    return packages_among(stage.run(["unsquashfs", "-l", image]))
-
-
-def packages_among(listing: str) -> set[str]:
-    """`listing` has a path on each line."""
-    found = re.findall(
-        r"(?:site|dist)-packages/([^/\n-]+)-([^/\n]+)\.dist-info$", listing, re.MULTILINE
-    )
-    return {f"{canonicalize_name(name)}=={version}" for name, version in found}

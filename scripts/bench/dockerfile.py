@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 from fatsqsh.core.files import remove_tree
-from scripts.bench.builds import ENROOT_DEFAULTS, FASTEST, packages_in
+from scripts.bench.builds import ENROOT_DEFAULTS, FASTEST
+from scripts.bench.packages import packages_in, require_same_packages
 from scripts.bench.stage import FATSQSH, Command, Samples, Stage
 from scripts.buildah import PROGRAM, Buildah
 
@@ -97,9 +98,7 @@ def _with_buildah(stage: Stage, buildah: Buildah, context: Path, image: Path) ->
 
 
 def _check_and_remove(stage: Stage, images: list[Path]) -> None:
-    first, *others = (packages_in(stage, image) for image in images)
-    if not first or any(packages != first for packages in others):
-        sys.exit("the images of the Dockerfile, the recipe and buildah differ in their packages")
+    require_same_packages({image.name: packages_in(stage, image) for image in images})
     for image in images:
         image.unlink()
     shutil.rmtree(stage.cache / "dockerfile/held")
